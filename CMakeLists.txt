@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_rrconv LANGUAGES CXX)
+
+# AUTO builds the kernels if this machine has both nvcc and an NVIDIA GPU.
+set(RRCONV_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO")
+
+if(RRCONV_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+  if(no_gpu EQUAL 0)
+    check_language(CUDA)
+  endif()
+  if(no_gpu EQUAL 0 AND CMAKE_CUDA_COMPILER)
+    set(RRCONV_CUDA ON)
+    set(default_architectures native)
+  else()
+    set(RRCONV_CUDA OFF)
+  endif()
+else()
+  set(default_architectures 80 90)
+endif()
+
+message(STATUS "jax_rrconv: CUDA kernels ${RRCONV_CUDA}")
+if(NOT RRCONV_CUDA)
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES ${default_architectures})
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc ffi/*.cc)
+nanobind_add_module(_cuda_kernels STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_cuda_kernels PRIVATE .)
+target_include_directories(_cuda_kernels SYSTEM PRIVATE "${jaxlib_dir}/include")
+target_link_libraries(_cuda_kernels PRIVATE CUDA::cudart_static)
+target_compile_options(_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+set_target_properties(
+  _cuda_kernels
+  PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+install(TARGETS _cuda_kernels LIBRARY DESTINATION jax_rrconv)

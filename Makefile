@@ -1,0 +1,43 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# ON, OFF, or AUTO: build the CUDA kernels if this machine has both nvcc and an NVIDIA GPU.
+export RRCONV_CUDA ?= AUTO
+
+BIN := $(VENV)/bin
+# JAX's own GPU support, in the newest CUDA version that the driver runs.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
+NATIVE := $(shell find cuda ffi -type f)
+
+.PHONY: demo test benchmark lint format clean
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/smooth_superpixels.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 $(ARGS)
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf $(VENV) build
+
+$(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e '.[test,lint$(JAX_EXTRA:%=,%)]'
+	rm -f $(VENV)/installed-*
+	touch $@

@@ -1,0 +1,1 @@
+"""Times jax_rrconv beside plain JAX: ``python -m benchmarks --help``."""

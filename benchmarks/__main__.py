@@ -1,0 +1,170 @@
+"""Runs workloads beside their plain JAX rivals, checks every answer and prints a Markdown table.
+
+Cells are microseconds, as forward / training step. A training step is the forward pass and the
+gradients of x, kernel and bias in one jit.
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import json
+import pathlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_rrconv as rr
+from benchmarks.contenders import CONTENDERS, ours
+from benchmarks.timing import Timing, measure
+from benchmarks.workloads import SUITES, WORKLOADS, Inputs, Workload
+
+Forward = Callable[[Inputs], jax.Array]
+Row = dict[str, list[Timing]]
+
+
+def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
+    return [forward(inputs)]
+
+
+def training_step(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
+    y, pull = jax.vjp(lambda x, k, b: forward(Inputs(x, k, b, inputs.regions)), *inputs[:3])
+    return jax.tree.leaves([y, pull(dy)])
+
+
+def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
+    inputs = workload.inputs()
+    y = jax.eval_shape(partial(ours, workload), inputs)
+    return inputs, jax.random.normal(jax.random.key(1), y.shape).astype(y.dtype)
+
+
+def reference_step(workload: Workload, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
+    """The XLA path in float32, which the test suite ties to a float64 reference."""
+    widen = lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a
+    forward = partial(ours, workload, implementation="xla", precision="highest")
+    return training_step(forward, *jax.tree.map(widen, (inputs, dy)))
+
+
+@jax.jit
+def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest error over the largest value, and the same for root mean squares."""
+    error = result.astype(jnp.float32) - wanted
+    return abs(error).max() / abs(wanted).max(), jnp.sqrt((error**2).sum() / (wanted**2).sum())
+
+
+def check(
+    what: str, workload: Workload, rival: bool, results: list[Any], wanted: list[Any]
+) -> None:
+    # Rivals may use TF32, and round their partial sums.
+    limit = (1e-4 if workload.dtype == "float32" else 1e-2) + 3e-2 * rival
+    for i, (result, reference) in enumerate(zip(results, wanted, strict=False)):
+        largest, typical = errors(result, reference)
+        # Rounding moves a few values across a kink, where the gradient jumps.
+        kinked = i > 0 and workload.activation in ("relu", "hard_swish")
+        if not (typical < 5 * limit if kinked else largest < limit):
+            raise SystemExit(f"{what}: result {i} is wrong by {largest:.2g} of its largest value")
+
+
+def channels_first(inputs: Inputs, dy: Any) -> tuple[Inputs, jax.Array]:
+    return inputs._replace(x=jnp.moveaxis(inputs.x, -1, 1)), jnp.moveaxis(dy, -1, 1)
+
+
+def start_compiling(
+    pool: concurrent.futures.Executor, workload: Workload, names: list[str]
+) -> dict[tuple[str, int], concurrent.futures.Future[Any]]:
+    make = partial(make_operands, workload)
+    operands = jax.eval_shape(make)
+    lowered = {
+        ("operands", 0): jax.jit(make).lower(),
+        ("reference", 0): jax.jit(partial(reference_step, workload)).lower(*operands),
+    }
+    for name in names:
+        contender = CONTENDERS[name]
+        if contender.applies(workload):
+            types = (
+                jax.eval_shape(channels_first, *operands) if contender.channels_first else operands
+            )
+            for i, mode in enumerate([forward_pass, training_step][: 1 + contender.trains]):
+                lowered[name, i] = jax.jit(
+                    partial(mode, partial(contender.forward, workload))
+                ).lower(*types)
+    return {key: pool.submit(program.compile) for key, program in lowered.items()}
+
+
+def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int], Any]) -> Row:
+    operands = programs.pop(("operands", 0))()
+    wanted = programs.pop(("reference", 0))(*operands)
+    row: Row = {}
+    for (name, _), program in programs.items():
+        contender = CONTENDERS[name]
+        run = partial(
+            program, *(channels_first(*operands) if contender.channels_first else operands)
+        )
+        if contender.same_answer(workload):
+            results = run()
+            if contender.channels_first:
+                results[:2] = [jnp.moveaxis(result, 1, -1) for result in results[:2]]
+            check(f"{title}, {name}", workload, contender.rival, results, wanted)
+        row.setdefault(name, []).append(measure(run))
+    return row
+
+
+def format_row(title: str, workload: Workload, names: list[str], row: Row) -> str:
+    cells = [" / ".join(f"{t.microseconds:.0f}" for t in row.get(name, [])) for name in names]
+    rivals = [
+        t for n, t in row.items() if CONTENDERS[n].rival and CONTENDERS[n].same_answer(workload)
+    ]
+    first = row.get(names[0], [])
+    speedups = [
+        min(r[i].microseconds for r in rivals) / t.microseconds
+        for i, t in enumerate(first)
+        if rivals
+    ]
+    inputs = jax.eval_shape(workload.inputs)
+    kernel = rr.explain(partial(ours, workload), inputs)[0].kernel
+    spread = f"{max((t.spread for t in first), default=0):.0%}"
+    return f"| {' | '.join([title, kernel, *cells, ' / '.join(f'{s:.1f}' for s in speedups), spread])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"workloads, or suites: {', '.join(SUITES)}")
+    parser.add_argument(
+        "--with", dest="contenders", nargs="+", choices=CONTENDERS,
+        default=["ours", "shifted", "per-label", "lax", "copy"],
+        help="the columns; speed-up and spread are those of the first",
+    )  # fmt: skip
+    parser.add_argument("--batch", type=int, help="replaces each batch size, for a CPU")
+    parser.add_argument("--json", type=pathlib.Path, help="also writes the timings here")
+    args = parser.parse_args()
+
+    workloads = {}
+    for name in args.names or ["depthwise", "grouped"]:
+        if name not in SUITES and name not in WORKLOADS:
+            parser.error(f"{name} is not one of {', '.join([*SUITES, *WORKLOADS])}")
+        workloads |= SUITES.get(name) or {name: WORKLOADS[name]}
+    if args.batch:
+        workloads = {name: w.but(shape=(args.batch, *w.shape[1:])) for name, w in workloads.items()}
+
+    # Everything is compiled first, so that autotuning cannot disturb a measurement.
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pending = {name: start_compiling(pool, w, args.contenders) for name, w in workloads.items()}
+
+    print(
+        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; microseconds, forward / training step\n"
+    )
+    header = ["workload", "kernel", *args.contenders, "speed-up over plain JAX", "spread"]
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    rows = {}
+    for name, workload in workloads.items():
+        programs = {key: future.result() for key, future in pending.pop(name).items()}
+        rows[name] = time_workload(name, workload, programs)
+        print(format_row(name, workload, args.contenders, rows[name]), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(rows, default=dataclasses.asdict, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The ways to compute a workload: ours, and what a JAX user would write without us."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_rrconv as rr
+from benchmarks.workloads import Inputs, Workload
+
+# Beyond these a rival takes minutes to compile, or is plainly slower than another.
+_MOST_UNROLLED_TAPS = 49
+_MOST_LABEL_PASSES = 8
+
+
+def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
+    options |= {
+        "bias": a.bias,
+        "activation": w.activation,
+        "strides": w.stride,
+        "padding": w.padding,
+        "kernel_dilation": w.dilation,
+        "feature_group_count": w.group_count,
+    }
+    if a.regions is None:
+        return rr.grouped_conv(a.x, a.kernel, **options)
+    return rr.region_conv(a.x, a.kernel, a.regions, **options)
+
+
+def _ours_by_example(w: Workload, a: Inputs) -> jax.Array:
+    return jax.vmap(lambda x, regions: ours(w, a._replace(x=x, regions=regions)))(a.x, a.regions)
+
+
+def _ours_channels_first(w: Workload, a: Inputs) -> jax.Array:
+    spatial = "DHW"[-len(w.window) :]
+    return ours(w, a, dimension_numbers=(f"NC{spatial}", f"{spatial}IO", f"NC{spatial}"))
+
+
+def _pads(w: Workload) -> list[tuple[int, int]]:
+    extents = [(k - 1) * w.dilation + 1 for k in w.window]
+    if w.padding == "CAUSAL":
+        return [(extents[0] - 1, 0)]
+    return lax.padtype_to_pads(w.shape[1:-1], extents, [w.stride] * len(extents), w.padding)
+
+
+def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
+    if w.activation is not None:
+        y = getattr(jax.nn, w.activation)(y + a.bias)
+    return y.astype(a.x.dtype)
+
+
+def _lax_conv(w: Workload, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    rank = len(w.window)
+    spatial = "DHW"[-rank:]
+    numbers = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    return lax.conv_general_dilated(
+        x, kernel, [w.stride] * rank, _pads(w), None, [w.dilation] * rank, numbers, w.group_count
+    )
+
+
+def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
+    return _finish(w, a, _lax_conv(w, a.x, a.kernel))
+
+
+def _conv_per_label(w: Workload, a: Inputs) -> jax.Array:
+    masks = [jnp.expand_dims(jnp.asarray(a.regions) == label, -1) for label in range(w.label_count)]
+    terms = [jnp.where(m, _lax_conv(w, jnp.where(m, a.x, 0), a.kernel), 0) for m in masks]
+    return _finish(w, a, sum(terms[1:], terms[0]))
+
+
+def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
+    """Unrolled, or for large windows a rematerialised loop over unrolled kernel rows."""
+    x = jnp.pad(a.x, [(0, 0), *_pads(w), (0, 0)])
+    regions = None if a.regions is None else jnp.pad(a.regions, [(0, 0), *_pads(w)])
+    spans = [(size - 1) // w.stride * w.stride + 1 for size in w.shape[1:-1]]
+
+    def shift(array: jax.Array, tap: tuple[Any, ...]) -> jax.Array:
+        for axis, (k, span) in enumerate(zip(tap, spans, strict=True), 1):
+            if isinstance(k, int):
+                array = lax.slice_in_dim(
+                    array, k * w.dilation, k * w.dilation + span, w.stride, axis
+                )
+            else:
+                array = lax.dynamic_slice_in_dim(array, k * w.dilation, span, axis)
+                array = lax.slice_in_dim(array, 0, span, w.stride, axis)
+        return array
+
+    def term(tap: tuple[Any, ...]) -> jax.Array:
+        values, weights = shift(x, tap), a.kernel[tap]
+        if regions is not None:
+            values = jnp.where((shift(regions, tap) == a.regions)[..., None], values, 0)
+        if w.groups is None:
+            return values.astype(jnp.float32) * weights[0].astype(jnp.float32)
+        values = values.reshape(*values.shape[:-1], w.groups, -1)
+        products = jnp.einsum(
+            "...gi,igo->...go", values, weights.reshape(len(weights), w.groups, -1)
+        )
+        return products.reshape(*products.shape[:-2], -1).astype(jnp.float32)
+
+    def row(k: Any) -> Any:
+        return sum(term((k, *rest)) for rest in itertools.product(*map(range, w.window[1:])))
+
+    if math.prod(w.window) <= _MOST_UNROLLED_TAPS:
+        return _finish(w, a, sum(map(row, range(w.window[0]))))
+    step = lambda total, k: (total + jax.checkpoint(row)(k), None)
+    zeros = jnp.zeros(jax.eval_shape(row, 0).shape)
+    return _finish(w, a, lax.scan(step, zeros, jnp.arange(w.window[0]))[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    forward: Callable[[Workload, Inputs], jax.Array]
+    applies: Callable[[Workload], bool] = lambda w: True
+    rival: bool = False  # plain JAX
+    same_answer: Callable[[Workload], bool] = lambda w: True
+    trains: bool = True
+    channels_first: bool = False
+
+
+CONTENDERS = {
+    "ours": Contender(ours),
+    "native": Contender(lambda w, a: ours(w, a, implementation="native")),
+    "xla": Contender(lambda w, a: ours(w, a, implementation="xla")),
+    "vmap": Contender(_ours_by_example),
+    "channels-first": Contender(_ours_channels_first, channels_first=True),
+    "shifted": Contender(
+        _shifted_sums, lambda w: w.labels is not None or w.groups is None, rival=True
+    ),
+    "per-label": Contender(
+        _conv_per_label,
+        lambda w: w.labels == "noise" and w.label_count <= _MOST_LABEL_PASSES,
+        rival=True,
+    ),
+    "lax": Contender(_ignoring_labels, rival=True, same_answer=lambda w: w.labels is None),
+    "copy": Contender(lambda w, a: -a.x, same_answer=lambda w: False, trains=False),
+}

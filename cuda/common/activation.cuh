@@ -1,0 +1,46 @@
+// The activations of jax.nn, applied to values in registers.
+#pragma once
+
+#include "cuda/problem.h"
+
+namespace rrconv {
+
+// Two special-function instructions, good to a few units in the last place.
+__device__ __forceinline__ float Sigmoid(float v) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(v * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(result + 1.f));
+  return result;
+}
+__device__ __forceinline__ double Sigmoid(double v) { return 1. / (1. + exp(-v)); }
+
+// The tanh form of GELU is v * sigmoid(v * (kGeluLinear + kGeluCubic * v * v)).
+constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
+
+template <int N, typename A, typename F>
+__device__ __forceinline__ void Transform(A* values, F f) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = f(values[i]);
+}
+
+// Takes many values at once so that the switch is paid once. NaN stays NaN.
+template <int N, typename A>
+__device__ __forceinline__ void Activate(Activation activation, A* values) {
+  switch (activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kRelu:
+      return Transform<N>(values, [](A v) { return v < 0 ? A(0) : v; });
+    case Activation::kSigmoid:
+      return Transform<N>(values, [](A v) { return Sigmoid(v); });
+    case Activation::kHardSwish:
+      return Transform<N>(values, [](A v) { return v * fmin(fmax(v + 3, A(0)), A(6)) * A(1. / 6); });
+    case Activation::kSilu:
+      return Transform<N>(values, [](A v) { return v * Sigmoid(v); });
+    case Activation::kGelu:
+      return Transform<N>(
+          values, [](A v) { return v * Sigmoid(v * (A(kGeluLinear) + A(kGeluCubic) * v * v)); });
+  }
+}
+
+}  // namespace rrconv

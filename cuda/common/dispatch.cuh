@@ -1,0 +1,48 @@
+// From run-time values to template arguments.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/problem.h"
+
+namespace rrconv {
+
+// Calls `launch(T{})` for the element type T of the tuned families: float32 or a half type.
+template <typename Launch>
+cudaError_t WithTunedType(ValueType type, Launch launch) {
+  if (type == ValueType::kF16) return launch(__half{});
+  if (type == ValueType::kBF16) return launch(__nv_bfloat16{});
+  return launch(float{});
+}
+
+template <typename Launch>
+cudaError_t WithAnyType(ValueType type, Launch launch) {
+  return type == ValueType::kF64 ? launch(double{}) : WithTunedType(type, launch);
+}
+
+// Calls `launch(std::integral_constant<int, value>{})`, where `value` is one of `kValues`.
+template <int... kValues, typename Launch>
+cudaError_t WithConstant(int value, Launch launch) {
+  cudaError_t result = cudaErrorInvalidValue;
+  ((value == kValues ? void(result = launch(std::integral_constant<int, kValues>{})) : void()),
+   ...);
+  return result;
+}
+
+// Enqueues a kernel on a one-dimensional grid and reports this launch's own error.
+template <typename... Params, typename... Args>
+cudaError_t Enqueue(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared_bytes,
+                    cudaStream_t stream, const Args&... args) {
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream;
+  return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+}  // namespace rrconv

@@ -1,0 +1,67 @@
+// Integer helpers for launch planning and thread indexing.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "cuda/problem.h"
+
+namespace rrconv {
+
+RR_HOST_DEVICE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+RR_HOST_DEVICE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+RR_HOST_DEVICE constexpr bool InRange(int i, int size) {
+  return static_cast<unsigned>(i) < static_cast<unsigned>(size);
+}
+
+// Division of a nonnegative int by a positive one that is known at launch, as a multiplication.
+class Divisor {
+ public:
+  Divisor(int64_t value = 1) : value_(static_cast<int>(value)) {
+    while ((int64_t{1} << shift_) < value) ++shift_;
+    magic_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
+  }
+
+  RR_HOST_DEVICE operator int() const { return value_; }
+
+  // Returns n % divisor and leaves n / divisor in n: peels one coordinate off a flat index.
+  RR_HOST_DEVICE int Peel(int& n) const {
+    const uint32_t high = static_cast<uint32_t>(uint64_t{magic_} * static_cast<uint32_t>(n) >> 32);
+    const int quotient = static_cast<int>((high + static_cast<uint32_t>(n)) >> shift_);
+    const int remainder = n - quotient * value_;
+    n = quotient;
+    return remainder;
+  }
+
+ private:
+  int value_;
+  uint32_t magic_, shift_ = 0;
+};
+
+// How a depthwise kernel spreads channels over threads: `lanes` neighbouring threads cover one
+// slice of a pixel's channel vectors, and a block has `rows` such groups of threads.
+struct ChannelSplit {
+  int vectors;
+  Divisor lanes, slices;
+  int rows;
+
+  ChannelSplit() = default;
+  ChannelSplit(int vectors, int max_lanes, int threads) : vectors(vectors) {
+    // A power of two that divides the vectors keeps every group inside one cache line.
+    const int aligned = std::min(vectors & -vectors, max_lanes);
+    lanes = 4 * aligned >= max_lanes ? aligned : CeilDiv(vectors, CeilDiv(vectors, max_lanes));
+    slices = CeilDiv(vectors, lanes);
+    rows = threads / lanes;
+  }
+
+  int threads() const { return lanes * rows; }
+};
+
+// Sums are split so that a launch has about this many threads. It is a constant, and not read off
+// the device, so that scratch sizes can be fixed when a program is lowered.
+constexpr int64_t kThreadsToFillDevice = 132 * 2048;
+
+// The most scratch memory that partial sums may take.
+constexpr int64_t kPartialSumBytes = 24 << 20;
+
+}  // namespace rrconv

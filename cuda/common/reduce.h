@@ -1,0 +1,20 @@
+// The second stage of a kernel gradient.
+#pragma once
+
+#include "cuda/problem.h"
+
+namespace rrconv {
+
+// Partial sums of shape (sets, splits, size + extra_size), in the accumulator type of `type`.
+struct Partials {
+  ValueType type;
+  const void* sums;
+  int64_t sets, splits, size, extra_size = 0;
+};
+
+// Adds up the splits in a fixed order and rounds once. The first `size` sums of each set go to
+// `result` and the others to `extra_result`.
+cudaError_t ReducePartials(const Partials& partials, void* result, void* extra_result,
+                           cudaStream_t stream);
+
+}  // namespace rrconv

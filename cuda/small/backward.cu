@@ -1,0 +1,65 @@
+// The small family's kernel gradient, alone or in one pass with the input gradient.
+#include "cuda/common/block_sum.cuh"
+#include "cuda/small/tile.cuh"
+
+namespace rrconv::small {
+namespace {
+
+#ifndef MBB
+#define MBB 2
+#endif
+template <typename T, int kStride, bool kLabelled, bool kInputGrad>
+__global__ void __launch_bounds__(kThreads, MBB) BackwardKernel(const __grid_constant__ Plan plan) {
+  using Vector = Packed<T, kVector>;
+  const Problem& p = plan.p;
+  int block = blockIdx.x, thread = threadIdx.x;
+  const int slice = plan.split.slices.Peel(block);
+  const int vector = slice * plan.split.lanes + plan.split.lanes.Peel(thread);
+  const int split = plan.splits.Peel(block), set = block, channel = vector * kVector;
+
+  float sums[kTaps][kVector] = {};
+  if (vector < plan.split.vectors) {
+    float weights[kTaps][kVector];
+    if (kInputGrad) LoadWeights<T>(plan, set, channel, weights);
+    for (int index = split * plan.split.rows + thread; index < plan.tiles_per_set;
+         index += plan.splits * plan.split.rows) {
+      const Tile<T, kStride, true, kLabelled> tile(plan, set * plan.tiles_per_set + index, channel);
+      const T* x = static_cast<const T*>(plan.b.x) +
+                   plan.g.dst.first_value(set, tile.image) * p.groups + tile.first;
+      float inputs[kTilePixels][kVector], dx[kTilePixels][kVector] = {};
+#pragma unroll
+      for (int i = 0; i < kTilePixels; ++i) {
+        const Vector packed = Vector::LoadIf(TestBit(tile.stored, i), tile.Pixel(x, i));
+#pragma unroll
+        for (int c = 0; c < kVector; ++c) inputs[i][c] = packed[c];
+      }
+      tile.template ForEachMatch<true>([&](int i, int tap, int c, float dy) {
+        sums[tap][c] = fmaf(dy, inputs[i][c], sums[tap][c]);
+        if (kInputGrad) dx[i][c] = fmaf(dy, weights[tap][c], dx[i][c]);
+      });
+      if (!kInputGrad) continue;
+      T* result = static_cast<T*>(plan.b.dx) +
+                  (int64_t{set} * p.images + tile.image) * p.in_pixels() * p.groups + tile.first;
+#pragma unroll
+      for (int i = 0; i < kTilePixels; ++i) {
+        Vector::Round(dx[i]).StoreIf(TestBit(tile.stored, i), tile.Pixel(result, i));
+      }
+    }
+  }
+  float* partials =
+      static_cast<float*>(plan.b.scratch) + (int64_t{set} * plan.splits + split) * p.kernel_size();
+  StoreBlockSums<kThreads>(plan.split, slice, sums, [](int tap) { return tap; }, partials);
+}
+
+}  // namespace
+
+cudaError_t LaunchBackward(const Plan& plan, cudaStream_t stream) {
+  const int64_t blocks = int64_t{plan.p.sets} * plan.splits * plan.split.slices;
+  const bool fused = plan.p.direction == Direction::kBackward;
+  return WithShape(plan, fused, [&](auto zero, auto stride, auto labelled, auto input_grad) {
+    return Enqueue(BackwardKernel<decltype(zero), stride.value, labelled.value, input_grad.value>,
+                   blocks, plan.split.threads(), 0, stream, plan);
+  });
+}
+
+}  // namespace rrconv::small

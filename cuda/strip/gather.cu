@@ -1,0 +1,71 @@
+// The strip family's forward pass and input gradient.
+#include "cuda/common/epilogue.cuh"
+#include "cuda/strip/row.cuh"
+
+namespace rrconv::strip {
+namespace {
+
+template <typename T, int kVector, int kWidth>
+__global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
+    GatherKernel(const __grid_constant__ Plan plan, Pass pass) {
+  const Problem& p = plan.p;
+  int block = blockIdx.x, thread = threadIdx.x;
+  const int vector = plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
+  const int strip = block * plan.split.rows + thread, channel = vector * kVector;
+  if (vector >= plan.split.vectors || strip >= pass.sets * pass.strips) return;
+  const Place at = Locate(plan, pass, strip);
+
+  const int pixel_bytes = p.groups * sizeof(T);
+  const int src_step = plan.across.src * pixel_bytes, tap_step = plan.across.tap * pixel_bytes;
+  const int64_t src_pitch = int64_t{plan.row_src_step} * plan.g.src.width * p.groups;
+  const int64_t tap_pitch = int64_t{plan.row_tap_step} * p.width.taps * p.groups;
+  const int mask_pitch = p.labelled() ? MaskVectors(kWidth) : 0;
+
+  float sums[kStrip][kVector] = {};
+  Packed<T, kVector> columns[Columns(kWidth)] = {}, taps[kWidth] = {};
+  uint32_t live = 0;
+  for (int index = strip * plan.chunks; index < (strip + 1) * plan.chunks; ++index) {
+    const Entry entry = LoadEntry(plan.entries + index);
+    live = entry.live;
+    const T* src = static_cast<const T*>(plan.g.src.values) + entry.src * p.groups + channel +
+                   entry.row_begin * src_pitch;
+    const T* kernel = static_cast<const T*>(plan.b.kernel) +
+                      (p.steps.kernel(at.set, 0) * p.taps() + entry.tap) * p.groups + channel +
+                      entry.row_begin * tap_pitch;
+    const uint4* row_masks = plan.masks + int64_t{index} * plan.mask_rows * MaskVectors(kWidth) +
+                             entry.row_begin * mask_pitch;
+#pragma unroll 1
+    for (int rows = entry.row_end - entry.row_begin; rows > 0; --rows) {
+      const RowMasks<kWidth> masks(row_masks);
+      LoadLine(kernel, tap_step, entry.taps, taps);
+      LoadLine(src, src_step, entry.columns, columns);
+      float weights[kWidth][kVector];
+      Widen(taps, weights);
+      ForEachMatch(masks, columns, [&](int t, int j, int c, float value) {
+        sums[t][c] = fmaf(value, weights[j][c], sums[t][c]);
+      });
+      src += src_pitch;
+      kernel += tap_pitch;
+      row_masks += mask_pitch;
+    }
+  }
+
+  const Side& dst = plan.g.dst;
+  const int pixels = min(kStrip, (dst.width - at.x + plan.across.dst - 1) / plan.across.dst);
+  const int64_t first = int64_t{(at.z * dst.height + at.y) * dst.width + at.x} * p.groups + channel;
+  const int dst_step = plan.across.dst * pixel_bytes;
+  FinishPixels<T>(p, plan.b, plan.g, at.set, at.image, channel, first, (1u << pixels) - 1, live,
+                  [&](auto* base, int t) { return Advance(base, t, dst_step); }, sums);
+}
+
+}  // namespace
+
+cudaError_t LaunchGather(const Plan& plan, const Pass& pass, cudaStream_t stream) {
+  const int64_t blocks = CeilDiv(pass.sets * pass.strips, plan.split.rows) * plan.split.slices;
+  return WithShape(plan, [&](auto zero, auto vector, auto width) {
+    return Enqueue(GatherKernel<decltype(zero), vector.value, width.value>, blocks,
+                   plan.split.threads(), 0, stream, plan, pass);
+  });
+}
+
+}  // namespace rrconv::strip

@@ -1,0 +1,86 @@
+// The strip family's kernel gradient. A thread keeps the sums of one chunk row in registers and
+// walks a run of strips. The threads of a block hold neighbouring rows, so they read the same
+// cotangents, and the same inputs one step apart.
+#include "cuda/strip/row.cuh"
+
+namespace rrconv::strip {
+namespace {
+
+template <typename T, int kVector, int kWidth>
+__global__ void __launch_bounds__(kKernelGradThreads, kWidth > 9 ? 3 : 4)
+    KernelGradKernel(const __grid_constant__ Plan plan, Pass pass) {
+  const Problem& p = plan.p;
+  int block = blockIdx.x, thread = threadIdx.x;
+  int chunk_row = plan.row_groups.Peel(block) * plan.split.rows;
+  const int vector = plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
+  const int split = plan.splits.Peel(block), set = block, channel = vector * kVector;
+  chunk_row += thread;
+  const int chunk = chunk_row / plan.rows, row = chunk_row % plan.rows;
+  if (vector >= plan.split.vectors || chunk >= plan.chunks) return;
+
+  const int pixel_bytes = p.groups * sizeof(T);
+  const int src_step = plan.across.src * pixel_bytes, dst_step = plan.across.dst * pixel_bytes;
+  const T* x = static_cast<const T*>(plan.b.x) + channel +
+               int64_t{row} * plan.row_src_step * plan.g.src.width * p.groups;
+  const T* dy = static_cast<const T*>(plan.b.dy) + channel;
+
+  const int begin = int64_t{split} * pass.strips / plan.splits;
+  const int end = int64_t{split + 1} * pass.strips / plan.splits;
+  const int64_t index = (int64_t{set} * pass.strips + begin) * plan.chunks + chunk;
+  const Entry* entries = plan.entries + index;
+  const uint4* row_masks =
+      plan.masks + (index * plan.mask_rows + (p.labelled() ? row : 0)) * MaskVectors(kWidth);
+  const int mask_pitch = plan.chunks * plan.mask_rows * MaskVectors(kWidth);
+
+  float sums[kWidth][kVector] = {};
+  Packed<T, kVector> columns[Columns(kWidth)] = {}, pixels[kStrip] = {};
+  Entry next = {};
+  if (begin < end) next = LoadEntry(entries);
+#pragma unroll 1
+  for (int strips = end - begin; strips > 0; --strips, row_masks += mask_pitch) {
+    const Entry entry = next;
+    entries += plan.chunks;
+    if (strips > 1) next = LoadEntry(entries);
+    if (row < entry.row_begin || row >= entry.row_end) continue;
+    const RowMasks<kWidth> masks(row_masks);
+    LoadLine(dy + entry.dst * p.groups, dst_step, entry.live, pixels);
+    LoadLine(x + entry.src * p.groups, src_step, entry.columns, columns);
+    float cotangents[kStrip][kVector];
+    Widen(pixels, cotangents);
+    ForEachMatch(masks, columns, [&](int t, int j, int c, float value) {
+      sums[j][c] = fmaf(value, cotangents[t][c], sums[j][c]);
+    });
+  }
+
+  const ChunkPlace at = LocateChunk(plan, chunk);
+  T* result = static_cast<T*>(plan.b.dkernel) + (pass.first_set + set) * p.kernel_size();
+  float* partials = plan.partials + (int64_t{set} * plan.splits + split) * p.kernel_size();
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j) {
+    const int kx = at.x + j * plan.across.tap;
+    if (kx >= p.width.taps) break;
+    const int64_t weight =
+        int64_t{(at.z * p.height.taps + row) * p.width.taps + kx} * p.groups + channel;
+    if (plan.direct) {
+      Packed<T, kVector>::Round(sums[j]).Store(result + weight);
+      continue;
+    }
+    if (pass.first_strip > 0) {
+#pragma unroll
+      for (int c = 0; c < kVector; ++c) sums[j][c] += partials[weight + c];
+    }
+    Packed<float, kVector>::Round(sums[j]).Store(partials + weight);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchKernelGrad(const Plan& plan, const Pass& pass, cudaStream_t stream) {
+  const int64_t blocks = int64_t{pass.sets} * plan.splits * plan.split.slices * plan.row_groups;
+  return WithShape(plan, [&](auto zero, auto vector, auto width) {
+    return Enqueue(KernelGradKernel<decltype(zero), vector.value, width.value>, blocks,
+                   plan.split.threads(), 0, stream, plan, pass);
+  });
+}
+
+}  // namespace rrconv::strip

@@ -1,0 +1,186 @@
+#include "ffi/call.h"
+
+#include <algorithm>
+#include <set>
+#include <stdexcept>
+
+namespace rrconv {
+namespace {
+
+// Positions along an axis, batch indices and channel indices are 32-bit in every kernel.
+constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
+void Require(bool holds, const std::string& rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+template <typename T>
+const T& Lookup(const std::map<std::string, T>& table, const std::string& key, const char* what) {
+  const auto found = table.find(key);
+  Require(found != table.end(), std::string("unexpected ") + what + " '" + key + "'");
+  return found->second;
+}
+
+struct Signature {
+  Direction direction;
+  std::set<std::string> required, optional;
+};
+
+const std::map<std::string, Signature> kSignatures = {
+    {"forward", {Direction::kForward, {"x", "kernel", "y"}, {"bias", "residual"}}},
+    {"input_grad", {Direction::kInputGrad, {"dy", "kernel", "dx"}, {}}},
+    {"kernel_grad", {Direction::kKernelGrad, {"x", "dy", "dkernel"}, {}}},
+    {"backward", {Direction::kBackward, {"x", "kernel", "dy"}, {"bias", "dx", "dkernel", "dbias"}}},
+};
+const std::map<std::string, Activation> kActivations = {
+    {"", Activation::kNone},           {"relu", Activation::kRelu},
+    {"sigmoid", Activation::kSigmoid}, {"hard_swish", Activation::kHardSwish},
+    {"silu", Activation::kSilu},       {"gelu", Activation::kGelu},
+};
+const std::map<std::string, ValueType> kValueTypes = {
+    {"float16", ValueType::kF16},
+    {"bfloat16", ValueType::kBF16},
+    {"float32", ValueType::kF32},
+    {"float64", ValueType::kF64},
+};
+const std::map<std::string, LabelType> kLabelTypes = {
+    {"int32", LabelType::kInt32},
+    {"int64", LabelType::kInt64},
+};
+
+class Describer {
+ public:
+  explicit Describer(const Call& call) : call_(call) {}
+
+  Problem Run() {
+    ReadRoles();
+    ReadSizes();
+    ReadLabelsAndEpilogue();
+    CheckShapes();
+    return p_;
+  }
+
+ private:
+  bool Has(const std::string& role) const { return call_.arrays.count(role) != 0; }
+
+  // The first of two roles with the same shape that the call has.
+  const ArrayType& Either(const char* role, const char* other) const {
+    const ArrayType& array = call_.arrays.at(Has(role) ? role : other);
+    Require(array.shape.size() == 7, "values and kernels must have 7 axes");
+    return array;
+  }
+
+  void ReadRoles() {
+    const Signature& signature = Lookup(kSignatures, call_.direction, "direction");
+    p_.direction = signature.direction;
+    for (const std::string& role : signature.required) Require(Has(role), role + " is missing");
+    for (const auto& [role, array] : call_.arrays) {
+      Require(signature.required.count(role) || signature.optional.count(role) ||
+                  role == "regions" || role == "out_regions",
+              call_.direction + " takes no " + role);
+      for (const int64_t size : array.shape) {
+        Require(0 < size && size <= kMaxExtent, "each axis of " + role + " must have 1 to 2^30 elements");
+      }
+    }
+  }
+
+  void ReadSizes() {
+    const ArrayType &in = Either("x", "dx"), &out = Either("y", "dy");
+    const ArrayType& kernel = Either("dkernel", "kernel");
+    p_.type = Lookup(kValueTypes, in.dtype, "value type");
+    p_.sets = kernel.shape[0];
+    for (const auto& [role, array] : call_.arrays) {
+      if (role == "kernel" || role == "dkernel" || array.shape.size() < 2) continue;
+      p_.sets = std::max<int>(p_.sets, array.shape[0]);
+      p_.images = std::max<int>(p_.images, array.shape[1]);
+    }
+    p_.in_per_group = kernel.shape[4];
+    p_.groups = kernel.shape[5];
+    p_.out_per_group = kernel.shape[6];
+    Require(p_.batch() <= kMaxExtent &&
+                int64_t{p_.groups} * std::max(p_.in_per_group, p_.out_per_group) <= kMaxExtent,
+            "the batch and the channels must each number at most 2^30");
+
+    Require(call_.strides.size() == 3 && call_.dilation.size() == 3 && call_.padding.size() == 3,
+            "strides, dilation and padding must have 3 entries each");
+    int i = 0;
+    for (Axis* axis : {&p_.depth, &p_.height, &p_.width}) {
+      const int64_t stride = call_.strides[i], dilation = call_.dilation[i], pad = call_.padding[i];
+      Require(0 < stride && stride <= kMaxExtent && 0 < dilation && dilation <= kMaxExtent &&
+                  -kMaxExtent <= pad && pad <= kMaxExtent,
+              "strides and dilation must be positive, and they and the padding at most 2^30");
+      *axis = {static_cast<int>(in.shape[2 + i]),     static_cast<int>(out.shape[2 + i]),
+               static_cast<int>(kernel.shape[1 + i]), static_cast<int>(stride),
+               static_cast<int>(dilation),            static_cast<int>(pad)};
+      const int64_t reach = (axis->out - 1) * stride + (axis->taps - 1) * dilation;
+      Require(std::max<int64_t>(reach, axis->in) + std::abs(pad) <= kMaxExtent,
+              "a padded spatial axis must have at most 2^30 positions");
+      ++i;
+    }
+  }
+
+  void ReadLabelsAndEpilogue() {
+    Require(Has("regions") == Has("out_regions"), "regions and out_regions come together");
+    if (Has("regions")) {
+      p_.labels = Lookup(kLabelTypes, call_.arrays.at("regions").dtype, "label type");
+    }
+    Require(call_.pad_label.size() <= (p_.labelled() ? 1 : 0), "pad_label is one label, given labels");
+    p_.has_pad_label = !call_.pad_label.empty();
+    p_.pad_label = p_.has_pad_label ? call_.pad_label[0] : 0;
+    p_.has_bias = Has("bias");
+    p_.has_residual = Has("residual");
+    p_.activation = Lookup(kActivations, call_.activation, "activation");
+    Require(p_.activation == Activation::kNone || p_.direction == Direction::kForward ||
+                p_.direction == Direction::kBackward,
+            call_.direction + " takes no activation");
+    Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
+    if (p_.direction == Direction::kBackward && !p_.has_bias && p_.activation == Activation::kNone) {
+      Require(Has("dx") && Has("dkernel"), "a linear backward pass gives dx and dkernel");
+    }
+  }
+
+  // Checks a role's type and shape, and returns its batch steps. Only operands may be shared.
+  BatchSteps Check(const std::string& role, const std::string& dtype, std::vector<int64_t> shape,
+                   size_t batch_axes, bool operand) const {
+    if (!Has(role)) return {};
+    const ArrayType& array = call_.arrays.at(role);
+    Require(array.dtype == dtype, role + " must be " + dtype);
+    for (size_t i = 0; operand && i < std::min(batch_axes, array.shape.size()); ++i) {
+      if (array.shape[i] == 1) shape[i] = 1;
+    }
+    Require(array.shape == shape, "the shape of " + role + " disagrees with the other arrays");
+    const int images = batch_axes == 2 ? shape[1] : 1;
+    return {shape[0] > 1 ? images : 0, images > 1 ? 1 : 0};
+  }
+
+  void CheckShapes() {
+    using Shape = std::vector<int64_t>;
+    const Axis &d = p_.depth, &h = p_.height, &w = p_.width;
+    const Shape in = {p_.sets, p_.images, d.in, h.in, w.in, p_.groups, p_.in_per_group};
+    const Shape out = {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
+    const Shape kernel = {p_.sets, d.taps, h.taps, w.taps, p_.in_per_group, p_.groups, p_.out_per_group};
+    const std::string& value = Either("x", "dx").dtype;
+    const std::string label = p_.labels == LabelType::kInt64 ? "int64" : "int32";
+
+    p_.steps.x = Check("x", value, in, 2, true);
+    p_.steps.dy = Check("dy", value, out, 2, true);
+    p_.steps.residual = Check("residual", value, out, 2, true);
+    p_.steps.kernel = Check("kernel", value, kernel, 1, true);
+    p_.steps.bias = Check("bias", value, {p_.sets, p_.images, p_.groups, p_.out_per_group}, 2, true);
+    p_.steps.regions = Check("regions", label, {in.begin(), in.end() - 2}, 2, true);
+    p_.steps.out_regions = Check("out_regions", label, {out.begin(), out.end() - 2}, 2, true);
+    Check("y", value, out, 2, false);
+    Check("dx", value, in, 2, false);
+    Check("dkernel", value, kernel, 1, false);
+    Check("dbias", value, {p_.sets, 1, p_.groups, p_.out_per_group}, 2, false);
+  }
+
+  const Call& call_;
+  Problem p_;
+};
+
+}  // namespace
+
+Problem Describe(const Call& call) { return Describer(call).Run(); }
+
+}  // namespace rrconv

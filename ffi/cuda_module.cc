@@ -1,0 +1,50 @@
+// jax_rrconv._cuda_kernels: hands the FFI handler to JAX, and lets Python ask what it will choose.
+// Nothing here touches the driver, so the module imports on a machine without one.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cuda/family.h"
+#include "ffi/call.h"
+#include "ffi/handler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace rrconv {
+namespace {
+
+using Ints = std::vector<int64_t>;
+
+auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays,
+               const std::string& direction, const Ints& strides, const Ints& dilation,
+               const Ints& padding, const Ints& pad_label, const std::string& activation,
+               const std::string& family) {
+  Call call = {direction, activation, strides, dilation, padding, pad_label};
+  for (const auto& [role, array] : arrays) call.arrays[role] = {array.first, array.second};
+  const Choice choice = Choose(Describe(call), family);
+  std::optional<std::string> name;
+  if (choice.family != nullptr) name = choice.family->name;
+  return std::make_tuple(name, choice.scratch_bytes, choice.refusals);
+}
+
+}  // namespace
+}  // namespace rrconv
+
+NB_MODULE(_cuda_kernels, m) {
+  m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(RrconvCudaHandler)); });
+  m.def("choose", rrconv::ChooseFor, "arrays"_a, "direction"_a, "strides"_a, "dilation"_a,
+        "padding"_a, "pad_label"_a, "activation"_a, "family"_a,
+        "Returns the family (None if all refuse), its scratch bytes, and the refusals before it.");
+  m.def("families", [] {
+    std::vector<std::string> names;
+    for (const rrconv::Family* family : rrconv::Families()) names.emplace_back(family->name);
+    return names;
+  });
+  m.def("launch_counts", rrconv::CountedLaunches);
+}

@@ -1,0 +1,67 @@
+"""The custom call to the CUDA kernels. docs/architecture.md describes its format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_rrconv import _native
+from jax_rrconv._spec import Arrays, Direction, ForcedFamily, Shape, Shaped, Spec
+
+
+def _native_shape(spec: Spec, role: str, shape: Shape) -> Shape:
+    """From (sets, images, ...) to three spatial axes, and no image axis on kernels."""
+    if role in ("bias", "dbias"):
+        return shape
+    batch = shape[:1] if role in ("kernel", "dkernel") else shape[:2]
+    return batch + (1,) * (3 - spec.window.rank) + shape[2:]
+
+
+def _attributes(direction: Direction, spec: Spec) -> dict[str, Any]:
+    window, missing = spec.window, 3 - spec.window.rank
+    return {
+        "direction": direction,
+        "strides": [1] * missing + list(window.strides),
+        "dilation": [1] * missing + list(window.dilation),
+        "padding": [0] * missing + [low for low, _ in window.padding],
+        "pad_label": [] if spec.pad_label is None else [spec.pad_label],
+        "activation": spec.activation or "",
+        "family": spec.implementation.name if isinstance(spec.implementation, ForcedFamily) else "",
+    }
+
+
+def choose(
+    direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+) -> tuple[str | None, int, dict[str, str]]:
+    """The family that takes these operands and results, its scratch bytes, and others' refusals."""
+    types = {role: (a.dtype.name, _native_shape(spec, role, a.shape)) for role, a in arrays.items()}
+    try:
+        family, scratch_bytes, refusals = _native.cuda.choose(types, **_attributes(direction, spec))
+    except ValueError as limit:
+        return None, 0, {"every family": f"has this limit: {limit}"}
+    return family, scratch_bytes, dict(refusals)
+
+
+def call(
+    direction: Direction,
+    spec: Spec,
+    arrays: Arrays,
+    results: Mapping[str, Shaped],
+    scratch_bytes: int,
+) -> dict[str, jax.Array]:
+    types = {
+        role: jax.ShapeDtypeStruct(_native_shape(spec, role, result.shape), result.dtype)
+        for role, result in results.items()
+    }
+    if scratch_bytes:
+        types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
+    attributes = {
+        name: np.array(value, np.int64) if isinstance(value, list) else value
+        for name, value in _attributes(direction, spec).items()
+    }
+    operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
+    outputs = jax.ffi.ffi_call(_native.TARGET, list(types.values()))(
+        *operands, roles=" ".join([*arrays, *types]), **attributes
+    )
+    return {role: a.reshape(results[role].shape) for role, a in zip(results, outputs, strict=False)}

@@ -1,0 +1,248 @@
+"""JVP and transpose rules, and the fused primitives spelled out in the plain ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_rrconv._primitives import (
+    backward_p,
+    bind,
+    forward_p,
+    input_grad_p,
+    kernel_grad_p,
+    tangent_p,
+)
+from jax_rrconv._spec import (
+    LABELS,
+    Arrays,
+    Op,
+    Shape,
+    Spec,
+    accumulator,
+    activate,
+    is_depthwise,
+    spread_bias,
+    zero_padding,
+)
+
+# The three sides of the trilinear form sum(dy * conv(x, kernel)). A plain primitive takes two of
+# them and gives the form's gradient in the third.
+_SIDES = {"dy": (forward_p, "y"), "x": (input_grad_p, "dx"), "kernel": (kernel_grad_p, "dkernel")}
+_SIDE_OF_RESULT = {result: side for side, (_, result) in _SIDES.items()}
+
+
+def convolve(spec: Spec, arrays: Arrays) -> jax.Array:
+    return bind(forward_p, spec, arrays, ("y",))[0]
+
+
+def _select(arrays: Mapping[str, Any], *roles: str) -> dict[str, Any]:
+    return {role: arrays[role] for role in roles if role in arrays}
+
+
+def _side(side: str, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None = None) -> jax.Array:
+    """Computes one side from the other two in ``arrays``."""
+    primitive, result = _SIDES[side]
+    operands = _select(arrays, *(role for role in _SIDES if role != side), *LABELS)
+    return bind(primitive, spec.linear(), operands, (result,), kept if side == "kernel" else None)[
+        0
+    ]
+
+
+def _fit(gradient: jax.Array, shape: Shape) -> jax.Array:
+    """Sums a gradient over the batch axes that its operand shares, and broadcasts it on the rest."""
+    axes = tuple(i for i, size in enumerate(shape) if size == 1 and gradient.shape[i] != 1)
+    return jnp.broadcast_to(gradient.sum(axes, keepdims=True) if axes else gradient, shape)
+
+
+def _own_axes(spec: Spec, avals: Mapping[str, Any]) -> tuple[bool, ...]:
+    """For each batch axis, whether any of the arrays varies along it."""
+    return tuple(size != 1 for size in spec.batch_shape(avals))
+
+
+def _bias_grad(spec: Spec, arrays: Arrays, dy: jax.Array, kept: tuple[bool, ...]) -> jax.Array:
+    sums = zero_padding(spec, arrays, dy).astype(accumulator(dy.dtype))
+    sums = sums.sum(tuple(range(-2 - spec.window.rank, -2)))
+    return sums.sum([i for i, keep in enumerate(kept) if not keep], keepdims=True).astype(dy.dtype)
+
+
+def _linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
+    """The tangent of a forward call before its activation."""
+    products = _select(tangents, "x", "kernel")
+    if fuse and len(products) == 2:
+        terms = [_tangent(spec.linear(), _select(arrays, "x", "kernel", *LABELS), products)]
+    else:
+        terms = [_side("dy", spec, {**arrays, role: t}) for role, t in products.items()]
+    (shape,) = Op(spec, (), ("y",)).result_shapes(arrays).values()
+    if "bias" in tangents:
+        # Broadcasting in the accumulator's type makes the transpose sum in it.
+        bias = tangents["bias"]
+        wide = jnp.broadcast_to(spread_bias(spec, bias.astype(accumulator(bias.dtype))), shape)
+        terms.append(zero_padding(spec, arrays, wide.astype(bias.dtype)))
+    if "residual" in tangents:
+        terms.append(zero_padding(spec, arrays, tangents["residual"]))
+    return jnp.broadcast_to(sum(terms[1:], terms[0]), shape)
+
+
+def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
+    operands = {**arrays, **{f"d{role}": tangent for role, tangent in tangents.items()}}
+    return bind(tangent_p, spec, operands, ("y",))[0]
+
+
+def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
+    """`tangent_p` in plain primitives."""
+    spec, arrays = op.spec, _select(operands, "x", "kernel", "bias", *LABELS)
+    tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
+    # After vmap, a tangent may have a batch axis that no primal has.
+    shape = op.result_shapes(operands)["y"]
+    arrays["x"] = jnp.broadcast_to(
+        arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
+    )
+    dz = _linear_tangent(spec, arrays, tangents, fuse=False)
+    if spec.activation is None:
+        return [dz]
+    return [jax.jvp(partial(activate, spec, arrays), (convolve(spec.linear(), arrays),), (dz,))[1]]
+
+
+def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+    """`backward_p` in plain primitives."""
+    assert op.kept is not None
+    spec, kept, arrays = op.spec, op.kept, _select(operands, "x", "kernel", "bias", *LABELS)
+    dz = operands["dy"]
+    dz = jnp.broadcast_to(dz, spec.batch_shape(operands) + dz.shape[-spec.role_rank("dy") :])
+    if spec.activation is not None:
+        z = jnp.broadcast_to(convolve(spec.linear(), arrays), dz.shape)
+        (dz,) = jax.vjp(partial(activate, spec, arrays), z)[1](dz)
+    return [
+        _bias_grad(spec, arrays, dz, kept)
+        if result == "dbias"
+        else _side(_SIDE_OF_RESULT[result], spec, {**arrays, "dy": dz}, kept)
+        for result in op.results
+    ]
+
+
+EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+    tangent_p: expand_tangent,
+    backward_p: expand_backward,
+}
+
+
+def _split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
+    nonzero = {
+        role: tangent
+        for role, tangent in zip(op.operands, tangents, strict=True)
+        if role not in LABELS and not isinstance(tangent, ad.Zero)
+    }
+    return dict(zip(op.operands, primals, strict=True)), nonzero
+
+
+def _constant_jvp(primitive: Primitive, op: Op, primals: Sequence[Any]) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, op=op)
+    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+
+
+def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, _split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return _constant_jvp(forward_p, op, primals)
+    # A fused backward pass pays where memory is the limit. The platform is not known yet, so this
+    # goes by shape; where no kernel takes the fused call, it lowers to its expansion.
+    window = spec.window
+    fuse = spec.implementation != "xla" and is_depthwise(arrays) and window.taps <= 9
+    if fuse and window.rank == 1 and window.strides == (1,) and "residual" not in arrays:
+        # Recomputing the pre-activation costs less than storing it.
+        return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
+    z, dz = convolve(spec.linear(), arrays), _linear_tangent(spec, arrays, tangents, fuse)
+    if spec.activation is not None:
+        z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
+    return [z], [dz]
+
+
+def _gradient_jvp(
+    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    arrays, tangents = _split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return _constant_jvp(primitive, op, primals)
+    side = _SIDE_OF_RESULT[op.results[0]]
+    terms = [_side(side, op.spec, {**arrays, role: t}, op.kept) for role, t in tangents.items()]
+    return primitive.bind(*primals, op=op), [sum(terms[1:], terms[0])]
+
+
+def _expanded_jvp(
+    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    arrays, tangents = _split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return _constant_jvp(primitive, op, primals)
+    expand = lambda varied: EXPANSIONS[primitive](op, {**arrays, **varied})
+    return jax.jvp(expand, (_select(arrays, *tangents),), (tangents,))
+
+
+def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The known operands, and the abstract values of those that the call is linear in."""
+    named = dict(zip(op.operands, args, strict=True))
+    linear = {role: a.aval for role, a in named.items() if ad.is_undefined_primal(a)}
+    return {role: a for role, a in named.items() if role not in linear}, linear
+
+
+def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+    spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
+    if spec.activation is not None or len(_select(linear, *_SIDES)) > 1:
+        raise TypeError(
+            "a convolution can be transposed only without an activation, and in x or the kernel but "
+            "not both; use jax.vjp."
+        )
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    known[_SIDE_OF_RESULT[op.results[0]]] = cotangent
+
+    def gradient(role: str) -> jax.Array:
+        kept = _own_axes(spec, _select(linear, role))
+        if role == "bias":
+            return _bias_grad(spec, known, cotangent, kept)
+        if role == "residual":
+            return zero_padding(spec, known, cotangent)
+        return _side(role, spec, known, kept)
+
+    return [_fit(gradient(r), linear[r].shape) if r in linear else None for r in op.operands]
+
+
+def _expanded_transpose(
+    primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
+) -> list[Any]:
+    known, linear = _split_transpose(op, args)
+    expand = lambda varied: EXPANSIONS[primitive](op, known | varied)
+    (gradients,) = jax.linear_transpose(expand, linear)(
+        [ad.instantiate_zeros(c) for c in cotangents]
+    )
+    return [gradients.get(role) for role in op.operands]
+
+
+def _tangent_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+    (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    if not linear.keys() <= {"dx", "dkernel", "dbias"}:
+        return _expanded_transpose(tangent_p, cotangents, *args, op=op)
+    operands = _select(known, "x", "kernel", "bias", *LABELS) | {"dy": cotangent}
+    # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
+    kept = _own_axes(op.spec, _select(known | linear, "kernel", "dkernel", "dbias"))
+    results = bind(backward_p, op.spec, operands, tuple(linear), kept)
+    gradients = {role: _fit(g, linear[role].shape) for role, g in zip(linear, results, strict=True)}
+    return [gradients.get(role) for role in op.operands]
+
+
+ad.primitive_jvps[forward_p] = _forward_jvp
+for _primitive in (input_grad_p, kernel_grad_p):
+    ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)
+for _primitive in EXPANSIONS:
+    ad.primitive_jvps[_primitive] = partial(_expanded_jvp, _primitive)
+for _primitive in (forward_p, input_grad_p, kernel_grad_p):
+    ad.primitive_transposes[_primitive] = _plain_transpose
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+ad.primitive_transposes[backward_p] = partial(_expanded_transpose, backward_p)

@@ -1,0 +1,131 @@
+"""Says which kernels a function will run, without compiling or running it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import backend, core
+from jax.interpreters import partial_eval
+
+from jax_rrconv import _xla
+from jax_rrconv._arguments import check_choice, names_errors
+from jax_rrconv._derivatives import EXPANSIONS
+from jax_rrconv._plan import DIRECTIONS, plan
+from jax_rrconv._primitives import PRIMITIVES
+from jax_rrconv._spec import Op, Shaped, channels, value_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelChoice:
+    """One convolution call and the kernel that will run it.
+
+    Attributes:
+        direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, or ``"backward"`` for several
+            gradients in one pass.
+        problem: The call's type and sizes, in words.
+        kernel: ``"cuda:<family>"``, ``"xla:taps"`` or ``"xla:conv"``. Family names may change.
+        reason: Why that kernel.
+        refusals: Why each faster CUDA family does not take the call.
+        scratch_bytes: The temporary device memory that a CUDA kernel needs.
+    """
+
+    direction: str
+    problem: str
+    kernel: str
+    reason: str
+    refusals: Mapping[str, str]
+    scratch_bytes: int
+
+    def __str__(self) -> str:
+        lines = [f"{self.direction}: {self.problem}", f"  runs {self.kernel}: {self.reason}"]
+        return "\n".join(lines + [f"  not {name}: it {why}" for name, why in self.refusals.items()])
+
+
+class Explanation(tuple[KernelChoice, ...]):
+    """The `KernelChoice` of each convolution, in program order. It prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no jax_rrconv convolutions"
+
+
+def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
+    window, (ins, groups, outs) = op.spec.window, channels(arrays)
+    by = lambda sizes: "x".join(map(str, sizes))
+    parts = [
+        f"{value_dtype(arrays).name} {(*op.spec.batch_shape(arrays), *window.in_shape, groups * ins)}",
+        f"window {by(window.shape)}",
+        "depthwise" if ins == outs == 1 else f"{groups} groups of {ins} to {outs} channels",
+    ]
+    if max(window.strides) > 1:
+        parts.append(f"strides {by(window.strides)}")
+    if max(window.dilation) > 1:
+        parts.append(f"dilation {by(window.dilation)}")
+    return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
+
+
+def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive not in PRIMITIVES:
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _walk(inner, platform)
+            continue
+        op = eqn.params["op"]
+        avals: list[Any] = [var.aval for var in eqn.invars]
+        arrays = {
+            role: jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+            for role, aval in zip(op.operands, avals, strict=True)
+        }
+        chosen = plan(eqn.primitive, op, arrays, platform)
+        if chosen.family is None and eqn.primitive in EXPANSIONS:
+            expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
+            yield from _walk(expansion.jaxpr, platform)
+            continue
+        fallback = "xla:conv" if _xla.uses_lax_conv(arrays) else "xla:taps"
+        yield KernelChoice(
+            DIRECTIONS[eqn.primitive],
+            _describe(op, arrays),
+            f"cuda:{chosen.family}" if chosen.family else fallback,
+            chosen.reason,
+            chosen.refusals,
+            chosen.scratch_bytes,
+        )
+
+
+def _platform_of(args: Any) -> str:
+    """Where JAX would run a function of these arguments."""
+    devices = [
+        device
+        for leaf in jax.tree.leaves(args)
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+        for device in leaf.devices()
+    ]
+    device = devices[0] if devices else jax.config.jax_default_device or jax.devices()[0]
+    client = backend.get_backend(device) if isinstance(device, str) else device.client
+    return next(name for name, known in backend.backends().items() if known is client)
+
+
+@names_errors
+def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
+    """For each convolution in ``fn(*args)`` under ``jit``: the kernel that will run, and why.
+
+    ``fn`` is traced, not run. It may use ``jit``, ``vmap``, ``grad`` and control flow. A convolution
+    whose result is unused is not listed, and one inside a loop is listed once.
+
+    Args:
+        fn: A function of ``args``.
+        *args: Pytrees of arrays or ``jax.ShapeDtypeStruct``. Other leaves are passed as they are.
+        platform: ``"cpu"``, ``"cuda"``, ``"rocm"`` or ``"tpu"``; that device need not be present.
+            The default is where JAX would run ``fn``.
+    """
+    check_choice("platform", platform, ("cpu", "cuda", "rocm", "tpu"))
+    leaves, tree = jax.tree.flatten(args)
+    is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+    def of_arrays(arrays: dict[int, Any]) -> Any:
+        return fn(*tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Explanation(_walk(jaxpr, platform or _platform_of(args)))

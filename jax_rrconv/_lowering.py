@@ -1,0 +1,55 @@
+"""Lowers each primitive to what its plan says."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_rrconv import _cuda, _xla
+from jax_rrconv._batch import BatchFold
+from jax_rrconv._derivatives import EXPANSIONS
+from jax_rrconv._plan import DIRECTIONS, Plan, folded_results, plan
+from jax_rrconv._primitives import PRIMITIVES
+from jax_rrconv._spec import Op
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    message = f"Convolutions on this GPU use the much slower XLA path: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _run(primitive: Primitive, op: Op, chosen: Plan, *operands: jax.Array) -> list[jax.Array]:
+    """Everything here is sized from its own operands, so it serves a shard as it does the whole."""
+    arrays = dict(zip(op.operands, operands, strict=True))
+    if chosen.family is None and primitive in EXPANSIONS:
+        return EXPANSIONS[primitive](op, arrays)
+    direction, fold = DIRECTIONS[primitive], BatchFold(op, arrays)
+    folded, types = {role: fold.fold(a) for role, a in arrays.items()}, folded_results(op, arrays)
+    if chosen.family is None:
+        results = {
+            role: _xla.compute(direction, op.spec, folded, t.shape) for role, t in types.items()
+        }
+    else:
+        results = _cuda.call(direction, op.spec, folded, types, chosen.scratch_bytes)
+    return [fold.unfold(results[role], shape) for role, shape in op.result_shapes(arrays).items()]
+
+
+def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        chosen = plan(primitive, op, dict(zip(op.operands, arrays, strict=True)), platform)
+        if chosen.lacks_cuda:
+            warn_once(chosen.reason)
+        return _run(primitive, op, chosen, *arrays)
+
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+for _primitive in PRIMITIVES:
+    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, "other"))
+    mlir.register_lowering(
+        _primitive, functools.partial(_lower, _primitive, "cuda"), platform="cuda"
+    )

@@ -1,0 +1,82 @@
+"""Chooses how a primitive runs on a platform. The lowering and `explain` both ask here."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+from jax.extend.core import Primitive
+
+from jax_rrconv import _cuda, _native, _xla
+from jax_rrconv._batch import BatchFold
+from jax_rrconv._primitives import backward_p, forward_p, input_grad_p, kernel_grad_p
+from jax_rrconv._spec import Direction, Op, Shaped, channels, value_dtype
+
+DIRECTIONS: dict[Primitive, Direction] = {
+    forward_p: "forward",
+    input_grad_p: "input_grad",
+    kernel_grad_p: "kernel_grad",
+    backward_p: "backward",
+}
+
+# From this many weights a tap and group, a matrix product per tap beats the general kernel.
+_WIDE_GROUP = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    family: str | None  # a CUDA family, or None for the XLA path
+    reason: str
+    refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    scratch_bytes: int = 0
+    lacks_cuda: bool = False  # whether only the build keeps this call off the CUDA kernels
+
+
+def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
+    fold, dtype = BatchFold(op, arrays), value_dtype(arrays)
+    return {
+        role: jax.ShapeDtypeStruct(fold.shape(shape), dtype)
+        for role, shape in op.result_shapes(arrays).items()
+    }
+
+
+def _plan_cuda(direction: Direction, op: Op, arrays: Mapping[str, Shaped]) -> Plan:
+    fold = BatchFold(op, arrays)
+    types = {role: jax.ShapeDtypeStruct(fold.shape(a.shape), a.dtype) for role, a in arrays.items()}
+    family, scratch_bytes, refusals = _cuda.choose(
+        direction, op.spec, types | folded_results(op, arrays)
+    )
+    if family is None:
+        reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
+        return Plan(None, f"no CUDA family takes this call: {reasons}")
+    if family == "general" and op.spec.implementation is None:
+        ins, _, outs = channels(arrays)
+        if _xla.uses_lax_conv(arrays) or ins * outs >= _WIDE_GROUP:
+            reason = "no tuned kernel takes this call, and XLA is faster than the general one"
+            return Plan(None, reason, refusals)
+    return Plan(family, "the fastest family that takes this call", refusals, scratch_bytes)
+
+
+def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: str) -> Plan:
+    """A plan without a family for a fused primitive means: run its expansion."""
+    implementation = op.spec.implementation
+    if primitive not in DIRECTIONS:
+        return Plan(None, "forward mode has no kernel of its own")
+    if implementation == "xla":
+        return Plan(None, "implementation='xla' was asked for")
+    shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
+    if any(0 in shape for shape in shapes):
+        return Plan(None, "an array is empty, so there is nothing to sum")
+
+    if platform != "cuda":
+        chosen = Plan(None, "the native kernels need an NVIDIA GPU, and this is another platform")
+    elif _native.cuda is None:
+        chosen = Plan(None, _native.unavailable_reason, lacks_cuda=True)
+    elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        chosen = Plan(None, "the CUDA kernels need sizes that are not symbolic")
+    elif primitive is backward_p and len(op.results) == 1 and op.spec.activation is None:
+        chosen = Plan(None, "one gradient alone has a kernel of its own")
+    else:
+        chosen = _plan_cuda(DIRECTIONS[primitive], op, arrays)
+    if chosen.family is None and implementation is not None and primitive is not backward_p:
+        raise ValueError(f"implementation={implementation!r} cannot run: {chosen.reason}")
+    return chosen

@@ -1,0 +1,165 @@
+"""The geometry of a sliding window, parsed once from the spellings that Flax and lax accept."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+IntsLike = int | Sequence[int]
+PaddingLike = str | int | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+
+_PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID", "CAUSAL", "CIRCULAR", "REFLECT")
+_COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Along each axis, tap ``k`` of output ``o`` reads input ``o * stride + k * dilation - low``."""
+
+    in_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: Pairs
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The window's size after dilation."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.shape, self.dilation, strict=True))
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return tuple(n + sum(pair) for n, pair in zip(self.in_shape, self.padding, strict=True))
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        axes = zip(self.padded_shape, self.extent, self.strides, strict=True)
+        return tuple(max((size - extent) // stride + 1, 0) for size, extent, stride in axes)
+
+    def without_padding(self) -> "Window":
+        """The same window on an input that is already padded."""
+        return dataclasses.replace(self, in_shape=self.padded_shape, padding=((0, 0),) * self.rank)
+
+
+def parse_int(name: str, value: Any) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} must be known while tracing; got {value}. Make it a static argument."
+        )
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer; got {value!r}.") from None
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
+    if not _is_sequence(value):
+        return [value] * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{name}={value!r} has {len(value)} entries, but the window has {rank} spatial "
+            f"{'axis' if rank == 1 else 'axes'}; pass one entry per axis, or a single int."
+        )
+    return list(value)
+
+
+def _positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    ints = tuple(parse_int(name, entry) for entry in _per_axis(name, value, rank))
+    if any(entry < 1 for entry in ints):
+        raise ValueError(f"{name}={value!r} must be at least 1 on every axis.")
+    return ints
+
+
+def parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
+    """As in Flax, an int is a window with one axis."""
+    rank = len(kernel_size) if _is_sequence(kernel_size) else 1  # type: ignore[arg-type]
+    if not 1 <= rank <= 3:
+        raise ValueError(f"kernel_size={kernel_size!r} must have 1 to 3 spatial axes.")
+    return _positive_ints("kernel_size", kernel_size, rank)
+
+
+def _explicit_padding(padding: PaddingLike, rank: int) -> Pairs:
+    pairs = []
+    for entry in _per_axis("padding", padding, rank):
+        pair = entry if _is_sequence(entry) else (entry, entry)
+        if len(pair) != 2:
+            raise ValueError(
+                f"padding={padding!r} must give each axis an int or a (low, high) pair."
+            )
+        pairs.append((parse_int("padding", pair[0]), parse_int("padding", pair[1])))
+    return tuple(pairs)
+
+
+def _named_padding(padding: str, window: Window) -> Pairs:
+    name = padding.upper()
+    if name not in _PADDING_NAMES:
+        raise ValueError(
+            f"padding={padding!r} must be one of {', '.join(_PADDING_NAMES)}, an int, or an int or "
+            "(low, high) pair per axis."
+        )
+    if name == "CAUSAL":
+        if window.rank != 1:
+            raise ValueError(
+                f"padding='CAUSAL' needs 1 spatial axis; the window has {window.rank}."
+            )
+        return ((window.extent[0] - 1, 0),)
+    if name in _COPY_MODES:
+        if 0 in window.in_shape:
+            raise ValueError(
+                f"padding={padding!r} cannot pad an empty spatial shape {window.in_shape}."
+            )
+        return tuple(((extent - 1) // 2, extent // 2) for extent in window.extent)
+    pairs = lax.padtype_to_pads(window.in_shape, window.extent, window.strides, name)
+    return tuple((int(low), int(high)) for low, high in pairs)
+
+
+def copy_mode(padding: PaddingLike) -> str | None:
+    """The ``jnp.pad`` mode of a padding that holds copies of the input, or None."""
+    return _COPY_MODES.get(padding.upper()) if isinstance(padding, str) else None
+
+
+def parse_window(
+    in_shape: Sequence[int],
+    shape: Sequence[int],
+    strides: IntsLike | None,
+    padding: PaddingLike,
+    kernel_dilation: IntsLike | None,
+) -> Window:
+    rank = len(shape)
+    if any(jax.export.is_symbolic_dim(size) for size in (*in_shape, *shape)):
+        raise ValueError(f"spatial sizes must not be symbolic; got {in_shape} and window {shape}.")
+    window = Window(
+        tuple(in_shape),
+        tuple(shape),
+        _positive_ints("strides", 1 if strides is None else strides, rank),
+        _positive_ints("kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank),
+        ((0, 0),) * rank,
+    )
+    if isinstance(padding, str):
+        return dataclasses.replace(window, padding=_named_padding(padding, window))
+    window = dataclasses.replace(window, padding=_explicit_padding(padding, rank))
+    if min(window.padded_shape) < 0:
+        raise ValueError(
+            f"padding={padding!r} crops more than the spatial shape {window.in_shape}."
+        )
+    return window

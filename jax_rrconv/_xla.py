@@ -1,0 +1,203 @@
+"""The XLA path: the three plain primitives in ordinary JAX operations, for any platform.
+
+Arrays arrive with two batch axes, sets and images. The window is a loop over taps, so the size of
+the program and its temporary memory do not grow with the window.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rrconv._spec import (
+    Arrays,
+    Direction,
+    Shaped,
+    Spec,
+    accumulator,
+    channels,
+    epilogue,
+    value_dtype,
+)
+
+# Taps that XLA may fuse into one pass over memory.
+_UNROLL = 9
+
+
+def uses_lax_conv(arrays: Mapping[str, Shaped]) -> bool:
+    """XLA's own convolution knows no labels, and with one channel a group the loop is faster."""
+    return "regions" not in arrays and channels(arrays)[0] > 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Taps:
+    """For each tap, the source values that it brings to each destination, and which ones count."""
+
+    source: jax.Array
+    present: jax.Array
+    source_labels: jax.Array | None
+    labels: jax.Array | None
+    pad_label: int | None
+    shape: tuple[int, ...]  # the destination's
+    strides: tuple[int, ...]
+    starts: np.ndarray  # (taps, rank)
+
+    @staticmethod
+    def of(spec: Spec, arrays: Arrays, transposed: bool) -> "_Taps":
+        window = spec.window
+        starts = np.indices(window.shape, np.int32).reshape(window.rank, -1).T * window.dilation
+        roles = ["regions", "out_regions"]
+        if transposed:
+            # Spread the cotangent out by the stride, and run the window over it backwards.
+            source, shape, strides = arrays["dy"], window.in_shape, (1,) * window.rank
+            starts, roles = starts[::-1], roles[::-1]
+            axes = zip(
+                window.padding,
+                window.extent,
+                window.in_shape,
+                window.out_shape,
+                window.strides,
+                strict=True,
+            )
+            widths = [
+                (extent - 1 - low, size + low - (count - 1) * stride - 1, stride - 1)
+                for (low, _), extent, size, count, stride in axes
+            ]
+        else:
+            source, shape, strides = arrays["x"], window.out_shape, window.strides
+            widths = [(low, high, 0) for low, high in window.padding]
+
+        def pad(array: jax.Array) -> jax.Array:
+            config = [(0, 0, 0)] * array.ndim
+            config[2 : 2 + window.rank] = widths
+            return lax.pad(array, jnp.zeros((), array.dtype), config)
+
+        source_labels, labels = (arrays.get(role) for role in roles)
+        return _Taps(
+            pad(source),
+            pad(jnp.ones((1, 1, *source.shape[2:-2]), bool)),
+            None if source_labels is None else pad(source_labels),
+            labels,
+            spec.pad_label,
+            shape,
+            strides,
+            starts.astype(np.int32),
+        )
+
+    def _shift(self, array: jax.Array, start: jax.Array) -> jax.Array:
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            span = (size - 1) * stride + 1
+            array = lax.dynamic_slice_in_dim(
+                array, start[axis], span, 2 + axis, allow_negative_indices=False
+            )
+            array = lax.slice_in_dim(array, 0, span, stride, 2 + axis)
+        return array
+
+    def at(self, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        counts = self._shift(self.present, start)
+        if self.source_labels is not None and self.labels is not None:
+            counts &= self._shift(self.source_labels, start) == self.labels
+            if self.pad_label is not None:
+                counts &= self.labels != self.pad_label
+        return self._shift(self.source, start), counts[..., None, None]
+
+
+def _contract(spec: Spec, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    dtype = accumulator(a.dtype)
+    return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), precision=spec.precision)
+
+
+def _gather(spec: Spec, taps: _Taps, kernel: jax.Array) -> jax.Array:
+    """``kernel`` is ``(sets, 1, *window, source channels, groups, destination channels)``."""
+    dtype = accumulator(kernel.dtype)
+    weights = jnp.moveaxis(kernel.reshape(len(kernel), -1, *kernel.shape[-3:]), 1, 0)
+
+    def term(start: jax.Array, weight: jax.Array) -> jax.Array:
+        values, counts = taps.at(start)
+        if weight.shape[1] == 1:
+            product = values.astype(dtype) * jnp.expand_dims(
+                weight, range(1, values.ndim - 3)
+            ).astype(dtype)
+        else:
+            product = _contract(spec, "s...gi,sigo->s...go", values, weight)
+        return jnp.where(counts, product, 0)
+
+    step = lambda total, tap: (total + term(*tap), None)
+    first = term(jnp.asarray(taps.starts[0]), weights[0])
+    return lax.scan(step, first, (taps.starts[1:], weights[1:]), unroll=_UNROLL)[0]
+
+
+def _kernel_grad(spec: Spec, taps: _Taps, dy: jax.Array) -> jax.Array:
+    dtype = accumulator(dy.dtype)
+
+    def term(_: None, start: jax.Array) -> tuple[None, jax.Array]:
+        x, counts = taps.at(start)
+        if x.shape[-1] == 1:
+            products = jnp.where(counts, x.astype(dtype) * dy.astype(dtype), 0)
+            return None, products.sum(tuple(range(1, x.ndim - 2)))[:, None]
+        # Both factors are masked: 0 * NaN would leak.
+        return None, _contract(
+            spec, "s...gi,s...go->sigo", jnp.where(counts, x, 0), jnp.where(counts, dy, 0)
+        )
+
+    sums = jnp.moveaxis(lax.scan(term, None, taps.starts)[1], 0, 1)
+    return sums.reshape(len(sums), 1, *spec.window.shape, *sums.shape[-3:])
+
+
+def _by_taps(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
+    taps = _Taps.of(spec, arrays, transposed=direction == "input_grad")
+    if direction == "kernel_grad":
+        return _kernel_grad(spec, taps, arrays["dy"])
+    kernel = arrays["kernel"]
+    return _gather(spec, taps, kernel if direction == "forward" else kernel.swapaxes(-1, -3))
+
+
+def _by_lax_conv(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
+    window, (ins, groups, outs) = spec.window, channels(arrays)
+    spatial = "DHW"[-window.rank :]
+
+    def conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        y = lax.conv_general_dilated(
+            x.reshape(*x.shape[:-2], -1),
+            kernel.reshape(*window.shape, ins, -1),
+            window.strides,
+            window.padding,
+            rhs_dilation=window.dilation,
+            dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+            feature_group_count=groups,
+            precision=spec.precision,
+        )
+        return y.reshape(*y.shape[:-1], groups, outs)
+
+    def transpose(f: Callable[[jax.Array], jax.Array], shape: Any, dy: jax.Array) -> jax.Array:
+        return jax.linear_transpose(f, jax.typeof(dy).update(shape=shape))(dy)[0]
+
+    def one_set(a: Arrays) -> jax.Array:
+        if direction == "forward":
+            return conv(a["x"], a["kernel"])
+        if direction == "input_grad":
+            shape = (len(a["dy"]), *window.in_shape, groups, ins)
+            return transpose(lambda x: conv(x, a["kernel"]), shape, a["dy"])
+        images = max(len(a["x"]), len(a["dy"]))
+        x, dy = (jnp.broadcast_to(a[role], (images, *a[role].shape[1:])) for role in ("x", "dy"))
+        return transpose(lambda kernel: conv(x, kernel), (1, *window.shape, ins, groups, outs), dy)
+
+    factors = {role: arrays[role] for role in ("x", "kernel", "dy") if role in arrays}
+    axes = {role: None if len(array) == 1 else 0 for role, array in factors.items()}
+    operands = {role: array[0] if axes[role] is None else array for role, array in factors.items()}
+    return jax.vmap(one_set, (axes,), axis_size=max(map(len, factors.values())))(operands)
+
+
+def compute(direction: Direction, spec: Spec, arrays: Arrays, shape: tuple[int, ...]) -> jax.Array:
+    dtype = value_dtype(arrays)
+    if 0 in shape or any(array.size == 0 for array in arrays.values()):
+        sums = jnp.zeros(shape, dtype)
+    else:
+        sums = (_by_lax_conv if uses_lax_conv(arrays) else _by_taps)(direction, spec, arrays)
+    if direction == "forward":
+        sums = epilogue(spec, arrays, sums.astype(accumulator(dtype)))
+    return jnp.broadcast_to(sums.astype(dtype), shape)

@@ -1,0 +1,174 @@
+"""The problems that the shared suite runs on every path."""
+
+import dataclasses
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_rrconv as rr
+from tests.paths import implementation, on_path
+from tests.reference import Reference
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: tuple[int, ...]  # (batch, *spatial, channels)
+    window: tuple[int, ...]
+    tuned: str = ""  # the tuned families that must take it; "xla" and "general" take everything
+    groups: int | None = None  # None is depthwise
+    out_channels: int | None = None
+    strides: object = 1
+    dilation: object = 1
+    padding: object = "SAME"
+    labels: str | None = "noise"
+    pad_label: int | None = None
+    dtype: str = "float32"
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def paths(self):
+        return ["xla", "general", *self.tuned.split()]
+
+    @property
+    def reference(self):
+        return Reference(self.shape[1:-1], self.window, self.strides, self.padding, self.dilation)
+
+    @property
+    def kernel_shape(self):
+        ins = self.shape[-1]
+        return (*self.window, ins // (self.groups or ins), self.out_channels or ins)
+
+    @property
+    def out_shape(self):
+        return (self.shape[0], *self.reference.out_shape, self.kernel_shape[-1])
+
+    def rng(self, salt=0):
+        return np.random.default_rng([zlib.crc32(repr(self).encode()), salt])
+
+    def values(self, shape, salt, integers=False):
+        """Already rounded to the case's type, so that the reference sees what the kernels see."""
+        rng = self.rng(salt)
+        values = rng.integers(-2, 3, shape) if integers else rng.standard_normal(shape)
+        return values.astype(jnp.dtype(self.dtype))
+
+    def regions(self, salt=0):
+        rng, shape = self.rng(salt), self.shape[:-1]
+        if self.labels is None:
+            return None
+        if self.labels == "cells":
+            sites = rng.random((shape[0], 7, len(shape) - 1)) * shape[1:]
+            offsets = np.moveaxis(np.indices(shape[1:]), 0, -1)[..., None, None, :] - sites
+            return np.moveaxis((offsets**2).sum(-1).argmin(-1), -1, 0).astype(np.int32)
+        if self.labels == "extremes":
+            return rng.choice(np.array([-(2**31), -1, 0, 2**31 - 1], np.int32), shape)
+        return rng.integers({"noise": 3, "many": 300}[self.labels], size=shape, dtype=np.int32)
+
+    def operands(self, integers=False, salt=0):
+        """x, kernel, dy and regions."""
+        shapes = (self.shape, self.kernel_shape, self.out_shape)
+        values = [self.values(s, 4 * salt + i + 1, integers) for i, s in enumerate(shapes)]
+        return (*values, self.regions(4 * salt))
+
+    def conv(self, path, x, kernel, regions, out_regions=None, **options):
+        options |= {
+            "strides": self.strides,
+            "padding": self.padding,
+            "kernel_dilation": self.dilation,
+            "feature_group_count": self.groups or self.shape[-1],
+            "implementation": implementation(path),
+        }
+        if regions is None:
+            return rr.grouped_conv(x, kernel, **options)
+        return rr.region_conv(x, kernel, regions, out_regions, pad_label=self.pad_label, **options)
+
+    def step(self, path, **options):
+        """A function of x, kernel, dy and regions that gives y, dx and dkernel."""
+
+        def step(x, kernel, dy, regions):
+            y, pull = jax.vjp(
+                lambda x, kernel: self.conv(path, x, kernel, regions, **options), x, kernel
+            )
+            return (y, *pull(dy))
+
+        return step
+
+
+def on_all_paths(cases):
+    return [on_path(path, case, name=name) for name, case in cases.items() for path in case.paths]
+
+
+def in_types(cases, *dtypes):
+    return {
+        f"{name}-{dtype}": case.but(dtype=dtype) for name, case in cases.items() for dtype in dtypes
+    }
+
+
+_3X3 = "small strip"
+
+# Aimed at the edges of tiles, strips, chunks and channel slices.
+GEOMETRY = {
+    "3x3": Case((2, 9, 13, 8), (3, 3), _3X3),
+    "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _3X3, labels=None),
+    "3x3-valid": Case((1, 6, 19, 132), (3, 3), _3X3, padding="VALID", labels="extremes"),
+    "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), _3X3, padding=((4, 0), (3, 5))),
+    "3x3-cropped": Case((2, 9, 11, 4), (3, 3), _3X3, padding=((-2, 1), (-1, -2))),
+    "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), _3X3),
+    "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _3X3, strides=2, labels=None),
+    "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), _3X3, strides=2, pad_label=0),
+    "3x3-stride-2-cropped": Case(
+        (1, 12, 13, 4), (3, 3), _3X3, strides=2, padding=((-1, 0), (2, -3))
+    ),
+    "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
+    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "strip"),
+    "1x1": Case((2, 3, 5, 6), (1, 1), "strip", strides=(1, 2)),
+    "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), "strip", padding="SAME_LOWER"),
+    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "strip", labels="cells"),
+    "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "strip", padding="REFLECT", strides=(1, 2)),
+    "7x7": Case((2, 14, 17, 130), (7, 7), "strip", labels="cells", pad_label=2),
+    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), "strip", labels=None),
+    "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), "strip", labels="many"),
+    "11x11-extreme-labels": Case(
+        (1, 12, 20, 4), (11, 11), "strip", labels="extremes", pad_label=-1
+    ),
+    "13x13": Case((1, 15, 35, 66), (13, 13), "strip"),
+    "15x15-seven-channels": Case((1, 17, 18, 7), (15, 15), "strip", labels="cells"),
+    "31x31": Case((1, 33, 34, 4), (31, 31), "strip", labels="cells"),
+    "31x31-over-image": Case((2, 5, 7, 2), (31, 31), "strip"),
+    "51x5": Case((1, 56, 9, 2), (51, 5), "strip"),
+    "5x51": Case((1, 6, 70, 2), (5, 51), "strip", labels=None),
+    "3x5-unequal": Case((2, 9, 12, 6), (3, 5), "strip", strides=(2, 3), dilation=(3, 2)),
+    "5x5-dilated": Case((1, 13, 70, 4), (5, 5), "strip", dilation=(2, 4)),
+    "4x6-shared-factor": Case((2, 15, 41, 2), (4, 6), "strip", strides=(2, 4), dilation=(4, 6)),
+    "7x7-stride-2": Case((2, 15, 40, 8), (7, 7), "strip", strides=2, labels=None),
+    "2x2-stride-over-window": Case((2, 11, 23, 2), (2, 2), "strip", strides=5, padding="VALID"),
+    "1d-causal": Case((2, 67, 8), (4,), "strip", padding="CAUSAL", labels="cells"),
+    "1d-dilated": Case((2, 131, 12), (5,), "strip", dilation=16, labels=None),
+    "1d-32": Case((2, 49, 10), (32,), "strip", labels="cells", pad_label=0),
+    "1d-strided": Case((2, 100, 5), (9,), "strip", strides=2, padding=3),
+    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "strip"),
+    "3d-unequal": Case((1, 7, 6, 9, 3), (3, 2, 4), "strip", strides=(2, 1, 2), dilation=(1, 3, 1)),
+    "multiplier": Case((2, 6, 7, 3), (3, 3), out_channels=9),
+    "multiplier-no-labels": Case((2, 9, 4), (3,), out_channels=8, labels=None, strides=2),
+    "grouped": Case((2, 7, 8, 12), (3, 2), groups=3, out_channels=6, dilation=(1, 2), pad_label=1),
+    "grouped-no-labels": Case(
+        (2, 7, 8, 12), (3, 3), groups=2, labels=None, padding=((-1, 2), (3, 0))
+    ),
+    "grouped-3d": Case((1, 4, 5, 6, 4), (2, 3, 2), groups=2, out_channels=2, strides=(1, 2, 3)),
+    "dense": Case((2, 6, 7, 5), (3, 3), groups=1, out_channels=7, strides=2),
+    "dense-1d-no-labels": Case(
+        (2, 11, 3), (4,), groups=1, labels=None, padding="CAUSAL", dilation=2
+    ),
+    "90-to-45": Case((1, 6, 6, 90), (2, 2), groups=45, out_channels=45, strides=2, dtype="float16"),
+}
+
+# One small problem for each kind of kernel, for tests that multiply cases by something else.
+TYPICAL = {
+    "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
+    "7x7": Case((2, 6, 18, 2), (7, 7), "strip"),
+    "1d": Case((2, 21, 4), (4,), "strip", padding="CAUSAL"),
+    "grouped": Case((2, 5, 6, 4), (2, 3), groups=2, out_channels=6, strides=(1, 2)),
+}

@@ -1,0 +1,52 @@
+"""Runs a function on one path, and asserts that the path ran.
+
+A path is "xla" or the name of a CUDA family.
+"""
+
+import jax
+import pytest
+
+import jax_rrconv as rr
+from jax_rrconv import _native
+from jax_rrconv._spec import ForcedFamily
+
+ON_GPU = jax.default_backend() == "gpu" and _native.cuda is not None
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU and the CUDA build")
+needs_cuda_build = pytest.mark.skipif(_native.cuda is None, reason="needs the CUDA build")
+
+
+def on_path(path, *values, name=""):
+    """A pytest parameter set that starts with the path."""
+    marks = () if path == "xla" else needs_gpu
+    return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
+
+
+def implementation(path):
+    return "xla" if path == "xla" else ForcedFamily(path)
+
+
+def launch_counts():
+    return _native.cuda.launch_counts() if _native.cuda else {}
+
+
+def compile_on(path, fn, *args, helpers=False):
+    """Jits ``fn`` and runs it once. ``helpers`` allows other families beside the path's."""
+    choices = rr.explain(fn, *args)
+    before, jitted = launch_counts(), jax.jit(fn)
+    jax.block_until_ready(jitted(*args))
+    launched = {key for key, count in launch_counts().items() if count > before.get(key, 0)}
+
+    kernels = {choice.kernel for choice in choices}
+    if path == "xla":
+        assert kernels and kernels <= {"xla:taps", "xla:conv"}
+        assert not launched
+    else:
+        assert f"cuda:{path}" in kernels
+        assert helpers or len(kernels) == 1
+        assert launched == {(c.kernel.removeprefix("cuda:"), c.direction) for c in choices}
+    return jitted
+
+
+def run_on(path, fn, *args, helpers=False):
+    return compile_on(path, fn, *args, helpers=helpers)(*args)

@@ -1,0 +1,188 @@
+"""Which kernel runs, and what the lowered program looks like. Most of this needs no GPU."""
+
+import sys
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from jax_rrconv import _lowering, _native
+from jax_rrconv._spec import ForcedFamily
+from tests.cases import GEOMETRY, TYPICAL, Case
+from tests.paths import needs_cuda_build, needs_gpu, run_on
+
+array = jax.ShapeDtypeStruct
+
+
+def problem(shape, window, dtype="float32", groups=None, labelled=True, **options):
+    """A function of x, kernel and regions, and abstract arguments for it."""
+    groups = groups or shape[-1]
+
+    def conv(x, kernel, regions):
+        op = (lambda *a, **k: rr.region_conv(*a, regions, **k)) if labelled else rr.grouped_conv
+        return op(x, kernel, feature_group_count=groups, **options)
+
+    kernel = array((*window, shape[-1] // groups, shape[-1]), dtype)
+    return conv, array(shape, dtype), kernel, array(shape[:-1], "int32")
+
+
+def training(conv, argnums=(0, 1)):
+    return jax.grad(lambda *args: jnp.square(conv(*args)).sum(), argnums)
+
+
+def cuda_text(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_cuda_build
+def test_the_shared_suite_covers_every_family():
+    for cases in (GEOMETRY, TYPICAL):
+        paths = {path for case in cases.values() for path in case.paths}
+        assert paths == {"xla", *_native.cuda.families()}
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("arguments", "kernel"),
+    [
+        (((8, 32, 32, 64), (3, 3)), "cuda:small"),
+        (((8, 32, 32, 3), (3, 3)), "cuda:strip"),
+        (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
+        (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:general"),
+        (((8, 32, 32, 64), (3, 3), "float32", 1), "xla:taps"),
+        (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
+    ],
+)
+def test_automatic_choice(arguments, kernel):
+    conv, *args = problem(*arguments)
+    assert {choice.kernel for choice in rr.explain(training(conv), *args, platform="cuda")} == {
+        kernel
+    }
+    assert (_native.TARGET in cuda_text(conv, *args)) == kernel.startswith("cuda:")
+
+
+@needs_cuda_build
+def test_explain_gives_the_reason_for_each_refusal():
+    report = rr.explain(*problem((8, 32, 32, 64), (5, 5)), platform="cuda")
+    assert report[0].refusals["small"] == "needs a 3x3 window"
+    assert "runs cuda:strip" in str(report) and "float32 (8, 32, 32, 64), window 5x5" in str(report)
+    with pytest.raises(ValueError, match="small needs a 3x3 window"):
+        cuda_text(*problem((8, 32, 32, 64), (5, 5), implementation=ForcedFamily("small")))
+
+
+def test_explain_looks_inside_control_flow_and_takes_static_arguments():
+    conv, *args = problem((2, 8, 8, 4), (3, 3))
+
+    def f(steps, x, kernel, regions):
+        conv(x, kernel, regions)  # unused
+        return jax.lax.scan(lambda x, _: (jax.jit(conv)(x, kernel, regions), None), x, length=steps)
+
+    assert [(c.direction, c.kernel) for c in rr.explain(f, 3, *args, platform="cpu")] == [
+        ("forward", "xla:taps")
+    ]
+    assert str(rr.explain(jnp.sin, args[0])) == "no jax_rrconv convolutions"
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("window", [(3, 3), (7, 7)])
+def test_one_gradient_does_not_compute_the_other(window):
+    conv, *args = problem((2, 8, 8, 4), window)
+    for i, direction in enumerate(["input_grad", "kernel_grad"]):
+        for fn in (training(conv, i), lambda *a, i=i: training(conv)(*a)[i]):
+            assert [c.direction for c in rr.explain(fn, *args, platform="cuda")] == [
+                "forward",
+                direction,
+            ]
+            assert cuda_text(fn, *args).count(_native.TARGET) == 2
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("window", [(3, 3), (7, 7)])
+def test_vmap_over_examples_makes_the_batched_calls(window):
+    conv, *args = problem((6, 8, 8, 4), window)
+    calls = lambda f: [
+        line.split("@")[1].split(")", 1)[1]
+        for line in cuda_text(training(f), *args).splitlines()
+        if _native.TARGET in line
+    ]
+    assert calls(jax.vmap(conv, (0, None, 0))) == calls(conv)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((64, 32, 32, 384), (31, 31)), ((1, 4096, 4096, 3), (51, 51)), ((4, 512, 512, 32), (3, 3))],
+)
+def test_scratch_stays_under_one_activation_and_64_mb(shape, window):
+    conv, *args = problem(shape, window)
+    for choice in rr.explain(training(conv), *args, platform="cuda"):
+        assert choice.scratch_bytes <= 4 * np.prod(shape) + 64e6
+
+
+def test_the_xla_path_does_not_grow_with_the_window():
+    def compiled(size):
+        conv, *args = problem((2, 64, 64, 16), (size, size), implementation="xla")
+        lowered = jax.jit(training(conv)).lower(*args)
+        assert "custom_call" not in lowered.as_text()
+        return len(
+            lowered.as_text().splitlines()
+        ), lowered.compile().memory_analysis().temp_size_in_bytes
+
+    (small_lines, _), (lines, temporary_bytes) = compiled(7), compiled(31)
+    assert lines < 1.5 * small_lines
+    assert temporary_bytes < 20 * (2 * 64 * 64 * 16 * 4)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (None, "built without CUDA"),
+        (types.SimpleNamespace(FFI_API_VERSION=(0, 999)), "newer jaxlib"),
+    ],
+)
+def test_a_gpu_without_the_cuda_build_gets_one_warning(monkeypatch, module, message):
+    monkeypatch.setitem(sys.modules, "jax_rrconv._cuda_kernels", module)
+    for name, value in zip(("cuda", "unavailable_reason"), _native.load(), strict=True):
+        monkeypatch.setattr(_native, name, value)
+    _lowering.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for window in ((3, 3), (5, 5)):
+            assert _native.TARGET not in cuda_text(*problem((1, 8, 8, 4), window))
+    (warning,) = caught
+    assert message in str(warning.message) and "RRCONV_CUDA=ON" in str(warning.message)
+    with pytest.raises(ValueError, match=message):
+        cuda_text(*problem((1, 8, 8, 4), (3, 3), implementation="native"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "per-example"])
+def test_a_strip_table_that_needs_several_passes(sets):
+    case = Case((3, 600, 1000, 1) if not sets else (7, 200, 400, 1), (31, 31))
+    x, kernel, dy, regions = case.operands(integers=True)
+
+    def results(path):
+        step = jax.vmap(case.step(path), (0, None, 0, 0)) if sets else case.step(path)
+        return run_on(path, step, x, kernel, dy, regions)
+
+    for result, wanted in zip(results("strip"), results("general"), strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", TYPICAL)
+def test_kernels_replay_from_a_command_buffer(name):
+    case = TYPICAL[name]
+    step = case.step(case.paths[min(2, len(case.paths) - 1)])
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    compiled = jax.jit(step).lower(*case.operands()).compile(options)
+    for salt in range(4):
+        operands = case.operands(integers=True, salt=salt)
+        for result, wanted in zip(
+            compiled(*operands), case.reference.products(*operands), strict=True
+        ):
+            np.testing.assert_array_equal(result, wanted)

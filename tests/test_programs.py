@@ -1,0 +1,40 @@
+"""The example, the benchmark and the README's code run."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import matplotlib.image
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def run(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_example(tmp_path):
+    picture = tmp_path / "smoothed.png"
+    printed = run("-m", "examples.smooth_superpixels", "--output", picture)
+    assert re.search(r"kernel_grad: .*\n  runs (cuda|xla):", printed)
+    (inside, inside_slope), (ordinary, _) = re.findall(
+        r"change ([\d.]+), .* sigma ([\d.]+)", printed
+    )
+    assert 0 < float(inside) < float(ordinary) and float(inside_slope) > 0
+    assert matplotlib.image.imread(picture).std() > 0.1
+
+
+def test_benchmark():
+    printed = run("-m", "benchmarks", "mge-k3-bfloat16", "--batch", 1)
+    assert re.search(
+        r"\| mge-k3-bfloat16 \| \S+ (\| \d+ / \d+ ){4}\| \d+ \| [\d.]+ / [\d.]+ \|", printed
+    )
+
+
+def test_readme():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "runs " in run("-c", code)

@@ -1,0 +1,172 @@
+"""Every path against the float64 reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
+from tests.paths import on_path, run_on
+from tests.reference import ACTIVATIONS, slope
+from tests.tolerance import assert_close
+
+
+def check_step(path, case):
+    x, kernel, dy, regions = operands = case.operands()
+    results = run_on(path, case.step(path), *operands)
+    labels = {"regions": regions, "pad_label": case.pad_label}
+    expected = case.reference.products(x, kernel, dy, **labels)
+    magnitudes = case.reference.products(abs(x), abs(kernel), abs(dy), **labels)
+    terms = (kernel[..., 0].size, kernel.size // x.shape[-1], dy[..., 0].size)
+    # The gradient of a padding that copies adds up the rounded gradients of the copies.
+    roundings = (1, 5 if case.padding in ("CIRCULAR", "REFLECT") else 1, 1)
+    for checked in zip(results, expected, magnitudes, terms, roundings, strict=True):
+        assert checked[0].dtype == case.dtype
+        assert_close(*checked)
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY))
+def test_small_integers_are_exact(path, case):
+    x, kernel, dy, regions = operands = case.operands(integers=True)
+    expected = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)
+    for result, wanted in zip(run_on(path, case.step(path), *operands), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+    # Alone, each gradient has a kernel of its own.
+    for i in (1, 2):
+        only = run_on(path, lambda *args, i=i: case.step(path)(*args)[i], *operands)
+        np.testing.assert_array_equal(only, expected[i])
+
+
+_HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    on_all_paths(in_types(TYPICAL, "float32", "bfloat16", "float16"))
+    + [
+        on_path(path, case, name=name)
+        for name, case in in_types(_HALF, "bfloat16", "float16").items()
+        for path in case.tuned.split()
+    ],
+)
+def test_random_values(path, case):
+    check_step(path, case)
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    on_all_paths({k: c.but(dtype="float64", tuned="") for k, c in TYPICAL.items()}),
+)
+def test_float64(path, case):
+    with jax.enable_x64():
+        check_step(path, case)
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    rank = int(rng.integers(1, 4))
+    draw = lambda low, high: tuple(rng.integers(low, high + 1, rank).tolist())
+    window, dilation = draw(1, (0, 20, 8, 3)[rank]), draw(1, 3)
+    padding = tuple(zip(draw(-1, 4), draw(0, 4), strict=True))
+    spare = draw(1, (0, 70, 20, 5)[rank])
+    spatial = [(k - 1) * d + 2 + n for k, d, n in zip(window, dilation, spare, strict=True)]
+    labels = (None, "noise", "cells")[rng.integers(3)]
+    shape = (int(rng.integers(1, 3)), *spatial, int(rng.integers(1, 10)))
+    return Case(shape, window, "strip", None, None, draw(1, 3), dilation, padding, labels)
+
+
+@pytest.mark.parametrize(
+    ("path", "case"), on_all_paths({str(s): random_case(s) for s in range(16)})
+)
+def test_random_geometry(path, case):
+    check_step(path, case)
+
+
+_EPILOGUES = [
+    ("float32", None, True),
+    ("float32", "relu", True),
+    ("float32", "sigmoid", False),
+    ("float32", "hard_swish", False),
+    ("float32", "gelu", False),
+    ("float32", "silu", False),
+    ("bfloat16", "silu", False),
+    ("bfloat16", None, False),
+    ("float16", "gelu", True),
+]
+
+
+@pytest.mark.parametrize(("dtype", "activation", "with_residual"), _EPILOGUES)
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+def test_bias_residual_activation(path, case, dtype, activation, with_residual):
+    case = case.but(dtype=dtype, pad_label=1)
+    x, kernel, dy, regions = case.operands()
+    bias = case.values(case.out_shape[-1:], 8)
+    residual = case.values(case.out_shape, 9) if with_residual else None
+
+    products = lambda *values: case.reference.products(*values, regions=regions, pad_label=1)
+    live = (case.reference.propagate(regions) != 1)[..., None]
+    offset = np.float64(bias) + (np.float64(residual) if with_residual else 0)
+    z = products(x, kernel)[0] + offset
+    z_size = products(abs(x), abs(kernel))[0] + abs(offset) + 1
+    # Rounding may put a value on either side of a kink.
+    dy = np.where((abs(z) < 0.05) | (abs(abs(z) - 3) < 0.05), np.zeros_like(dy), dy)
+    dz = live * np.float64(dy) * slope(activation, z)
+    dz_size = live * abs(np.float64(dy)) * z_size
+
+    def conv(x, kernel, bias, residual):
+        return case.conv(
+            path, x, kernel, regions, bias=bias, residual=residual, activation=activation
+        )
+
+    def step(*operands):
+        y, pull = jax.vjp(conv, *operands)
+        return y, pull(jnp.asarray(dy))
+
+    operands = (x, kernel, bias, residual)
+    y, gradients = run_on(path, step, *operands)
+    wanted_y, terms = live * ACTIVATIONS[activation](z), dy[..., 0].size
+    assert_close(run_on(path, conv, *operands), wanted_y, live * z_size, terms)
+    assert_close(y, wanted_y, live * z_size, terms, roundings=3)
+
+    def backward(x, kernel, dz):
+        return (*products(x, kernel, dz)[1:], dz.reshape(terms, -1).sum(0), dz)
+
+    sizes = backward(abs(x), abs(kernel), dz_size)
+    for gradient, wanted, size in zip(gradients, backward(x, kernel, dz), sizes, strict=True):
+        if gradient is not None:
+            assert_close(gradient, wanted, size, terms, roundings=3)
+
+
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+def test_normalize(path, case, normalize):
+    x, kernel, dy, regions = case.operands()
+    kernel, bias = abs(kernel) + 0.1, case.values(case.out_shape[-1:], 8)
+    out_regions = case.rng(9).integers(4, size=case.out_shape[:-1])  # label 3 has no inputs
+    products = lambda *values: case.reference.products(
+        *values, regions=regions, out_regions=out_regions
+    )
+
+    ones = np.ones_like(x)
+    if normalize == "count":
+        divisor = products(ones, np.ones_like(kernel))[0] / kernel[..., 0].size
+    else:
+        divisor = products(ones, kernel)[0]
+    assert (divisor == 0).any()
+    scale = np.divide(1, divisor, out=np.zeros_like(divisor), where=divisor != 0)
+    sums, dx, dkernel = products(x, kernel, dy * scale)
+    if normalize == "weight":
+        dkernel -= products(ones, kernel, dy * sums * scale**2)[2]
+
+    step = case.step(path, out_regions=out_regions, normalize=normalize, bias=bias)
+    results = run_on(path, step, x, kernel, dy, regions, helpers=True)
+    for result, wanted in zip(results, (sums * scale + bias, dx, dkernel), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=2e-5 * abs(wanted).max())
+
+
+def test_normalized_sums_may_exceed_float16():
+    case = Case((1, 9, 9, 2), (9, 9), dtype="float16")
+    x, kernel = np.full(case.shape, 5000, np.float16), np.ones(case.kernel_shape, np.float16)
+    y = case.conv("xla", x, kernel, np.zeros((9, 9), int), normalize="weight")
+    np.testing.assert_array_equal(y, x, strict=True)

@@ -1,0 +1,35 @@
+"""The one place that says how far a result may be from the reference."""
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def assert_close(actual, expected, magnitude, terms, roundings=1):
+    """Bounds each element by its own rounding errors.
+
+    ``magnitude`` is the same sum over absolute values and ``terms`` its length: accumulation errors
+    grow like the root of the length. One rounding to the result's type is relative to the result.
+    Further ``roundings``, of intermediate values, are relative to the magnitude.
+    """
+    info = jnp.finfo(actual.dtype)
+    unit = float(info.eps) / 2
+    accumulator_unit = min(unit, 2.0**-24)
+    bound = (
+        unit * (np.abs(expected) + (roundings - 1) * magnitude)
+        + accumulator_unit * (4 + 2 * np.sqrt(terms)) * magnitude
+        + float(info.smallest_subnormal)
+    )
+    assert actual.shape == expected.shape
+    error = np.abs(np.asarray(actual, np.float64) - expected)
+    bad = ~(error <= bound)
+    assert not bad.any(), (
+        f"{bad.sum()} of {bad.size} elements are off, the first at {np.argwhere(bad)[0]} by "
+        f"{error[bad][0]:.3g} (allowed: {bound[bad][0]:.3g})"
+    )
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.dtype == expected.dtype
+    bits = f"u{actual.dtype.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits), expected.view(bits))
