@@ -125,7 +125,8 @@ def format_row(title: str, workload: Workload, names: list[str], row: Row) -> st
     inputs = jax.eval_shape(workload.inputs)
     kernel = rr.explain(partial(ours, workload), inputs)[0].kernel
     spread = f"{max((t.spread for t in first), default=0):.0%}"
-    return f"| {' | '.join([title, kernel, *cells, ' / '.join(f'{s:.1f}' for s in speedups), spread])} |"
+    ratios = " / ".join(f"{speedup:.1f}" for speedup in speedups)
+    return f"| {' | '.join([title, kernel, *cells, ratios, spread])} |"
 
 
 def main() -> None:
@@ -140,7 +141,7 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, help="also writes the timings here")
     args = parser.parse_args()
 
-    workloads = {}
+    workloads: dict[str, Workload] = {}
     for name in args.names or ["depthwise", "grouped"]:
         if name not in SUITES and name not in WORKLOADS:
             parser.error(f"{name} is not one of {', '.join([*SUITES, *WORKLOADS])}")
@@ -152,9 +153,8 @@ def main() -> None:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pending = {name: start_compiling(pool, w, args.contenders) for name, w in workloads.items()}
 
-    print(
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; microseconds, forward / training step\n"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{device}, JAX {jax.__version__}; microseconds, forward / training step\n")
     header = ["workload", "kernel", *args.contenders, "speed-up over plain JAX", "spread"]
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     rows = {}

@@ -49,7 +49,7 @@ def _pads(w: Workload) -> list[tuple[int, int]]:
 
 
 def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
-    if w.activation is not None:
+    if w.activation is not None and a.bias is not None:
         y = getattr(jax.nn, w.activation)(y + a.bias)
     return y.astype(a.x.dtype)
 
@@ -93,7 +93,7 @@ def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
     def term(tap: tuple[Any, ...]) -> jax.Array:
         values, weights = shift(x, tap), a.kernel[tap]
         if regions is not None:
-            values = jnp.where((shift(regions, tap) == a.regions)[..., None], values, 0)
+            values = jnp.where(jnp.expand_dims(shift(regions, tap) == a.regions, -1), values, 0)
         if w.groups is None:
             return values.astype(jnp.float32) * weights[0].astype(jnp.float32)
         values = values.reshape(*values.shape[:-1], w.groups, -1)

@@ -24,7 +24,7 @@ def _wall_clock(run: Callable[[], Any]) -> float:
 
 
 def _gpu_busy(run: Callable[[], Any], repeats: int) -> list[float]:
-    """For each of ``repeats`` queued calls, the time during which any of its kernels or copies ran."""
+    """For each of ``repeats`` queued calls, how long any of its kernels or copies ran."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:

@@ -8,13 +8,10 @@
 
 #define RR_HOST_DEVICE __host__ __device__ __forceinline__
 
-#define RR_RETURN_IF_ERROR(call)                                       \
-  do {                                                                 \
+#define RR_RETURN_IF_ERROR(call)                                              \
+  do {                                                                        \
     if (const cudaError_t error = (call); error != cudaSuccess) return error; \
   } while (false)
-
-#include <cstdlib>
-inline int Knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }  // KNOB
 
 namespace rrconv {
 

@@ -53,7 +53,7 @@ def main() -> None:
         ),
         **dict(zip(titles, smoothed, strict=True)),
     }
-    figure = matplotlib.figure.Figure(figsize=(16, 4.3), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(16, 4.6), layout="constrained")
     for axes, (title, picture) in zip(figure.subplots(1, 4), panels.items(), strict=True):
         axes.imshow(np.clip(picture, 0, 1))
         axes.set_title(title)

@@ -79,7 +79,8 @@ class Describer {
                   role == "regions" || role == "out_regions",
               call_.direction + " takes no " + role);
       for (const int64_t size : array.shape) {
-        Require(0 < size && size <= kMaxExtent, "each axis of " + role + " must have 1 to 2^30 elements");
+        Require(0 < size && size <= kMaxExtent,
+                "each axis of " + role + " must have 1 to 2^30 elements");
       }
     }
   }
@@ -109,9 +110,12 @@ class Describer {
       Require(0 < stride && stride <= kMaxExtent && 0 < dilation && dilation <= kMaxExtent &&
                   -kMaxExtent <= pad && pad <= kMaxExtent,
               "strides and dilation must be positive, and they and the padding at most 2^30");
-      *axis = {static_cast<int>(in.shape[2 + i]),     static_cast<int>(out.shape[2 + i]),
-               static_cast<int>(kernel.shape[1 + i]), static_cast<int>(stride),
-               static_cast<int>(dilation),            static_cast<int>(pad)};
+      *axis = {static_cast<int>(in.shape[2 + i]),
+               static_cast<int>(out.shape[2 + i]),
+               static_cast<int>(kernel.shape[1 + i]),
+               static_cast<int>(stride),
+               static_cast<int>(dilation),
+               static_cast<int>(pad)};
       const int64_t reach = (axis->out - 1) * stride + (axis->taps - 1) * dilation;
       Require(std::max<int64_t>(reach, axis->in) + std::abs(pad) <= kMaxExtent,
               "a padded spatial axis must have at most 2^30 positions");
@@ -124,7 +128,8 @@ class Describer {
     if (Has("regions")) {
       p_.labels = Lookup(kLabelTypes, call_.arrays.at("regions").dtype, "label type");
     }
-    Require(call_.pad_label.size() <= (p_.labelled() ? 1 : 0), "pad_label is one label, given labels");
+    Require(call_.pad_label.size() <= (p_.labelled() ? 1 : 0),
+            "pad_label is one label, given labels");
     p_.has_pad_label = !call_.pad_label.empty();
     p_.pad_label = p_.has_pad_label ? call_.pad_label[0] : 0;
     p_.has_bias = Has("bias");
@@ -134,7 +139,8 @@ class Describer {
                 p_.direction == Direction::kBackward,
             call_.direction + " takes no activation");
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
-    if (p_.direction == Direction::kBackward && !p_.has_bias && p_.activation == Activation::kNone) {
+    if (p_.direction == Direction::kBackward && !p_.has_bias &&
+        p_.activation == Activation::kNone) {
       Require(Has("dx") && Has("dkernel"), "a linear backward pass gives dx and dkernel");
     }
   }
@@ -158,7 +164,8 @@ class Describer {
     const Axis &d = p_.depth, &h = p_.height, &w = p_.width;
     const Shape in = {p_.sets, p_.images, d.in, h.in, w.in, p_.groups, p_.in_per_group};
     const Shape out = {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
-    const Shape kernel = {p_.sets, d.taps, h.taps, w.taps, p_.in_per_group, p_.groups, p_.out_per_group};
+    const Shape kernel = {p_.sets,         d.taps,    h.taps,          w.taps,
+                          p_.in_per_group, p_.groups, p_.out_per_group};
     const std::string& value = Either("x", "dx").dtype;
     const std::string label = p_.labels == LabelType::kInt64 ? "int64" : "int32";
 
@@ -166,7 +173,8 @@ class Describer {
     p_.steps.dy = Check("dy", value, out, 2, true);
     p_.steps.residual = Check("residual", value, out, 2, true);
     p_.steps.kernel = Check("kernel", value, kernel, 1, true);
-    p_.steps.bias = Check("bias", value, {p_.sets, p_.images, p_.groups, p_.out_per_group}, 2, true);
+    p_.steps.bias =
+        Check("bias", value, {p_.sets, p_.images, p_.groups, p_.out_per_group}, 2, true);
     p_.steps.regions = Check("regions", label, {in.begin(), in.end() - 2}, 2, true);
     p_.steps.out_regions = Check("out_regions", label, {out.begin(), out.end() - 2}, 2, true);
     Check("y", value, out, 2, false);

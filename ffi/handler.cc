@@ -18,13 +18,20 @@ LaunchCounts launch_counts;
 
 const char* DtypeName(ffi::DataType type) {
   switch (type) {
-    case ffi::F16: return "float16";
-    case ffi::BF16: return "bfloat16";
-    case ffi::F32: return "float32";
-    case ffi::F64: return "float64";
-    case ffi::S32: return "int32";
-    case ffi::S64: return "int64";
-    default: return "unsupported";
+    case ffi::F16:
+      return "float16";
+    case ffi::BF16:
+      return "bfloat16";
+    case ffi::F32:
+      return "float32";
+    case ffi::F64:
+      return "float64";
+    case ffi::S32:
+      return "int32";
+    case ffi::S64:
+      return "int64";
+    default:
+      return "unsupported";
   }
 }
 
@@ -80,9 +87,10 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
   const auto data = [&](const char* role) {
     return buffers.count(role) ? buffers.at(role).untyped_data() : nullptr;
   };
-  const Buffers pointers = {data("x"),           data("kernel"), data("dy"),       data("regions"),
-                            data("out_regions"), data("bias"),   data("residual"), data("y"),
-                            data("dx"),          data("dkernel"), data("dbias"),   data("scratch")};
+  const Buffers pointers = {data("x"),        data("kernel"),      data("dy"),
+                            data("regions"),  data("out_regions"), data("bias"),
+                            data("residual"), data("y"),           data("dx"),
+                            data("dkernel"),  data("dbias"),       data("scratch")};
   if (const cudaError_t error = choice.family->launch(problem, pointers, stream)) {
     return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
                                 " kernels failed to launch: " + cudaGetErrorString(error));

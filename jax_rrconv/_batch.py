@@ -24,7 +24,7 @@ class BatchFold:
         self._order = self._levels[0] + self._levels[1]
 
     def _expanded(self, shape: Shape) -> Shape:
-        """An array stays shared along a level only if it is shared along all of the level's axes."""
+        """An array stays shared along a level only if it is shared along all of its axes."""
         expanded = list(shape)
         for axes in self._levels:
             if any(shape[i] != 1 for i in axes):

@@ -48,13 +48,12 @@ def _side(side: str, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None =
     """Computes one side from the other two in ``arrays``."""
     primitive, result = _SIDES[side]
     operands = _select(arrays, *(role for role in _SIDES if role != side), *LABELS)
-    return bind(primitive, spec.linear(), operands, (result,), kept if side == "kernel" else None)[
-        0
-    ]
+    kept = kept if side == "kernel" else None
+    return bind(primitive, spec.linear(), operands, (result,), kept)[0]
 
 
 def _fit(gradient: jax.Array, shape: Shape) -> jax.Array:
-    """Sums a gradient over the batch axes that its operand shares, and broadcasts it on the rest."""
+    """Sums a gradient over the batch axes that its operand shares; broadcasts it on the rest."""
     axes = tuple(i for i, size in enumerate(shape) if size == 1 and gradient.shape[i] != 1)
     return jnp.broadcast_to(gradient.sum(axes, keepdims=True) if axes else gradient, shape)
 
@@ -152,10 +151,11 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     # A fused backward pass pays where memory is the limit. The platform is not known yet, so this
     # goes by shape; where no kernel takes the fused call, it lowers to its expansion.
     window = spec.window
-    fuse = spec.implementation != "xla" and is_depthwise(arrays) and window.taps <= 9
-    if fuse and window.rank == 1 and window.strides == (1,) and "residual" not in arrays:
+    tuned = spec.implementation != "xla" and is_depthwise(arrays)
+    if tuned and window.strides == (1,) and window.taps <= 32 and "residual" not in arrays:
         # Recomputing the pre-activation costs less than storing it.
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
+    fuse = tuned and window.taps <= 9
     z, dz = convolve(spec.linear(), arrays), _linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
         z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
@@ -194,8 +194,8 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
     spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
     if spec.activation is not None or len(_select(linear, *_SIDES)) > 1:
         raise TypeError(
-            "a convolution can be transposed only without an activation, and in x or the kernel but "
-            "not both; use jax.vjp."
+            "a convolution can be transposed only without an activation, and in x or the kernel "
+            "but not both; use jax.vjp."
         )
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)

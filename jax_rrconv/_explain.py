@@ -53,8 +53,9 @@ class Explanation(tuple[KernelChoice, ...]):
 def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
     window, (ins, groups, outs) = op.spec.window, channels(arrays)
     by = lambda sizes: "x".join(map(str, sizes))
+    shape = (*op.spec.batch_shape(arrays), *window.in_shape, groups * ins)
     parts = [
-        f"{value_dtype(arrays).name} {(*op.spec.batch_shape(arrays), *window.in_shape, groups * ins)}",
+        f"{value_dtype(arrays).name} {shape}",
         f"window {by(window.shape)}",
         "depthwise" if ins == outs == 1 else f"{groups} groups of {ins} to {outs} channels",
     ]
@@ -110,8 +111,8 @@ def _platform_of(args: Any) -> str:
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
     """For each convolution in ``fn(*args)`` under ``jit``: the kernel that will run, and why.
 
-    ``fn`` is traced, not run. It may use ``jit``, ``vmap``, ``grad`` and control flow. A convolution
-    whose result is unused is not listed, and one inside a loop is listed once.
+    ``fn`` is traced, not run. It may use ``jit``, ``vmap``, ``grad`` and control flow. A
+    convolution whose result is unused is not listed, and one inside a loop is listed once.
 
     Args:
         fn: A function of ``args``.
@@ -124,7 +125,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
     def of_arrays(arrays: dict[int, Any]) -> Any:
-        return fn(*tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return fn(*jax.tree.unflatten(tree, [arrays.get(i, a) for i, a in enumerate(leaves)]))
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))

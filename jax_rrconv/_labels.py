@@ -83,9 +83,9 @@ def unify(
 
     dtype = np.dtype(np.int64 if max(in_max, out_max) >= 2**32 else np.int32)
     ins, outs = lax.convert_element_type(ins, dtype), lax.convert_element_type(outs, dtype)
-    if pad_label is not None and pad_label > np.iinfo(dtype).max:
+    if pad_label is not None and pad_label > jnp.iinfo(dtype).max:
         pad_label -= 2 ** (8 * dtype.itemsize)  # as the unsigned labels just wrapped
-    if min(in_min, out_min) < 0 and max(in_max, out_max) > np.iinfo(dtype).max:
+    if min(in_min, out_min) < 0 and max(in_max, out_max) > jnp.iinfo(dtype).max:
         # One map was signed and the other unsigned. Whatever is negative now has no equal in the
         # other map, and must not gain one by wrapping.
         is_pad = False if pad_label is None else outs == pad_label

@@ -55,20 +55,20 @@ class Layout:
 def parse_layout(x: Shape, kernel: Shape, dimension_numbers: DimensionNumbers) -> Layout:
     if not 3 <= len(kernel) <= 5:
         raise ValueError(
-            f"kernel has shape {kernel}; it needs 1 to 3 window axes and 2 channel axes, by default "
-            "(*window, in_channels // feature_group_count, out_channels)."
+            f"kernel has shape {kernel}; it needs 1 to 3 window axes and 2 channel axes, by "
+            "default (*window, in_channels // feature_group_count, out_channels)."
         )
     if dimension_numbers is None:
         if len(x) < len(kernel) - 1:
             raise ValueError(
-                f"x has shape {x}, but a kernel of shape {kernel} needs (*batch, *spatial, channels) "
-                f"with {len(kernel) - 2} spatial axes."
+                f"x has shape {x}, but a kernel of shape {kernel} needs "
+                f"(*batch, *spatial, channels) with {len(kernel) - 2} spatial axes."
             )
         return Layout(tuple(range(len(x))), tuple(range(len(kernel))), tuple(range(len(x))))
 
     problem = f"dimension_numbers={dimension_numbers!r} does not fit x {x} and kernel {kernel}"
     try:
-        specs = lax.conv_dimension_numbers(x, kernel, dimension_numbers)  # type: ignore[arg-type]
+        specs = lax.conv_dimension_numbers(x, kernel, dimension_numbers)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{problem}: {error}") from None
     if len(x) != len(kernel) or any(sorted(spec) != list(range(len(x))) for spec in specs):

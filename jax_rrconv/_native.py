@@ -9,7 +9,10 @@ import jax
 
 TARGET = "jax_rrconv_conv"
 
-_REBUILD = "With nvcc on the PATH, reinstall from source: RRCONV_CUDA=ON pip install --force-reinstall --no-deps ."
+_REBUILD = (
+    "With nvcc on the PATH, reinstall from source: "
+    "RRCONV_CUDA=ON pip install --force-reinstall --no-deps ."
+)
 
 
 def runtime_ffi_version() -> tuple[int, ...]:

@@ -78,8 +78,8 @@ def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -
     if per_group * groups != ins:
         hint = f" For a depthwise kernel pass feature_group_count={ins}." if per_group == 1 else ""
         raise ValueError(
-            f"kernel has shape {kernel}, with {per_group} input channels per group, but x has shape "
-            f"{x} and {count}, which needs {ins} // {groups} = {ins // groups}.{hint}"
+            f"kernel has shape {kernel}, with {per_group} input channels per group, but x has "
+            f"shape {x} and {count}, which needs {ins} // {groups} = {ins // groups}.{hint}"
         )
     if "bias" in values and values["bias"].shape != (outs,):
         raise ValueError(
@@ -125,7 +125,8 @@ def _parse(
         wanted = layout.caller_shape((*batch, *window.out_shape, outs))
         if values["residual"].shape != wanted:
             raise ValueError(
-                f"residual has shape {values['residual'].shape}; it must have the output's, {wanted}."
+                f"residual has shape {values['residual'].shape}; it must have the output's, "
+                f"{wanted}."
             )
         arrays["residual"] = values["residual"].transpose(layout.y)
     if "bias" in values:
@@ -163,8 +164,9 @@ def region_conv(
     With ``i`` the input position that tap ``k`` gives output ``o``, and ``ci`` running over the
     channels of ``co``'s group::
 
-        y[n, o, co] = activation(bias[co] + residual[n, o, co] + sum over k and ci of
-                                 [regions[n, i] == out_regions[n, o]] * kernel[k, ci, co] * x[n, i, ci])
+        y[n, o, co] = activation(
+            bias[co] + residual[n, o, co] + sum over k and ci of
+            [regions[n, i] == out_regions[n, o]] * kernel[k, ci, co] * x[n, i, ci])
 
     A tap in another region or in the padding is skipped, not multiplied by zero: changing one
     region's values, even to NaN, changes no bit of another region's outputs or input gradients.
@@ -172,11 +174,11 @@ def region_conv(
     promote to one of float32, bfloat16, float16 and float64. Half types accumulate in float32.
 
     Args:
-        x: ``(*batch, *spatial, in_channels)``, with 1 to 3 spatial axes and any number of batch axes.
+        x: ``(*batch, *spatial, in_channels)``, with any number of batch axes and 1 to 3 spatial.
         kernel: ``(*window, in_channels // feature_group_count, out_channels)``.
         regions: Integer or bool labels, ``(*batch, *spatial)``, or ``spatial`` to share them across
             the batch. Every value is an ordinary label, and new labels never recompile.
-        out_regions: The outputs' labels, likewise. The default is `propagate_regions` of ``regions``.
+        out_regions: The outputs' labels, likewise. By default `propagate_regions` gives them.
         pad_label: A static label. Inputs with it feed nothing and get zero gradient; outputs with
             it are exactly 0.
         normalize: Applied before the bias. ``"count"`` multiplies by window size / taps kept, as a

@@ -1,9 +1,9 @@
 """The primitives, with their shape, batching and dead-code rules.
 
-Convolution is bilinear, so `forward_p`, `input_grad_p` and `kernel_grad_p` transpose into each other
-and give derivatives of every order. The other two exist for speed alone. `tangent_p` is the whole
-tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one kernel
-that reads the cotangent once. `_derivatives` defines both in terms of the first three.
+Convolution is bilinear, so `forward_p`, `input_grad_p` and `kernel_grad_p` transpose into each
+other and give derivatives of every order. The other two exist for speed alone. `tangent_p` is the
+whole tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one
+kernel that reads the cotangent once. `_derivatives` defines both in terms of the first three.
 """
 
 import dataclasses

@@ -20,7 +20,7 @@ _COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """Along each axis, tap ``k`` of output ``o`` reads input ``o * stride + k * dilation - low``."""
+    """On each axis, tap ``k`` of output ``o`` reads input ``o * stride + k * dilation - low``."""
 
     in_shape: tuple[int, ...]
     shape: tuple[int, ...]

@@ -144,7 +144,7 @@ def _kernel_grad(spec: Spec, taps: _Taps, dy: jax.Array) -> jax.Array:
             spec, "s...gi,s...go->sigo", jnp.where(counts, x, 0), jnp.where(counts, dy, 0)
         )
 
-    sums = jnp.moveaxis(lax.scan(term, None, taps.starts)[1], 0, 1)
+    sums = jnp.moveaxis(lax.scan(term, None, jnp.asarray(taps.starts))[1], 0, 1)
     return sums.reshape(len(sums), 1, *spec.window.shape, *sums.shape[-3:])
 
 

@@ -107,7 +107,7 @@ def in_types(cases, *dtypes):
     }
 
 
-_3X3 = "small strip"
+_3X3, _1D = "small strip", "sequence strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 GEOMETRY = {
@@ -145,9 +145,15 @@ GEOMETRY = {
     "4x6-shared-factor": Case((2, 15, 41, 2), (4, 6), "strip", strides=(2, 4), dilation=(4, 6)),
     "7x7-stride-2": Case((2, 15, 40, 8), (7, 7), "strip", strides=2, labels=None),
     "2x2-stride-over-window": Case((2, 11, 23, 2), (2, 2), "strip", strides=5, padding="VALID"),
-    "1d-causal": Case((2, 67, 8), (4,), "strip", padding="CAUSAL", labels="cells"),
-    "1d-dilated": Case((2, 131, 12), (5,), "strip", dilation=16, labels=None),
-    "1d-32": Case((2, 49, 10), (32,), "strip", labels="cells", pad_label=0),
+    "1d-causal": Case((2, 67, 8), (4,), _1D, padding="CAUSAL", labels="cells"),
+    "1d-dilated": Case((2, 131, 12), (5,), _1D, dilation=16, labels=None),
+    "1d-32": Case((2, 49, 10), (32,), _1D, labels="cells", pad_label=0),
+    "1d-long": Case((1, 1031, 132), (4,), _1D, padding="CAUSAL", pad_label=1),
+    "1d-one-token": Case((3, 1, 7), (2,), _1D, padding="CAUSAL"),
+    "1d-cropped": Case((2, 90, 130), (3,), _1D, dilation=3, padding=((-20, -11),)),
+    "1d-wide-padding": Case((2, 5, 4), (8,), _1D, dilation=7, padding=((60, 23),)),
+    "1d-15": Case((2, 300, 33), (15,), _1D, labels="extremes", dilation=2),
+    "1d-100": Case((1, 150, 2), (100,), "strip", labels="cells"),
     "1d-strided": Case((2, 100, 5), (9,), "strip", strides=2, padding=3),
     "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "strip"),
     "3d-unequal": Case((1, 7, 6, 9, 3), (3, 2, 4), "strip", strides=(2, 1, 2), dilation=(1, 3, 1)),
@@ -169,6 +175,6 @@ GEOMETRY = {
 TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
     "7x7": Case((2, 6, 18, 2), (7, 7), "strip"),
-    "1d": Case((2, 21, 4), (4,), "strip", padding="CAUSAL"),
+    "1d": Case((2, 21, 4), (4,), _1D, padding="CAUSAL"),
     "grouped": Case((2, 5, 6, 4), (2, 3), groups=2, out_channels=6, strides=(1, 2)),
 }

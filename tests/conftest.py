@@ -5,7 +5,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The suite compiles thousands of tiny programs.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
+    "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0 "
+    "--xla_gpu_enable_triton_gemm=false",
 )
 
 import jax

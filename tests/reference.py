@@ -1,4 +1,4 @@
-"""The operation in float64 NumPy, one output position at a time. It shares no code with the package."""
+"""The operation in float64 NumPy, one output at a time. It shares no code with the package."""
 
 import itertools
 

@@ -17,19 +17,51 @@ BAD = [
     ({"x": "image"}, TypeError, "x must be an array of numbers"),
     ({"x": None}, TypeError, "x must be an array of numbers"),
     ({"x": ones(2, 8, 9, 6, dtype=np.complex64)}, TypeError, "one of float32 ... x is complex64"),
-    ({"x": ones(2, 8, 9, 6, dtype=np.int8), "kernel": ones(3, 3, 6, 4, dtype=np.int8)}, TypeError, "kernel is int8"),
+    (
+        {"x": ones(2, 8, 9, 6, dtype=np.int8), "kernel": ones(3, 3, 6, 4, dtype=np.int8)},
+        TypeError,
+        "kernel is int8",
+    ),
     ({"kernel": ones(3, 3)}, ValueError, "kernel has shape (3, 3) ... 1 to 3 window axes"),
     ({"kernel": ones(0, 3, 6, 4)}, ValueError, "kernel has shape (0, 3, 6, 4) ... not be empty"),
-    ({"kernel": ones(3, 3, 1, 6)}, ValueError, "kernel has shape (3, 3, 1, 6) ... pass feature_group_count=6"),
-    ({"feature_group_count": 4}, ValueError, "feature_group_count=4 must divide the 6 input channels"),
-    ({"feature_group_count": 3}, ValueError, "feature_group_count=3 must divide the 4 output channels"),
+    (
+        {"kernel": ones(3, 3, 1, 6)},
+        ValueError,
+        "kernel has shape (3, 3, 1, 6) ... pass feature_group_count=6",
+    ),
+    (
+        {"feature_group_count": 4},
+        ValueError,
+        "feature_group_count=4 must divide the 6 input channels",
+    ),
+    (
+        {"feature_group_count": 3},
+        ValueError,
+        "feature_group_count=3 must divide the 4 output channels",
+    ),
     ({"feature_group_count": 0}, ValueError, "feature_group_count=0 must be at least 1"),
     ({"feature_group_count": 1.5}, TypeError, "feature_group_count must be an integer; got 1.5"),
-    ({"regions": ones(2, 8, 9)}, TypeError, "regions must hold integer or bool labels; got float32"),
+    (
+        {"regions": ones(2, 8, 9)},
+        TypeError,
+        "regions must hold integer or bool labels; got float32",
+    ),
     ({"regions": None}, TypeError, "regions must hold integer or bool labels; got None"),
-    ({"regions": ones(2, 8, 9, 1, dtype=int)}, ValueError, "regions has shape (2, 8, 9, 1) ... no channel axis: (2, 8, 9)"),
-    ({"regions": ones(3, 8, 9, dtype=int)}, ValueError, "regions has shape (3, 8, 9) ... (8, 9) to share"),
-    ({"out_regions": GOOD["regions"], "strides": 2}, ValueError, "out_regions has shape (2, 8, 9) ... (2, 4, 5)"),
+    (
+        {"regions": ones(2, 8, 9, 1, dtype=int)},
+        ValueError,
+        "regions has shape (2, 8, 9, 1) ... no channel axis: (2, 8, 9)",
+    ),
+    (
+        {"regions": ones(3, 8, 9, dtype=int)},
+        ValueError,
+        "regions has shape (3, 8, 9) ... (8, 9) to share",
+    ),
+    (
+        {"out_regions": GOOD["regions"], "strides": 2},
+        ValueError,
+        "out_regions has shape (2, 8, 9) ... (2, 4, 5)",
+    ),
     ({"pad_label": 0.5}, TypeError, "pad_label must be an integer; got 0.5"),
     ({"normalize": True}, ValueError, "normalize=True must be None or one of 'count', 'weight'"),
     ({"bias": ones(1, 4)}, ValueError, "bias has shape (1, 4); it must be (4,)"),
@@ -43,10 +75,18 @@ BAD = [
     ({"padding": "CAUSAL"}, ValueError, "padding='CAUSAL' needs 1 spatial axis"),
     ({"padding": [(1, 2, 3), 1]}, ValueError, "padding=[(1, 2, 3), 1] ... (low, high)"),
     ({"padding": -5}, ValueError, "padding=-5 crops more than ... (8, 9)"),
-    ({"dimension_numbers": ("NCW", "OIW", "NCW")}, ValueError, "dimension_numbers=('NCW', 'OIW', 'NCW') does not fit"),
+    (
+        {"dimension_numbers": ("NCW", "OIW", "NCW")},
+        ValueError,
+        "dimension_numbers=('NCW', 'OIW', 'NCW') does not fit",
+    ),
     ({"precision": "exact"}, ValueError, "precision='exact' must be None, a lax.Precision"),
-    ({"implementation": "cudnn"}, ValueError, "implementation='cudnn' must be None or one of 'native', 'xla'"),
-]  # fmt: skip
+    (
+        {"implementation": "cudnn"},
+        ValueError,
+        "implementation='cudnn' must be None or one of 'native', 'xla'",
+    ),
+]
 
 
 @pytest.mark.parametrize(("changes", "error", "message"), BAD, ids=[row[2] for row in BAD])

@@ -34,12 +34,42 @@ __device__ __forceinline__ void Activate(Activation activation, A* values) {
     case Activation::kSigmoid:
       return Transform<N>(values, [](A v) { return Sigmoid(v); });
     case Activation::kHardSwish:
-      return Transform<N>(values, [](A v) { return v * fmin(fmax(v + 3, A(0)), A(6)) * A(1. / 6); });
+      return Transform<N>(values,
+                          [](A v) { return v * fmin(fmax(v + 3, A(0)), A(6)) * A(1. / 6); });
     case Activation::kSilu:
       return Transform<N>(values, [](A v) { return v * Sigmoid(v); });
     case Activation::kGelu:
       return Transform<N>(
           values, [](A v) { return v * Sigmoid(v * (A(kGeluLinear) + A(kGeluCubic) * v * v)); });
+  }
+}
+
+// Replaces each pre-activation with the activation's slope there. Kinks are as in jax.nn.
+template <int N>
+__device__ __forceinline__ void Differentiate(Activation activation, float* values) {
+  // The slope of v * sigmoid(u(v)), given u and v * u'.
+  const auto gated = [](float u, float scaled_slope) {
+    const float gate = Sigmoid(u);
+    return gate * fmaf(scaled_slope, 1.f - gate, 1.f);
+  };
+  switch (activation) {
+    case Activation::kNone:
+      return Transform<N>(values, [](float) { return 1.f; });
+    case Activation::kRelu:
+      return Transform<N>(values, [](float v) { return v > 0 ? 1.f : 0.f; });
+    case Activation::kSigmoid:
+      return Transform<N>(values, [](float v) { return Sigmoid(v) * Sigmoid(-v); });
+    case Activation::kHardSwish:
+      return Transform<N>(values, [](float v) {
+        return v <= -3 ? 0.f : v >= 3 ? 1.f : fmaf(v, 1.f / 3, 0.5f);
+      });
+    case Activation::kSilu:
+      return Transform<N>(values, [&](float v) { return gated(v, v); });
+    case Activation::kGelu:
+      return Transform<N>(values, [&](float v) {
+        const float linear = float(kGeluLinear) * v, cubic = float(kGeluCubic) * v * v * v;
+        return gated(linear + cubic, linear + 3 * cubic);
+      });
   }
 }
 

@@ -28,7 +28,8 @@ struct Gather {
 
   Gather() = default;
   Gather(const Problem& p, const Buffers& b, bool transposed) : transposed(transposed) {
-    const Side in = {b.x, b.regions, p.steps.x, p.steps.regions, p.depth.in, p.height.in, p.width.in};
+    const Side in = {b.x,        b.regions,   p.steps.x, p.steps.regions,
+                     p.depth.in, p.height.in, p.width.in};
     const Side out = {b.dy,        b.out_regions, p.steps.dy, p.steps.out_regions,
                       p.depth.out, p.height.out,  p.width.out};
     src = transposed ? out : in;

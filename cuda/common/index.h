@@ -57,9 +57,9 @@ struct ChannelSplit {
   int threads() const { return lanes * rows; }
 };
 
-// Sums are split so that a launch has about this many threads. It is a constant, and not read off
-// the device, so that scratch sizes can be fixed when a program is lowered.
-constexpr int64_t kThreadsToFillDevice = 132 * 2048;
+// Work is split to suit an H100. These are constants, and not read off the device, so that scratch
+// sizes can be fixed when a program is lowered.
+constexpr int64_t kMultiprocessors = 132, kThreadsToFillDevice = kMultiprocessors * 2048;
 
 // The most scratch memory that partial sums may take.
 constexpr int64_t kPartialSumBytes = 24 << 20;

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kThreads)
   if (row != 0 || element >= width) return;
   for (int r = 1; r < rows; ++r) sum += shared[r * columns + threadIdx.x];
   if (element < partials.size) {
-    result[set * partials.size + element] = static_cast<T>(sum);
-  } else {
+    if (result) result[set * partials.size + element] = static_cast<T>(sum);
+  } else if (extra_result) {
     extra_result[set * partials.extra_size + element - partials.size] = static_cast<T>(sum);
   }
 }

@@ -13,7 +13,7 @@ struct Partials {
 };
 
 // Adds up the splits in a fixed order and rounds once. The first `size` sums of each set go to
-// `result` and the others to `extra_result`.
+// `result` and the others to `extra_result`; either may be null.
 cudaError_t ReducePartials(const Partials& partials, void* result, void* extra_result,
                            cudaStream_t stream);
 

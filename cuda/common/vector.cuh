@@ -89,14 +89,24 @@ struct Packed {
   }
 };
 
+template <typename T, int kVector, int N>
+__device__ __forceinline__ void Widen(const Packed<T, kVector> (&line)[N],
+                                      float (&values)[N][kVector]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) values[i][c] = line[i][c];
+  }
+}
+
 // `base + count * step_bytes`, as one IMAD.WIDE. Written in C++ or as mad.wide, a constant count
-// costs three instructions. Volatile keeps it out of conditions, so that a conditional load or store
-// is a predicate and not a branch.
+// costs three instructions. Volatile keeps it out of conditions, so that a conditional load or
+// store is a predicate and not a branch.
 template <typename T>
 __device__ __forceinline__ T* Advance(T* base, int count, int step_bytes) {
-  if (count == 0) return base;
   T* address;
-  asm volatile("{ .reg .b32 low, high;"
+  asm volatile(
+      "{ .reg .b32 low, high;"
       "  mov.b64 {low, high}, %3;"
       "  mad.lo.cc.u32 low, %1, %2, low;"
       "  madc.hi.s32 high, %1, %2, high;"

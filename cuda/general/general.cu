@@ -51,17 +51,19 @@ __global__ void __launch_bounds__(kThreads) GatherKernel(Problem p, Buffers b, G
   T& result = static_cast<T*>(g.result)[element];
 
   int64_t label = 0;
-  if (p.labelled()) label = LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + pixel);
+  if (p.labelled())
+    label = LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + pixel);
   if (IsPad(p, label)) {
     result = static_cast<T>(A(0));
     return;
   }
 
-  const T* src = static_cast<const T*>(g.src.values) + g.src.first_value(set, image) * src_channels +
-                 group * src_per_group;
+  const T* src = static_cast<const T*>(g.src.values) +
+                 g.src.first_value(set, image) * src_channels + group * src_per_group;
   const int64_t first_label = g.src.first_label(set, image);
   const int64_t first_weight =
-      kTransposed ? int64_t{channel % dst_per_group} * src_channels + group * src_per_group : channel;
+      kTransposed ? int64_t{channel % dst_per_group} * src_channels + group * src_per_group
+                  : channel;
   const T* kernel =
       static_cast<const T*>(b.kernel) + p.steps.kernel(set, 0) * p.kernel_size() + first_weight;
   const int64_t weight_step = kTransposed ? 1 : dst_channels;
@@ -75,7 +77,8 @@ __global__ void __launch_bounds__(kThreads) GatherKernel(Problem p, Buffers b, G
         const int sx = Source<kTransposed>(p.width, x, kx);
         if (sx < 0) continue;
         const int64_t from = (int64_t{sz} * g.src.height + sy) * g.src.width + sx;
-        if (p.labelled() && LoadLabel(p.labels, g.src.labels, first_label + from) != label) continue;
+        if (p.labelled() && LoadLabel(p.labels, g.src.labels, first_label + from) != label)
+          continue;
         const int64_t tap = (int64_t{kz} * p.height.taps + ky) * p.width.taps + kx;
         const T* values = src + from * src_channels;
         const T* weights = kernel + tap * p.in_per_group * p.out_channels();
@@ -102,7 +105,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t element = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   int64_t rest = element;
   const int out_channel = Peel(rest, p.out_channels());
-  const int in_channel = out_channel / p.out_per_group * p.in_per_group + Peel(rest, p.in_per_group);
+  const int in_channel =
+      out_channel / p.out_per_group * p.in_per_group + Peel(rest, p.in_per_group);
   const int kx = Peel(rest, p.width.taps), ky = Peel(rest, p.height.taps);
   const int kz = Peel(rest, p.depth.taps), split = Peel(rest, splits);
   if (rest >= p.sets) return;
@@ -155,9 +159,9 @@ int64_t BytesPerSplit(const Problem& p) {
 int Splits(const Problem& p) {
   constexpr int kShortestRun = 16;
   const int64_t budget = std::min<size_t>(p.scratch_limit, kPartialSumBytes);
-  const int64_t splits = std::min({CeilDiv(4 * kThreadsToFillDevice, p.sets * p.kernel_size()),
-                                   p.images * p.out_pixels() / kShortestRun,
-                                   budget / BytesPerSplit(p)});
+  const int64_t splits =
+      std::min({CeilDiv(4 * kThreadsToFillDevice, p.sets * p.kernel_size()),
+                p.images * p.out_pixels() / kShortestRun, budget / BytesPerSplit(p)});
   return static_cast<int>(std::max<int64_t>(splits, 1));
 }
 

@@ -5,11 +5,9 @@
 namespace rrconv::small {
 namespace {
 
-#ifndef MBB
-#define MBB 2
-#endif
 template <typename T, int kStride, bool kLabelled, bool kInputGrad>
-__global__ void __launch_bounds__(kThreads, MBB) BackwardKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads, kBackwardResidency)
+    BackwardKernel(const __grid_constant__ Plan plan) {
   using Vector = Packed<T, kVector>;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
@@ -20,21 +18,26 @@ __global__ void __launch_bounds__(kThreads, MBB) BackwardKernel(const __grid_con
   float sums[kTaps][kVector] = {};
   if (vector < plan.split.vectors) {
     float weights[kTaps][kVector];
-    if (kInputGrad) LoadWeights<T>(plan, set, channel, weights);
+    if (kInputGrad) {
+      Vector taps[kTaps];
+      LoadWeights<T>(plan, set, channel, taps);
+      Widen(taps, weights);
+    }
     for (int index = split * plan.split.rows + thread; index < plan.tiles_per_set;
          index += plan.splits * plan.split.rows) {
-      const Tile<T, kStride, true, kLabelled> tile(plan, set * plan.tiles_per_set + index, channel);
-      const T* x = static_cast<const T*>(plan.b.x) +
-                   plan.g.dst.first_value(set, tile.image) * p.groups + tile.first;
-      float inputs[kTilePixels][kVector], dx[kTilePixels][kVector] = {};
+      Vector packed[kTileHeight][kTileWidth];
+      const Tile<T, kStride, true, kLabelled> tile(
+          plan, set * plan.tiles_per_set + index, channel, [&](const auto& at) {
+            const Side& in = plan.g.dst;
+            const T* x =
+                static_cast<const T*>(in.values) + in.first_value(set, at.image) * p.groups;
+            LoadClamped(x + channel, p.groups * sizeof(T), in, at.top, at.left, packed);
+          });
+      float inputs[kTileHeight][kTileWidth][kVector], dx[kTilePixels][kVector] = {};
 #pragma unroll
-      for (int i = 0; i < kTilePixels; ++i) {
-        const Vector packed = Vector::LoadIf(TestBit(tile.stored, i), tile.Pixel(x, i));
-#pragma unroll
-        for (int c = 0; c < kVector; ++c) inputs[i][c] = packed[c];
-      }
+      for (int y = 0; y < kTileHeight; ++y) Widen(packed[y], inputs[y]);
       tile.template ForEachMatch<true>([&](int i, int tap, int c, float dy) {
-        sums[tap][c] = fmaf(dy, inputs[i][c], sums[tap][c]);
+        sums[tap][c] = fmaf(dy, inputs[i / kTileWidth][i % kTileWidth][c], sums[tap][c]);
         if (kInputGrad) dx[i][c] = fmaf(dy, weights[tap][c], dx[i][c]);
       });
       if (!kInputGrad) continue;

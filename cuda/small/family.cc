@@ -15,7 +15,7 @@ bool HasKernelGrad(const Problem& p) {
 
 Plan MakePlan(const Problem& p, const Buffers& b) {
   Plan plan = {p, b, Gather(p, b, p.direction != Direction::kForward)};
-  plan.split = ChannelSplit(p.groups / kVector, Knob("MLANES", 32), kThreads);
+  plan.split = ChannelSplit(p.groups / kVector, 32, kThreads);
   if (plan.g.transposed && p.width.stride == 2) {
     plan.top = -(p.height.pad & 1);
     plan.left = -(p.width.pad & 1);
@@ -24,10 +24,11 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.tiles_down = CeilDiv(plan.g.dst.height - plan.top, kTileHeight);
   plan.images = p.images;
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
-  const int64_t threads = int64_t{p.sets} * plan.split.slices * kThreads;
+  // The backward blocks loop over tiles, and exactly one wave of them is fastest.
+  const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({Knob("MFILL", 12) * kThreadsToFillDevice / 16 / threads, kPartialSumBytes / bytes,
+      std::min({kMultiprocessors * kBackwardResidency / blocks, kPartialSumBytes / bytes,
                 CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;

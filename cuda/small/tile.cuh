@@ -7,6 +7,23 @@
 
 namespace rrconv::small {
 
+// Loads a rectangle of an image. Positions outside it repeat the edge: loads without conditions can
+// all be in flight at once, which predicated ones cannot, for want of predicate registers.
+template <typename T, int kCount, int kHeight, int kWidth>
+__device__ __forceinline__ void LoadClamped(const T* image, int pixel_bytes, const Side& side,
+                                            int top, int left,
+                                            Packed<T, kCount> (&values)[kHeight][kWidth]) {
+#pragma unroll
+  for (int y = 0; y < kHeight; ++y) {
+    const T* row = Advance(image, max(0, min(top + y, side.height - 1)), side.width * pixel_bytes);
+#pragma unroll
+    for (int x = 0; x < kWidth; ++x) {
+      values[y][x] =
+          Packed<T, kCount>::Load(Advance(row, max(0, min(left + x, side.width - 1)), pixel_bytes));
+    }
+  }
+}
+
 template <typename T, int kStride, bool kTransposed, bool kLabelled>
 class Tile {
   // The halo position that `tap` connects to tile position `t`, or -1 if there is none.
@@ -26,49 +43,42 @@ class Tile {
  public:
   using Vector = Packed<T, kVector>;
 
-  int set, image;
+  int set, image, top, left;
   int64_t first;        // the tile's first element within its image
   uint32_t stored = 0;  // a bit for each pixel inside the image
   uint32_t live = 0;    // and not padding
 
-  // Loads the labels and the halo of tile `index`.
-  __device__ __forceinline__ Tile(const Plan& plan, int index, int channel)
+  // Loads the labels and the halo of tile `index`. `load_more(tile)` issues the caller's own loads
+  // before anything is waited for.
+  template <typename LoadMore>
+  __device__ __forceinline__ Tile(const Plan& plan, int index, int channel, LoadMore load_more)
       : pixel_bytes_(plan.p.groups * sizeof(T)), row_bytes_(plan.g.dst.width * pixel_bytes_) {
     const Problem& p = plan.p;
     const Side &src = plan.g.src, &dst = plan.g.dst;
-    const int left = plan.left + plan.tiles_across.Peel(index) * kTileWidth;
-    const int top = plan.top + plan.tiles_down.Peel(index) * kTileHeight;
+    left = plan.left + plan.tiles_across.Peel(index) * kTileWidth;
+    top = plan.top + plan.tiles_down.Peel(index) * kTileHeight;
     image = plan.images.Peel(index);
     set = index;
     first = int64_t{top * dst.width + left} * p.groups + channel;
 
-    const int* labels =
-        static_cast<const int*>(dst.labels) + dst.first_label(set, image) + top * dst.width + left;
+    const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);
+    LoadClamped(
+        static_cast<const T*>(src.values) + src.first_value(set, image) * p.groups + channel,
+        pixel_bytes_, src, halo_top, halo_left, halo_);
+    Packed<int, 1> labels[kTileHeight][kTileWidth] = {}, halo_labels[kHaloHeight][kHaloWidth] = {};
+    if (kLabelled) {
+      LoadClamped(static_cast<const int*>(dst.labels) + dst.first_label(set, image), sizeof(int),
+                  dst, top, left, labels);
+      LoadClamped(static_cast<const int*>(src.labels) + src.first_label(set, image), sizeof(int),
+                  src, halo_top, halo_left, halo_labels);
+    }
+    load_more(*this);
+
 #pragma unroll
     for (int i = 0; i < kTilePixels; ++i) {
       const int y = i / kTileWidth, x = i % kTileWidth;
-      const bool inside = InRange(top + y, dst.height) && InRange(left + x, dst.width);
-      labels_[i] = kLabelled && inside ? __ldg(labels + y * dst.width + x) : 0;
-      stored |= uint32_t{inside} << i;
-    }
-
-    const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);
-    const int64_t corner = int64_t{halo_top} * src.width + halo_left;
-    const T* values = static_cast<const T*>(src.values) +
-                      (src.first_value(set, image) + corner) * p.groups + channel;
-    labels = static_cast<const int*>(src.labels) + src.first_label(set, image) + corner;
-    const auto inside = [&](int y, int x) {
-      return InRange(halo_top + y, src.height) & InRange(halo_left + x, src.width);
-    };
-#pragma unroll
-    for (int y = 0; y < kHaloHeight; ++y) {
-      const T* row = Advance(values, y, src.width * pixel_bytes_);
-      const int* row_labels = kLabelled ? Advance(labels, y, src.width * sizeof(int)) : nullptr;
-#pragma unroll
-      for (int x = 0; x < kHaloWidth; ++x) {
-        halo_[y][x] = Vector::LoadIf(inside(y, x), Advance(row, x, pixel_bytes_));
-        halo_labels_[y][x] = kLabelled && inside(y, x) ? __ldg(row_labels + x) : 0;
-      }
+      labels_[i] = labels[y][x].words[0];
+      stored |= uint32_t{InRange(top + y, dst.height) && InRange(left + x, dst.width)} << i;
     }
 
     // Give the padding a label that no pixel of this tile has: one comparison then decides a pair.
@@ -80,7 +90,8 @@ class Tile {
     for (int y = 0; y < kHaloHeight; ++y) {
 #pragma unroll
       for (int x = 0; x < kHaloWidth; ++x) {
-        if (!inside(y, x)) halo_labels_[y][x] = outside;
+        const bool inside = InRange(halo_top + y, src.height) & InRange(halo_left + x, src.width);
+        halo_labels_[y][x] = inside ? halo_labels[y][x].words[0] : outside;
       }
     }
     live = stored;
@@ -131,15 +142,13 @@ class Tile {
 
 template <typename T>
 __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int channel,
-                                            float (&weights)[kTaps][kVector]) {
+                                            Packed<T, kVector> (&taps)[kTaps]) {
   const Problem& p = plan.p;
   const T* kernel =
       static_cast<const T*>(plan.b.kernel) + p.steps.kernel(set, 0) * kTaps * p.groups + channel;
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    const auto packed = Packed<T, kVector>::Load(Advance(kernel, tap, p.groups * sizeof(T)));
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) weights[tap][c] = packed[c];
+    taps[tap] = Packed<T, kVector>::Load(Advance(kernel, tap, p.groups * sizeof(T)));
   }
 }
 

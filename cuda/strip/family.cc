@@ -78,10 +78,10 @@ void CutKernelGrad(Plan& plan) {
   plan.split.rows = CeilDiv(chunk_rows, plan.row_groups);
   const int64_t threads = int64_t{plan.sets_per_pass} * chunk_rows * plan.split.vectors;
   const int64_t bytes = plan.sets_per_pass * p.kernel_size() * sizeof(float);
-  plan.splits = std::max<int64_t>(
-      std::min({CeilDiv(Knob("SFILL", 4) * kThreadsToFillDevice / 4, threads), kPartialSumBytes / bytes,
-                int64_t{plan.strips_per_pass / kShortestRun}}),
-      1);
+  plan.splits =
+      std::max<int64_t>(std::min({CeilDiv(kThreadsToFillDevice, threads), kPartialSumBytes / bytes,
+                                  int64_t{plan.strips_per_pass / kShortestRun}}),
+                        1);
   plan.direct = plan.splits == 1 && plan.strips_per_pass == plan.strips_per_set;
 }
 
@@ -89,9 +89,8 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad)};
   const bool kernel_grad = p.direction == Direction::kKernelGrad;
   plan.vector = p.groups % 2 == 0 ? 2 : 1;
-  plan.split = ChannelSplit(p.groups / plan.vector, Knob("SLANES", 32),
-                            kernel_grad ? kKernelGradThreads : kGatherThreads);
-  plan.knob = Knob("SKNOB", 0);
+  plan.split =
+      ChannelSplit(p.groups / plan.vector, 32, kernel_grad ? kKernelGradThreads : kGatherThreads);
   plan.direct = true;
   CutWindow(plan);
   CutImages(plan);

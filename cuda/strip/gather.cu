@@ -10,7 +10,8 @@ __global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
     GatherKernel(const __grid_constant__ Plan plan, Pass pass) {
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
-  const int vector = plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
+  const int vector =
+      plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
   const int strip = block * plan.split.rows + thread, channel = vector * kVector;
   if (vector >= plan.split.vectors || strip >= pass.sets * pass.strips) return;
   const Place at = Locate(plan, pass, strip);
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
   const int64_t tap_pitch = int64_t{plan.row_tap_step} * p.width.taps * p.groups;
   const int mask_pitch = p.labelled() ? MaskVectors(kWidth) : 0;
 
-  float sums[kStrip][kVector] = {};
+  float sums[kStrip][kVector];
+  Fill(LoadBias<T, kVector>(p, plan.b, at.set, at.image, channel), sums);
   Packed<T, kVector> columns[Columns(kWidth)] = {}, taps[kWidth] = {};
   uint32_t live = 0;
   for (int index = strip * plan.chunks; index < (strip + 1) * plan.chunks; ++index) {
@@ -54,8 +56,9 @@ __global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
   const int pixels = min(kStrip, (dst.width - at.x + plan.across.dst - 1) / plan.across.dst);
   const int64_t first = int64_t{(at.z * dst.height + at.y) * dst.width + at.x} * p.groups + channel;
   const int dst_step = plan.across.dst * pixel_bytes;
-  FinishPixels<T>(p, plan.b, plan.g, at.set, at.image, channel, first, (1u << pixels) - 1, live,
-                  [&](auto* base, int t) { return Advance(base, t, dst_step); }, sums);
+  FinishPixels<T>(
+      p, plan.b, plan.g, at.set, at.image, first, (1u << pixels) - 1, live,
+      [&](auto* base, int t) { return Advance(base, t, dst_step); }, sums);
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ __global__ void __launch_bounds__(kKernelGradThreads, kWidth > 9 ? 3 : 4)
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   int chunk_row = plan.row_groups.Peel(block) * plan.split.rows;
-  const int vector = plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
+  const int vector =
+      plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
   const int split = plan.splits.Peel(block), set = block, channel = vector * kVector;
   chunk_row += thread;
   const int chunk = chunk_row / plan.rows, row = chunk_row % plan.rows;

@@ -19,16 +19,6 @@ __device__ __forceinline__ void LoadLine(const T* first, int step_bytes, uint32_
   }
 }
 
-template <typename T, int kVector, int N>
-__device__ __forceinline__ void Widen(const Packed<T, kVector> (&line)[N],
-                                      float (&values)[N][kVector]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) values[i][c] = line[i][c];
-  }
-}
-
 __device__ __forceinline__ Entry LoadEntry(const Entry* address) {
   const uint4* halves = reinterpret_cast<const uint4*>(address);
   const uint4 bits[2] = {__ldg(halves), __ldg(halves + 1)};
@@ -59,16 +49,14 @@ template <int kWidth, typename T, int kVector, typename F>
 __device__ __forceinline__ void ForEachMatch(const RowMasks<kWidth>& masks,
                                              const Packed<T, kVector> (&columns)[Columns(kWidth)],
                                              F f) {
-#ifndef SGROUP
-#define SGROUP (kWidth > 8 ? 4 : 32)
-#endif
-  constexpr int kGroup = SGROUP;
+  constexpr int kGroup = 8;
 #pragma unroll
   for (int group = 0; group < Columns(kWidth); group += kGroup) {
     if constexpr (kGroup < Columns(kWidth)) {
       uint32_t any = 0;
 #pragma unroll
-      for (int i = group; i < group + kGroup && i < Columns(kWidth); i += 2) any |= masks.words[i / 2];
+      for (int i = group; i < group + kGroup && i < Columns(kWidth); i += 2)
+        any |= masks.words[i / 2];
       if (any == 0) continue;
     }
 #pragma unroll

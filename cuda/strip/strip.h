@@ -2,14 +2,14 @@
 //
 // A thread owns a *strip*, kStrip destination pixels of one row, for one or two channels, and
 // neighbouring threads take neighbouring channels. The window is cut into *chunks*: up to 16 taps
-// of a kernel row, over all kernel rows of one depth tap. Strips and chunks are spaced so that pixel
-// t and tap j always meet at source column t + j, whatever the stride, dilation and direction. One
-// row of a chunk is then the same unrolled block of multiply-adds in every case.
+// of a kernel row, over all kernel rows of one depth tap. Strips and chunks are spaced so that
+// pixel t and tap j always meet at source column t + j, whatever the stride, dilation and
+// direction. One row of a chunk is then the same unrolled block of multiply-adds in every case.
 //
-// Labels are compared once for all channels. A first kernel fills a table that gives, for each strip
-// and chunk, the rows and columns where anything matches and one bit for each (pixel, tap) pair.
-// The arithmetic kernels walk that table. They know nothing of labels or padding, and neither load
-// nor multiply what cannot match.
+// Labels are compared once for all channels. A first kernel fills a table that gives, for each
+// strip and chunk, the rows and columns where anything matches and one bit for each (pixel, tap)
+// pair. The arithmetic kernels walk that table. They know nothing of labels or padding, and neither
+// load nor multiply what cannot match.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -38,16 +38,18 @@ RR_HOST_DEVICE constexpr int FirstPixel(int chunk_width, int column) {
 RR_HOST_DEVICE constexpr uint32_t Spread(uint32_t flags) {
   return (flags & 0x807f) | (flags & 0x3f80) << 1 | (flags & 0x4000) >> 7;
 }
-RR_HOST_DEVICE constexpr int SpreadBit(int flag) { return flag == 14 ? 7 : flag == 15 ? 15 : flag + flag / 7; }
+RR_HOST_DEVICE constexpr int SpreadBit(int flag) {
+  return flag == 14 ? 7 : flag == 15 ? 15 : flag + flag / 7;
+}
 
 // One strip and chunk. Pixel offsets count from the start of the operand.
 struct alignas(16) Entry {
-  int64_t src;        // column 0 in row 0, which may lie outside the image
-  int tap;            // tap 0 in row 0
-  uint32_t columns;   // a bit for each column with a match
-  int64_t dst;        // pixel 0
-  uint16_t taps;      // a bit for each tap that exists
-  uint16_t live;      // a bit for each pixel that exists and is not padding
+  int64_t src;                  // column 0 in row 0, which may lie outside the image
+  int tap;                      // tap 0 in row 0
+  uint32_t columns;             // a bit for each column with a match
+  int64_t dst;                  // pixel 0
+  uint16_t taps;                // a bit for each tap that exists
+  uint16_t live;                // a bit for each pixel that exists and is not padding
   uint16_t row_begin, row_end;  // the rows with a match
 };
 
@@ -70,9 +72,9 @@ struct Plan {
   Buffers b;
   Gather g;
 
-  int vector;       // channels a thread
-  int chunk_width;  // taps a chunk
-  Steps across;     // along the width
+  int vector;                      // channels a thread
+  int chunk_width;                 // taps a chunk
+  Steps across;                    // along the width
   int row_tap_step, row_src_step;  // from one row of a chunk to the next, in kernel and source rows
   int rows;                        // in a chunk
   int mask_rows;                   // `rows`, or 1 without labels: all rows then share their masks
@@ -85,7 +87,6 @@ struct Plan {
 
   ChannelSplit split;
   int sets_per_pass, strips_per_pass;
-  int knob;
 
   // Kernel gradient only. A block sums `split.rows` chunk rows over one of `splits` runs of strips.
   Divisor row_groups, splits;

@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 
   // Transposed, taps run backwards from the end of the window.
   const Link z = Connect(p.depth, transposed, at.z, chunk.z, 1);
-  const Link y = Connect(p.height, transposed, at.y, transposed ? p.height.taps - 1 : 0,
-                         -plan.row_tap_step);
+  const Link y =
+      Connect(p.height, transposed, at.y, transposed ? p.height.taps - 1 : 0, -plan.row_tap_step);
   const Link x = Connect(p.width, transposed, at.x, chunk.x + (transposed ? p.width.taps - 1 : 0),
                          -plan.across.tap);
   const bool reachable = z.exists && y.exists && x.exists && InRange(z.src, src.depth);
