@@ -22,16 +22,26 @@ from benchmarks.timing import Timing, measure
 from benchmarks.workloads import SUITES, WORKLOADS, Inputs, Workload
 
 Forward = Callable[[Inputs], jax.Array]
+Mode = Callable[[Forward, Inputs, jax.Array], list[jax.Array]]
 Row = dict[str, list[Timing]]
 
 
 def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    return [forward(inputs)]
+    y = forward(inputs)
+    if inputs.mlp is not None:
+        widen, narrow = inputs.mlp
+        y = inputs.x + jax.nn.gelu(jax.nn.standardize(y) @ widen) @ narrow
+    return [y]
 
 
 def training_step(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    y, pull = jax.vjp(lambda x, k, b: forward(Inputs(x, k, b, inputs.regions)), *inputs[:3])
+    model = lambda values: forward_pass(forward, values._replace(regions=inputs.regions), dy)[0]
+    y, pull = jax.vjp(model, inputs._replace(regions=None))
     return jax.tree.leaves([y, pull(dy)])
+
+
+def by_example(mode: Mode, forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
+    return jax.vmap(partial(mode, forward), (Inputs(0, None, None, None, 0), 0))(inputs, dy)  # type: ignore[arg-type]
 
 
 def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
@@ -57,8 +67,8 @@ def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
 def check(
     what: str, workload: Workload, rival: bool, results: list[Any], wanted: list[Any]
 ) -> None:
-    # Rivals may use TF32, and round their partial sums.
-    limit = (1e-4 if workload.dtype == "float32" else 1e-2) + 3e-2 * rival
+    # Rivals may use TF32, and round their partial sums. A block rounds after each layer.
+    limit = (1e-4 if workload.dtype == "float32" else 1e-2) + 3e-2 * (rival or workload.block)
     for i, (result, reference) in enumerate(zip(results, wanted, strict=False)):
         largest, typical = errors(result, reference)
         # Rounding moves a few values across a kink, where the gradient jumps.
@@ -87,8 +97,9 @@ def start_compiling(
                 jax.eval_shape(channels_first, *operands) if contender.channels_first else operands
             )
             for i, mode in enumerate([forward_pass, training_step][: 1 + contender.trains]):
+                run = partial(by_example, mode) if contender.by_example else mode
                 lowered[name, i] = jax.jit(
-                    partial(mode, partial(contender.forward, workload))
+                    partial(run, partial(contender.forward, workload))
                 ).lower(*types)
     return {key: pool.submit(program.compile) for key, program in lowered.items()}
 
@@ -106,6 +117,8 @@ def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int]
             results = run()
             if contender.channels_first:
                 results[:2] = [jnp.moveaxis(result, 1, -1) for result in results[:2]]
+            if contender.by_example:
+                results[2:] = [result.sum(0) for result in results[2:]]
             check(f"{title}, {name}", workload, contender.rival, results, wanted)
         row.setdefault(name, []).append(measure(run))
     return row

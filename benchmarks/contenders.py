@@ -120,6 +120,7 @@ class Contender:
     same_answer: Callable[[Workload], bool] = lambda w: True
     trains: bool = True
     channels_first: bool = False
+    by_example: bool = False  # whether each example gets its own gradients
 
 
 CONTENDERS = {
@@ -127,7 +128,8 @@ CONTENDERS = {
     "native": Contender(lambda w, a: ours(w, a, implementation="native")),
     "xla": Contender(lambda w, a: ours(w, a, implementation="xla")),
     "vmap": Contender(_ours_by_example),
-    "channels-first": Contender(_ours_channels_first, channels_first=True),
+    "vmap-of-grad": Contender(ours, by_example=True),
+    "channels-first": Contender(_ours_channels_first, lambda w: not w.block, channels_first=True),
     "shifted": Contender(
         _shifted_sums, lambda w: w.labels is not None or w.groups is None, rival=True
     ),

@@ -12,6 +12,7 @@ class Inputs(NamedTuple):
     x: jax.Array
     kernel: jax.Array
     bias: jax.Array | None
+    mlp: tuple[jax.Array, jax.Array] | None
     regions: jax.Array | None
 
 
@@ -27,6 +28,7 @@ class Workload:
     dilation: int = 1
     padding: str = "SAME"
     activation: str | None = None  # implies a bias
+    block: bool = False  # whether the rest of a ConvNeXt block follows the convolution
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
@@ -50,13 +52,15 @@ class Workload:
         return None
 
     def inputs(self) -> Inputs:
-        keys, channels = jax.random.split(jax.random.key(0), 4), self.shape[-1]
+        keys, channels = jax.random.split(jax.random.key(0), 5), self.shape[-1]
         kernel_shape = (*self.window, channels // self.group_count, channels)
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
+        widen = jax.random.normal(keys[4], (channels, 4 * channels), self.dtype) / channels**0.5
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
             kernel.astype(self.dtype),
             jax.random.normal(keys[2], (channels,), self.dtype) if self.activation else None,
+            (widen, widen[::-1].T / 2) if self.block else None,
             self._regions(keys[3]),
         )
 
@@ -92,5 +96,47 @@ GROUP_WIDTHS = {
     for width in (2, 4, 8, 16)
 }
 
-SUITES = {"mge": MGE, "depthwise": DEPTHWISE, "grouped": GROUPED, "group-widths": GROUP_WIDTHS}
+BLOCKS = {
+    "convnext-block": DEPTHWISE["convnext"].but(block=True),
+    "convnext-block-no-labels": DEPTHWISE["convnext"].but(block=True, labels=None),
+}
+WINDOWS = {
+    f"mge-k{k}-{t}": mge(k, t)
+    for t in ("float32", "bfloat16")
+    for k in (3, 5, 7, 9, 13, 17, 21, 27, 31)
+}
+_CONVNEXT, _REPLK, _PACKED = (DEPTHWISE[name] for name in ("convnext", "replk", "packed"))
+NEIGHBOURS = {
+    "window-51x5": _REPLK.but(window=(51, 5)),
+    "window-5x51": _REPLK.but(window=(5, 51)),
+    "image-14": _CONVNEXT.but(shape=(128, 14, 14, 384), label_count=8),
+    "image-7": _CONVNEXT.but(shape=(128, 7, 7, 768), label_count=4),
+    "image-14-k27-no-labels": _REPLK.but(shape=(64, 14, 14, 512), window=(27, 27), labels=None),
+    "image-7-no-labels": _CONVNEXT.but(shape=(128, 7, 7, 768), labels=None),
+    "channels-100": mge(13, "bfloat16").but(shape=(64, 32, 32, 100)),
+    "channels-3": DEPTHWISE["photo"].but(shape=(4, 512, 512, 3)),
+    "batch-1": _CONVNEXT.but(shape=(1, 56, 56, 96)),
+    "batch-1-k3-no-labels": Workload((1, 56, 56, 96), (3, 3), "bfloat16"),
+    "float16": mge(13, "float16"),
+    "superpixels-500": DEPTHWISE["photo"].but(label_count=500),
+    "noise-300": mge(13, "bfloat16").but(label_count=300),
+    "k3-no-labels": mge(3, "bfloat16").but(labels=None),
+    "k5-no-labels": mge(5, "bfloat16").but(labels=None),
+    "k5-stride-2-no-labels": Workload((128, 56, 56, 144), (5, 5), "bfloat16", stride=2),
+    "k3-dilated-no-labels": Workload((16, 64, 64, 256), (3, 3), "bfloat16", dilation=6),
+    "convnext-no-labels": _CONVNEXT.but(labels=None),
+    "replk-no-labels": _REPLK.but(labels=None),
+    "packed-odd": _PACKED.but(shape=(3, 4099, 1001)),
+    "conformer": _PACKED.but(shape=(64, 1000, 512), window=(32,), padding="SAME"),
+}
+
+SUITES = {
+    "mge": MGE,
+    "depthwise": DEPTHWISE,
+    "windows": WINDOWS,
+    "neighbours": NEIGHBOURS,
+    "blocks": BLOCKS,
+    "grouped": GROUPED,
+    "group-widths": GROUP_WIDTHS,
+}
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}

@@ -2,11 +2,11 @@
 
 namespace rrconv {
 
-extern const Family kSequenceFamily, kSmallFamily, kStripFamily, kGeneralFamily;
+extern const Family kSequenceFamily, kSmallFamily, kBandedFamily, kStripFamily, kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
-  static const std::vector<const Family*> families = {&kSequenceFamily, &kSmallFamily,
-                                                      &kStripFamily, &kGeneralFamily};
+  static const std::vector<const Family*> families = {
+      &kSequenceFamily, &kSmallFamily, &kBandedFamily, &kStripFamily, &kGeneralFamily};
   return families;
 }
 

@@ -13,7 +13,7 @@ namespace rrconv {
 // allocation, no waiting), writes every element of every result, and sums in a fixed order.
 struct Family {
   const char* name;
-  // Why the family cannot run the problem, or null if it can.
+  // Why the family cannot run the problem, or should leave it to a later one. Null takes it.
   const char* (*refusal)(const Problem&);
   size_t (*scratch_bytes)(const Problem&);
   cudaError_t (*launch)(const Problem&, const Buffers&, cudaStream_t);

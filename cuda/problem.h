@@ -70,6 +70,8 @@ struct Problem {
 
   // The most scratch memory that a family may ask for.
   size_t scratch_limit = SIZE_MAX;
+  // Whether the family was asked for by name. It then takes work that another would do faster.
+  bool forced = false;
 
   RR_HOST_DEVICE bool labelled() const { return labels != LabelType::kNone; }
   RR_HOST_DEVICE bool depthwise() const { return in_per_group == 1 && out_per_group == 1; }

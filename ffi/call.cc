@@ -57,6 +57,7 @@ class Describer {
     ReadSizes();
     ReadLabelsAndEpilogue();
     CheckShapes();
+    p_.forced = !call_.family.empty();
     return p_;
   }
 

@@ -17,7 +17,7 @@ struct ArrayType {
 // Exported programs hold these fields as attributes, so their names and meanings are permanent.
 // docs/architecture.md lists them.
 struct Call {
-  std::string direction, activation;
+  std::string direction, activation, family;
   std::vector<int64_t> strides, dilation, padding;  // three each; the padding before each axis
   std::vector<int64_t> pad_label;                   // one or none
   std::map<std::string, ArrayType> arrays;          // operands and results by role

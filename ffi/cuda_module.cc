@@ -24,7 +24,7 @@ auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays
                const std::string& direction, const Ints& strides, const Ints& dilation,
                const Ints& padding, const Ints& pad_label, const std::string& activation,
                const std::string& family) {
-  Call call = {direction, activation, strides, dilation, padding, pad_label};
+  Call call = {direction, activation, family, strides, dilation, padding, pad_label};
   for (const auto& [role, array] : arrays) call.arrays[role] = {array.first, array.second};
   const Choice choice = Choose(Describe(call), family);
   std::optional<std::string> name;

@@ -64,7 +64,7 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
                std::string_view family) try {
   const auto list = [](Ints span) { return std::vector<int64_t>(span.begin(), span.end()); };
   const auto buffers = NameBuffers(roles, args, rets);
-  Call call = {std::string(direction), std::string(activation), list(strides),
+  Call call = {std::string(direction), std::string(activation), std::string(family), list(strides),
                list(dilation),         list(padding),           list(pad_label)};
   for (const auto& [role, buffer] : buffers) {
     if (role == "scratch") continue;

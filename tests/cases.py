@@ -33,6 +33,10 @@ class Case:
     def paths(self):
         return ["xla", "general", *self.tuned.split()]
 
+    def on(self, path):
+        """The case in a type that the path has."""
+        return self.but(dtype="float16") if path == "banded" and self.dtype == "float32" else self
+
     @property
     def reference(self):
         return Reference(self.shape[1:-1], self.window, self.strides, self.padding, self.dilation)
@@ -63,6 +67,10 @@ class Case:
             sites = rng.random((shape[0], 7, len(shape) - 1)) * shape[1:]
             offsets = np.moveaxis(np.indices(shape[1:]), 0, -1)[..., None, None, :] - sites
             return np.moveaxis((offsets**2).sum(-1).argmin(-1), -1, 0).astype(np.int32)
+        if self.labels == "mixed":  # few labels on the left, hundreds on the right
+            return rng.integers(
+                np.where(np.arange(shape[-1]) < 32, 3, 300), size=shape, dtype=np.int32
+            )
         if self.labels == "extremes":
             return rng.choice(np.array([-(2**31), -1, 0, 2**31 - 1], np.int32), shape)
         return rng.integers({"noise": 3, "many": 300}[self.labels], size=shape, dtype=np.int32)
@@ -98,7 +106,11 @@ class Case:
 
 
 def on_all_paths(cases):
-    return [on_path(path, case, name=name) for name, case in cases.items() for path in case.paths]
+    return [
+        on_path(path, case.on(path), name=name)
+        for name, case in cases.items()
+        for path in case.paths
+    ]
 
 
 def in_types(cases, *dtypes):
@@ -107,7 +119,7 @@ def in_types(cases, *dtypes):
     }
 
 
-_3X3, _1D = "small strip", "sequence strip"
+_3X3, _1D, _2D = "small strip", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 GEOMETRY = {
@@ -125,19 +137,21 @@ GEOMETRY = {
     "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
     "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "strip"),
     "1x1": Case((2, 3, 5, 6), (1, 1), "strip", strides=(1, 2)),
-    "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), "strip", padding="SAME_LOWER"),
+    "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
     "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "strip", labels="cells"),
     "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "strip", padding="REFLECT", strides=(1, 2)),
-    "7x7": Case((2, 14, 17, 130), (7, 7), "strip", labels="cells", pad_label=2),
-    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), "strip", labels=None),
-    "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), "strip", labels="many"),
-    "11x11-extreme-labels": Case(
-        (1, 12, 20, 4), (11, 11), "strip", labels="extremes", pad_label=-1
-    ),
-    "13x13": Case((1, 15, 35, 66), (13, 13), "strip"),
+    "7x7": Case((2, 14, 17, 130), (7, 7), _2D, labels="cells", pad_label=2),
+    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), _2D, labels=None),
+    "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), _2D, labels="many"),
+    "11x11-extreme-labels": Case((1, 12, 20, 4), (11, 11), _2D, labels="extremes", pad_label=-1),
+    "13x13": Case((1, 15, 35, 66), (13, 13), _2D),
     "15x15-seven-channels": Case((1, 17, 18, 7), (15, 15), "strip", labels="cells"),
-    "31x31": Case((1, 33, 34, 4), (31, 31), "strip", labels="cells"),
-    "31x31-over-image": Case((2, 5, 7, 2), (31, 31), "strip"),
+    "31x31": Case((1, 33, 34, 4), (31, 31), _2D, labels="cells"),
+    "31x31-over-image": Case((2, 5, 7, 2), (31, 31), _2D),
+    "27x27-no-labels": Case((2, 14, 14, 16), (27, 27), _2D, labels=None),
+    "15x15-mixed-tiles": Case((2, 35, 67, 8), (15, 15), _2D, labels="mixed", pad_label=1),
+    "30x9-cropped": Case((1, 70, 45, 8), (30, 9), _2D, padding=((-3, 2), (-5, 1)), labels="cells"),
+    "4x30-wide-padding": Case((1, 5, 70, 2), (4, 30), _2D, padding=((40, 1), (2, 66))),
     "51x5": Case((1, 56, 9, 2), (51, 5), "strip"),
     "5x51": Case((1, 6, 70, 2), (5, 51), "strip", labels=None),
     "3x5-unequal": Case((2, 9, 12, 6), (3, 5), "strip", strides=(2, 3), dilation=(3, 2)),
@@ -153,6 +167,8 @@ GEOMETRY = {
     "1d-cropped": Case((2, 90, 130), (3,), _1D, dilation=3, padding=((-20, -11),)),
     "1d-wide-padding": Case((2, 5, 4), (8,), _1D, dilation=7, padding=((60, 23),)),
     "1d-15": Case((2, 300, 33), (15,), _1D, labels="extremes", dilation=2),
+    "1d-31-documents": Case((2, 700, 6), (31,), _1D, labels="cells", pad_label=3),
+    "1d-9-no-labels": Case((2, 150, 3), (9,), _1D, labels=None, dilation=3),
     "1d-100": Case((1, 150, 2), (100,), "strip", labels="cells"),
     "1d-strided": Case((2, 100, 5), (9,), "strip", strides=2, padding=3),
     "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "strip"),
@@ -174,7 +190,7 @@ GEOMETRY = {
 # One small problem for each kind of kernel, for tests that multiply cases by something else.
 TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
-    "7x7": Case((2, 6, 18, 2), (7, 7), "strip"),
+    "7x7": Case((2, 6, 18, 2), (7, 7), _2D),
     "1d": Case((2, 21, 4), (4,), _1D, padding="CAUSAL"),
     "grouped": Case((2, 5, 6, 4), (2, 3), groups=2, out_channels=6, strides=(1, 2)),
 }

@@ -22,8 +22,13 @@ def on_path(path, *values, name=""):
     return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
 
 
+def skip_normalize_on(path):
+    if path == "banded":
+        pytest.skip("normalize sums in float32, which this family does not have")
+
+
 def implementation(path):
-    return "xla" if path == "xla" else ForcedFamily(path)
+    return path if path in ("xla", None) else ForcedFamily(path)
 
 
 def launch_counts():

@@ -12,7 +12,7 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv import _lowering, _native
 from jax_rrconv._spec import ForcedFamily
-from tests.cases import GEOMETRY, TYPICAL, Case
+from tests.cases import GEOMETRY, TYPICAL, Case, on_all_paths
 from tests.paths import needs_cuda_build, needs_gpu, run_on
 
 array = jax.ShapeDtypeStruct
@@ -52,6 +52,9 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 64), (3, 3)), "cuda:small"),
         (((8, 32, 32, 3), (3, 3)), "cuda:strip"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
+        (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
+        (((8, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
+        (((8, 1024, 64), (4,)), "cuda:sequence"),
         (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:general"),
         (((8, 32, 32, 64), (3, 3), "float32", 1), "xla:taps"),
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
@@ -115,12 +118,18 @@ def test_vmap_over_examples_makes_the_batched_calls(window):
 @needs_cuda_build
 @pytest.mark.parametrize(
     ("shape", "window"),
-    [((64, 32, 32, 384), (31, 31)), ((1, 4096, 4096, 3), (51, 51)), ((4, 512, 512, 32), (3, 3))],
+    [
+        ((64, 32, 32, 384), (31, 31)),
+        ((1, 4096, 4096, 3), (51, 51)),
+        ((4, 512, 512, 32), (3, 3)),
+        ((4, 512, 512, 32), (31, 31)),
+    ],
 )
-def test_scratch_stays_under_one_activation_and_64_mb(shape, window):
-    conv, *args = problem(shape, window)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_scratch_stays_under_one_activation_and_64_mb(shape, window, dtype):
+    conv, *args = problem(shape, window, dtype)
     for choice in rr.explain(training(conv), *args, platform="cuda"):
-        assert choice.scratch_bytes <= 4 * np.prod(shape) + 64e6
+        assert choice.scratch_bytes <= jnp.dtype(dtype).itemsize * np.prod(shape) + 64e6
 
 
 def test_the_xla_path_does_not_grow_with_the_window():
@@ -174,10 +183,21 @@ def test_a_strip_table_that_needs_several_passes(sets):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", TYPICAL)
-def test_kernels_replay_from_a_command_buffer(name):
-    case = TYPICAL[name]
-    step = case.step(case.paths[min(2, len(case.paths) - 1)])
+@pytest.mark.parametrize("labels", ["cells", "mixed", None])
+def test_banded_blocks_that_take_many_tiles(labels):
+    """With the automatic choice, which also weighs each tile's cost against the strip family's."""
+    case = Case((24, 40, 70, 1024), (13, 13), labels=labels, dtype="bfloat16")
+    operands = jax.device_put(case.operands(integers=True))
+    wanted = run_on("general", case.step("general"), *operands)
+    for path in ("banded", None):
+        for result, other in zip(run_on("banded", case.step(path), *operands), wanted, strict=True):
+            assert jnp.array_equal(result, other)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+def test_kernels_replay_from_a_command_buffer(path, case):
+    step = case.step(path)
     options = {"xla_gpu_graph_min_graph_size": 1}
     compiled = jax.jit(step).lower(*case.operands()).compile(options)
     for salt in range(4):

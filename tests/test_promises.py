@@ -1,11 +1,12 @@
 """Isolation and determinism, on every path."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
-from tests.paths import compile_on, run_on
+from tests.paths import compile_on, run_on, skip_normalize_on
 from tests.tolerance import assert_same_bits
 
 _CASES = in_types(TYPICAL | {"13x13": GEOMETRY["13x13"]}, "float32", "bfloat16")
@@ -22,7 +23,7 @@ def test_a_region_changes_no_bit_of_another(path, case, activation):
     inputs, outputs = regions == 0, case.reference.propagate(regions) == 0
     step = compile_on(path, case.step(path, activation=activation), x, kernel, dy, regions)
     y, dx, _ = step(x, kernel, dy, regions)
-    for poison in (np.nan, np.inf, 1e30):
+    for poison in (np.nan, np.inf, jnp.finfo(x.dtype).max / 4):
         y2, dx2, _ = step(
             poisoned(x, inputs, poison), kernel, poisoned(dy, outputs, poison), regions
         )
@@ -36,6 +37,8 @@ def test_a_region_changes_no_bit_of_another(path, case, activation):
 )
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_CASES))
 def test_nothing_under_the_pad_label_reaches_a_result(path, case, options):
+    if "normalize" in options:
+        skip_normalize_on(path)
     case = case.but(pad_label=0)
     x, kernel, dy, regions = case.operands()
     inputs, outputs = regions == 0, case.reference.propagate(regions) == 0
@@ -45,7 +48,7 @@ def test_nothing_under_the_pad_label_reaches_a_result(path, case, options):
         y, pull = jax.vjp(conv, x, kernel, case.values(dy.shape[-1:], 8))
         return (y, *pull(dy))
 
-    step = compile_on(path, step, x, dy)
+    step = compile_on(path, step, x, dy, helpers="normalize" in options)
     results = step(poisoned(x, inputs, np.nan), poisoned(dy, outputs, np.nan))
     for result, clean in zip(results, step(x, dy), strict=True):
         assert np.isfinite(np.float32(result)).all()

@@ -13,7 +13,8 @@ from jax.test_util import check_grads
 
 import jax_rrconv as rr
 from tests.cases import TYPICAL, on_all_paths
-from tests.paths import compile_on, run_on
+from tests.paths import compile_on, run_on, skip_normalize_on
+from tests.tolerance import coarse_tolerance
 
 every_path = pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 OPERANDS = ("x", "kernel", "regions", "out_regions", "bias", "residual")
@@ -22,7 +23,7 @@ OPERANDS = ("x", "kernel", "regions", "out_regions", "bias", "residual")
 def assert_trees_close(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, atol=2e-5 * max(np.abs(b).max(), 1))
+        np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
 
 
 def all_operands(case, salt=0, names=OPERANDS):
@@ -45,6 +46,8 @@ def value_and_gradients(f, operands):
 )
 @every_path
 def test_check_grads_to_order_two(path, case, options):
+    if "normalize" in options:
+        skip_normalize_on(path)
     case, options = case.but(pad_label=2), dict(options)
     a = all_operands(case)
     values = [
@@ -56,11 +59,21 @@ def test_check_grads_to_order_two(path, case, options):
         values.append(a["residual"])
         options["activation"] = "gelu"
 
-    def f(x, kernel, bias, residual=None):
+    def f(x, kernel, bias, residual=None, path=path):
         return case.conv(path, x, kernel, a["regions"], bias=bias, residual=residual, **options)
 
-    f = compile_on(path, f, *values)
-    check_grads(f, values, order=2, modes=("fwd", "rev"), eps=4e-3, atol=2e-2, rtol=1e-2)
+    if case.dtype == "float32":
+        f = compile_on(path, f, *values, helpers="normalize" in options)
+        check_grads(f, values, order=2, modes=("fwd", "rev"), eps=4e-3, atol=2e-2, rtol=1e-2)
+        return
+
+    # Half types are too coarse for finite differences, so the XLA path stands in for them.
+    def second_order(path, *values):
+        loss = lambda values: jnp.vdot(jnp.sin(f(*values, path=path) / 8), a["residual"])
+        return jax.jvp(jax.grad(loss), (values,), (values,))
+
+    wanted = run_on("xla", partial(second_order, "xla"), *map(jnp.float32, values))
+    assert_trees_close(run_on(path, partial(second_order, path), *values, helpers=True), wanted)
 
 
 def subsets(names):
@@ -149,7 +162,7 @@ def test_jacobians_and_hessians_agree_between_modes(path, case):
         y = case.conv(path, x, kernel, a["regions"], bias=bias, activation="gelu")
         return jnp.stack([y.mean(), (y * a["residual"]).mean()])
 
-    scales = jnp.array([0.5, 0.3, 1.0])
+    scales = jnp.array([0.5, 0.3, 1.0], case.dtype)
     assert_trees_close(*(run_on(path, jac(f), scales) for jac in (jax.jacfwd, jax.jacrev)))
     pairs = itertools.product((jax.jacfwd, jax.jacrev), repeat=2)
     first, *others = (run_on(path, outer(inner(f)), scales) for outer, inner in pairs)
@@ -161,16 +174,17 @@ def test_jacobians_and_hessians_agree_between_modes(path, case):
 def test_linear_transposes_are_adjoint(path, case):
     x, kernel, dy, regions = case.operands(integers=True)
     conv = lambda x, kernel: case.conv(path, x, kernel, regions)
-    form = np.vdot(conv(x, kernel), dy)
-    assert np.vdot(jax.linear_transpose(lambda x: conv(x, kernel), x)(dy)[0], x) == form
-    assert np.vdot(jax.linear_transpose(partial(conv, x), kernel)(dy)[0], kernel) == form
+    dot = lambda a, b: np.vdot(np.float64(a), np.float64(b))
+    form = dot(conv(x, kernel), dy)
+    assert dot(jax.linear_transpose(lambda x: conv(x, kernel), x)(dy)[0], x) == form
+    assert dot(jax.linear_transpose(partial(conv, x), kernel)(dy)[0], kernel) == form
 
     # The fused primitives are linear in their primal operands too.
     tangent = lambda x, dx: jax.jvp(conv, (x, kernel), (dx, kernel))[1]
     for gradient in jax.linear_transpose(tangent, x, x)(dy):
-        assert np.vdot(gradient, x) == form
+        assert dot(gradient, x) == form
     pull = jax.vjp(conv, x, kernel)[1]
-    assert np.vdot(jax.linear_transpose(pull, dy)((x, kernel))[0], dy) == 2 * form
+    assert dot(jax.linear_transpose(pull, dy)((x, kernel))[0], dy) == 2 * form
 
 
 @every_path
@@ -181,7 +195,7 @@ def test_scan_checkpoint_and_eager(path, case):
 
     def scanned(a):
         body = jax.checkpoint(lambda total, _: (total + conv(a) / 2, None))
-        return jax.lax.scan(body, jnp.zeros(case.out_shape), length=2)[0]
+        return jax.lax.scan(body, jnp.zeros(case.out_shape, case.dtype), length=2)[0]
 
     assert_trees_close(run_on(path, partial(value_and_gradients, scanned), a), wanted)
     with jax.disable_jit():

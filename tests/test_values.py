@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
-from tests.paths import on_path, run_on
+from tests.paths import on_path, run_on, skip_normalize_on
 from tests.reference import ACTIVATIONS, slope
 from tests.tolerance import assert_close
 
@@ -29,6 +29,7 @@ def check_step(path, case):
 def test_small_integers_are_exact(path, case):
     x, kernel, dy, regions = operands = case.operands(integers=True)
     expected = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)
+    expected = [sums.astype(case.dtype) for sums in expected]
     for result, wanted in zip(run_on(path, case.step(path), *operands), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
 
@@ -83,6 +84,7 @@ def test_random_geometry(path, case):
     check_step(path, case)
 
 
+_LONG_1D = TYPICAL["1d"].but(shape=(1, 300, 3), window=(15,), labels="cells")
 _EPILOGUES = [
     ("float32", None, True),
     ("float32", "relu", True),
@@ -97,9 +99,9 @@ _EPILOGUES = [
 
 
 @pytest.mark.parametrize(("dtype", "activation", "with_residual"), _EPILOGUES)
-@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL | {"1d-15": _LONG_1D}))
 def test_bias_residual_activation(path, case, dtype, activation, with_residual):
-    case = case.but(dtype=dtype, pad_label=1)
+    case = case.but(dtype=dtype, pad_label=1).on(path)
     x, kernel, dy, regions = case.operands()
     bias = case.values(case.out_shape[-1:], 8)
     residual = case.values(case.out_shape, 9) if with_residual else None
@@ -141,6 +143,7 @@ def test_bias_residual_activation(path, case, dtype, activation, with_residual):
 @pytest.mark.parametrize("normalize", ["count", "weight"])
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 def test_normalize(path, case, normalize):
+    skip_normalize_on(path)
     x, kernel, dy, regions = case.operands()
     kernel, bias = abs(kernel) + 0.1, case.values(case.out_shape[-1:], 8)
     out_regions = case.rng(9).integers(4, size=case.out_shape[:-1])  # label 3 has no inputs

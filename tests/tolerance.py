@@ -28,6 +28,11 @@ def assert_close(actual, expected, magnitude, terms, roundings=1):
     )
 
 
+def coarse_tolerance(result):
+    """For a chain of operations, relative to the largest element."""
+    return max(2e-5, 8 * float(jnp.finfo(result.dtype).eps))
+
+
 def assert_same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.dtype == expected.dtype

@@ -10,6 +10,8 @@ namespace rrconv {
 
 RR_HOST_DEVICE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 RR_HOST_DEVICE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+RR_HOST_DEVICE constexpr int Min(int a, int b) { return a < b ? a : b; }
+RR_HOST_DEVICE constexpr int Max(int a, int b) { return a < b ? b : a; }
 RR_HOST_DEVICE constexpr bool InRange(int i, int size) {
   return static_cast<unsigned>(i) < static_cast<unsigned>(size);
 }

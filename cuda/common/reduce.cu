@@ -21,10 +21,14 @@ __global__ void __launch_bounds__(kThreads)
   const int row = threadIdx.x / columns, rows = kThreads / columns;
 
   A sum = 0;
-  if (element < width) {
-    const A* sums = static_cast<const A*>(partials.sums) + set * partials.splits * width + element;
+  const auto add = [&](const void* all, int64_t splits) {
+    const A* sums = static_cast<const A*>(all) + set * splits * width + element;
 #pragma unroll 8
-    for (int64_t split = row; split < partials.splits; split += rows) sum += sums[split * width];
+    for (int64_t split = row; split < splits; split += rows) sum += sums[split * width];
+  };
+  if (element < width) {
+    if (partials.written == nullptr || *partials.written) add(partials.sums, partials.splits);
+    add(partials.more_sums, partials.more_splits);
   }
   shared[threadIdx.x] = sum;
   __syncthreads();
@@ -42,7 +46,8 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t ReducePartials(const Partials& partials, void* result, void* extra_result,
                            cudaStream_t stream) {
   int columns = kThreads;
-  while (columns > 8 && 8 * (kThreads / columns) < partials.splits) columns /= 2;
+  while (columns > 8 && 8 * (kThreads / columns) < std::max(partials.splits, partials.more_splits))
+    columns /= 2;
   const int64_t blocks = partials.sets * CeilDiv(partials.size + partials.extra_size, columns);
   return WithAnyType(partials.type, [&](auto zero) {
     using T = decltype(zero);

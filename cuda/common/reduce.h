@@ -10,6 +10,11 @@ struct Partials {
   ValueType type;
   const void* sums;
   int64_t sets, splits, size, extra_size = 0;
+  // If this points to a zero on the device, `sums` was not written and counts for nothing.
+  const int* written = nullptr;
+  // Further splits, laid out likewise.
+  const void* more_sums = nullptr;
+  int64_t more_splits = 0;
 };
 
 // Adds up the splits in a fixed order and rounds once. The first `size` sums of each set go to

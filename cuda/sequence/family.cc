@@ -60,6 +60,11 @@ const char* Refusal(const Problem& p) {
       p.batch() * (int64_t{p.width.in} + p.width.out + std::abs(p.width.pad)) > INT32_MAX) {
     return "has a dilation or padding too large for its 32-bit steps";
   }
+  // With pairs of channels, the strip family does a long window's products in fewer instructions.
+  const bool recomputes = p.direction == Direction::kBackward && p.activation != Activation::kNone;
+  if (!p.forced && p.width.taps > kMaxVectorTaps && p.groups % 2 == 0 && !recomputes) {
+    return "is slower on more than 8 taps, except backward through an activation";
+  }
   return nullptr;
 }
 

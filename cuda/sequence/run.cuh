@@ -13,10 +13,23 @@ struct Matches {
   static constexpr int kWords = kBatch * kWindow / 32;
   uint32_t words[kWords];
   uint32_t live;
+  // The number of taps if every pair matches, and otherwise 0. `words` is then not filled in. Only
+  // long windows look for this case: with one channel a thread, they pay a test for each product.
+  int whole = 0;
+  static constexpr bool kMayBeWhole = kWindow > kMaxVectorTaps;
 
   // Calls `f(output, tap)` for each matching pair.
   template <typename F>
   __device__ __forceinline__ void ForEach(F f) const {
+    if (kMayBeWhole && whole) {
+#pragma unroll
+      for (int k = 0; k < kWindow; ++k) {
+        if (k > kWindow / 2 && k >= whole) break;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) f(i, k);
+      }
+      return;
+    }
 #pragma unroll
     for (int pair = 0; pair < kBatch * kWindow; ++pair) {
       if (TestBit(words[pair / 32], pair % 32)) f(pair / kWindow, pair % kWindow);
@@ -105,6 +118,7 @@ class Run {
   }
 
   __device__ __forceinline__ Matches<kWindow> Match(int t) const {
+    if (Matches<kWindow>::kMayBeWhole && AllMatch(t)) return {{}, (1 << kBatch) - 1, p_.width.taps};
     if (p_.labels == LabelType::kInt32) return MatchLabels<int32_t>(t);
     if (p_.labels == LabelType::kInt64) return MatchLabels<int64_t>(t);
     Matches<kWindow> matches;
@@ -125,6 +139,24 @@ class Run {
   __device__ __forceinline__ bool Exists(int t) const {
     return (PairTap() < p_.width.taps) & InRange(Output(t), p_.width.out) &
            InRange(Input(t + PairTap()), p_.width.in);
+  }
+
+  __device__ __forceinline__ bool AllMatch(int t) const {
+    const int last = kBatch + p_.width.taps - 2, lane = threadIdx.x % 32;
+    if (Output(t) < 0 || Output(t + kBatch - 1) >= p_.width.out || Input(t) < 0 ||
+        Input(t + last) >= p_.width.in) {
+      return false;
+    }
+    if (!p_.labelled()) return true;
+    const auto label = [&](const Side& side, int position) {
+      return LoadLabel(p_.labels, side.labels, side.first_label(set_, image) + position);
+    };
+    const int64_t own = label(g_.dst, Output(t + lane % kBatch));
+    const int64_t early = label(g_.src, Input(t + min(lane, last))),
+                  late = label(g_.src, Input(t + max(last - lane, 0)));
+    const int64_t first = __shfl_sync(~0u, own, 0);
+    return __all_sync(~0u, (own == first) & (early == first) & (late == first)) &&
+           !IsPad(p_, first);
   }
 
   template <typename Label>

@@ -24,6 +24,12 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.tiles_down = CeilDiv(plan.g.dst.height - plan.top, kTileHeight);
   plan.images = p.images;
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
+  const int64_t threads = int64_t{p.sets} * plan.tiles_per_set * plan.split.vectors;
+  const int64_t most = SeveralSlices(SizeOf(p.type), p.width.stride)
+                           ? std::clamp<int64_t>(threads / kThreadsToFillDevice, 1, 4)
+                           : 1;
+  plan.slice_groups = CeilDiv(plan.split.slices, most);
+  plan.slices_per_block = CeilDiv(plan.split.slices, plan.slice_groups);
   // The backward blocks loop over tiles, and exactly one wave of them is fastest.
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);

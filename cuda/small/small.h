@@ -13,7 +13,13 @@ namespace rrconv::small {
 constexpr int kWindow = 3, kTaps = kWindow * kWindow;
 constexpr int kVector = 4, kTileHeight = 2, kTileWidth = 2, kTilePixels = kTileHeight * kTileWidth;
 constexpr int kThreads = 128;
-constexpr int kGatherResidency = 5, kBackwardResidency = 3;  // blocks on a multiprocessor
+constexpr int kBackwardResidency = 3;  // blocks on a multiprocessor
+
+// Where instructions are the limit and not memory, a thread of the gather kernel goes through
+// several slices of the channels, which share the work on indices and labels.
+RR_HOST_DEVICE constexpr bool SeveralSlices(size_t value_bytes, int stride) {
+  return value_bytes == 2 && stride == 1;
+}
 
 struct Plan {
   Problem p;
@@ -25,6 +31,8 @@ struct Plan {
   int top, left;
   Divisor tiles_across, tiles_down, images;  // tiles are numbered (set, image, down, across)
   int tiles_per_set;
+  int slices_per_block;
+  Divisor slice_groups;
   Divisor splits;  // blocks that share a set's kernel gradient
 };
 

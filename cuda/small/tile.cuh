@@ -62,9 +62,8 @@ class Tile {
     first = int64_t{top * dst.width + left} * p.groups + channel;
 
     const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);
-    LoadClamped(
-        static_cast<const T*>(src.values) + src.first_value(set, image) * p.groups + channel,
-        pixel_bytes_, src, halo_top, halo_left, halo_);
+    values_ = static_cast<const T*>(src.values) + src.first_value(set, image) * p.groups + channel;
+    LoadClamped(values_, pixel_bytes_, src, halo_top, halo_left, halo_);
     Packed<int, 1> labels[kTileHeight][kTileWidth] = {}, halo_labels[kHaloHeight][kHaloWidth] = {};
     if (kLabelled) {
       LoadClamped(static_cast<const int*>(dst.labels) + dst.first_label(set, image), sizeof(int),
@@ -99,6 +98,14 @@ class Tile {
 #pragma unroll
       for (int i = 0; i < kTilePixels; ++i) live &= ~(uint32_t{labels_[i] == p.pad_label} << i);
     }
+  }
+
+  // Goes on to other channels of the same pixels.
+  __device__ __forceinline__ void Move(const Plan& plan, int channels) {
+    first += channels;
+    values_ += channels;
+    LoadClamped(values_, pixel_bytes_, plan.g.src, HaloStart(top, plan.p.height.pad),
+                HaloStart(left, plan.p.width.pad), halo_);
   }
 
   // The address of pixel i, given that of pixel 0.
@@ -136,6 +143,7 @@ class Tile {
 
  private:
   int pixel_bytes_, row_bytes_;
+  const T* values_;
   Vector halo_[kHaloHeight][kHaloWidth];
   int halo_labels_[kHaloHeight][kHaloWidth], labels_[kTilePixels];
 };

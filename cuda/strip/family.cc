@@ -61,7 +61,8 @@ int64_t MaskBytes(const Plan& plan) {
 void CutPasses(Plan& plan) {
   const Problem& p = plan.p;
   const int64_t activation_bytes = p.batch() * plan.g.dst.pixels() * p.groups * SizeOf(p.type);
-  const int64_t table_bytes = std::min<int64_t>(activation_bytes + (32 << 20), 1 << 30);
+  const int64_t table_bytes =
+      std::min<int64_t>(activation_bytes + (32 << 20) - plan.leftovers.scratch_bytes, 1 << 30);
   const int64_t strips =
       std::max<int64_t>(table_bytes / (plan.chunks * (sizeof(Entry) + MaskBytes(plan))), 1);
   const int64_t passes = CeilDiv(plan.strips_per_set, strips);
@@ -82,11 +83,12 @@ void CutKernelGrad(Plan& plan) {
       std::max<int64_t>(std::min({CeilDiv(kThreadsToFillDevice, threads), kPartialSumBytes / bytes,
                                   int64_t{plan.strips_per_pass / kShortestRun}}),
                         1);
-  plan.direct = plan.splits == 1 && plan.strips_per_pass == plan.strips_per_set;
+  plan.direct =
+      plan.splits == 1 && plan.leftovers.splits == 0 && plan.strips_per_pass == plan.strips_per_set;
 }
 
-Plan MakePlan(const Problem& p, const Buffers& b) {
-  Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad)};
+Plan MakePlan(const Problem& p, const Buffers& b, const Leftovers& leftovers) {
+  Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad), leftovers};
   const bool kernel_grad = p.direction == Direction::kKernelGrad;
   plan.vector = p.groups % 2 == 0 ? 2 : 1;
   plan.split =
@@ -127,10 +129,15 @@ const char* Refusal(const Problem& p) {
   return nullptr;
 }
 
-size_t ScratchBytes(const Problem& p) { return ScratchLayout(MakePlan(p, {})).end; }
+}  // namespace
 
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  Plan plan = MakePlan(p, b);
+size_t ScratchBytes(const Problem& p, const Leftovers& leftovers) {
+  return ScratchLayout(MakePlan(p, {}, leftovers)).end;
+}
+
+cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftovers,
+                   cudaStream_t stream) {
+  Plan plan = MakePlan(p, b, leftovers);
   const ScratchLayout layout(plan);
   char* scratch = static_cast<char*>(b.scratch);
   plan.entries = reinterpret_cast<Entry*>(scratch);
@@ -148,15 +155,21 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
     }
     if (plan.direct) continue;
     char* result = static_cast<char*>(b.dkernel) + set * p.kernel_size() * SizeOf(p.type);
-    RR_RETURN_IF_ERROR(ReducePartials({p.type, plan.partials, sets, plan.splits, p.kernel_size()},
-                                      result, nullptr, stream));
+    Partials partials = {p.type, plan.partials, sets, plan.splits, p.kernel_size()};
+    partials.written = leftovers.any;
+    partials.more_sums = leftovers.partials + set * p.kernel_size() * leftovers.splits;
+    partials.more_splits = leftovers.splits;
+    RR_RETURN_IF_ERROR(ReducePartials(partials, result, nullptr, stream));
   }
   return cudaSuccess;
 }
 
-}  // namespace
 }  // namespace strip
 
-extern const Family kStripFamily = {"strip", strip::Refusal, strip::ScratchBytes, strip::Launch};
+extern const Family kStripFamily = {"strip", strip::Refusal,
+                                    [](const Problem& p) { return strip::ScratchBytes(p, {}); },
+                                    [](const Problem& p, const Buffers& b, cudaStream_t stream) {
+                                      return strip::Launch(p, b, {}, stream);
+                                    }};
 
 }  // namespace rrconv

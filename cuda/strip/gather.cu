@@ -6,8 +6,9 @@ namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
+__global__ void __launch_bounds__(kGatherThreads, (kResidency<T, kVector, kWidth>))
     GatherKernel(const __grid_constant__ Plan plan, Pass pass) {
+  if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int vector =
@@ -15,20 +16,20 @@ __global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
   const int strip = block * plan.split.rows + thread, channel = vector * kVector;
   if (vector >= plan.split.vectors || strip >= pass.sets * pass.strips) return;
   const Place at = Locate(plan, pass, strip);
+  if (!plan.leftovers.Include(at.set * p.images + at.image, at.y, at.x)) return;
 
   const int pixel_bytes = p.groups * sizeof(T);
   const int src_step = plan.across.src * pixel_bytes, tap_step = plan.across.tap * pixel_bytes;
   const int64_t src_pitch = int64_t{plan.row_src_step} * plan.g.src.width * p.groups;
   const int64_t tap_pitch = int64_t{plan.row_tap_step} * p.width.taps * p.groups;
-  const int mask_pitch = p.labelled() ? MaskVectors(kWidth) : 0;
 
   float sums[kStrip][kVector];
   Fill(LoadBias<T, kVector>(p, plan.b, at.set, at.image, channel), sums);
-  Packed<T, kVector> columns[Columns(kWidth)] = {}, taps[kWidth] = {};
   uint32_t live = 0;
   for (int index = strip * plan.chunks; index < (strip + 1) * plan.chunks; ++index) {
     const Entry entry = LoadEntry(plan.entries + index);
     live = entry.live;
+    const int mask_pitch = p.labelled() && !entry.whole() ? MaskVectors(kWidth) : 0;
     const T* src = static_cast<const T*>(plan.g.src.values) + entry.src * p.groups + channel +
                    entry.row_begin * src_pitch;
     const T* kernel = static_cast<const T*>(plan.b.kernel) +
@@ -36,20 +37,20 @@ __global__ void __launch_bounds__(kGatherThreads, kWidth > 9 ? 3 : 4)
                       entry.row_begin * tap_pitch;
     const uint4* row_masks = plan.masks + int64_t{index} * plan.mask_rows * MaskVectors(kWidth) +
                              entry.row_begin * mask_pitch;
+    const auto add_rows = [&](auto whole) {
 #pragma unroll 1
-    for (int rows = entry.row_end - entry.row_begin; rows > 0; --rows) {
-      const RowMasks<kWidth> masks(row_masks);
-      LoadLine(kernel, tap_step, entry.taps, taps);
-      LoadLine(src, src_step, entry.columns, columns);
-      float weights[kWidth][kVector];
-      Widen(taps, weights);
-      ForEachMatch(masks, columns, [&](int t, int j, int c, float value) {
-        sums[t][c] = fmaf(value, weights[j][c], sums[t][c]);
-      });
-      src += src_pitch;
-      kernel += tap_pitch;
-      row_masks += mask_pitch;
-    }
+      for (int rows = entry.row_end - entry.row_begin; rows > 0; --rows) {
+        ForEachMatch<kWidth, false, whole.value, T, kVector>(
+            row_masks, {src, src_step, entry.columns}, {kernel, tap_step, entry.taps},
+            [&](int t, int, int c, float value, float weight) {
+              sums[t][c] = fmaf(value, weight, sums[t][c]);
+            });
+        src += src_pitch;
+        kernel += tap_pitch;
+        row_masks += mask_pitch;
+      }
+    };
+    AllWhole(entry) ? add_rows(std::true_type{}) : add_rows(std::false_type{});
   }
 
   const Side& dst = plan.g.dst;

@@ -7,8 +7,9 @@ namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kKernelGradThreads, kWidth > 9 ? 3 : 4)
+__global__ void __launch_bounds__(kKernelGradThreads, (kResidency<T, kVector, kWidth>))
     KernelGradKernel(const __grid_constant__ Plan plan, Pass pass) {
+  if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   int chunk_row = plan.row_groups.Peel(block) * plan.split.rows;
@@ -29,12 +30,11 @@ __global__ void __launch_bounds__(kKernelGradThreads, kWidth > 9 ? 3 : 4)
   const int end = int64_t{split + 1} * pass.strips / plan.splits;
   const int64_t index = (int64_t{set} * pass.strips + begin) * plan.chunks + chunk;
   const Entry* entries = plan.entries + index;
-  const uint4* row_masks =
-      plan.masks + (index * plan.mask_rows + (p.labelled() ? row : 0)) * MaskVectors(kWidth);
+  const uint4* row_masks = plan.masks + index * plan.mask_rows * MaskVectors(kWidth);
+  const int mask_row = p.labelled() ? row * MaskVectors(kWidth) : 0;
   const int mask_pitch = plan.chunks * plan.mask_rows * MaskVectors(kWidth);
 
   float sums[kWidth][kVector] = {};
-  Packed<T, kVector> columns[Columns(kWidth)] = {}, pixels[kStrip] = {};
   Entry next = {};
   if (begin < end) next = LoadEntry(entries);
 #pragma unroll 1
@@ -43,14 +43,16 @@ __global__ void __launch_bounds__(kKernelGradThreads, kWidth > 9 ? 3 : 4)
     entries += plan.chunks;
     if (strips > 1) next = LoadEntry(entries);
     if (row < entry.row_begin || row >= entry.row_end) continue;
-    const RowMasks<kWidth> masks(row_masks);
-    LoadLine(dy + entry.dst * p.groups, dst_step, entry.live, pixels);
-    LoadLine(x + entry.src * p.groups, src_step, entry.columns, columns);
-    float cotangents[kStrip][kVector];
-    Widen(pixels, cotangents);
-    ForEachMatch(masks, columns, [&](int t, int j, int c, float value) {
-      sums[j][c] = fmaf(value, cotangents[t][c], sums[j][c]);
-    });
+    const auto add_row = [&](auto whole) {
+      ForEachMatch<kWidth, true, whole.value, T, kVector>(
+          row_masks + (entry.whole() ? 0 : mask_row),
+          {x + entry.src * p.groups, src_step, entry.columns},
+          {dy + entry.dst * p.groups, dst_step, entry.live},
+          [&](int, int j, int c, float value, float cotangent) {
+            sums[j][c] = fmaf(value, cotangent, sums[j][c]);
+          });
+    };
+    AllWhole(entry) ? add_row(std::true_type{}) : add_row(std::false_type{});
   }
 
   const ChunkPlace at = LocateChunk(plan, chunk);

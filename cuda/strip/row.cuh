@@ -7,16 +7,50 @@
 
 namespace rrconv::strip {
 
-// Loads element i of a line only if bit i of `wanted` is set. The others keep stale values, which
-// no mask selects.
-template <typename T, int kVector, int N>
-__device__ __forceinline__ void LoadLine(const T* first, int step_bytes, uint32_t wanted,
-                                         Packed<T, kVector> (&line)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
+// Values that lie `step_bytes` apart, of which those with a bit in `wanted` may be loaded.
+template <typename T, int kVector>
+struct Line {
+  const T* first;
+  int step_bytes;
+  uint32_t wanted;
+
+  // A value that is not wanted meets no mask, so it is left undefined. One of 8 bytes takes the
+  // registers of its own address: otherwise the loads queue for those.
+  template <bool kWhole>
+  __device__ __forceinline__ Packed<T, kVector> Load(int i) const {
+    using Vector = Packed<T, kVector>;
     const T* address = Advance(first, i, step_bytes);
-    if (TestBit(wanted, i)) line[i] = Packed<T, kVector>::Load(address);
+    if (kWhole) return Vector::Load(address);
+    Vector value;
+#define RR_LOAD(operands)                                                          \
+  "{ .reg .pred p; .reg .b32 bit; and.b32 bit, %1, %2; setp.ne.b32 p, bit, 0; @p " \
+  "ld.global.nc." operands "; }"
+    if constexpr (Vector::kBytes == 8) {
+      asm volatile(RR_LOAD("b64 %0, [%0]") : "+l"(address) : "r"(wanted), "r"(1u << i));
+      memcpy(&value, &address, sizeof(value));
+    } else if constexpr (Vector::kBytes == 4) {
+      asm volatile(RR_LOAD("b32 %0, [%3]")
+                   : "=r"(value.words[0])
+                   : "r"(wanted), "r"(1u << i), "l"(address));
+    } else {
+      asm volatile(RR_LOAD("u16 %0, [%3]")
+                   : "=r"(value.words[0])
+                   : "r"(wanted), "r"(1u << i), "l"(address));
+    }
+#undef RR_LOAD
+    return value;
   }
+};
+
+// Wide float32 rows load in two halves, which frees the registers for a fourth block.
+template <typename T, int kVector, int kWidth>
+constexpr bool kInHalves = sizeof(T) * kVector == 8 && kWidth > 9;
+template <typename T, int kVector, int kWidth>
+constexpr int kResidency = kWidth <= 9 || kInHalves<T, kVector, kWidth> ? 4 : 3;
+
+// Whether to take the path without masks. It gives the same bits, so a warp takes it only as one.
+__device__ __forceinline__ bool AllWhole(const Entry& entry) {
+  return __all_sync(__activemask(), entry.whole());
 }
 
 __device__ __forceinline__ Entry LoadEntry(const Entry* address) {
@@ -27,49 +61,56 @@ __device__ __forceinline__ Entry LoadEntry(const Entry* address) {
   return entry;
 }
 
-template <int kWidth>
-struct RowMasks {
-  uint32_t words[4 * MaskVectors(kWidth)];  // two columns each
-
-  __device__ __forceinline__ explicit RowMasks(const uint4* address) {
+// Calls `f(pixel, tap, channel, source value, factor)` for each matching pair of a row. The factors
+// are the taps or, if kByPixel, the pixels' cotangents. If kWhole, every pair matches.
+//
+// The calls become predicated instructions, and groups of eight columns without a match are
+// branched over. Going column by column lets the source value sit in the operand reuse cache,
+// without which the register file cannot feed one multiply-add a cycle.
+template <int kWidth, bool kByPixel, bool kWhole, typename T, int kVector, typename F>
+__device__ __forceinline__ void ForEachMatch(const uint4* row_masks, const Line<T, kVector>& source,
+                                             const Line<T, kVector>& factor_line, F f) {
+  constexpr int kFactors = kByPixel ? kStrip : kWidth, kGroups = MaskVectors(kWidth);
+  constexpr int kAtOnce = kInHalves<T, kVector, kWidth> ? 2 : 4;  // groups that load together
+  uint4 masks[kGroups];
+  Packed<T, kVector> columns[Columns(kWidth)], packed[kFactors];
+  float factors[kFactors][kVector];
 #pragma unroll
-    for (int v = 0; v < MaskVectors(kWidth); ++v) {
-      const uint4 bits = __ldg(address + v);
-      words[4 * v] = bits.x, words[4 * v + 1] = bits.y;
-      words[4 * v + 2] = bits.z, words[4 * v + 3] = bits.w;
-    }
-  }
-};
-
-// Calls `f(pixel, tap, channel, source value)` for each matching pair. The calls become predicated
-// instructions, and groups of columns without a match are branched over. Going column by column
-// lets the source value sit in the operand reuse cache, without which the register file cannot feed
-// one multiply-add a cycle.
-template <int kWidth, typename T, int kVector, typename F>
-__device__ __forceinline__ void ForEachMatch(const RowMasks<kWidth>& masks,
-                                             const Packed<T, kVector> (&columns)[Columns(kWidth)],
-                                             F f) {
-  constexpr int kGroup = 8;
+  for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
-  for (int group = 0; group < Columns(kWidth); group += kGroup) {
-    if constexpr (kGroup < Columns(kWidth)) {
-      uint32_t any = 0;
+    for (int next = group; group % kAtOnce == 0 && next < group + kAtOnce && next < kGroups;
+         ++next) {
+      masks[next] = kWhole ? uint4{} : __ldg(row_masks + next);
 #pragma unroll
-      for (int i = group; i < group + kGroup && i < Columns(kWidth); i += 2)
-        any |= masks.words[i / 2];
-      if (any == 0) continue;
+      for (int i = 8 * next; i < 8 * next + 8; ++i) {
+        if (i < kFactors) packed[i] = factor_line.template Load<kWhole>(i);
+      }
+#pragma unroll
+      for (int i = 8 * next; i < 8 * next + 8; ++i) {
+        if (i < Columns(kWidth)) columns[i] = source.template Load<kWhole>(i);
+      }
     }
 #pragma unroll
-    for (int i = group; i < group + kGroup && i < Columns(kWidth); ++i) {
+    for (int i = 8 * group; i < 8 * group + 8 && i < kFactors; ++i) {
+#pragma unroll
+      for (int c = 0; c < kVector; ++c) factors[i][c] = packed[i][c];
+    }
+    const uint4& bits = masks[group];
+    const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};  // two columns each
+    if (!kWhole && (bits.x | bits.y | bits.z | bits.w) == 0) continue;
+#pragma unroll
+    for (int i = 8 * group; i < 8 * group + 8 && i < Columns(kWidth); ++i) {
       float value[kVector];
 #pragma unroll
       for (int c = 0; c < kVector; ++c) value[c] = columns[i][c];
 #pragma unroll
       for (int t = 0; t < kStrip; ++t) {
         if (!InRange(i - t, kWidth)) continue;
-        if (TestBit(masks.words[i / 2], 16 * (i % 2) + SpreadBit(t - FirstPixel(kWidth, i)))) {
+        if (kWhole ||
+            TestBit(words[i / 2 % 4], 16 * (i % 2) + SpreadBit(t - FirstPixel(kWidth, i)))) {
 #pragma unroll
-          for (int c = 0; c < kVector; ++c) f(t, i - t, c, value[c]);
+          for (int c = 0; c < kVector; ++c)
+            f(t, i - t, c, value[c], factors[kByPixel ? t : i - t][c]);
         }
       }
     }

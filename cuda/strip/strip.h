@@ -14,13 +14,14 @@
 
 #include "cuda/common/gather.h"
 #include "cuda/common/index.h"
+#include "cuda/strip/leftovers.h"
 
 namespace rrconv::strip {
 
 constexpr int kStrip = 16;
 
 // The chunk widths that are compiled, for threads with two channels and with one.
-#define RR_STRIP_PAIR_WIDTHS 3, 5, 7, 9, 11, 13, 16
+#define RR_STRIP_PAIR_WIDTHS 3, 5, 7, 9, 11, 13, 15, 16
 #define RR_STRIP_SINGLE_WIDTHS 4, 8, 16
 
 // The source columns that a strip reads in one row of a chunk.
@@ -46,11 +47,15 @@ RR_HOST_DEVICE constexpr int SpreadBit(int flag) {
 struct alignas(16) Entry {
   int64_t src;                  // column 0 in row 0, which may lie outside the image
   int tap;                      // tap 0 in row 0
-  uint32_t columns;             // a bit for each column with a match
+  uint32_t columns;             // a bit for each column with a match, and kWhole
   int64_t dst;                  // pixel 0
   uint16_t taps;                // a bit for each tap that exists
   uint16_t live;                // a bit for each pixel that exists and is not padding
   uint16_t row_begin, row_end;  // the rows with a match
+
+  // Every pair in those rows exists and matches. The first row's masks then stand for all.
+  static constexpr uint32_t kWhole = 1u << 31;
+  RR_HOST_DEVICE bool whole() const { return columns & kWhole; }
 };
 
 // Steps along one axis that keep destination, tap and source in line: moving the destination by
@@ -71,6 +76,7 @@ struct Plan {
   Problem p;
   Buffers b;
   Gather g;
+  Leftovers leftovers;
 
   int vector;                      // channels a thread
   int chunk_width;                 // taps a chunk

@@ -1,0 +1,122 @@
+// The banded family's kernel gradient. A tile of the cotangent is the filter, and the sums are
+// taps.
+#include <cuda/std/utility>
+
+#include "cuda/banded/exact.cuh"
+#include "cuda/banded/product.cuh"
+
+namespace rrconv::banded {
+namespace {
+
+// Tensor cores round their sums toward zero, so a sum moves to memory after this many tiles.
+constexpr int kTilesPerRun = 16;
+
+template <typename T, int kBands>
+__device__ __forceinline__ void AddTile(const Block& block, const Operands<kBands>& operands,
+                                        int channel, int labels, Sums<kBands>& sums) {
+  const int lane = threadIdx.x % 32;
+  uint32_t* filter = block.Filter(channel);
+  uint32_t column[kBandRows];
+#pragma unroll
+  for (int pair = 0; pair < kBandRows; ++pair) column[pair] = filter[FilterPair(pair) + lane];
+#pragma unroll 1
+  for (const LabelRecord* label = block.Records(); label < block.Records() + labels; ++label) {
+    const uint32_t rows = label->dst[lane];
+    __syncwarp();
+#pragma unroll
+    for (int pair = 0; pair < kBandRows; ++pair) {
+      filter[FilterPair(pair) + lane] = column[pair] & PairMasks(rows, 2 * pair);
+    }
+    __syncwarp();
+    AddProduct<T>(operands, *label, sums);
+  }
+}
+
+// Adds the sums that lie in the planes' memory, row by row, to the block's partial sums.
+__device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, bool first_run) {
+  const Problem& p = plan.p;
+  const int channels = plan.rounds * kWarps, channel = threadIdx.x % channels;
+  if (block.first_channel + channel >= p.groups) return;
+  const float* sums = reinterpret_cast<const float*>(block.PlaneWords(channel)) + plan.shift;
+  float* partials = plan.partials +
+                    (int64_t{block.set} * plan.splits + block.split) * p.kernel_size() +
+                    block.first_channel + channel;
+  for (int column = threadIdx.x / channels; column < p.width.taps; column += kThreads / channels) {
+#pragma unroll 4
+    for (int row = 0; row < p.height.taps; ++row) {
+      float& partial = partials[(row * p.width.taps + column) * p.groups];
+      partial = sums[row * kTileWidth + column] + (first_run ? 0.f : partial);
+    }
+  }
+}
+
+template <typename T, int kBands>
+__global__ void __launch_bounds__(kThreads, kResidency)
+    KernelGradKernel(const __grid_constant__ Plan plan) {
+  const Side& dst = plan.g.dst;
+  const Block block(plan);
+  block.Start();
+
+#pragma unroll 1
+  for (int run = block.split; run < plan.tiles_per_set; run += kTilesPerRun * plan.splits) {
+    const int end = min(plan.tiles_per_set, run + kTilesPerRun * plan.splits);
+    // Calls `f(channel)` with that channel's sums in `sums`. Only one band leaves room for two
+    // rounds.
+    Sums<kBands> sums = {}, waiting = {};
+    const auto for_each_channel = [&](auto f) {
+#pragma unroll 1
+      for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
+        if (block.first_channel + channel < plan.p.groups) f(channel);
+        if (kBands == 2 || plan.rounds == 1) break;
+        ForEachSum<kBands>([&](int band, int group, int i) {
+          cuda::std::swap(sums[band][group][i], waiting[band][group][i]);
+        });
+      }
+    };
+
+    block.ForEachTile(run, end, [&](int index, int labels) {
+      const Tile tile = block.TileAt(index);
+      block.LoadTile<kBands == 1 ? 5 : 3, T>(tile, labels);
+      block.Load<4 / kBands>(block.TileOf(static_cast<const T*>(dst.values), dst.value_steps, tile),
+                             [&](int channel, int pair, int column) {
+                               return block.Filter(channel) + FilterPair(pair) + column;
+                             });
+      __syncthreads();
+      for_each_channel([&](int channel) {
+        AddTile<T, kBands>(block, {plan, block, index, channel}, channel, labels, sums);
+      });
+      __syncthreads();
+    });
+
+    for_each_channel([&](int channel) {
+      Mend(sums, [&](int row, int column) {
+        float sum = 0;
+        if (row >= plan.p.height.taps || !InRange(column - plan.shift, plan.p.width.taps))
+          return sum;
+        block.ForEachTile(run, end, [&](int index, int) {
+          AddExactKernelGrad<T>(plan, block.TileAt(index), block.first_channel + channel, row,
+                                column, sum);
+        });
+        return sum;
+      });
+      ForEachSum<kBands>([&](int band, int group, int i) {
+        const SumPlace at(kBands, band, group, i);
+        block.PlaneWords(channel)[at.row * kTileWidth + at.column] =
+            __float_as_uint(sums[band][group][i]);
+      });
+    });
+    __syncthreads();
+    StoreRun(plan, block, run == block.split);
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
+  return EnqueueBlocks(plan, stream, [](auto zero, auto bands) {
+    return KernelGradKernel<decltype(zero), decltype(bands)::value>;
+  });
+}
+
+}  // namespace rrconv::banded

@@ -1,0 +1,36 @@
+// How another family hands the strip family the tiles of a 2-D problem that it did not take.
+#pragma once
+
+#include "cuda/common/index.h"
+
+namespace rrconv::strip {
+
+// The choice is made on the device, so the strip kernels always launch, and end at once where there
+// is nothing for them. The default value hands over the whole problem.
+struct Leftovers {
+  const int* any = nullptr;  // zero if no tile is left
+  // For each tile (set, image, down, across) of the destination: negative if it is left.
+  const int* marks = nullptr;
+  Divisor tile_height, tile_width;  // the width is a whole number of strips
+  int tiles_down = 0, tiles_across = 0;
+  // The kernel gradient of the other tiles, (sets, splits, kernel size), to add to the result.
+  const float* partials = nullptr;
+  int splits = 0;
+  // Scratch memory that the other family has taken from their common budget.
+  int64_t scratch_bytes = 0;
+
+  RR_HOST_DEVICE bool none() const { return any != nullptr && *any == 0; }
+
+  RR_HOST_DEVICE bool Include(int image, int y, int x) const {
+    if (marks == nullptr) return true;
+    tile_height.Peel(y);
+    tile_width.Peel(x);
+    return marks[(image * tiles_down + y) * tiles_across + x] < 0;
+  }
+};
+
+size_t ScratchBytes(const Problem& p, const Leftovers& leftovers);
+cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftovers,
+                   cudaStream_t stream);
+
+}  // namespace rrconv::strip
