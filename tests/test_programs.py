@@ -1,4 +1,4 @@
-"""The example, the benchmark and the README's code run."""
+"""The example, the benchmark and the documentation's code run."""
 
 import pathlib
 import re
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import matplotlib.image
+import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -35,6 +36,7 @@ def test_benchmark():
     )
 
 
-def test_readme():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "runs " in run("-c", code)
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_documentation(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "runs " in run("-c", "\n".join(blocks))
