@@ -22,8 +22,11 @@ struct Packed {
 
   uint32_t words[(kBytes + 3) / 4];
 
+  // The compiler may move a load past anything, unless it is kOrdered.
+  template <bool kOrdered = false>
   static __device__ __forceinline__ Packed Load(const T* address) {
-    const Bits bits = __ldg(reinterpret_cast<const Bits*>(address));
+    const Bits* source = reinterpret_cast<const Bits*>(address);
+    const Bits bits = kOrdered ? *source : __ldg(source);
     if constexpr (kBytes == 16) {
       return {{bits.x, bits.y, bits.z, bits.w}};
     } else if constexpr (kBytes == 8) {
@@ -113,6 +116,14 @@ __device__ __forceinline__ T* Advance(T* base, int count, int step_bytes) {
       "  mov.b64 %0, {low, high}; }"
       : "=l"(address)
       : "r"(step_bytes), "r"(count), "l"(base));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// The same address, which the compiler will keep in registers and not compute again inside a loop.
+template <typename T>
+__device__ __forceinline__ T* Pinned(T* address) {
+  asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
 }

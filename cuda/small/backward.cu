@@ -6,9 +6,10 @@ namespace rrconv::small {
 namespace {
 
 template <typename T, int kStride, bool kLabelled, bool kInputGrad>
-__global__ void __launch_bounds__(kThreads, kBackwardResidency)
+__global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride))
     BackwardKernel(const __grid_constant__ Plan plan) {
   using Vector = Packed<T, kVector>;
+  using InputTile = Tile<T, kStride, true, kLabelled>;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int slice = plan.split.slices.Peel(block);
@@ -26,13 +27,13 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
     for (int index = split * plan.split.rows + thread; index < plan.tiles_per_set;
          index += plan.splits * plan.split.rows) {
       Vector packed[kTileHeight][kTileWidth];
-      const Tile<T, kStride, true, kLabelled> tile(
-          plan, set * plan.tiles_per_set + index, channel, [&](const auto& at) {
-            const Side& in = plan.g.dst;
-            const T* x =
-                static_cast<const T*>(in.values) + in.first_value(set, at.image) * p.groups;
-            LoadClamped(x + channel, p.groups * sizeof(T), in, at.top, at.left, packed);
-          });
+      const InputTile tile(plan, set * plan.tiles_per_set + index, channel, [&](const auto& at) {
+        const Side& in = plan.g.dst;
+        const T* x = static_cast<const T*>(in.values) + in.first_value(set, at.image) * p.groups;
+        LoadClamped<InputTile::kOrdered>(x + channel, p.groups * sizeof(T), in, at.top, at.left,
+                                         packed);
+      });
+      if (InputTile::kOrdered) __syncwarp(__activemask());  // the fence that holds the loads
       float inputs[kTileHeight][kTileWidth][kVector], dx[kTilePixels][kVector] = {};
 #pragma unroll
       for (int y = 0; y < kTileHeight; ++y) Widen(packed[y], inputs[y]);

@@ -34,8 +34,8 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({kMultiprocessors * kBackwardResidency / blocks, kPartialSumBytes / bytes,
-                CeilDiv(plan.tiles_per_set, plan.split.rows)}),
+      std::min({kMultiprocessors * BackwardResidency(SizeOf(p.type), p.width.stride) / blocks,
+                kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;
 }

@@ -13,7 +13,11 @@ namespace rrconv::small {
 constexpr int kWindow = 3, kTaps = kWindow * kWindow;
 constexpr int kVector = 4, kTileHeight = 2, kTileWidth = 2, kTilePixels = kTileHeight * kTileWidth;
 constexpr int kThreads = 128;
-constexpr int kBackwardResidency = 3;  // blocks on a multiprocessor
+
+// The blocks of the backward kernel on a multiprocessor.
+constexpr int BackwardResidency(size_t value_bytes, int stride) {
+  return value_bytes == 2 && stride == 2 ? 4 : 3;
+}
 
 // Where instructions are the limit and not memory, a thread of the gather kernel goes through
 // several slices of the channels, which share the work on indices and labels.

@@ -9,7 +9,7 @@ namespace rrconv::small {
 
 // Loads a rectangle of an image. Positions outside it repeat the edge: loads without conditions can
 // all be in flight at once, which predicated ones cannot, for want of predicate registers.
-template <typename T, int kCount, int kHeight, int kWidth>
+template <bool kOrdered = false, typename T, int kCount, int kHeight, int kWidth>
 __device__ __forceinline__ void LoadClamped(const T* image, int pixel_bytes, const Side& side,
                                             int top, int left,
                                             Packed<T, kCount> (&values)[kHeight][kWidth]) {
@@ -18,8 +18,8 @@ __device__ __forceinline__ void LoadClamped(const T* image, int pixel_bytes, con
     const T* row = Advance(image, max(0, min(top + y, side.height - 1)), side.width * pixel_bytes);
 #pragma unroll
     for (int x = 0; x < kWidth; ++x) {
-      values[y][x] =
-          Packed<T, kCount>::Load(Advance(row, max(0, min(left + x, side.width - 1)), pixel_bytes));
+      values[y][x] = Packed<T, kCount>::template Load<kOrdered>(
+          Advance(row, max(0, min(left + x, side.width - 1)), pixel_bytes));
     }
   }
 }
@@ -42,6 +42,8 @@ class Tile {
 
  public:
   using Vector = Packed<T, kVector>;
+  // With no labels to compare, ptxas would move each load of a gradient down to its use.
+  static constexpr bool kOrdered = kTransposed && !kLabelled;
 
   int set, image, top, left;
   int64_t first;        // the tile's first element within its image
@@ -63,7 +65,7 @@ class Tile {
 
     const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);
     values_ = static_cast<const T*>(src.values) + src.first_value(set, image) * p.groups + channel;
-    LoadClamped(values_, pixel_bytes_, src, halo_top, halo_left, halo_);
+    LoadClamped<kOrdered>(values_, pixel_bytes_, src, halo_top, halo_left, halo_);
     Packed<int, 1> labels[kTileHeight][kTileWidth] = {}, halo_labels[kHaloHeight][kHaloWidth] = {};
     if (kLabelled) {
       LoadClamped(static_cast<const int*>(dst.labels) + dst.first_label(set, image), sizeof(int),
