@@ -169,13 +169,15 @@ def test_a_gpu_without_the_cuda_build_gets_one_warning(monkeypatch, module, mess
 
 
 @needs_gpu
-@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "per-example"])
+@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "a-kernel-each"])
 def test_a_strip_table_that_needs_several_passes(sets):
     case = Case((3, 600, 1000, 1) if not sets else (7, 200, 400, 1), (31, 31))
     x, kernel, dy, regions = case.operands(integers=True)
+    if sets:
+        kernel = np.stack([np.roll(kernel, i, 0) for i in range(len(x))])
 
     def results(path):
-        step = jax.vmap(case.step(path), (0, None, 0, 0)) if sets else case.step(path)
+        step = jax.vmap(case.step(path)) if sets else case.step(path)
         return run_on(path, step, x, kernel, dy, regions)
 
     for result, wanted in zip(results("strip"), results("general"), strict=True):
@@ -183,7 +185,7 @@ def test_a_strip_table_that_needs_several_passes(sets):
 
 
 @needs_gpu
-@pytest.mark.parametrize("labels", ["cells", "mixed", None])
+@pytest.mark.parametrize("labels", ["noise", "cells", "mixed", "many", None])
 def test_banded_blocks_that_take_many_tiles(labels):
     """With the automatic choice, which also weighs each tile's cost against the strip family's."""
     case = Case((24, 40, 70, 1024), (13, 13), labels=labels, dtype="bfloat16")

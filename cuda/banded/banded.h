@@ -9,7 +9,8 @@
 //
 // The product runs once for each label of the tile, with the other labels' pixels cleared by AND.
 // A survey of the labels, shared by all channels, lists for each label its bit masks and the parts
-// of the product that can be nonzero. It leaves tiles with too many labels to the strip family.
+// of the product that can be nonzero. It leaves tiles with too many labels to the strip family,
+// and all tiles if that family would be faster on most.
 //
 // The zeros of the band turn an infinity into NaN in sums that it does not belong to. Every sum
 // that comes out NaN is therefore computed again, tap by tap.
@@ -17,6 +18,7 @@
 
 #include "cuda/common/gather.h"
 #include "cuda/common/index.h"
+#include "cuda/strip/leftovers.h"
 
 namespace rrconv::banded {
 
@@ -101,12 +103,12 @@ struct Plan {
   int tiles_per_set;
   int surveyed;     // tiles with records: without labels, those of one image serve all
   int label_limit;  // records for each
-  int knob;
 
-  // A block takes one slice of the channels, and every `splits`-th tile of one set. Each warp does
-  // `rounds` channels: with two, a pixel fills a memory sector.
+  // A block takes one slice of the channels, and one of `splits` runs of a set's tiles. Each warp
+  // does `rounds` channels: with two, a pixel fills a memory sector.
   int rounds;
   Divisor slices, splits;
+  int shortest_run, longer_runs;  // the first runs have one tile more
 
   // A channel's shared memory, in words. Only the part of a plane inside the image is kept.
   int plane_pitch, plane_words, channel_words;
@@ -115,10 +117,14 @@ struct Plan {
   // The scratch memory.
   LabelRecord* records;
   int* label_counts;  // for each surveyed tile; negative if the tile is left to the strip family
-  int* any_left;
+  int*
+      gains;  // likewise; positive if this family is faster on it, negative if slower, zero if left
+  strip::Share* left;
   float* partials;
 
   RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
+  // Whether tiles that this family could do may go to the strip family.
+  RR_HOST_DEVICE bool weighs() const { return p.labelled() && !p.forced; }
   // The records, then the channels. The offsets keep a warp's transposing stores in different
   // banks.
   RR_HOST_DEVICE int ChannelStart(int channel) const {

@@ -37,6 +37,12 @@ class Block {
     split = plan.splits.Peel(set);
   }
 
+  // The block's tiles are [FirstTile(0), FirstTile(1)) of its set.
+  __device__ __forceinline__ int FirstTile(int blocks_on) const {
+    const int run = split + blocks_on;
+    return run * plan_.shortest_run + min(run, plan_.longer_runs);
+  }
+
   // Channels are counted from the block's first here.
   __device__ __forceinline__ uint32_t* PlaneWords(int channel) const {
     return Memory() + plan_.ChannelStart(channel);
@@ -48,20 +54,24 @@ class Block {
     return reinterpret_cast<const LabelRecord*>(Memory());
   }
 
-  // Clears the filters, and tells the strip family whether any tile is left to it.
-  __device__ __forceinline__ void Start() const {
+  // Clears the filters, and tells the strip family its share. Returns whether this family has one.
+  __device__ __forceinline__ bool Start() const {
+    // Every block polls the same tiles, which the golden ratio spreads evenly.
+    const int gain = __ldg(plan_.gains + __umulhi(threadIdx.x * 0x9e3779b9u, plan_.surveyed));
     for (int channel = threadIdx.x / 32; channel < plan_.rounds * kWarps; channel += kWarps) {
       uint4* filter = reinterpret_cast<uint4*>(Filter(channel));
       for (int i = threadIdx.x % 32; 4 * i < plan_.channel_words - plan_.plane_words; i += 32)
         filter[i] = {};
     }
+    const int faster = __syncthreads_count(gain > 0), slower = __syncthreads_count(gain < 0);
+    const bool works = !plan_.weighs() || faster > slower;
+    if (blockIdx.x != 0) return works;
     bool left = false;
-    if (blockIdx.x == 0) {
-      for (int i = threadIdx.x; i < plan_.surveyed; i += kThreads)
-        left |= plan_.label_counts[i] < 0;
-    }
+    for (int i = threadIdx.x; i < plan_.surveyed; i += kThreads) left |= plan_.label_counts[i] < 0;
     left = __syncthreads_or(left);
-    if (blockIdx.x == 0 && threadIdx.x == 0) *plan_.any_left = left;
+    if (threadIdx.x == 0)
+      *plan_.left = !works ? strip::kAllTiles : left ? strip::kMarkedTiles : strip::kNoTiles;
+    return works;
   }
 
   __device__ __forceinline__ Tile TileAt(int index) const {
@@ -70,7 +80,7 @@ class Block {
     return Tile(plan_, set * plan_.tiles_per_set + index);
   }
 
-  // Calls `f(index, labels)` for those of the block's tiles in [begin, end) that are this family's.
+  // Calls `f(index, labels)` for the tiles in [begin, end) that are this family's.
   template <typename F>
   __device__ __forceinline__ void ForEachTile(int begin, int end, F f) const {
     const auto count = [&](int i) {
@@ -78,9 +88,9 @@ class Block {
     };
     int next = count(begin);
 #pragma unroll 1
-    for (int index = begin; index < end; index += plan_.splits) {
+    for (int index = begin; index < end; ++index) {
       const int labels = next;
-      next = count(index + plan_.splits);
+      next = count(index + 1);
       if (labels >= 0) f(index, labels);
     }
   }

@@ -60,8 +60,8 @@ void LayOutShared(Plan& plan) {
 void CutChannels(Plan& plan, int shared_bytes) {
   plan.shared_limit = std::min(shared_bytes, kMostSharedBytes);
   plan.rounds = 2;
-  if (plan.p.groups <= kWarps || plan.p.has_residual || (plan.kernel_grad() && plan.bands == 2) ||
-      plan.shared_bytes() > plan.shared_limit || 2 == 1) {
+  if (plan.p.groups <= kWarps || plan.p.has_residual || plan.kernel_grad() ||
+      plan.shared_bytes() > plan.shared_limit) {
     plan.rounds = 1;
   }
   plan.slices = CeilDiv(plan.p.groups, plan.rounds * kWarps);
@@ -88,25 +88,27 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   LayOutShared(plan);
   CutChannels(plan, kMostSharedBytes);
   plan.splits = ChooseSplits(plan);
-  plan.knob = 10;
+  plan.shortest_run = plan.tiles_per_set / plan.splits;
+  plan.longer_runs = plan.tiles_per_set % plan.splits;
   return plan;
 }
 
 // The records come first, and the strip family's scratch memory follows `end`.
 struct ScratchLayout {
-  size_t partials, label_counts, any_left, end;
+  size_t partials, label_counts, gains, left, end;
 
   explicit ScratchLayout(const Plan& plan) {
     const size_t sums = plan.kernel_grad() ? plan.p.kernel_size() * plan.p.sets * plan.splits : 0;
     partials = sizeof(LabelRecord) * plan.surveyed * plan.label_limit;
     label_counts = partials + sums * sizeof(float);
-    any_left = label_counts + plan.surveyed * sizeof(int);
-    end = RoundUp(any_left + sizeof(int), 256);
+    gains = label_counts + plan.surveyed * sizeof(int);
+    left = gains + plan.surveyed * sizeof(int);
+    end = RoundUp(left + sizeof(strip::Share), 256);
   }
 };
 
 strip::Leftovers LeftoversOf(const Plan& plan) {
-  return {plan.any_left, plan.label_counts, plan.tile_height,
+  return {plan.left,     plan.label_counts, plan.tile_height,
           kTileWidth,    plan.tiles_down,   plan.tiles_across,
           plan.partials, plan.splits,       static_cast<int64_t>(ScratchLayout(plan).end)};
 }
@@ -132,9 +134,13 @@ const char* Refusal(const Problem& p) {
     return "would need too much scratch memory";
   }
   if (p.forced) return nullptr;
-  if (p.taps() < (p.labelled() ? 81 : 49)) return "is slower on windows this small";
-  if (pixels < 100 || plan.g.dst.height < 8) return "is slower on images this small";
-  return nullptr;
+  // The strip family's work for each pixel of whole tiles, against where the two were measured to
+  // break even. With labels, the survey has the last word.
+  const Side& dst = plan.g.dst;
+  const int64_t work = pixels * std::min(p.height.taps, plan.g.src.height) * (p.width.taps + 2);
+  const int64_t area = RoundUp(dst.height, kBandRows) * RoundUp(dst.width, kTileWidth);
+  return work < area * (p.labelled() ? 80 : 40) ? "is slower on a window or image this small"
+                                                : nullptr;
 }
 
 size_t ScratchBytes(const Problem& p) {
@@ -149,7 +155,8 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   plan.records = reinterpret_cast<LabelRecord*>(scratch);
   plan.partials = reinterpret_cast<float*>(scratch + layout.partials);
   plan.label_counts = reinterpret_cast<int*>(scratch + layout.label_counts);
-  plan.any_left = reinterpret_cast<int*>(scratch + layout.any_left);
+  plan.gains = reinterpret_cast<int*>(scratch + layout.gains);
+  plan.left = reinterpret_cast<strip::Share*>(scratch + layout.left);
 
   int device, shared_bytes;
   RR_RETURN_IF_ERROR(cudaGetDevice(&device));

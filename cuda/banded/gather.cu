@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
     GatherKernel(const __grid_constant__ Plan plan) {
   const Problem& p = plan.p;
   const Block block(plan);
-  block.Start();
+  if (!block.Start()) return;
   block.Load<4>(KernelAsFilter<T>(plan, block.set, block.first_channel),
                 [&](int channel, int pair, int column) {
                   return block.Filter(channel) + FilterPair(pair) + column;
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
   const auto staged = [&](int channel, int pair, int column) {
     return block.PlaneWords(channel) + PlanePair(kBands, kTileWidth, pair) + column;
   };
-  block.ForEachTile(block.split, plan.tiles_per_set, [&](int index, int labels) {
+  block.ForEachTile(block.FirstTile(0), block.FirstTile(1), [&](int index, int labels) {
     Results<T, kBands> results;
     if (p.has_residual) {  // there is one round
       block.Load<2>(block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual,

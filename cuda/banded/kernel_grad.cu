@@ -1,7 +1,4 @@
-// The banded family's kernel gradient. A tile of the cotangent is the filter, and the sums are
-// taps.
-#include <cuda/std/utility>
-
+// The banded family's kernel gradient. The filter is a tile of the cotangent; the sums are taps.
 #include "cuda/banded/exact.cuh"
 #include "cuda/banded/product.cuh"
 
@@ -35,13 +32,13 @@ __device__ __forceinline__ void AddTile(const Block& block, const Operands<kBand
 // Adds the sums that lie in the planes' memory, row by row, to the block's partial sums.
 __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, bool first_run) {
   const Problem& p = plan.p;
-  const int channels = plan.rounds * kWarps, channel = threadIdx.x % channels;
+  const int channel = threadIdx.x % kWarps;
   if (block.first_channel + channel >= p.groups) return;
   const float* sums = reinterpret_cast<const float*>(block.PlaneWords(channel)) + plan.shift;
   float* partials = plan.partials +
                     (int64_t{block.set} * plan.splits + block.split) * p.kernel_size() +
                     block.first_channel + channel;
-  for (int column = threadIdx.x / channels; column < p.width.taps; column += kThreads / channels) {
+  for (int column = threadIdx.x / kWarps; column < p.width.taps; column += kThreads / kWarps) {
 #pragma unroll 4
     for (int row = 0; row < p.height.taps; ++row) {
       float& partial = partials[(row * p.width.taps + column) * p.groups];
@@ -55,25 +52,14 @@ __global__ void __launch_bounds__(kThreads, kResidency)
     KernelGradKernel(const __grid_constant__ Plan plan) {
   const Side& dst = plan.g.dst;
   const Block block(plan);
-  block.Start();
+  const bool works = block.Start();
+  const int channel = threadIdx.x / 32;
+  const bool has_channel = block.first_channel + channel < plan.p.groups;
 
 #pragma unroll 1
-  for (int run = block.split; run < plan.tiles_per_set; run += kTilesPerRun * plan.splits) {
-    const int end = min(plan.tiles_per_set, run + kTilesPerRun * plan.splits);
-    // Calls `f(channel)` with that channel's sums in `sums`. Only one band leaves room for two
-    // rounds.
-    Sums<kBands> sums = {}, waiting = {};
-    const auto for_each_channel = [&](auto f) {
-#pragma unroll 1
-      for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
-        if (block.first_channel + channel < plan.p.groups) f(channel);
-        if (kBands == 2 || plan.rounds == 1) break;
-        ForEachSum<kBands>([&](int band, int group, int i) {
-          cuda::std::swap(sums[band][group][i], waiting[band][group][i]);
-        });
-      }
-    };
-
+  for (int run = block.FirstTile(0); run < block.FirstTile(1); run += kTilesPerRun) {
+    const int end = works ? min(block.FirstTile(1), run + kTilesPerRun) : run;
+    Sums<kBands> sums = {};
     block.ForEachTile(run, end, [&](int index, int labels) {
       const Tile tile = block.TileAt(index);
       block.LoadTile<kBands == 1 ? 5 : 3, T>(tile, labels);
@@ -82,13 +68,12 @@ __global__ void __launch_bounds__(kThreads, kResidency)
                                return block.Filter(channel) + FilterPair(pair) + column;
                              });
       __syncthreads();
-      for_each_channel([&](int channel) {
+      if (has_channel)
         AddTile<T, kBands>(block, {plan, block, index, channel}, channel, labels, sums);
-      });
       __syncthreads();
     });
 
-    for_each_channel([&](int channel) {
+    if (has_channel) {
       Mend(sums, [&](int row, int column) {
         float sum = 0;
         if (row >= plan.p.height.taps || !InRange(column - plan.shift, plan.p.width.taps))
@@ -104,9 +89,9 @@ __global__ void __launch_bounds__(kThreads, kResidency)
         block.PlaneWords(channel)[at.row * kTileWidth + at.column] =
             __float_as_uint(sums[band][group][i]);
       });
-    });
+    }
     __syncthreads();
-    StoreRun(plan, block, run == block.split);
+    StoreRun(plan, block, run == block.FirstTile(0));
     __syncthreads();
   }
 }

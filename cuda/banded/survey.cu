@@ -200,10 +200,13 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_cons
   // The strip family spends about a third of a cycle on each strip, tap and pair of rows in reach.
   const int strips = dst_box.bottom * CeilDiv(dst_box.right, 16);
   const int strip_cost = strips * p.width.taps * __reduce_add_sync(kAllLanes, reach) / 3;
-  const bool slower =
-      (__reduce_add_sync(kAllLanes, cost) + 300) * count * plan.knob > strip_cost * 10;
-  const bool left = __any_sync(kAllLanes, own.present) || (p.labelled() && !p.forced && slower);
-  if (lane == 0) plan.label_counts[blockIdx.x] = left ? -1 : count;
+  // Both families at once waste the ends of two launches, so only a much slower tile is left alone.
+  const int own_cost = (__reduce_add_sync(kAllLanes, cost) + 300) * count;
+  const bool left =
+      __any_sync(kAllLanes, own.present) || (plan.weighs() && 2 * own_cost > 5 * strip_cost);
+  if (lane != 0) return;
+  plan.label_counts[blockIdx.x] = left ? -1 : count;
+  plan.gains[blockIdx.x] = left ? 0 : 4 * strip_cost - 3 * own_cost;
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 namespace rrconv {
 
-// The value that sums start from. Loading it first keeps its latency out of the epilogue.
+// Zeros if the problem has no bias.
 template <typename T, int kVector>
 __device__ __forceinline__ Packed<T, kVector> LoadBias(const Problem& p, const Buffers& b, int set,
                                                        int image, int channel) {

@@ -11,6 +11,8 @@ namespace rrconv {
 namespace strip {
 namespace {
 
+constexpr int64_t kMostWeightUnits = (24 << 20) / sizeof(uint4);
+
 Steps StepsAlong(const Axis& axis, bool transposed) {
   const int common = std::gcd(axis.stride, axis.dilation);
   const int out = axis.dilation / common, tap = axis.stride / common, in = out * axis.stride;
@@ -33,15 +35,30 @@ void CutWindow(Plan& plan) {
   plan.chunk_width = plan.vector == 2 ? ChunkWidth(taps, {RR_STRIP_PAIR_WIDTHS})
                                       : ChunkWidth(taps, {RR_STRIP_SINGLE_WIDTHS});
   // An input pixel is reached by one phase of the taps, an output pixel by all.
-  plan.chunk_phases = transposed ? 1 : std::min(tap_step, p.width.taps);
+  plan.line_phases = std::min(tap_step, p.width.taps);
+  plan.chunk_phases = transposed ? Divisor(1) : plan.line_phases;
   plan.chunk_blocks = CeilDiv(taps, plan.chunk_width);
   plan.chunks = p.depth.taps * plan.chunk_phases * plan.chunk_blocks;
 
   const Steps down = StepsAlong(p.height, transposed);
   plan.row_tap_step = transposed ? down.tap : 1;
   plan.row_src_step = transposed ? down.src : p.height.dilation;
+  plan.row_pixels = int64_t{plan.row_src_step} * plan.g.src.width;
+  plan.src_pitch = plan.row_pixels * p.groups;
   plan.rows = CeilDiv(p.height.taps, std::abs(plan.row_tap_step));
   plan.mask_rows = p.labelled() ? plan.rows : 1;
+}
+
+void LayOutWeights(Plan& plan) {
+  const Problem& p = plan.p;
+  plan.line_loads = CeilDiv(plan.chunk_width * plan.vector * SizeOf(p.type), sizeof(uint4));
+  plan.line_slices = CeilDiv(plan.split.vectors, 32);
+  plan.kernel_rows = p.depth.taps * p.height.taps;
+  const int64_t line_size = int64_t{32} * plan.line_slices * plan.line_loads;
+  const int64_t row_size = line_size * plan.line_phases * plan.chunk_blocks;
+  plan.line_size = line_size;
+  plan.weight_pitch = row_size * plan.row_tap_step;
+  plan.weights_per_set = row_size * plan.kernel_rows;
 }
 
 void CutImages(Plan& plan) {
@@ -68,21 +85,30 @@ void CutPasses(Plan& plan) {
   const int64_t passes = CeilDiv(plan.strips_per_set, strips);
   plan.strips_per_pass = CeilDiv(plan.strips_per_set, passes);
   plan.sets_per_pass = std::clamp<int64_t>(strips / plan.strips_per_set, 1, p.sets);
+  if (plan.weights_per_set == 0) return;
+  plan.sets_per_pass =
+      std::clamp<int64_t>(kMostWeightUnits / plan.weights_per_set, 1, plan.sets_per_pass);
 }
 
 void CutKernelGrad(Plan& plan) {
-  constexpr int kShortestRun = 4;
+  constexpr int kShortestRun = 4, kLongRun = 64;
   const Problem& p = plan.p;
-  // Even out the row groups, so that no block holds mostly idle threads.
-  const int chunk_rows = plan.chunks * plan.rows;
-  plan.row_groups = CeilDiv(chunk_rows, plan.split.rows);
-  plan.split.rows = CeilDiv(chunk_rows, plan.row_groups);
-  const int64_t threads = int64_t{plan.sets_per_pass} * chunk_rows * plan.split.vectors;
+  const int64_t chunk_rows = plan.chunks * plan.rows;
+  const auto splits_for = [&](int blocks_per_multiprocessor) {
+    const int64_t blocks = kMultiprocessors * blocks_per_multiprocessor;
+    return blocks / (int64_t{plan.sets_per_pass} * plan.split.slices) * plan.split.rows /
+           chunk_rows;
+  };
+  // Several waves even out the work that labels skip, but each adds partial sums. Twelve blocks are
+  // whole waves whether three share a multiprocessor or four.
+  const int64_t one_wave = splits_for(Residency(SizeOf(p.type) * plan.vector, plan.chunk_width));
+  const int64_t wanted =
+      splits_for(12) * kLongRun <= plan.strips_per_pass ? splits_for(12) : one_wave;
   const int64_t bytes = plan.sets_per_pass * p.kernel_size() * sizeof(float);
-  plan.splits =
-      std::max<int64_t>(std::min({CeilDiv(kThreadsToFillDevice, threads), kPartialSumBytes / bytes,
-                                  int64_t{plan.strips_per_pass / kShortestRun}}),
-                        1);
+  plan.splits = std::max<int64_t>(
+      std::min({wanted, kPartialSumBytes / bytes, int64_t{plan.strips_per_pass / kShortestRun}}),
+      1);
+  plan.row_groups = CeilDiv(plan.splits * chunk_rows, plan.split.rows);
   plan.direct =
       plan.splits == 1 && plan.leftovers.splits == 0 && plan.strips_per_pass == plan.strips_per_set;
 }
@@ -95,6 +121,7 @@ Plan MakePlan(const Problem& p, const Buffers& b, const Leftovers& leftovers) {
       ChannelSplit(p.groups / plan.vector, 32, kernel_grad ? kKernelGradThreads : kGatherThreads);
   plan.direct = true;
   CutWindow(plan);
+  if (!kernel_grad) LayOutWeights(plan);
   CutImages(plan);
   CutPasses(plan);
   if (kernel_grad) CutKernelGrad(plan);
@@ -102,13 +129,14 @@ Plan MakePlan(const Problem& p, const Buffers& b, const Leftovers& leftovers) {
 }
 
 struct ScratchLayout {
-  size_t masks, partials, end;
+  size_t masks, weights, partials, end;
 
   explicit ScratchLayout(const Plan& plan) {
     const size_t entries = size_t{1} * plan.sets_per_pass * plan.strips_per_pass * plan.chunks;
     const size_t sums = plan.direct ? 0 : plan.p.kernel_size() * plan.sets_per_pass * plan.splits;
     masks = entries * sizeof(Entry);
-    partials = masks + entries * MaskBytes(plan);
+    weights = masks + entries * MaskBytes(plan);
+    partials = weights + plan.sets_per_pass * plan.weights_per_set * sizeof(uint4);
     end = partials + sums * sizeof(float);
   }
 };
@@ -126,6 +154,8 @@ const char* Refusal(const Problem& p) {
       return "has strides or dilations too large for its 32-bit steps";
     }
   }
+  if (MakePlan(p, {}, {}).weights_per_set > 1 << 26)
+    return "would need over 1 GiB for its copy of the kernel";
   return nullptr;
 }
 
@@ -142,6 +172,7 @@ cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftover
   char* scratch = static_cast<char*>(b.scratch);
   plan.entries = reinterpret_cast<Entry*>(scratch);
   plan.masks = reinterpret_cast<uint4*>(scratch + layout.masks);
+  plan.weights = reinterpret_cast<uint4*>(scratch + layout.weights);
   plan.partials = reinterpret_cast<float*>(scratch + layout.partials);
 
   const auto compute = p.direction == Direction::kKernelGrad ? LaunchKernelGrad : LaunchGather;
@@ -156,7 +187,7 @@ cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftover
     if (plan.direct) continue;
     char* result = static_cast<char*>(b.dkernel) + set * p.kernel_size() * SizeOf(p.type);
     Partials partials = {p.type, plan.partials, sets, plan.splits, p.kernel_size()};
-    partials.written = leftovers.any;
+    partials.written = reinterpret_cast<const int*>(leftovers.share);
     partials.more_sums = leftovers.partials + set * p.kernel_size() * leftovers.splits;
     partials.more_splits = leftovers.splits;
     RR_RETURN_IF_ERROR(ReducePartials(partials, result, nullptr, stream));

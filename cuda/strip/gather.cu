@@ -1,12 +1,13 @@
 // The strip family's forward pass and input gradient.
 #include "cuda/common/epilogue.cuh"
 #include "cuda/strip/row.cuh"
+#include "cuda/strip/weights.cuh"
 
 namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kGatherThreads, (kResidency<T, kVector, kWidth>))
+__global__ void __launch_bounds__(kGatherThreads, Residency(sizeof(T) * kVector, kWidth))
     GatherKernel(const __grid_constant__ Plan plan, Pass pass) {
   if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
@@ -19,38 +20,45 @@ __global__ void __launch_bounds__(kGatherThreads, (kResidency<T, kVector, kWidth
   if (!plan.leftovers.Include(at.set * p.images + at.image, at.y, at.x)) return;
 
   const int pixel_bytes = p.groups * sizeof(T);
-  const int src_step = plan.across.src * pixel_bytes, tap_step = plan.across.tap * pixel_bytes;
-  const int64_t src_pitch = int64_t{plan.row_src_step} * plan.g.src.width * p.groups;
-  const int64_t tap_pitch = int64_t{plan.row_tap_step} * p.width.taps * p.groups;
+  const int src_step = plan.across.src * pixel_bytes;
 
-  float sums[kStrip][kVector];
-  Fill(LoadBias<T, kVector>(p, plan.b, at.set, at.image, channel), sums);
-  uint32_t live = 0;
-  for (int index = strip * plan.chunks; index < (strip + 1) * plan.chunks; ++index) {
+  float sums[kStrip][kVector] = {};
+  uint32_t live;
+  int index = strip * plan.chunks;
+  do {
     const Entry entry = LoadEntry(plan.entries + index);
     live = entry.live;
     const int mask_pitch = p.labelled() && !entry.whole() ? MaskVectors(kWidth) : 0;
-    const T* src = static_cast<const T*>(plan.g.src.values) + entry.src * p.groups + channel +
-                   entry.row_begin * src_pitch;
-    const T* kernel = static_cast<const T*>(plan.b.kernel) +
-                      (p.steps.kernel(at.set, 0) * p.taps() + entry.tap) * p.groups + channel +
-                      entry.row_begin * tap_pitch;
+    const T* src = static_cast<const T*>(plan.g.src.values) + entry.src + channel +
+                   entry.row_begin() * plan.src_pitch;
+    const uint4* weights = plan.weights + (at.set - pass.first_set) * plan.weights_per_set +
+                           FirstUnit(plan, vector) + int64_t{entry.line} * plan.line_size +
+                           entry.row_begin() * plan.weight_pitch;
     const uint4* row_masks = plan.masks + int64_t{index} * plan.mask_rows * MaskVectors(kWidth) +
-                             entry.row_begin * mask_pitch;
+                             entry.row_begin() * mask_pitch;
     const auto add_rows = [&](auto whole) {
 #pragma unroll 1
-      for (int rows = entry.row_end - entry.row_begin; rows > 0; --rows) {
+      for (int rows = entry.row_end() - entry.row_begin(); rows > 0; --rows) {
         ForEachMatch<kWidth, false, whole.value, T, kVector>(
-            row_masks, {src, src_step, entry.columns}, {kernel, tap_step, entry.taps},
+            row_masks, {src, src_step, entry.columns}, WeightLine<T, kVector>{weights},
             [&](int t, int, int c, float value, float weight) {
               sums[t][c] = fmaf(value, weight, sums[t][c]);
             });
-        src += src_pitch;
-        kernel += tap_pitch;
+        src += plan.src_pitch;
+        weights += plan.weight_pitch;
         row_masks += mask_pitch;
       }
     };
     AllWhole(entry) ? add_rows(std::true_type{}) : add_rows(std::false_type{});
+  } while (++index < (strip + 1) * plan.chunks);
+  if (p.has_bias) {
+    const auto bias = LoadBias<T, kVector>(p, plan.b, at.set, at.image, channel);
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) {
+      const float widened = bias[c];
+#pragma unroll
+      for (int t = 0; t < kStrip; ++t) sums[t][c] += widened;
+    }
   }
 
   const Side& dst = plan.g.dst;

@@ -7,24 +7,23 @@ namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kKernelGradThreads, (kResidency<T, kVector, kWidth>))
+__global__ void __launch_bounds__(kKernelGradThreads, Residency(sizeof(T) * kVector, kWidth))
     KernelGradKernel(const __grid_constant__ Plan plan, Pass pass) {
   if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
-  int chunk_row = plan.row_groups.Peel(block) * plan.split.rows;
   const int vector =
       plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
-  const int split = plan.splits.Peel(block), set = block, channel = vector * kVector;
-  chunk_row += thread;
-  const int chunk = chunk_row / plan.rows, row = chunk_row % plan.rows;
-  if (vector >= plan.split.vectors || chunk >= plan.chunks) return;
+  const int chunk_row = plan.row_groups.Peel(block) * plan.split.rows + thread;
+  const int set = block, channel = vector * kVector, row = chunk_row % plan.rows;
+  int split = chunk_row / plan.rows;
+  const int chunk = plan.chunks.Peel(split);
+  if (vector >= plan.split.vectors || split >= plan.splits) return;
 
   const int pixel_bytes = p.groups * sizeof(T);
   const int src_step = plan.across.src * pixel_bytes, dst_step = plan.across.dst * pixel_bytes;
-  const T* x = static_cast<const T*>(plan.b.x) + channel +
-               int64_t{row} * plan.row_src_step * plan.g.src.width * p.groups;
-  const T* dy = static_cast<const T*>(plan.b.dy) + channel;
+  const T* x = Pinned(static_cast<const T*>(plan.b.x) + channel + row * plan.src_pitch);
+  const T* dy = Pinned(static_cast<const T*>(plan.b.dy) + channel);
 
   const int begin = int64_t{split} * pass.strips / plan.splits;
   const int end = int64_t{split + 1} * pass.strips / plan.splits;
@@ -40,14 +39,13 @@ __global__ void __launch_bounds__(kKernelGradThreads, (kResidency<T, kVector, kW
 #pragma unroll 1
   for (int strips = end - begin; strips > 0; --strips, row_masks += mask_pitch) {
     const Entry entry = next;
-    entries += plan.chunks;
-    if (strips > 1) next = LoadEntry(entries);
-    if (row < entry.row_begin || row >= entry.row_end) continue;
+    if (strips > 1) entries += plan.chunks;
+    next = LoadEntry(entries);
+    if (row < entry.row_begin() || row >= entry.row_end()) continue;
     const auto add_row = [&](auto whole) {
       ForEachMatch<kWidth, true, whole.value, T, kVector>(
-          row_masks + (entry.whole() ? 0 : mask_row),
-          {x + entry.src * p.groups, src_step, entry.columns},
-          {dy + entry.dst * p.groups, dst_step, entry.live},
+          row_masks + (entry.whole() ? 0 : mask_row), {x + entry.src, src_step, entry.columns},
+          Line<T, kVector>{dy + entry.dst, dst_step, entry.live},
           [&](int, int j, int c, float value, float cotangent) {
             sums[j][c] = fmaf(value, cotangent, sums[j][c]);
           });
@@ -79,7 +77,7 @@ __global__ void __launch_bounds__(kKernelGradThreads, (kResidency<T, kVector, kW
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const Plan& plan, const Pass& pass, cudaStream_t stream) {
-  const int64_t blocks = int64_t{pass.sets} * plan.splits * plan.split.slices * plan.row_groups;
+  const int64_t blocks = int64_t{pass.sets} * plan.row_groups * plan.split.slices;
   return WithShape(plan, [&](auto zero, auto vector, auto width) {
     return Enqueue(KernelGradKernel<decltype(zero), vector.value, width.value>, blocks,
                    plan.split.threads(), 0, stream, plan, pass);

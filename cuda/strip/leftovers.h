@@ -5,10 +5,12 @@
 
 namespace rrconv::strip {
 
+enum Share : int { kNoTiles = 0, kMarkedTiles, kAllTiles };
+
 // The choice is made on the device, so the strip kernels always launch, and end at once where there
 // is nothing for them. The default value hands over the whole problem.
 struct Leftovers {
-  const int* any = nullptr;  // zero if no tile is left
+  const Share* share = nullptr;
   // For each tile (set, image, down, across) of the destination: negative if it is left.
   const int* marks = nullptr;
   Divisor tile_height, tile_width;  // the width is a whole number of strips
@@ -19,10 +21,10 @@ struct Leftovers {
   // Scratch memory that the other family has taken from their common budget.
   int64_t scratch_bytes = 0;
 
-  RR_HOST_DEVICE bool none() const { return any != nullptr && *any == 0; }
+  RR_HOST_DEVICE bool none() const { return share != nullptr && *share == kNoTiles; }
 
   RR_HOST_DEVICE bool Include(int image, int y, int x) const {
-    if (marks == nullptr) return true;
+    if (share == nullptr || *share == kAllTiles) return true;
     tile_height.Peel(y);
     tile_width.Peel(x);
     return marks[(image * tiles_down + y) * tiles_across + x] < 0;

@@ -42,12 +42,6 @@ struct Line {
   }
 };
 
-// Wide float32 rows load in two halves, which frees the registers for a fourth block.
-template <typename T, int kVector, int kWidth>
-constexpr bool kInHalves = sizeof(T) * kVector == 8 && kWidth > 9;
-template <typename T, int kVector, int kWidth>
-constexpr int kResidency = kWidth <= 9 || kInHalves<T, kVector, kWidth> ? 4 : 3;
-
 // Whether to take the path without masks. It gives the same bits, so a warp takes it only as one.
 __device__ __forceinline__ bool AllWhole(const Entry& entry) {
   return __all_sync(__activemask(), entry.whole());
@@ -67,11 +61,13 @@ __device__ __forceinline__ Entry LoadEntry(const Entry* address) {
 // The calls become predicated instructions, and groups of eight columns without a match are
 // branched over. Going column by column lets the source value sit in the operand reuse cache,
 // without which the register file cannot feed one multiply-add a cycle.
-template <int kWidth, bool kByPixel, bool kWhole, typename T, int kVector, typename F>
+template <int kWidth, bool kByPixel, bool kWhole, typename T, int kVector, typename Factors,
+          typename F>
 __device__ __forceinline__ void ForEachMatch(const uint4* row_masks, const Line<T, kVector>& source,
-                                             const Line<T, kVector>& factor_line, F f) {
+                                             Factors factor_line, F f) {
   constexpr int kFactors = kByPixel ? kStrip : kWidth, kGroups = MaskVectors(kWidth);
-  constexpr int kAtOnce = kInHalves<T, kVector, kWidth> ? 2 : 4;  // groups that load together
+  constexpr int kAtOnce =
+      InHalves(sizeof(T) * kVector, kWidth) ? 2 : 4;  // groups that load together
   uint4 masks[kGroups];
   Packed<T, kVector> columns[Columns(kWidth)], packed[kFactors];
   float factors[kFactors][kVector];

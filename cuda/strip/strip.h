@@ -43,15 +43,18 @@ RR_HOST_DEVICE constexpr int SpreadBit(int flag) {
   return flag == 14 ? 7 : flag == 15 ? 15 : flag + flag / 7;
 }
 
-// One strip and chunk. Pixel offsets count from the start of the operand.
+// One strip and chunk. Offsets count elements from the start of the operand.
 struct alignas(16) Entry {
-  int64_t src;                  // column 0 in row 0, which may lie outside the image
-  int tap;                      // tap 0 in row 0
-  uint32_t columns;             // a bit for each column with a match, and kWhole
-  int64_t dst;                  // pixel 0
-  uint16_t taps;                // a bit for each tap that exists
-  uint16_t live;                // a bit for each pixel that exists and is not padding
-  uint16_t row_begin, row_end;  // the rows with a match
+  int64_t src;       // column 0 in row 0, which may lie outside the image
+  int line;          // of the weights, for row 0
+  uint32_t columns;  // a bit for each column with a match, and kWhole
+  int64_t dst;       // pixel 0
+  uint32_t live;     // a bit for each pixel that exists and is not padding
+  uint32_t rows;     // as two members, they would be unpacked, and so waited for, when loaded
+
+  // The rows with a match.
+  RR_HOST_DEVICE int row_begin() const { return rows & 0xffff; }
+  RR_HOST_DEVICE int row_end() const { return rows >> 16; }
 
   // Every pair in those rows exists and matches. The first row's masks then stand for all.
   static constexpr uint32_t kWhole = 1u << 31;
@@ -82,6 +85,8 @@ struct Plan {
   int chunk_width;                 // taps a chunk
   Steps across;                    // along the width
   int row_tap_step, row_src_step;  // from one row of a chunk to the next, in kernel and source rows
+  int64_t row_pixels;              // the same in source pixels
+  int64_t src_pitch;               // and in elements
   int rows;                        // in a chunk
   int mask_rows;                   // `rows`, or 1 without labels: all rows then share their masks
 
@@ -91,16 +96,22 @@ struct Plan {
   Divisor chunk_phases, chunk_blocks, chunks;
   int strips_per_set;
 
+  // The copy of the weights, which the kernel gradient does without. Sizes count its units.
+  Divisor line_loads, line_slices, line_phases, kernel_rows;
+  int line_size;
+  int64_t weight_pitch, weights_per_set;
+
   ChannelSplit split;
   int sets_per_pass, strips_per_pass;
 
-  // Kernel gradient only. A block sums `split.rows` chunk rows over one of `splits` runs of strips.
+  // Kernel gradient only. A thread sums one chunk row over one of `splits` runs of strips. A set's
+  // are numbered (run, chunk, row), and a block takes a group of `split.rows` of them.
   Divisor row_groups, splits;
-  bool direct;  // whether one block has a weight's whole sum, so that no partial sums are needed
+  bool direct;  // whether one thread has a weight's whole sum, so that no partial sums are needed
 
   // The scratch memory.
   Entry* entries;
-  uint4* masks;
+  uint4 *masks, *weights;
   float* partials;
 };
 
@@ -124,13 +135,22 @@ RR_HOST_DEVICE Place Locate(const Plan& plan, const Pass& pass, int index) {
 
 // Tap j of a chunk is at (z, x + j * across.tap) of the window, in the forward direction.
 struct ChunkPlace {
-  int z, x;
+  int z, x, line;  // the last counts within a kernel row
 };
 
 RR_HOST_DEVICE ChunkPlace LocateChunk(const Plan& plan, int chunk) {
-  int x = plan.chunk_phases.Peel(chunk);
-  x += plan.chunk_blocks.Peel(chunk) * plan.chunk_width * plan.across.tap;
-  return {chunk, x};
+  const int phase = plan.chunk_phases.Peel(chunk), block = plan.chunk_blocks.Peel(chunk);
+  return {chunk, phase + block * plan.chunk_width * plan.across.tap,
+          block * plan.line_phases + phase};
+}
+
+// Wide float32 rows load in two halves, which frees the registers for a fourth block.
+RR_HOST_DEVICE constexpr bool InHalves(int vector_bytes, int chunk_width) {
+  return vector_bytes == 8 && chunk_width > 9;
+}
+// The blocks on a multiprocessor.
+RR_HOST_DEVICE constexpr int Residency(int vector_bytes, int chunk_width) {
+  return chunk_width <= 9 || InHalves(vector_bytes, chunk_width) ? 4 : 3;
 }
 
 constexpr int kGatherThreads = 128;
