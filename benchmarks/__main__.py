@@ -9,6 +9,7 @@ import concurrent.futures
 import dataclasses
 import json
 import pathlib
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -163,6 +164,7 @@ def main() -> None:
         workloads = {name: w.but(shape=(args.batch, *w.shape[1:])) for name, w in workloads.items()}
 
     # Everything is compiled first, so that autotuning cannot disturb a measurement.
+    print("Compiling; XLA takes minutes to autotune the rivals of a whole suite.", file=sys.stderr)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pending = {name: start_compiling(pool, w, args.contenders) for name, w in workloads.items()}
 
