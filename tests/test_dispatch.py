@@ -197,6 +197,16 @@ def test_banded_blocks_that_take_many_tiles(labels):
 
 
 @needs_gpu
+@pytest.mark.parametrize("labels", ["noise", "mixed", None])
+def test_banded_per_example_gradients_too_large_for_partial_sums(labels):
+    case = Case((8, 20, 40, 1022), (31, 31), labels=labels, dtype="bfloat16")
+    operands = jax.device_put(case.operands(integers=True))
+    results = lambda path: run_on(path, jax.vmap(case.step(path), (0, None, 0, 0)), *operands)
+    for result, wanted in zip(results("banded"), results("general"), strict=True):
+        assert jnp.array_equal(result, wanted)
+
+
+@needs_gpu
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 def test_kernels_replay_from_a_command_buffer(path, case):
     step = case.step(path)

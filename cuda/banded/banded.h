@@ -28,6 +28,8 @@ constexpr int kTileWidth = 32, kTileGroups = kTileWidth / 8;
 constexpr int kBandRows = 16;  // the rows of sums that one mma covers; a tile has one band or two
 constexpr int kPlaneSize = 64, kMaxWindow = 31;
 constexpr int kMaxLabels = 24;  // in a tile
+// Tensor cores round their sums toward zero, so a kernel gradient moves to memory after this many.
+constexpr int kTilesPerRun = 16;
 
 // A compiled piece of the product: source groups v in [0, groups) against groups of sums u in
 // [first_sum, end_sum), on the diagonals v - u in [low, high].
@@ -109,6 +111,10 @@ struct Plan {
   int rounds;
   Divisor slices, splits;
   int shortest_run, longer_runs;  // the first runs have one tile more
+
+  // Whether a kernel gradient is stored without partial sums. Nothing can then be added to it, so
+  // the strip family takes all tiles or none.
+  bool direct;
 
   // A channel's shared memory, in words. Only the part of a plane inside the image is kept.
   int plane_pitch, plane_words, channel_words;

@@ -64,12 +64,13 @@ class Block {
         filter[i] = {};
     }
     const int faster = __syncthreads_count(gain > 0), slower = __syncthreads_count(gain < 0);
-    const bool works = !plan_.weighs() || faster > slower;
-    if (blockIdx.x != 0) return works;
+    bool works = !plan_.weighs() || faster > slower;
+    if (blockIdx.x != 0 && !plan_.direct) return works;
     bool left = false;
     for (int i = threadIdx.x; i < plan_.surveyed; i += kThreads) left |= plan_.label_counts[i] < 0;
     left = __syncthreads_or(left);
-    if (threadIdx.x == 0)
+    works &= !(plan_.direct && left);
+    if (blockIdx.x == 0 && threadIdx.x == 0)
       *plan_.left = !works ? strip::kAllTiles : left ? strip::kMarkedTiles : strip::kNoTiles;
     return works;
   }

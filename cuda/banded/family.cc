@@ -90,7 +90,16 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.splits = ChooseSplits(plan);
   plan.shortest_run = plan.tiles_per_set / plan.splits;
   plan.longer_runs = plan.tiles_per_set % plan.splits;
+  // This serves per-example gradients. Every block then reads the whole survey, which must be
+  // short.
+  plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
+                plan.tiles_per_set <= kTilesPerRun && plan.surveyed <= 16 * kThreads;
   return plan;
+}
+
+// For each weight of each set.
+int PartialSums(const Plan& plan) {
+  return plan.kernel_grad() && !plan.direct ? int{plan.splits} : 0;
 }
 
 // The records come first, and the strip family's scratch memory follows `end`.
@@ -98,7 +107,7 @@ struct ScratchLayout {
   size_t partials, label_counts, gains, left, end;
 
   explicit ScratchLayout(const Plan& plan) {
-    const size_t sums = plan.kernel_grad() ? plan.p.kernel_size() * plan.p.sets * plan.splits : 0;
+    const size_t sums = plan.p.kernel_size() * plan.p.sets * PartialSums(plan);
     partials = sizeof(LabelRecord) * plan.surveyed * plan.label_limit;
     label_counts = partials + sums * sizeof(float);
     gains = label_counts + plan.surveyed * sizeof(int);
@@ -110,7 +119,7 @@ struct ScratchLayout {
 strip::Leftovers LeftoversOf(const Plan& plan) {
   return {plan.left,     plan.label_counts, plan.tile_height,
           kTileWidth,    plan.tiles_down,   plan.tiles_across,
-          plan.partials, plan.splits,       static_cast<int64_t>(ScratchLayout(plan).end)};
+          plan.partials, PartialSums(plan), static_cast<int64_t>(ScratchLayout(plan).end)};
 }
 
 const char* Refusal(const Problem& p) {
@@ -171,7 +180,7 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
     rest.scratch = scratch + layout.end;
     return strip::Launch(p, rest, LeftoversOf(plan), stream);
   }
-  if (!plan.kernel_grad()) return cudaSuccess;
+  if (PartialSums(plan) == 0) return cudaSuccess;
   return ReducePartials({p.type, plan.partials, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
                         nullptr, stream);
 }

@@ -5,9 +5,6 @@
 namespace rrconv::banded {
 namespace {
 
-// Tensor cores round their sums toward zero, so a sum moves to memory after this many tiles.
-constexpr int kTilesPerRun = 16;
-
 template <typename T, int kBands>
 __device__ __forceinline__ void AddTile(const Block& block, const Operands<kBands>& operands,
                                         int channel, int labels, Sums<kBands>& sums) {
@@ -30,19 +27,24 @@ __device__ __forceinline__ void AddTile(const Block& block, const Operands<kBand
 }
 
 // Adds the sums that lie in the planes' memory, row by row, to the block's partial sums.
+template <typename T>
 __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, bool first_run) {
   const Problem& p = plan.p;
   const int channel = threadIdx.x % kWarps;
   if (block.first_channel + channel >= p.groups) return;
   const float* sums = reinterpret_cast<const float*>(block.PlaneWords(channel)) + plan.shift;
-  float* partials = plan.partials +
-                    (int64_t{block.set} * plan.splits + block.split) * p.kernel_size() +
-                    block.first_channel + channel;
+  const int64_t first = (int64_t{block.set} * plan.splits + block.split) * p.kernel_size() +
+                        block.first_channel + channel;
   for (int column = threadIdx.x / kWarps; column < p.width.taps; column += kThreads / kWarps) {
 #pragma unroll 4
     for (int row = 0; row < p.height.taps; ++row) {
-      float& partial = partials[(row * p.width.taps + column) * p.groups];
-      partial = sums[row * kTileWidth + column] + (first_run ? 0.f : partial);
+      const int64_t at = first + (row * p.width.taps + column) * p.groups;
+      const float sum = sums[row * kTileWidth + column];
+      if (plan.direct) {
+        static_cast<T*>(plan.b.dkernel)[at] = T(sum);
+      } else {
+        plan.partials[at] = sum + (first_run ? 0.f : plan.partials[at]);
+      }
     }
   }
 }
@@ -53,6 +55,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
   const Side& dst = plan.g.dst;
   const Block block(plan);
   const bool works = block.Start();
+  if (!works && plan.direct) return;
   const int channel = threadIdx.x / 32;
   const bool has_channel = block.first_channel + channel < plan.p.groups;
 
@@ -91,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
       });
     }
     __syncthreads();
-    StoreRun(plan, block, run == block.FirstTile(0));
+    StoreRun<T>(plan, block, run == block.FirstTile(0));
     __syncthreads();
   }
 }

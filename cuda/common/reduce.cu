@@ -20,6 +20,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t element = blockIdx.x % blocks_per_set * columns + threadIdx.x % columns;
   const int row = threadIdx.x / columns, rows = kThreads / columns;
 
+  const bool written = partials.written == nullptr || *partials.written;
+  if (!written && partials.more_splits == 0) return;
   A sum = 0;
   const auto add = [&](const void* all, int64_t splits) {
     const A* sums = static_cast<const A*>(all) + set * splits * width + element;
@@ -27,7 +29,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int64_t split = row; split < splits; split += rows) sum += sums[split * width];
   };
   if (element < width) {
-    if (partials.written == nullptr || *partials.written) add(partials.sums, partials.splits);
+    if (written) add(partials.sums, partials.splits);
     add(partials.more_sums, partials.more_splits);
   }
   shared[threadIdx.x] = sum;

@@ -10,7 +10,8 @@ struct Partials {
   ValueType type;
   const void* sums;
   int64_t sets, splits, size, extra_size = 0;
-  // If this points to a zero on the device, `sums` was not written and counts for nothing.
+  // If this points to a zero on the device, `sums` was not written and counts for nothing. If there
+  // are no further splits either, the results stay as they are.
   const int* written = nullptr;
   // Further splits, laid out likewise.
   const void* more_sums = nullptr;

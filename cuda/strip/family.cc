@@ -99,11 +99,13 @@ void CutKernelGrad(Plan& plan) {
     return blocks / (int64_t{plan.sets_per_pass} * plan.split.slices) * plan.split.rows /
            chunk_rows;
   };
-  // Several waves even out the work that labels skip, but each adds partial sums. Twelve blocks are
-  // whole waves whether three share a multiprocessor or four.
-  const int64_t one_wave = splits_for(Residency(SizeOf(p.type) * plan.vector, plan.chunk_width));
+  // Several waves even out the work that labels skip, but each adds partial sums, so short runs go
+  // in one wave if they can fill it. Twelve blocks are whole waves at either residency.
+  const int residency = Residency(SizeOf(p.type) * plan.vector, plan.chunk_width);
+  const int64_t one_wave = splits_for(residency), several = splits_for(12);
+  const bool fills_wave = 12 * one_wave >= 0.9 * residency * several && one_wave > 0;
   const int64_t wanted =
-      splits_for(12) * kLongRun <= plan.strips_per_pass ? splits_for(12) : one_wave;
+      fills_wave && several * kLongRun > plan.strips_per_pass ? one_wave : several;
   const int64_t bytes = plan.sets_per_pass * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
       std::min({wanted, kPartialSumBytes / bytes, int64_t{plan.strips_per_pass / kShortestRun}}),

@@ -16,6 +16,7 @@ struct Leftovers {
   Divisor tile_height, tile_width;  // the width is a whole number of strips
   int tiles_down = 0, tiles_across = 0;
   // The kernel gradient of the other tiles, (sets, splits, kernel size), to add to the result.
+  // With no splits, the other family has stored the whole result if it left no tile.
   const float* partials = nullptr;
   int splits = 0;
   // Scratch memory that the other family has taken from their common budget.
