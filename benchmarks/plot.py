@@ -1,4 +1,4 @@
-"""Plots time against window size, from the --json file of the `windows` suite."""
+"""Plots time against window size, from the --json file of the `windows` or `mge` suite."""
 
 import argparse
 import json
@@ -38,7 +38,8 @@ def main() -> None:
                 for size, row in timed.items()
                 if row.keys() & names
             }
-            axes.plot(list(best), list(best.values()), marker="o", markersize=4, label=label)
+            if best:
+                axes.plot(list(best), list(best.values()), marker="o", markersize=4, label=label)
         axes.set(title=dtype, xlabel="window size", xticks=list(timed), yscale="log")
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("forward pass, microseconds")

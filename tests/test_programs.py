@@ -29,8 +29,11 @@ def test_example(tmp_path):
     assert matplotlib.image.imread(picture).std() > 0.1
 
 
-def test_benchmark():
-    printed = run("-m", "benchmarks", "mge-k3-bfloat16", "--batch", 1)
+def test_benchmark_and_its_plot(tmp_path):
+    timings, picture = tmp_path / "timings.json", tmp_path / "windows.png"
+    printed = run("-m", "benchmarks", "mge-k3-bfloat16", "--batch", 1, "--json", timings)
+    run("-m", "benchmarks.plot", timings, picture)
+    assert matplotlib.image.imread(picture).std() > 0.01
     assert re.search(
         r"\| mge-k3-bfloat16 \| \S+ (\| \d+ / \d+ ){4}\| \d+ \| [\d.]+ / [\d.]+ \|", printed
     )
