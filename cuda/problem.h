@@ -82,6 +82,9 @@ struct Problem {
   RR_HOST_DEVICE int64_t out_pixels() const { return int64_t{depth.out} * height.out * width.out; }
   RR_HOST_DEVICE int64_t taps() const { return int64_t{depth.taps} * height.taps * width.taps; }
   RR_HOST_DEVICE int64_t kernel_size() const { return taps() * in_per_group * out_channels(); }
+  bool sums_over_batch() const {
+    return direction == Direction::kKernelGrad || direction == Direction::kBackward;
+  }
   BatchSteps dense_steps() const { return {images, 1}; }
 };
 

@@ -61,7 +61,7 @@ def as_values(inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
 def parse_precision(precision: Any) -> tuple[lax.Precision, lax.Precision]:
     """Reads ``jax.default_matmul_precision`` now: the lowering may run outside its scope."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
         if precision in lax.DotAlgorithmPreset.__members__:
             precision = "highest"  # Convolutions have no algorithm presets.
     pair = precision if isinstance(precision, tuple | list) else (precision, precision)

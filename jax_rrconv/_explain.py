@@ -102,7 +102,7 @@ def _platform_of(args: Any) -> str:
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
         for device in leaf.devices()
     ]
-    device = devices[0] if devices else jax.config.jax_default_device or jax.devices()[0]
+    device = devices[0] if devices else jax.default_device.value or jax.devices()[0]
     client = backend.get_backend(device) if isinstance(device, str) else device.client
     return next(name for name, known in backend.backends().items() if known is client)
 

@@ -9,10 +9,6 @@ namespace rrconv {
 namespace sequence {
 namespace {
 
-bool HasSums(const Problem& p) {
-  return p.direction == Direction::kKernelGrad || p.direction == Direction::kBackward;
-}
-
 Plan MakePlan(const Problem& p, const Buffers& b) {
   Plan plan = {p, b, Gather(p, b, false)};
   const Axis& axis = p.width;
@@ -42,7 +38,7 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.runs_per_set = p.images * plan.blocks * plan.phases;
 
   int64_t splits = CeilDiv(plan.runs_per_set, kWarps);
-  if (HasSums(p)) {
+  if (p.sums_over_batch()) {
     const int64_t most = kPartialSumBytes / (p.sets * SumsPerSplit(p) * sizeof(float));
     splits = CeilDiv(splits, CeilDiv(splits, std::max<int64_t>(most, 1)));
   }
@@ -69,7 +65,8 @@ const char* Refusal(const Problem& p) {
 }
 
 size_t ScratchBytes(const Problem& p) {
-  return HasSums(p) ? p.sets * SumsPerSplit(p) * MakePlan(p, {}).splits * sizeof(float) : 0;
+  return p.sums_over_batch() ? p.sets * SumsPerSplit(p) * MakePlan(p, {}).splits * sizeof(float)
+                             : 0;
 }
 
 cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {

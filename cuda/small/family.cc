@@ -9,10 +9,6 @@ namespace rrconv {
 namespace small {
 namespace {
 
-bool HasKernelGrad(const Problem& p) {
-  return p.direction == Direction::kKernelGrad || p.direction == Direction::kBackward;
-}
-
 Plan MakePlan(const Problem& p, const Buffers& b) {
   Plan plan = {p, b, Gather(p, b, p.direction != Direction::kForward)};
   plan.split = ChannelSplit(p.groups / kVector, 32, kThreads);
@@ -61,12 +57,13 @@ const char* Refusal(const Problem& p) {
 }
 
 size_t ScratchBytes(const Problem& p) {
-  return HasKernelGrad(p) ? p.sets * p.kernel_size() * MakePlan(p, {}).splits * sizeof(float) : 0;
+  return p.sums_over_batch() ? p.sets * p.kernel_size() * MakePlan(p, {}).splits * sizeof(float)
+                             : 0;
 }
 
 cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   const Plan plan = MakePlan(p, b);
-  if (!HasKernelGrad(p)) return LaunchGather(plan, stream);
+  if (!p.sums_over_batch()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
   return ReducePartials({p.type, b.scratch, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
                         nullptr, stream);
