@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jax_rrconv._derivatives import convolve
-from jax_rrconv._spec import LABELS, Arrays, ForcedFamily, Spec, accumulator, epilogue
+from jax_rrconv._spec import (
+    LABELS,
+    Arrays,
+    ForcedFamily,
+    Spec,
+    accumulator,
+    epilogue,
+    flatten_pixels,
+)
 
 
 def normalized_conv(spec: Spec, arrays: Arrays, normalize: str) -> jax.Array:
@@ -27,6 +35,7 @@ def normalized_conv(spec: Spec, arrays: Arrays, normalize: str) -> jax.Array:
     divisor_spec = dataclasses.replace(spec, implementation="native") if forced else spec
     divisor = convolve(divisor_spec.linear(), {"x": ones, "kernel": weights, **labels})
 
+    dividend, divisor = flatten_pixels(spec, sums), flatten_pixels(spec, divisor)
     empty = divisor == 0
-    quotient = jnp.where(empty, 0, sums * scale / jnp.where(empty, 1, divisor))
-    return epilogue(spec, arrays, quotient).astype(arrays["x"].dtype)
+    quotient = jnp.where(empty, 0, dividend * scale / jnp.where(empty, 1, divisor))
+    return epilogue(spec, arrays, quotient.reshape(sums.shape)).astype(arrays["x"].dtype)

@@ -15,6 +15,7 @@ stored in a `Spec`, so that a shard of either is a smaller problem with the same
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
@@ -137,11 +138,22 @@ def zero_padding(spec: Spec, arrays: Arrays, y: jax.Array) -> jax.Array:
     return jnp.where((arrays["out_regions"] != spec.pad_label)[..., None, None], y, 0)
 
 
+def flatten_pixels(spec: Spec, values: jax.Array) -> jax.Array:
+    """Merges the spatial axes of outputs, for a nonlinear step.
+
+    Such a step's derivatives are sums of products, on which the CPU backend of jaxlib 0.10.2 and
+    0.11.0 crashes from seven axes up (jax-ml/jax#39257). Merging channels would split a GPU fusion.
+    """
+    pixels = math.prod(spec.window.out_shape)
+    return values.reshape(*spec.batch_of("y", values), pixels, *values.shape[-2:])
+
+
 def activate(spec: Spec, arrays: Arrays, z: jax.Array) -> jax.Array:
     """The activation of ``z``, in at least float32, with exact zeros under the pad label."""
     y = zero_padding(spec, arrays, z.astype(accumulator(z.dtype)))
     if spec.activation is not None:
-        y = zero_padding(spec, arrays, ACTIVATIONS[spec.activation](y))
+        activated = ACTIVATIONS[spec.activation](flatten_pixels(spec, y))
+        y = zero_padding(spec, arrays, activated.reshape(y.shape))
     return y.astype(z.dtype)
 
 
