@@ -70,7 +70,8 @@ def _batch(
     return bind(primitive, op.spec, arrays, op.results, kept), [0] * len(op.results)
 
 
-def _drop_unused_gradients(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # JAX 0.12.1 passes the live inputs before it
     if not any(used):
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
