@@ -85,7 +85,7 @@ struct Problem {
   bool sums_over_batch() const {
     return direction == Direction::kKernelGrad || direction == Direction::kBackward;
   }
-  BatchSteps dense_steps() const { return {images, 1}; }
+  RR_HOST_DEVICE BatchSteps dense_steps() const { return {images, 1}; }
 };
 
 // Device pointers, aligned to 16 bytes. Those that a call does not use are null.

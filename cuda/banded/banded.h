@@ -123,8 +123,8 @@ struct Plan {
   // The scratch memory.
   LabelRecord* records;
   int* label_counts;  // for each surveyed tile; negative if the tile is left to the strip family
-  int*
-      gains;  // likewise; positive if this family is faster on it, negative if slower, zero if left
+  // For each too: positive if this family is faster on it, negative if slower, zero if it is left.
+  int* gains;
   strip::Share* left;
   float* partials;
 

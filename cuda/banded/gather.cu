@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
       results = {};
     }
     __syncthreads();
-    block.Store(block.TileOf(static_cast<T*>(plan.g.result), {p.images, 1}, block.TileAt(index)),
+    block.Store(block.TileOf(static_cast<T*>(plan.g.result), p.dense_steps(), block.TileAt(index)),
                 staged);
     __syncthreads();
   });

@@ -2,12 +2,12 @@
 #include "cuda/banded/banded.h"
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/vector.cuh"
+#include "cuda/strip/strip.h"
 
 namespace rrconv::banded {
 namespace {
 
 constexpr int kSurveyThreads = 4 * kPlaneSize / 2;  // one for each word of a source mask
-constexpr unsigned kAllLanes = 0xffffffffu;
 
 // From the lowest to the highest set bit, inclusive.
 struct Span {
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_cons
     reach = extent.src_pairs ? max(0, steps.last - steps.first + 1) : 0;
   }
   // The strip family spends about a third of a cycle on each strip, tap and pair of rows in reach.
-  const int strips = dst_box.bottom * CeilDiv(dst_box.right, 16);
+  const int strips = dst_box.bottom * CeilDiv(dst_box.right, strip::kStrip);
   const int strip_cost = strips * p.width.taps * __reduce_add_sync(kAllLanes, reach) / 3;
   // Both families at once waste the ends of two launches, so only a much slower tile is left alone.
   const int own_cost = (__reduce_add_sync(kAllLanes, cost) + 300) * count;

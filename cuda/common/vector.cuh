@@ -9,6 +9,8 @@
 
 namespace rrconv {
 
+constexpr unsigned kAllLanes = 0xffffffffu;
+
 template <typename T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 

@@ -77,7 +77,8 @@ class Run {
   // A bit for each of the batch of positions from `first` that lies in [0, size).
   __device__ __forceinline__ uint32_t Inside(int first, int size) const {
     const int lane = threadIdx.x % 32;
-    return __ballot_sync(~0u, lane < kBatch && InRange(first + lane * p_.width.dilation, size));
+    return __ballot_sync(kAllLanes,
+                         lane < kBatch && InRange(first + lane * p_.width.dilation, size));
   }
 
   template <typename U>
@@ -124,7 +125,7 @@ class Run {
     Matches<kWindow> matches;
 #pragma unroll
     for (int w = 0; w < matches.kWords; ++w)
-      matches.words[w] = __ballot_sync(~0u, Exists(t + PairOutput(w)));
+      matches.words[w] = __ballot_sync(kAllLanes, Exists(t + PairOutput(w)));
     matches.live = Inside(Output(t), p_.width.out);
     return matches;
   }
@@ -154,8 +155,8 @@ class Run {
     const int64_t own = label(g_.dst, Output(t + lane % kBatch));
     const int64_t early = label(g_.src, Input(t + min(lane, last))),
                   late = label(g_.src, Input(t + max(last - lane, 0)));
-    const int64_t first = __shfl_sync(~0u, own, 0);
-    return __all_sync(~0u, (own == first) & (early == first) & (late == first)) &&
+    const int64_t first = __shfl_sync(kAllLanes, own, 0);
+    return __all_sync(kAllLanes, (own == first) & (early == first) & (late == first)) &&
            !IsPad(p_, first);
   }
 
@@ -171,12 +172,12 @@ class Run {
 #pragma unroll
     for (int w = 0; w < matches.kWords; ++w)
       seen[w] = label(g_.src, Input(t + PairOutput(w) + PairTap()));
-    matches.live = Inside(Output(t), p_.width.out) & __ballot_sync(~0u, !IsPad(p_, own));
+    matches.live = Inside(Output(t), p_.width.out) & __ballot_sync(kAllLanes, !IsPad(p_, own));
 #pragma unroll
     for (int w = 0; w < matches.kWords; ++w) {
-      const bool equal = __shfl_sync(~0u, own, PairOutput(w)) == seen[w];
+      const bool equal = __shfl_sync(kAllLanes, own, PairOutput(w)) == seen[w];
       matches.words[w] =
-          __ballot_sync(~0u, equal & Exists(t + PairOutput(w)) & !IsPad(p_, seen[w]));
+          __ballot_sync(kAllLanes, equal & Exists(t + PairOutput(w)) & !IsPad(p_, seen[w]));
     }
     return matches;
   }

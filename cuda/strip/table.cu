@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kWarps = 4, kMostPerWarp = 5;
 constexpr int kRowsAtOnce = 8;
-constexpr unsigned kAllLanes = 0xffffffffu;
 
 // A tap and the source position that it connects to a given destination.
 struct Link {
