@@ -51,16 +51,20 @@ class Workload:
             return jnp.moveaxis(jnp.square(offsets).sum(-1).argmin(-1), -1, 0)
         return None
 
+    def _mlp(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        channels = self.shape[-1]
+        widen = jax.random.normal(key, (channels, 4 * channels), self.dtype) / channels**0.5
+        return widen, widen[::-1].T / 2
+
     def inputs(self) -> Inputs:
         keys, channels = jax.random.split(jax.random.key(0), 5), self.shape[-1]
         kernel_shape = (*self.window, channels // self.group_count, channels)
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
-        widen = jax.random.normal(keys[4], (channels, 4 * channels), self.dtype) / channels**0.5
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
             kernel.astype(self.dtype),
             jax.random.normal(keys[2], (channels,), self.dtype) if self.activation else None,
-            (widen, widen[::-1].T / 2) if self.block else None,
+            self._mlp(keys[4]) if self.block else None,
             self._regions(keys[3]),
         )
 
