@@ -21,11 +21,13 @@ enum class Direction {
   kKernelGrad,  // dkernel from x and dy
   kBackward,    // dx, dkernel and dbias in one pass, through the activation
 };
-enum class ValueType { kF16, kBF16, kF32, kF64 };
+enum class ValueType { kF16, kBF16, kF32, kF64, kI8 };
 enum class LabelType { kNone, kInt32, kInt64 };
 enum class Activation { kNone, kRelu, kSigmoid, kHardSwish, kSilu, kGelu };
+enum class Pool { kNone, kMax, kAvg };
 
 constexpr size_t SizeOf(ValueType type) {
+  if (type == ValueType::kI8) return 1;
   return type == ValueType::kF64 ? 8 : type == ValueType::kF32 ? 4 : 2;
 }
 
@@ -34,6 +36,20 @@ struct Axis {
   int in = 1, out = 1, taps = 1, stride = 1, dilation = 1, pad = 0;
 
   bool trivial() const { return in == 1 && out == 1 && taps == 1 && pad == 0; }
+};
+
+// Pooling of a forward call's activated and rounded results. An axis has the convolution's output
+// as its `in`, the window as its `taps`, and no dilation. A maximum skips the padding and is NaN if
+// any of its values is; an average counts the padding as zeros.
+struct Pooling {
+  Pool kind = Pool::kNone;
+  Axis depth, height, width;
+  // Whether to record, in a byte for each result, the first position in the window that holds the
+  // maximum. Positions count in row-major order, padding included.
+  bool has_winners = false;
+
+  RR_HOST_DEVICE int64_t taps() const { return int64_t{depth.taps} * height.taps * width.taps; }
+  RR_HOST_DEVICE int64_t pixels() const { return int64_t{depth.out} * height.out * width.out; }
 };
 
 // The batch is `sets` x `images`, and the images of a set share one kernel. An operand may be
@@ -51,7 +67,9 @@ struct BatchSteps {
 // (sets, images, depth, height, width). Missing spatial axes are the leading ones, and trivial.
 struct Problem {
   Direction direction = Direction::kForward;
+  // int8 runs forward only, without labels, residual or pooling. Its bias is int32.
   ValueType type = ValueType::kF32;
+  bool tf32 = false;  // whether float32 operands may be rounded to TF32
   int sets = 1, images = 1;
   Axis depth, height, width;
   int groups = 1, in_per_group = 1, out_per_group = 1;
@@ -62,10 +80,11 @@ struct Problem {
 
   bool has_bias = false, has_residual = false;
   Activation activation = Activation::kNone;
+  Pooling pooling;  // never together with labels
 
   // Operands only: results are never shared.
   struct {
-    BatchSteps x, kernel, dy, regions, out_regions, bias, residual;
+    BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale;
   } steps;
 
   // The most scratch memory that a family may ask for.
@@ -74,6 +93,7 @@ struct Problem {
   bool forced = false;
 
   RR_HOST_DEVICE bool labelled() const { return labels != LabelType::kNone; }
+  RR_HOST_DEVICE bool pooled() const { return pooling.kind != Pool::kNone; }
   RR_HOST_DEVICE bool depthwise() const { return in_per_group == 1 && out_per_group == 1; }
   RR_HOST_DEVICE int in_channels() const { return groups * in_per_group; }
   RR_HOST_DEVICE int out_channels() const { return groups * out_per_group; }
@@ -95,6 +115,9 @@ struct Buffers {
   const void *bias = nullptr, *residual = nullptr;
   void *y = nullptr, *dx = nullptr, *dkernel = nullptr, *dbias = nullptr;
   void* scratch = nullptr;
+  // For int8, laid out like the bias: the real value of one unit of a sum, and of a result.
+  const float *scale = nullptr, *out_scale = nullptr;
+  uint8_t* winners = nullptr;  // laid out like y
 };
 
 }  // namespace rrconv
