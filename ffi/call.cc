@@ -21,13 +21,37 @@ const T& Lookup(const std::map<std::string, T>& table, const std::string& key, c
   return found->second;
 }
 
+// The axis of a convolution or of a pool.
+Axis MakeAxis(int64_t in, int64_t out, int64_t taps, int64_t stride, int64_t dilation,
+              int64_t pad) {
+  for (const int64_t size : {in, out, taps, stride, dilation}) {
+    Require(0 < size && size <= kMaxExtent,
+            "sizes, windows, strides and dilation must be from 1 to 2^30");
+  }
+  Require(-kMaxExtent <= pad && pad <= kMaxExtent, "the padding must be at most 2^30");
+  const int64_t reach = (out - 1) * stride + (taps - 1) * dilation;
+  Require(std::max(reach, in) + std::abs(pad) <= kMaxExtent,
+          "a padded spatial axis must have at most 2^30 positions");
+  return {static_cast<int>(in),     static_cast<int>(out),      static_cast<int>(taps),
+          static_cast<int>(stride), static_cast<int>(dilation), static_cast<int>(pad)};
+}
+
+// Whether the product of positive factors is at most `limit`.
+bool ProductAtMost(const std::vector<int64_t>& factors, int64_t limit) {
+  for (const int64_t factor : factors) limit /= factor;
+  return limit > 0;
+}
+
 struct Signature {
   Direction direction;
   std::set<std::string> required, optional;
 };
 
 const std::map<std::string, Signature> kSignatures = {
-    {"forward", {Direction::kForward, {"x", "kernel", "y"}, {"bias", "residual"}}},
+    {"forward",
+     {Direction::kForward,
+      {"x", "kernel", "y"},
+      {"bias", "residual", "scale", "out_scale", "winners"}}},
     {"input_grad", {Direction::kInputGrad, {"dy", "kernel", "dx"}, {}}},
     {"kernel_grad", {Direction::kKernelGrad, {"x", "dy", "dkernel"}, {}}},
     {"backward", {Direction::kBackward, {"x", "kernel", "dy"}, {"bias", "dx", "dkernel", "dbias"}}},
@@ -38,11 +62,12 @@ const std::map<std::string, Activation> kActivations = {
     {"silu", Activation::kSilu},       {"gelu", Activation::kGelu},
 };
 const std::map<std::string, ValueType> kValueTypes = {
-    {"float16", ValueType::kF16},
-    {"bfloat16", ValueType::kBF16},
-    {"float32", ValueType::kF32},
-    {"float64", ValueType::kF64},
+    {"float16", ValueType::kF16}, {"bfloat16", ValueType::kBF16}, {"float32", ValueType::kF32},
+    {"float64", ValueType::kF64}, {"int8", ValueType::kI8},
 };
+const std::map<std::string, bool> kAllowsTf32 = {{"", false}, {"tf32", true}};
+const std::map<std::string, Pool> kPools = {
+    {"", Pool::kNone}, {"max", Pool::kMax}, {"avg", Pool::kAvg}};
 const std::map<std::string, LabelType> kLabelTypes = {
     {"int32", LabelType::kInt32},
     {"int64", LabelType::kInt64},
@@ -54,8 +79,10 @@ class Describer {
 
   Problem Run() {
     ReadRoles();
+    ReadPooling();
     ReadSizes();
     ReadLabelsAndEpilogue();
+    CheckQuantization();
     CheckShapes();
     p_.forced = !call_.family.empty();
     return p_;
@@ -86,10 +113,41 @@ class Describer {
     }
   }
 
+  void ReadPooling() {
+    Pooling& pooling = p_.pooling;
+    pooling.kind = Lookup(kPools, call_.pool, "pool");
+    pooling.has_winners = Has("winners");
+    Require(!pooling.has_winners || pooling.kind == Pool::kMax, "winners needs max pooling");
+    for (const auto* list :
+         {&call_.pool_input, &call_.pool_window, &call_.pool_strides, &call_.pool_padding}) {
+      Require(list->size() == (p_.pooled() ? 3 : 0),
+              "pool_input, pool_window, pool_strides and pool_padding come with pool, and have 3 "
+              "entries each");
+    }
+    if (!p_.pooled()) return;
+    Require(p_.direction == Direction::kForward && !Has("regions"),
+            "pooling is for forward calls without labels");
+    const ArrayType& out = Either("y", "dy");
+    int i = 0;
+    for (Axis* axis : {&pooling.depth, &pooling.height, &pooling.width}) {
+      *axis = MakeAxis(call_.pool_input[i], out.shape[2 + i], call_.pool_window[i],
+                       call_.pool_strides[i], 1, call_.pool_padding[i]);
+      ++i;
+    }
+    Require(ProductAtMost(call_.pool_window, kMaxExtent),
+            "a pool window must have at most 2^30 positions");
+    Require(!pooling.has_winners || pooling.taps() <= 256,
+            "winners needs a pool window of at most 256 positions");
+    // No buffer has the convolution's output shape, so nothing else bounds it.
+    Require(ProductAtMost(call_.pool_input, kMaxExtent * kMaxExtent),
+            "pool_input must have at most 2^60 positions");
+  }
+
   void ReadSizes() {
     const ArrayType &in = Either("x", "dx"), &out = Either("y", "dy");
     const ArrayType& kernel = Either("dkernel", "kernel");
     p_.type = Lookup(kValueTypes, in.dtype, "value type");
+    p_.tf32 = Lookup(kAllowsTf32, call_.precision, "precision") && p_.type == ValueType::kF32;
     p_.sets = kernel.shape[0];
     for (const auto& [role, array] : call_.arrays) {
       if (role == "kernel" || role == "dkernel" || array.shape.size() < 2) continue;
@@ -107,19 +165,8 @@ class Describer {
             "strides, dilation and padding must have 3 entries each");
     int i = 0;
     for (Axis* axis : {&p_.depth, &p_.height, &p_.width}) {
-      const int64_t stride = call_.strides[i], dilation = call_.dilation[i], pad = call_.padding[i];
-      Require(0 < stride && stride <= kMaxExtent && 0 < dilation && dilation <= kMaxExtent &&
-                  -kMaxExtent <= pad && pad <= kMaxExtent,
-              "strides and dilation must be positive, and they and the padding at most 2^30");
-      *axis = {static_cast<int>(in.shape[2 + i]),
-               static_cast<int>(out.shape[2 + i]),
-               static_cast<int>(kernel.shape[1 + i]),
-               static_cast<int>(stride),
-               static_cast<int>(dilation),
-               static_cast<int>(pad)};
-      const int64_t reach = (axis->out - 1) * stride + (axis->taps - 1) * dilation;
-      Require(std::max<int64_t>(reach, axis->in) + std::abs(pad) <= kMaxExtent,
-              "a padded spatial axis must have at most 2^30 positions");
+      *axis = MakeAxis(in.shape[2 + i], p_.pooled() ? call_.pool_input[i] : out.shape[2 + i],
+                       kernel.shape[1 + i], call_.strides[i], call_.dilation[i], call_.padding[i]);
       ++i;
     }
   }
@@ -146,6 +193,14 @@ class Describer {
     }
   }
 
+  void CheckQuantization() const {
+    const bool quantized = p_.type == ValueType::kI8;
+    Require(Has("scale") == quantized && Has("out_scale") == quantized,
+            "int8 needs scale and out_scale, and no other type takes them");
+    Require(!quantized || !(p_.labelled() || p_.has_residual || p_.pooled()),
+            "int8 takes no labels, residual or pooling");
+  }
+
   // Checks a role's type and shape, and returns its batch steps. Only operands may be shared.
   BatchSteps Check(const std::string& role, const std::string& dtype, std::vector<int64_t> shape,
                    size_t batch_axes, bool operand) const {
@@ -167,6 +222,13 @@ class Describer {
     const Shape out = {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
     const Shape kernel = {p_.sets,         d.taps,    h.taps,          w.taps,
                           p_.in_per_group, p_.groups, p_.out_per_group};
+    const Shape bias = {p_.sets, p_.images, p_.groups, p_.out_per_group};
+    Shape result = out;
+    if (p_.pooled()) {
+      result[2] = p_.pooling.depth.out;
+      result[3] = p_.pooling.height.out;
+      result[4] = p_.pooling.width.out;
+    }
     const std::string& value = Either("x", "dx").dtype;
     const std::string label = p_.labels == LabelType::kInt64 ? "int64" : "int32";
 
@@ -174,11 +236,13 @@ class Describer {
     p_.steps.dy = Check("dy", value, out, 2, true);
     p_.steps.residual = Check("residual", value, out, 2, true);
     p_.steps.kernel = Check("kernel", value, kernel, 1, true);
-    p_.steps.bias =
-        Check("bias", value, {p_.sets, p_.images, p_.groups, p_.out_per_group}, 2, true);
+    p_.steps.bias = Check("bias", p_.type == ValueType::kI8 ? "int32" : value, bias, 2, true);
+    p_.steps.scale = Check("scale", "float32", bias, 2, true);
+    p_.steps.out_scale = Check("out_scale", "float32", bias, 2, true);
     p_.steps.regions = Check("regions", label, {in.begin(), in.end() - 2}, 2, true);
     p_.steps.out_regions = Check("out_regions", label, {out.begin(), out.end() - 2}, 2, true);
-    Check("y", value, out, 2, false);
+    Check("y", value, result, 2, false);
+    Check("winners", "uint8", result, 2, false);
     Check("dx", value, in, 2, false);
     Check("dkernel", value, kernel, 1, false);
     Check("dbias", value, {p_.sets, 1, p_.groups, p_.out_per_group}, 2, false);

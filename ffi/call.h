@@ -21,6 +21,11 @@ struct Call {
   std::vector<int64_t> strides, dilation, padding;  // three each; the padding before each axis
   std::vector<int64_t> pad_label;                   // one or none
   std::map<std::string, ArrayType> arrays;          // operands and results by role
+
+  // A program may leave these out, which is the same as leaving them empty.
+  std::string precision, pool;
+  std::vector<int64_t> pool_input, pool_window, pool_strides,
+      pool_padding;  // three each, if pooled
 };
 
 // Throws std::invalid_argument unless the arrays and attributes agree with each other, so that a

@@ -23,8 +23,11 @@ using Ints = std::vector<int64_t>;
 auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays,
                const std::string& direction, const Ints& strides, const Ints& dilation,
                const Ints& padding, const Ints& pad_label, const std::string& activation,
-               const std::string& family) {
-  Call call = {direction, activation, family, strides, dilation, padding, pad_label};
+               const std::string& family, const std::string& precision, const std::string& pool,
+               const Ints& pool_input, const Ints& pool_window, const Ints& pool_strides,
+               const Ints& pool_padding) {
+  Call call = {direction, activation, family, strides,    dilation,    padding,      pad_label,
+               {},        precision,  pool,   pool_input, pool_window, pool_strides, pool_padding};
   for (const auto& [role, array] : arrays) call.arrays[role] = {array.first, array.second};
   const Choice choice = Choose(Describe(call), family);
   std::optional<std::string> name;
@@ -38,8 +41,11 @@ auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays
 NB_MODULE(_cuda_kernels, m) {
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(RrconvCudaHandler)); });
+  const rrconv::Ints none;
   m.def("choose", rrconv::ChooseFor, "arrays"_a, "direction"_a, "strides"_a, "dilation"_a,
-        "padding"_a, "pad_label"_a, "activation"_a, "family"_a,
+        "padding"_a, "pad_label"_a, "activation"_a, "family"_a, "precision"_a = "", "pool"_a = "",
+        "pool_input"_a = none, "pool_window"_a = none, "pool_strides"_a = none,
+        "pool_padding"_a = none,
         "Returns the family (None if all refuse), its scratch bytes, and the refusals before it.");
   m.def("families", [] {
     std::vector<std::string> names;

@@ -26,6 +26,10 @@ const char* DtypeName(ffi::DataType type) {
       return "float32";
     case ffi::F64:
       return "float64";
+    case ffi::S8:
+      return "int8";
+    case ffi::U8:
+      return "uint8";
     case ffi::S32:
       return "int32";
     case ffi::S64:
@@ -46,8 +50,8 @@ std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::R
     const ffi::AnyBuffer buffer = i < args.size()
                                       ? args.get<ffi::AnyBuffer>(i).value()
                                       : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
-    const bool written =
-        role == "y" || role == "dx" || role == "dkernel" || role == "dbias" || role == "scratch";
+    const bool written = role == "y" || role == "dx" || role == "dkernel" || role == "dbias" ||
+                         role == "winners" || role == "scratch";
     if (written != (i >= args.size()) || !buffers.emplace(role, buffer).second) {
       throw std::invalid_argument("roles must name each operand and then each result once");
     }
@@ -58,24 +62,68 @@ std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::R
   return buffers;
 }
 
+std::vector<int64_t> List(Ints span) { return {span.begin(), span.end()}; }
+
+enum Presence { kRequired, kOptional };
+
+// An optional attribute that is absent is empty.
+template <typename T>
+T Attribute(const ffi::Dictionary& attributes, const char* name, Presence presence) {
+  if (presence == kOptional && !attributes.contains(name)) return {};
+  const auto value = attributes.get<T>(name);
+  if (!value.has_value()) {
+    throw std::invalid_argument(std::string("the attribute ") + name +
+                                " is missing or has the wrong type");
+  }
+  return value.value();
+}
+
+Call ReadAttributes(const ffi::Dictionary& attributes) {
+  size_t known = 1;  // roles
+  const auto text = [&](const char* name, Presence presence = kRequired) {
+    known += attributes.contains(name);
+    return std::string(Attribute<std::string_view>(attributes, name, presence));
+  };
+  const auto ints = [&](const char* name, Presence presence = kRequired) {
+    known += attributes.contains(name);
+    return List(Attribute<Ints>(attributes, name, presence));
+  };
+  Call call;
+  call.direction = text("direction");
+  call.activation = text("activation");
+  call.family = text("family");
+  call.strides = ints("strides");
+  call.dilation = ints("dilation");
+  call.padding = ints("padding");
+  call.pad_label = ints("pad_label");
+  call.precision = text("precision", kOptional);
+  call.pool = text("pool", kOptional);
+  call.pool_input = ints("pool_input", kOptional);
+  call.pool_window = ints("pool_window", kOptional);
+  call.pool_strides = ints("pool_strides", kOptional);
+  call.pool_padding = ints("pool_padding", kOptional);
+  // To ignore an attribute from a later release would be to compute something else.
+  if (attributes.size() > known) {
+    throw std::invalid_argument("the call has an attribute that this release does not know");
+  }
+  return call;
+}
+
 ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-               std::string_view direction, std::string_view roles, Ints strides, Ints dilation,
-               Ints padding, Ints pad_label, std::string_view activation,
-               std::string_view family) try {
-  const auto list = [](Ints span) { return std::vector<int64_t>(span.begin(), span.end()); };
-  const auto buffers = NameBuffers(roles, args, rets);
-  Call call = {std::string(direction), std::string(activation), std::string(family), list(strides),
-               list(dilation),         list(padding),           list(pad_label)};
+               ffi::Dictionary attributes) try {
+  const auto buffers =
+      NameBuffers(Attribute<std::string_view>(attributes, "roles", kRequired), args, rets);
+  Call call = ReadAttributes(attributes);
   for (const auto& [role, buffer] : buffers) {
     if (role == "scratch") continue;
-    call.arrays[role] = {DtypeName(buffer.element_type()), list(buffer.dimensions())};
+    call.arrays[role] = {DtypeName(buffer.element_type()), List(buffer.dimensions())};
   }
   Problem problem = Describe(call);
 
   // The family is chosen here, to fit the scratch memory at hand, so that a program exported by one
   // release runs on the kernels of another.
   problem.scratch_limit = buffers.count("scratch") ? buffers.at("scratch").size_bytes() : 0;
-  const Choice choice = Choose(problem, family);
+  const Choice choice = Choose(problem, call.family);
   if (choice.family == nullptr) {
     std::string message = "no CUDA kernel takes this call";
     for (const auto& [name, reason] : choice.refusals) {
@@ -87,10 +135,21 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
   const auto data = [&](const char* role) {
     return buffers.count(role) ? buffers.at(role).untyped_data() : nullptr;
   };
-  const Buffers pointers = {data("x"),        data("kernel"),      data("dy"),
-                            data("regions"),  data("out_regions"), data("bias"),
-                            data("residual"), data("y"),           data("dx"),
-                            data("dkernel"),  data("dbias"),       data("scratch")};
+  const Buffers pointers = {data("x"),
+                            data("kernel"),
+                            data("dy"),
+                            data("regions"),
+                            data("out_regions"),
+                            data("bias"),
+                            data("residual"),
+                            data("y"),
+                            data("dx"),
+                            data("dkernel"),
+                            data("dbias"),
+                            data("scratch"),
+                            static_cast<const float*>(data("scale")),
+                            static_cast<const float*>(data("out_scale")),
+                            static_cast<uint8_t*>(data("winners"))};
   if (const cudaError_t error = choice.family->launch(problem, pointers, stream)) {
     return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
                                 " kernels failed to launch: " + cudaGetErrorString(error));
@@ -116,12 +175,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(RrconvCudaHandler, rrconv::Run,
                                   .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<std::string_view>("direction")
-                                  .Attr<std::string_view>("roles")
-                                  .Attr<rrconv::Ints>("strides")
-                                  .Attr<rrconv::Ints>("dilation")
-                                  .Attr<rrconv::Ints>("padding")
-                                  .Attr<rrconv::Ints>("pad_label")
-                                  .Attr<std::string_view>("activation")
-                                  .Attr<std::string_view>("family"),
+                                  .Attrs(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
