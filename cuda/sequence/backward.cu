@@ -25,6 +25,11 @@ __global__ void __launch_bounds__(kThreads, kWindow == 32           ? 2
 
   for (int index = thread.first_run(); index < plan.runs_per_set; index += plan.splits * kWarps) {
     Run<T, kVector, kWindow> run(plan, thread, index);
+    if (run.Idle(run.begin - lead)) {
+      if (WantsInputGrad(plan) && thread.active)
+        run.Clear(plan.b.dx, run.Input(run.begin), p.width.in);
+      continue;
+    }
     const auto bias = LoadBias<T, kVector>(p, plan.b, thread.set, run.image, thread.channel);
     if (reads_x) run.Prime(run.begin - lead);
     float carried[kWindow - 1][kVector] = {};  // what earlier batches gave this batch's slots

@@ -11,6 +11,10 @@ __global__ void __launch_bounds__(kThreads, kVector* kWindow > 16 ? 3 : 4)
   const Thread thread(plan);
   if (thread.first_run() >= plan.runs_per_set) return;
   Run<T, kVector, kWindow> run(plan, thread, thread.first_run());
+  if (run.Idle(run.begin)) {
+    if (thread.active) run.Clear(plan.b.y, run.Output(run.begin), p.width.out);
+    return;
+  }
   const auto bias = LoadBias<T, kVector>(p, plan.b, thread.set, run.image, thread.channel);
   float weights[kWindow][kVector];
   LoadWeights<T>(plan, thread, weights);

@@ -98,6 +98,32 @@ class Run {
     }
   }
 
+  // Whether the pad label covers every output from t to the run's end.
+  __device__ __forceinline__ bool Idle(int t) const {
+    if (!p_.has_pad_label) return false;
+#pragma unroll 1
+    for (; t < end; t += 32) {
+      const int position =
+          max(0, min(Output(min(t + int(threadIdx.x % 32), end - 1)), p_.width.out - 1));
+      const int64_t label =
+          LoadLabel(p_.labels, g_.dst.labels, g_.dst.first_label(set_, image) + position);
+      if (__any_sync(kAllLanes, label != p_.pad_label)) return false;
+    }
+    return true;
+  }
+
+  // Writes zeros to the run's part of a result whose sequences have `size` positions. `first` is
+  // the position of the run's beginning.
+  __device__ __forceinline__ void Clear(void* result, int first, int size) const {
+    T* sequence =
+        static_cast<T*>(result) + (int64_t{set_} * p_.images + image) * size * p_.groups + channel_;
+#pragma unroll 1
+    for (int i = 0; i < end - begin; ++i) {
+      const int position = first + i * p_.width.dilation;
+      Vector{}.StoreIf(InRange(position, size), Advance(sequence, position, p_.groups * sizeof(T)));
+    }
+  }
+
   // Prepares the window for a first batch at t.
   __device__ __forceinline__ void Prime(int t) {
     Vector values[kWindow - 1];

@@ -5,7 +5,8 @@
 // Dilation splits a sequence into phases that never meet. Within a phase, output t and tap k meet
 // at input slot t + k. A warp walks a *run* of one phase in batches of kBatch outputs, with its
 // lanes across channels and the window in registers. All lanes share the labels, so each compares
-// one (output, tap) pair and a ballot hands everyone the results.
+// one (output, tap) pair and a ballot hands everyone the results. A run whose outputs all have
+// the pad label loads no values.
 #pragma once
 
 #include "cuda/common/gather.h"

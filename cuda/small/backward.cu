@@ -5,11 +5,11 @@
 namespace rrconv::small {
 namespace {
 
-template <typename T, int kStride, bool kLabelled, bool kInputGrad>
+template <typename T, int kStride, int kLabels, bool kInputGrad>
 __global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride))
     BackwardKernel(const __grid_constant__ Plan plan) {
   using Vector = Packed<T, kVector>;
-  using InputTile = Tile<T, kStride, true, kLabelled>;
+  using InputTile = Tile<T, kStride, true, kLabels>;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int slice = plan.split.slices.Peel(block);
@@ -26,8 +26,13 @@ __global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride
     }
     for (int index = split * plan.split.rows + thread; index < plan.tiles_per_set;
          index += plan.splits * plan.split.rows) {
+      const Place<T> place(plan, set * plan.tiles_per_set + index, channel);
+      if (InputTile::Idle(plan, place)) {
+        if (kInputGrad) place.Clear(plan);
+        continue;
+      }
       Vector packed[kTileHeight][kTileWidth];
-      const InputTile tile(plan, set * plan.tiles_per_set + index, channel, [&](const auto& at) {
+      const InputTile tile(plan, place, channel, [&](const auto& at) {
         const Side& in = plan.g.dst;
         const T* x = static_cast<const T*>(in.values) + in.first_value(set, at.image) * p.groups;
         LoadClamped<InputTile::kOrdered>(x + channel, p.groups * sizeof(T), in, at.top, at.left,
@@ -60,8 +65,8 @@ __global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride
 cudaError_t LaunchBackward(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks = int64_t{plan.p.sets} * plan.splits * plan.split.slices;
   const bool fused = plan.p.direction == Direction::kBackward;
-  return WithShape(plan, fused, [&](auto zero, auto stride, auto labelled, auto input_grad) {
-    return Enqueue(BackwardKernel<decltype(zero), stride.value, labelled.value, input_grad.value>,
+  return WithShape(plan, fused, [&](auto zero, auto stride, auto labels, auto input_grad) {
+    return Enqueue(BackwardKernel<decltype(zero), stride.value, labels.value, input_grad.value>,
                    blocks, plan.split.threads(), 0, stream, plan);
   });
 }

@@ -3,6 +3,7 @@
 // A thread holds four channels of a 2x2 tile of pixels, and reads the tile's halo straight from
 // global memory with every load in flight at once. One label comparison serves the four channels.
 // The gradients tile the input, so that dx and dkernel use the same loads and comparisons.
+// Under a pad label, a tile that no live output touches loads labels only.
 #pragma once
 
 #include "cuda/common/gather.h"

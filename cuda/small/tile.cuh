@@ -24,8 +24,70 @@ __device__ __forceinline__ void LoadClamped(const T* image, int pixel_bytes, con
   }
 }
 
-template <typename T, int kStride, bool kTransposed, bool kLabelled>
-class Tile {
+// What a call's labels ask of a kernel. Only one that is built for a pad label looks at a tile's
+// labels before it loads the values, so that no other call waits for them.
+enum Labels { kUnlabelled, kLabelled, kPadded };
+
+// Where a tile lies in the destination.
+template <typename T>
+class Place {
+ public:
+  int set, image, top, left;
+  int64_t first;  // the tile's first element within its image
+
+  __device__ __forceinline__ Place(const Plan& plan, int index, int channel)
+      : pixel_bytes_(plan.p.groups * sizeof(T)), row_bytes_(plan.g.dst.width * pixel_bytes_) {
+    left = plan.left + plan.tiles_across.Peel(index) * kTileWidth;
+    top = plan.top + plan.tiles_down.Peel(index) * kTileHeight;
+    image = plan.images.Peel(index);
+    set = index;
+    first = int64_t{top * plan.g.dst.width + left} * plan.p.groups + channel;
+  }
+
+  __device__ __forceinline__ bool Inside(const Side& dst, int i) const {
+    return InRange(top + i / kTileWidth, dst.height) && InRange(left + i % kTileWidth, dst.width);
+  }
+
+  // The address of pixel i, given that of pixel 0.
+  template <typename U>
+  __device__ __forceinline__ U* Pixel(U* base, int i) const {
+    return Advance(Advance(base, i / kTileWidth, row_bytes_), i % kTileWidth, pixel_bytes_);
+  }
+
+  // Writes zeros to the tile's results.
+  __device__ __forceinline__ void Clear(const Plan& plan) const {
+    const Problem& p = plan.p;
+    T* result = static_cast<T*>(plan.g.result) +
+                (int64_t{set} * p.images + image) * plan.g.dst.pixels() * p.groups + first;
+#pragma unroll
+    for (int i = 0; i < kTilePixels; ++i)
+      Packed<T, kVector>{}.StoreIf(Inside(plan.g.dst, i), Pixel(result, i));
+  }
+
+  // Whether every label in a rectangle of the tile's image, or at the nearest edge, is the pad
+  // label.
+  template <int kHeight, int kWidth>
+  __device__ __forceinline__ bool AllPadded(const Problem& p, const Side& side, int y,
+                                            int x) const {
+    Packed<int, 1> labels[kHeight][kWidth];
+    LoadClamped(static_cast<const int*>(side.labels) + side.first_label(set, image), sizeof(int),
+                side, y, x, labels);
+    const int pad = static_cast<int>(p.pad_label);
+    uint32_t differences = pad != p.pad_label;
+#pragma unroll
+    for (int i = 0; i < kHeight * kWidth; ++i)
+      differences |= labels[i / kWidth][i % kWidth].words[0] ^ pad;
+    return differences == 0;
+  }
+
+ protected:
+  int pixel_bytes_, row_bytes_;
+};
+
+template <typename T, int kStride, bool kTransposed, int kLabels>
+class Tile : public Place<T> {
+  using Place<T>::pixel_bytes_;
+
   // The halo position that `tap` connects to tile position `t`, or -1 if there is none.
   static RR_HOST_DEVICE constexpr int Source(int t, int tap) {
     if (!kTransposed) return t * kStride + tap;
@@ -43,31 +105,36 @@ class Tile {
  public:
   using Vector = Packed<T, kVector>;
   // With no labels to compare, ptxas would move each load of a gradient down to its use.
-  static constexpr bool kOrdered = kTransposed && !kLabelled;
+  static constexpr bool kOrdered = kTransposed && kLabels == kUnlabelled;
 
-  int set, image, top, left;
-  int64_t first;        // the tile's first element within its image
+  using Place<T>::set, Place<T>::image, Place<T>::top, Place<T>::left, Place<T>::first;
   uint32_t stored = 0;  // a bit for each pixel inside the image
   uint32_t live = 0;    // and not padding
 
-  // Loads the labels and the halo of tile `index`. `load_more(tile)` issues the caller's own loads
+  // Whether the pad label alone makes the tile's results, and its share of every sum, zero.
+  static __device__ __forceinline__ bool Idle(const Plan& plan, const Place<T>& at) {
+    if (kLabels != kPadded) return false;
+    const Problem& p = plan.p;
+    const bool own = at.template AllPadded<kTileHeight, kTileWidth>(p, plan.g.dst, at.top, at.left);
+    if (!kTransposed) return own;
+    return own | at.template AllPadded<kHaloHeight, kHaloWidth>(p, plan.g.src,
+                                                                HaloStart(at.top, p.height.pad),
+                                                                HaloStart(at.left, p.width.pad));
+  }
+
+  // Loads the labels and the halo of a tile. `load_more(tile)` issues the caller's own loads
   // before anything is waited for.
   template <typename LoadMore>
-  __device__ __forceinline__ Tile(const Plan& plan, int index, int channel, LoadMore load_more)
-      : pixel_bytes_(plan.p.groups * sizeof(T)), row_bytes_(plan.g.dst.width * pixel_bytes_) {
+  __device__ __forceinline__ Tile(const Plan& plan, const Place<T>& place, int channel,
+                                  LoadMore load_more)
+      : Place<T>(place) {
     const Problem& p = plan.p;
     const Side &src = plan.g.src, &dst = plan.g.dst;
-    left = plan.left + plan.tiles_across.Peel(index) * kTileWidth;
-    top = plan.top + plan.tiles_down.Peel(index) * kTileHeight;
-    image = plan.images.Peel(index);
-    set = index;
-    first = int64_t{top * dst.width + left} * p.groups + channel;
-
     const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);
     values_ = static_cast<const T*>(src.values) + src.first_value(set, image) * p.groups + channel;
     LoadClamped<kOrdered>(values_, pixel_bytes_, src, halo_top, halo_left, halo_);
     Packed<int, 1> labels[kTileHeight][kTileWidth] = {}, halo_labels[kHaloHeight][kHaloWidth] = {};
-    if (kLabelled) {
+    if (kLabels != kUnlabelled) {
       LoadClamped(static_cast<const int*>(dst.labels) + dst.first_label(set, image), sizeof(int),
                   dst, top, left, labels);
       LoadClamped(static_cast<const int*>(src.labels) + src.first_label(set, image), sizeof(int),
@@ -79,7 +146,7 @@ class Tile {
     for (int i = 0; i < kTilePixels; ++i) {
       const int y = i / kTileWidth, x = i % kTileWidth;
       labels_[i] = labels[y][x].words[0];
-      stored |= uint32_t{InRange(top + y, dst.height) && InRange(left + x, dst.width)} << i;
+      stored |= uint32_t{this->Inside(dst, i)} << i;
     }
 
     // Give the padding a label that no pixel of this tile has: one comparison then decides a pair.
@@ -96,7 +163,7 @@ class Tile {
       }
     }
     live = stored;
-    if (kLabelled && p.has_pad_label) {
+    if (kLabels == kPadded) {
 #pragma unroll
       for (int i = 0; i < kTilePixels; ++i) live &= ~(uint32_t{labels_[i] == p.pad_label} << i);
     }
@@ -108,12 +175,6 @@ class Tile {
     values_ += channels;
     LoadClamped(values_, pixel_bytes_, plan.g.src, HaloStart(top, plan.p.height.pad),
                 HaloStart(left, plan.p.width.pad), halo_);
-  }
-
-  // The address of pixel i, given that of pixel 0.
-  template <typename U>
-  __device__ __forceinline__ U* Pixel(U* base, int i) const {
-    return Advance(Advance(base, i / kTileWidth, row_bytes_), i % kTileWidth, pixel_bytes_);
   }
 
   // Calls `f(pixel, tap, channel, halo value)` for each matching pair. Pixels that are not live
@@ -144,7 +205,6 @@ class Tile {
   }
 
  private:
-  int pixel_bytes_, row_bytes_;
   const T* values_;
   Vector halo_[kHaloHeight][kHaloWidth];
   int halo_labels_[kHaloHeight][kHaloWidth], labels_[kTilePixels];
@@ -162,14 +222,15 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int chann
   }
 }
 
-// Calls `launch(T{}, stride, labelled, variant)` with the plan's values as constants.
+// Calls `launch(T{}, stride, labels, variant)` with the plan's values as constants.
 template <typename Launch>
 cudaError_t WithShape(const Plan& plan, bool variant, Launch launch) {
+  const Labels kind = plan.p.has_pad_label ? kPadded : plan.p.labelled() ? kLabelled : kUnlabelled;
   return WithTunedType(plan.p.type, [&](auto zero) {
     return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) {
-      return WithConstant<0, 1>(plan.p.labelled(), [&](auto labelled) {
+      return WithConstant<kUnlabelled, kLabelled, kPadded>(kind, [&](auto labels) {
         return WithConstant<0, 1>(variant,
-                                  [&](auto flag) { return launch(zero, stride, labelled, flag); });
+                                  [&](auto flag) { return launch(zero, stride, labels, flag); });
       });
     });
   });
