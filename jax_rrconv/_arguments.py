@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -37,6 +38,59 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(
             f"{name}={value!r} must be None or one of {', '.join(map(repr, choices))}."
         )
+
+
+def parse_flag(name: str, value: Any) -> bool:
+    if not (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, and known while tracing; got {value!r}.")
+    return bool(value)
+
+
+def as_array(name: str, value: Any, contents: str) -> jax.Array | np.ndarray:
+    """Host data stays a NumPy array, so that it can be checked before JAX narrows it."""
+    if isinstance(value, jax.Array):
+        return value
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    try:
+        return jnp.asarray(value) if on_device else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of {contents}: {error}") from None
+
+
+def as_integers(name: str, value: Any, dtype: str) -> jax.Array:
+    """An array of exactly ``dtype``, or of a type that JAX makes it, or a list whose values fit."""
+    array = as_array(name, value, f"{dtype} values")
+    typed = hasattr(value, "dtype") or isinstance(array, jax.Array)
+    if array.dtype.kind not in "iu" or (
+        typed and jax.dtypes.canonicalize_dtype(array.dtype) != dtype
+    ):
+        raise TypeError(f"{name} must be {dtype}; got {'None' if value is None else array.dtype}.")
+    if isinstance(array, np.ndarray) and not np.array_equal(array.astype(dtype), array):
+        raise ValueError(
+            f"{name} has values from {array.min()} to {array.max()}; they must fit in {dtype}."
+        )
+    return jnp.asarray(array.astype(dtype))
+
+
+def as_scale(name: str, value: Any, channels: int | None = None) -> jax.Array | np.ndarray:
+    """A float32 scalar, or one for each of ``channels``. A traced value cannot be checked."""
+    scale = as_array(name, value, "real numbers")
+    if not any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        got = "None" if value is None else scale.dtype
+        raise TypeError(f"{name} must hold real numbers; got {got}.")
+    if scale.shape not in ((), (channels,)):
+        each = "" if channels is None else f", or ({channels},), one per output channel"
+        raise ValueError(f"{name} has shape {scale.shape}; it must be a scalar{each}.")
+    if isinstance(scale, jax.core.Tracer):
+        return scale.astype(jnp.float32)
+    known, limits = np.asarray(scale, np.float64), np.finfo(np.float32)
+    bad = known[~((known >= limits.tiny) & (known <= limits.max))]
+    if bad.size:
+        raise ValueError(
+            f"{name} has the value {bad[0]:g}; a scale must be positive and finite, from "
+            f"{limits.tiny:.2g} to {limits.max:.2g}."
+        )
+    return known.astype(np.float32)
 
 
 def as_values(inputs: Mapping[str, Any]) -> dict[str, jax.Array]:

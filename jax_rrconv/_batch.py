@@ -9,15 +9,23 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._spec import Op, Shape, Shaped
+from jax_rrconv._spec import PER_CHANNEL, Op, Shape, Shaped, is_depthwise, is_quantized
+
+
+def _set_axes(op: Op, arrays: Mapping[str, Shaped]) -> tuple[bool, ...]:
+    if op.kept is not None:
+        return op.kept
+    # Only the depthwise families take a bias that differs between the images of a set.
+    plain = is_depthwise(arrays) and op.spec.pool is None and not is_quantized(arrays)
+    roles = ("kernel",) if plain else ("kernel", *PER_CHANNEL)
+    shared = {role: arrays[role] for role in roles if role in arrays}
+    return tuple(size != 1 for size in op.spec.batch_shape(shared))
 
 
 class BatchFold:
     def __init__(self, op: Op, arrays: Mapping[str, Shaped]) -> None:
         self._batch = op.spec.batch_shape(arrays)
-        kept = op.kept
-        if kept is None:
-            kept = tuple(size != 1 for size in op.spec.batch_of("kernel", arrays["kernel"]))
+        kept = _set_axes(op, arrays)
         self._levels = [
             [i for i, keep in enumerate(kept) if keep is level] for level in (True, False)
         ]

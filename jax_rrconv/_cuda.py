@@ -5,22 +5,42 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jax_rrconv import _native
-from jax_rrconv._spec import Arrays, Direction, ForcedFamily, Shape, Shaped, Spec
+from jax_rrconv._spec import (
+    PER_CHANNEL,
+    Arrays,
+    Direction,
+    ForcedFamily,
+    Shape,
+    Shaped,
+    Spec,
+    channels,
+    value_dtype,
+)
 
 
 def _native_shape(spec: Spec, role: str, shape: Shape) -> Shape:
     """From (sets, images, ...) to three spatial axes, and no image axis on kernels."""
-    if role in ("bias", "dbias"):
+    if role in PER_CHANNEL:
         return shape
     batch = shape[:1] if role in ("kernel", "dkernel") else shape[:2]
     return batch + (1,) * (3 - spec.window.rank) + shape[2:]
 
 
-def _attributes(direction: Direction, spec: Spec) -> dict[str, Any]:
+def _allows_tf32(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    is_product = channels(arrays)[0] > 1
+    return (
+        is_product
+        and value_dtype(arrays) == np.float32
+        and lax.Precision.HIGHEST not in spec.precision
+    )
+
+
+def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> dict[str, Any]:
     window, missing = spec.window, 3 - spec.window.rank
-    return {
+    attributes = {
         "direction": direction,
         "strides": [1] * missing + list(window.strides),
         "dilation": [1] * missing + list(window.dilation),
@@ -29,6 +49,18 @@ def _attributes(direction: Direction, spec: Spec) -> dict[str, Any]:
         "activation": spec.activation or "",
         "family": spec.implementation.name if isinstance(spec.implementation, ForcedFamily) else "",
     }
+    if _allows_tf32(spec, arrays):
+        attributes["precision"] = "tf32"
+    if spec.pool is not None:
+        pool = spec.pool.window
+        attributes |= {
+            "pool": spec.pool.kind,
+            "pool_input": [1] * missing + list(pool.in_shape),
+            "pool_window": [1] * missing + list(pool.shape),
+            "pool_strides": [1] * missing + list(pool.strides),
+            "pool_padding": [0] * missing + [low for low, _ in pool.padding],
+        }
+    return attributes
 
 
 def choose(
@@ -36,8 +68,9 @@ def choose(
 ) -> tuple[str | None, int, dict[str, str]]:
     """The family that takes these operands and results, its scratch bytes, and others' refusals."""
     types = {role: (a.dtype.name, _native_shape(spec, role, a.shape)) for role, a in arrays.items()}
+    attributes = _attributes(direction, spec, arrays)
     try:
-        family, scratch_bytes, refusals = _native.cuda.choose(types, **_attributes(direction, spec))
+        family, scratch_bytes, refusals = _native.cuda.choose(types, **attributes)
     except ValueError as limit:
         return None, 0, {"every family": f"has this limit: {limit}"}
     return family, scratch_bytes, dict(refusals)
@@ -58,7 +91,7 @@ def call(
         types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
     attributes = {
         name: np.array(value, np.int64) if isinstance(value, list) else value
-        for name, value in _attributes(direction, spec).items()
+        for name, value in _attributes(direction, spec, arrays).items()
     }
     operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
     outputs = jax.ffi.ffi_call(_native.TARGET, list(types.values()))(

@@ -15,6 +15,7 @@ from jax_rrconv._primitives import (
     forward_p,
     input_grad_p,
     kernel_grad_p,
+    quantized_p,
     tangent_p,
 )
 from jax_rrconv._spec import (
@@ -69,7 +70,13 @@ def _bias_grad(spec: Spec, arrays: Arrays, dy: jax.Array, kept: tuple[bool, ...]
     return sums.sum([i for i, keep in enumerate(kept) if not keep], keepdims=True).astype(dy.dtype)
 
 
-def _linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
+def broadcast_bias(spec: Spec, bias: jax.Array, shape: Shape) -> jax.Array:
+    """Broadcasts in the accumulator's type, which makes the transpose sum in it."""
+    wide = spread_bias(spec, bias.astype(accumulator(bias.dtype)))
+    return jnp.broadcast_to(wide, shape).astype(bias.dtype)
+
+
+def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
     """The tangent of a forward call before its activation."""
     products = _select(tangents, "x", "kernel")
     if fuse and len(products) == 2:
@@ -78,10 +85,7 @@ def _linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) ->
         terms = [_side("dy", spec, {**arrays, role: t}) for role, t in products.items()]
     (shape,) = Op(spec, (), ("y",)).result_shapes(arrays).values()
     if "bias" in tangents:
-        # Broadcasting in the accumulator's type makes the transpose sum in it.
-        bias = tangents["bias"]
-        wide = jnp.broadcast_to(spread_bias(spec, bias.astype(accumulator(bias.dtype))), shape)
-        terms.append(zero_padding(spec, arrays, wide.astype(bias.dtype)))
+        terms.append(zero_padding(spec, arrays, broadcast_bias(spec, tangents["bias"], shape)))
     if "residual" in tangents:
         terms.append(zero_padding(spec, arrays, tangents["residual"]))
     return jnp.broadcast_to(sum(terms[1:], terms[0]), shape)
@@ -101,7 +105,7 @@ def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     arrays["x"] = jnp.broadcast_to(
         arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
     )
-    dz = _linear_tangent(spec, arrays, tangents, fuse=False)
+    dz = linear_tangent(spec, arrays, tangents, fuse=False)
     if spec.activation is None:
         return [dz]
     return [jax.jvp(partial(activate, spec, arrays), (convolve(spec.linear(), arrays),), (dz,))[1]]
@@ -124,13 +128,13 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     ]
 
 
-EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+LINEAR_EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
     tangent_p: expand_tangent,
     backward_p: expand_backward,
 }
 
 
-def _split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
+def split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
     nonzero = {
         role: tangent
         for role, tangent in zip(op.operands, tangents, strict=True)
@@ -139,15 +143,15 @@ def _split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple
     return dict(zip(op.operands, primals, strict=True)), nonzero
 
 
-def _constant_jvp(primitive: Primitive, op: Op, primals: Sequence[Any]) -> tuple[Any, Any]:
+def constant_jvp(primitive: Primitive, op: Op, primals: Sequence[Any]) -> tuple[Any, Any]:
     results = primitive.bind(*primals, op=op)
     return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
 
 
 def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
-    spec, (arrays, tangents) = op.spec, _split_jvp(op, primals, tangents_in)
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
     if not tangents:
-        return _constant_jvp(forward_p, op, primals)
+        return constant_jvp(forward_p, op, primals)
     # A fused backward pass pays where memory is the limit. The platform is not known yet, so this
     # goes by shape; where no kernel takes the fused call, it lowers to its expansion.
     window = spec.window
@@ -155,8 +159,12 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     if tuned and window.strides == (1,) and window.taps <= 32 and "residual" not in arrays:
         # Recomputing the pre-activation costs less than storing it.
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
+    if spec.activation == "relu" and not is_depthwise(arrays):
+        # The result tells the slope, so the forward call stays fused.
+        y = convolve(spec, arrays)
+        return [y], [jnp.where(y > 0, linear_tangent(spec, arrays, tangents, fuse=False), 0)]
     fuse = tuned and window.taps <= 9
-    z, dz = convolve(spec.linear(), arrays), _linear_tangent(spec, arrays, tangents, fuse)
+    z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
         z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
     return [z], [dz]
@@ -165,9 +173,9 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
 def _gradient_jvp(
     primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
 ) -> tuple[Any, Any]:
-    arrays, tangents = _split_jvp(op, primals, tangents_in)
+    arrays, tangents = split_jvp(op, primals, tangents_in)
     if not tangents:
-        return _constant_jvp(primitive, op, primals)
+        return constant_jvp(primitive, op, primals)
     side = _SIDE_OF_RESULT[op.results[0]]
     terms = [_side(side, op.spec, {**arrays, role: t}, op.kept) for role, t in tangents.items()]
     return primitive.bind(*primals, op=op), [sum(terms[1:], terms[0])]
@@ -176,11 +184,22 @@ def _gradient_jvp(
 def _expanded_jvp(
     primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
 ) -> tuple[Any, Any]:
-    arrays, tangents = _split_jvp(op, primals, tangents_in)
+    arrays, tangents = split_jvp(op, primals, tangents_in)
     if not tangents:
-        return _constant_jvp(primitive, op, primals)
-    expand = lambda varied: EXPANSIONS[primitive](op, {**arrays, **varied})
+        return constant_jvp(primitive, op, primals)
+    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, {**arrays, **varied})
     return jax.jvp(expand, (_select(arrays, *tangents),), (tangents,))
+
+
+def _quantized_jvp(
+    primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    if not split_jvp(op, primals, tangents_in)[1]:
+        return constant_jvp(quantized_p, op, primals)
+    raise TypeError(
+        "quantized_conv is for inference and cannot be differentiated. Train with grouped_conv on "
+        "floats, or pass its arguments through lax.stop_gradient."
+    )
 
 
 def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -216,7 +235,7 @@ def _expanded_transpose(
     primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
 ) -> list[Any]:
     known, linear = _split_transpose(op, args)
-    expand = lambda varied: EXPANSIONS[primitive](op, known | varied)
+    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, known | varied)
     (gradients,) = jax.linear_transpose(expand, linear)(
         [ad.instantiate_zeros(c) for c in cotangents]
     )
@@ -238,9 +257,10 @@ def _tangent_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[An
 
 
 ad.primitive_jvps[forward_p] = _forward_jvp
+ad.primitive_jvps[quantized_p] = _quantized_jvp
 for _primitive in (input_grad_p, kernel_grad_p):
     ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)
-for _primitive in EXPANSIONS:
+for _primitive in LINEAR_EXPANSIONS:
     ad.primitive_jvps[_primitive] = partial(_expanded_jvp, _primitive)
 for _primitive in (forward_p, input_grad_p, kernel_grad_p):
     ad.primitive_transposes[_primitive] = _plain_transpose

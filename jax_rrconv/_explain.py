@@ -11,8 +11,7 @@ from jax.interpreters import partial_eval
 
 from jax_rrconv import _xla
 from jax_rrconv._arguments import check_choice, names_errors
-from jax_rrconv._derivatives import EXPANSIONS
-from jax_rrconv._plan import DIRECTIONS, plan
+from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, plan
 from jax_rrconv._primitives import PRIMITIVES
 from jax_rrconv._spec import Op, Shaped, channels, value_dtype
 
@@ -25,7 +24,8 @@ class KernelChoice:
         direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, or ``"backward"`` for several
             gradients in one pass.
         problem: The call's type and sizes, in words.
-        kernel: ``"cuda:<family>"``, ``"xla:taps"`` or ``"xla:conv"``. Family names may change.
+        kernel: ``"cuda:<family>"``, ``"xla:taps"``, ``"xla:conv"`` or ``"xla:dot"``. Family
+            names may change.
         reason: Why that kernel.
         refusals: Why each faster CUDA family does not take the call.
         scratch_bytes: The temporary device memory that a CUDA kernel needs.
@@ -63,6 +63,8 @@ def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
         parts.append(f"strides {by(window.strides)}")
     if max(window.dilation) > 1:
         parts.append(f"dilation {by(window.dilation)}")
+    if op.spec.pool is not None:
+        parts.append(f"{by(op.spec.pool.window.shape)} {op.spec.pool.kind} pool")
     return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
 
 
@@ -83,11 +85,10 @@ def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
             expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
             yield from _walk(expansion.jaxpr, platform)
             continue
-        fallback = "xla:conv" if _xla.uses_lax_conv(arrays) else "xla:taps"
         yield KernelChoice(
             DIRECTIONS[eqn.primitive],
             _describe(op, arrays),
-            f"cuda:{chosen.family}" if chosen.family else fallback,
+            f"cuda:{chosen.family}" if chosen.family else f"xla:{_xla.method(op.spec, arrays)}",
             chosen.reason,
             chosen.refusals,
             chosen.scratch_bytes,

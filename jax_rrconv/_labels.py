@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._arguments import ArrayInput, names_errors
-from jax_rrconv._window import IntsLike, PaddingLike, Window, parse_kernel_size, parse_window
+from jax_rrconv._arguments import ArrayInput, as_array, names_errors
+from jax_rrconv._window import IntsLike, PaddingLike, Window, parse_window_over
 
 # Labels from the host stay NumPy arrays until it is clear that JAX will not narrow them.
 Labels = jax.Array | np.ndarray
@@ -33,11 +33,7 @@ def _too_wide(labels: Labels) -> bool:
 
 
 def as_labels(name: str, value: Any) -> Labels:
-    traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    try:
-        labels: Labels = jnp.asarray(value) if traced else np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array of labels: {error}") from None
+    labels = as_array(name, value, "labels")
     if not (jnp.issubdtype(labels.dtype, jnp.integer) or labels.dtype == bool):
         got = "None" if value is None else labels.dtype
         raise TypeError(
@@ -140,12 +136,8 @@ def propagate_regions(
         to 32 bits come back as a NumPy array.
     """
     labels = as_labels("regions", regions)
-    shape = parse_kernel_size(kernel_size)
-    if labels.ndim < len(shape):
-        raise ValueError(
-            f"regions has shape {labels.shape}, but kernel_size={kernel_size!r} needs at least "
-            f"{len(shape)} axes."
-        )
-    window = parse_window(labels.shape[-len(shape) :], shape, strides, padding, kernel_dilation)
+    window = parse_window_over(
+        "regions", labels.shape, kernel_size, strides, padding, kernel_dilation
+    )
     result = propagate(labels, window)
     return cast(jax.Array, result) if _too_wide(result) else jnp.asarray(result)

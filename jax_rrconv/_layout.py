@@ -32,11 +32,17 @@ class Layout:
     def to_caller(self, y: jax.Array) -> jax.Array:
         return jnp.transpose(y, np.argsort(self.y).tolist())
 
+    def caller_spatial(self, role: str, spatial: Shape) -> Shape:
+        """The spatial sizes of ``"x"`` or ``"y"`` in the order that the caller keeps them."""
+        return tuple(spatial[axis] for axis in self._spatial_order(role))
+
+    def _spatial_order(self, role: str) -> np.ndarray:
+        return np.argsort((self.x if role == "x" else self.y)[-1 - self.rank : -1])
+
     def arrange_labels(self, name: str, labels: Labels, batch: Shape, spatial: Shape) -> Labels:
         """Checks labels, which follow the spatial order of their values, and adds batch axes."""
-        axes, of = (self.x, "x") if name == "regions" else (self.y, "the output")
-        order = np.argsort(axes[len(batch) : -1])
-        wanted = tuple(spatial[axis] for axis in order)
+        role, of = ("x", "x") if name == "regions" else ("y", "the output")
+        order, wanted = self._spatial_order(role), self.caller_spatial(role, spatial)
         leading = labels.shape[: -self.rank] or (1,) * len(batch)
         if (
             labels.shape[-self.rank :] != wanted
@@ -45,7 +51,7 @@ class Layout:
         ):
             shared = f", or {wanted} to share them across the batch" if batch else ""
             raise ValueError(
-                f"{name} has shape {labels.shape}; pass one label per position of {of}, with no "
+                f"{name} has shape {labels.shape}; pass one entry per position of {of}, with no "
                 f"channel axis: {batch + wanted}{shared}."
             )
         labels = labels.reshape(leading + wanted)

@@ -10,8 +10,7 @@ from jax.interpreters import mlir
 
 from jax_rrconv import _cuda, _xla
 from jax_rrconv._batch import BatchFold
-from jax_rrconv._derivatives import EXPANSIONS
-from jax_rrconv._plan import DIRECTIONS, Plan, folded_results, plan
+from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, Plan, folded_results, plan
 from jax_rrconv._primitives import PRIMITIVES
 from jax_rrconv._spec import Op
 

@@ -1,142 +1,12 @@
 """The public convolutions."""
 
-import dataclasses
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from jax_rrconv import _labels
-from jax_rrconv._arguments import ArrayInput, as_values, check_choice, names_errors, parse_precision
-from jax_rrconv._derivatives import convolve
-from jax_rrconv._layout import DimensionNumbers, Layout, parse_layout
-from jax_rrconv._normalize import normalized_conv
-from jax_rrconv._spec import ACTIVATIONS, LABELS, ForcedFamily, Shape, Spec
-from jax_rrconv._window import IntsLike, PaddingLike, copy_mode, parse_int, parse_window
-
-
-@dataclasses.dataclass(frozen=True)
-class _Conv:
-    """A checked call, with its arrays as the primitives take them."""
-
-    spec: Spec
-    arrays: dict[str, jax.Array]
-    layout: Layout
-    batch: Shape
-    copy_mode: str | None
-
-    def run(self, normalize: str | None = None) -> jax.Array:
-        spec, arrays = self.spec, dict(self.arrays)
-        if self.copy_mode is not None:
-            widths = ((0, 0),) * len(self.batch) + spec.window.padding
-            arrays["x"] = jnp.pad(arrays["x"], (*widths, (0, 0), (0, 0)), self.copy_mode)
-            if "regions" in arrays:
-                arrays["regions"] = jnp.pad(arrays["regions"], widths, self.copy_mode)
-            spec = dataclasses.replace(spec, window=spec.window.without_padding())
-        y = (
-            convolve(spec, arrays)
-            if normalize is None
-            else normalized_conv(spec, arrays, normalize)
-        )
-        return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
-
-    def with_labels(self, regions: Any, out_regions: Any, pad_label: Any) -> "_Conv":
-        def arrange(name: str, value: Any, spatial: Shape) -> _labels.Labels:
-            labels = _labels.as_labels(name, value)
-            return self.layout.arrange_labels(name, labels, self.batch, spatial)
-
-        window = self.spec.window
-        ins = arrange("regions", regions, window.in_shape)
-        if out_regions is None:
-            outs = _labels.propagate(ins, window)
-        else:
-            outs = arrange("out_regions", out_regions, window.out_shape)
-        if pad_label is not None:
-            is_bool = getattr(pad_label, "dtype", None) == jnp.bool_
-            pad_label = parse_int("pad_label", pad_label.astype(int) if is_bool else pad_label)
-        *labels, pad_label = _labels.unify(ins, outs, pad_label)
-        return dataclasses.replace(
-            self,
-            spec=dataclasses.replace(self.spec, pad_label=pad_label),
-            arrays=self.arrays | dict(zip(LABELS, labels, strict=True)),
-        )
-
-
-def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -> None:
-    x, kernel = values["x"].shape, values["kernel"].shape
-    ins, per_group, outs = x[layout.x[-1]], kernel[layout.kernel[-2]], kernel[layout.kernel[-1]]
-    count = f"feature_group_count={groups}"
-    if groups < 1:
-        raise ValueError(f"{count} must be at least 1.")
-    if ins % groups:
-        raise ValueError(f"{count} must divide the {ins} input channels (x has shape {x}).")
-    if outs % groups:
-        raise ValueError(
-            f"{count} must divide the {outs} output channels (kernel has shape {kernel})."
-        )
-    if per_group * groups != ins:
-        hint = f" For a depthwise kernel pass feature_group_count={ins}." if per_group == 1 else ""
-        raise ValueError(
-            f"kernel has shape {kernel}, with {per_group} input channels per group, but x has "
-            f"shape {x} and {count}, which needs {ins} // {groups} = {ins // groups}.{hint}"
-        )
-    if "bias" in values and values["bias"].shape != (outs,):
-        raise ValueError(
-            f"bias has shape {values['bias'].shape}; it must be ({outs},), one per output channel."
-        )
-
-
-def _parse(
-    x: ArrayInput,
-    kernel: ArrayInput,
-    bias: ArrayInput | None,
-    residual: ArrayInput | None,
-    activation: str | None,
-    strides: IntsLike,
-    padding: PaddingLike,
-    kernel_dilation: IntsLike,
-    feature_group_count: int,
-    dimension_numbers: DimensionNumbers,
-    precision: lax.PrecisionLike,
-    implementation: str | ForcedFamily | None,
-) -> _Conv:
-    check_choice("activation", activation, ACTIVATIONS)
-    if not isinstance(implementation, ForcedFamily):
-        check_choice("implementation", implementation, ("native", "xla"))
-    optional = {name: v for name, v in (("bias", bias), ("residual", residual)) if v is not None}
-    values = as_values({"x": x, "kernel": kernel} | optional)
-    layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
-    groups = parse_int("feature_group_count", feature_group_count)
-    _check_channels(values, layout, groups)
-
-    arrays = {
-        "x": values["x"].transpose(layout.x),
-        "kernel": values["kernel"].transpose(layout.kernel),
-    }
-    shape, (*window_shape, _, outs) = arrays["x"].shape, arrays["kernel"].shape
-    if 0 in window_shape:
-        raise ValueError(
-            f"kernel has shape {values['kernel'].shape}; its window must not be empty."
-        )
-    batch, spatial = shape[: -1 - layout.rank], shape[-1 - layout.rank : -1]
-    window = parse_window(spatial, window_shape, strides, padding, kernel_dilation)
-    if "residual" in values:
-        wanted = layout.caller_shape((*batch, *window.out_shape, outs))
-        if values["residual"].shape != wanted:
-            raise ValueError(
-                f"residual has shape {values['residual'].shape}; it must have the output's, "
-                f"{wanted}."
-            )
-        arrays["residual"] = values["residual"].transpose(layout.y)
-    if "bias" in values:
-        arrays["bias"] = values["bias"]
-
-    for role, array in arrays.items():
-        shared = (1,) * len(batch) if role in ("kernel", "bias") else ()
-        arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
-    spec = Spec(window, None, activation, parse_precision(precision), implementation)
-    return _Conv(spec, arrays, layout, batch, copy_mode(padding))
+from jax_rrconv._arguments import ArrayInput, as_values, check_choice, names_errors, parse_flag
+from jax_rrconv._call import float_values, int8_values, parse_conv
+from jax_rrconv._layout import DimensionNumbers
+from jax_rrconv._window import IntsLike, PaddingLike
 
 
 @names_errors
@@ -197,8 +67,8 @@ def region_conv(
         dimension_numbers: None for the layouts above, or any ``lax`` spelling, such as
             ``("NCHW", "OIHW", "NCHW")``. Labels still have the batch first and no channel axis;
             their spatial axes come in the same order as those of the values they label.
-        precision: As in ``lax``. It only affects the matrix products of the XLA path: depthwise
-            convolution and the CUDA kernels always keep float32 accuracy.
+        precision: As in ``lax``. Below ``"highest"``, a GPU may round float32 operands to TF32.
+            Depthwise convolution always keeps float32 accuracy.
         implementation: None for the fastest path, ``"native"`` for the CUDA kernels or an error
             that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
 
@@ -209,8 +79,8 @@ def region_conv(
         ValueError, TypeError: While tracing, if a shape, type or option does not fit.
     """
     check_choice("normalize", normalize, ("count", "weight"))
-    conv = _parse(
-        x, kernel, bias, residual, activation, strides, padding, kernel_dilation,
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
         feature_group_count, dimension_numbers, precision, implementation,
     )  # fmt: skip
     return conv.with_labels(regions, out_regions, pad_label).run(normalize)
@@ -236,7 +106,175 @@ def grouped_conv(
 
     This is `region_conv` without labels; the arguments and the result are described there.
     """
-    return _parse(
-        x, kernel, bias, residual, activation, strides, padding, kernel_dilation,
+    return parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
         feature_group_count, dimension_numbers, precision, implementation,
     ).run()  # fmt: skip
+
+
+@names_errors
+def masked_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    mask: ArrayInput,
+    *,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """``where(mask, grouped_conv(x, kernel, ...), 0)``, without the work of masked outputs.
+
+    A masked output is exactly 0, bias or not, and its cotangent reaches no gradient, even if it is
+    NaN. The other arguments and the result are those of `region_conv`.
+
+    Args:
+        mask: Bool or integer, nonzero where an output is wanted: ``(*batch, *out_spatial)``, or
+            ``out_spatial`` to share it across the batch. A new mask never recompiles.
+            `propagate_mask` makes one from a mask of the inputs.
+    """
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    )  # fmt: skip
+    return conv.with_mask(mask).run()
+
+
+@names_errors
+def conv_pool(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    *,
+    pool_window: IntsLike,
+    pool_strides: IntsLike | None = None,
+    pool_padding: PaddingLike = "VALID",
+    pool: str = "max",
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """``pool(activation(conv(x, kernel) + bias + residual))``.
+
+    Where the pool's windows do not overlap, the CUDA kernels never write the convolution's output,
+    and training does not keep it. The other arguments are those of `region_conv`; ``residual`` has
+    the shape of the convolution's output, before pooling.
+
+    Args:
+        pool_window: An int, or one per spatial axis.
+        pool_strides: Likewise. None means ``pool_window``.
+        pool_padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an int, or per axis an int or
+            ``(low, high)``.
+        pool: ``"max"`` skips the padding, and gives a tie's gradient to the first maximum.
+            ``"avg"`` counts the padding as zeros.
+
+    Returns:
+        ``(*batch, *pooled_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
+    """
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    )  # fmt: skip
+    return conv.with_pool(pool, pool_window, pool_strides, pool_padding).run()
+
+
+@names_errors
+def quantized_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    *,
+    x_scale: ArrayInput,
+    kernel_scale: ArrayInput,
+    out_scale: ArrayInput,
+    bias: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """A grouped convolution of int8 values, for inference.
+
+    An integer ``q`` with scale ``s`` stands for ``q * s``; there are no zero points. The sums are
+    int32, and each later step is one float32 operation::
+
+        real = (conv(x, kernel) + bias) * (x_scale * kernel_scale)
+        y = clip(round(activation(real) / out_scale), -128, 127)
+
+    Halves round away from zero. With no activation, ``"relu"`` or ``"hard_swish"`` every path gives
+    the same bits. The other arguments are those of `region_conv`.
+
+    Args:
+        x: int8, ``(*batch, *spatial, in_channels)``.
+        kernel: int8, ``(*window, in_channels // feature_group_count, out_channels)``.
+        x_scale: A positive scalar. The scales may be traced.
+        kernel_scale: A positive scalar, or ``(out_channels,)``.
+        out_scale: A positive scalar.
+        bias: int32, ``(out_channels,)``, in units of ``x_scale * kernel_scale``.
+
+    Returns:
+        int8, ``(*batch, *out_spatial, out_channels)``.
+
+    Raises:
+        TypeError: If it is differentiated.
+    """
+    conv = parse_conv(
+        int8_values(x, kernel, bias), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, lax.Precision.DEFAULT, implementation,
+    )  # fmt: skip
+    return conv.with_scales(x_scale, kernel_scale, out_scale).run()
+
+
+@names_errors
+def conv1x1_matmul(
+    a: ArrayInput,
+    b: ArrayInput,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The matrix product ``a @ b``, as a convolution with one tap. ``vmap`` gives batches.
+
+    Args:
+        a: ``(m, k)``, or ``(k, m)`` with ``transpose_a``.
+        b: ``(k, n)``, or ``(n, k)`` with ``transpose_b``.
+        transpose_a: Whether to multiply by ``a.T``.
+        transpose_b: Whether to multiply by ``b.T``.
+        precision: As in `region_conv`.
+        implementation: As in `region_conv`. None and ``"xla"`` run XLA's own matrix product.
+
+    Returns:
+        ``(m, n)``.
+    """
+    matrices = as_values({"a": a, "b": b})
+    for name, matrix in matrices.items():
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"{name} has shape {matrix.shape}; it must have 2 axes. Use jax.vmap for batches."
+            )
+    lhs = matrices["a"].T if parse_flag("transpose_a", transpose_a) else matrices["a"]
+    rhs = matrices["b"].T if parse_flag("transpose_b", transpose_b) else matrices["b"]
+    if lhs.shape[1] != rhs.shape[0]:
+        raise ValueError(
+            f"a has shape {matrices['a'].shape} with transpose_a={transpose_a}, and b has shape "
+            f"{matrices['b'].shape} with transpose_b={transpose_b}; the sizes that are summed "
+            f"over, {lhs.shape[1]} and {rhs.shape[0]}, must be equal."
+        )
+    values = {"x": lhs, "kernel": rhs[None]}
+    return parse_conv(values, None, 1, "VALID", 1, 1, None, precision, implementation).run()

@@ -1,25 +1,53 @@
 """Chooses how a primitive runs on a platform. The lowering and `explain` both ask here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 from jax.extend.core import Primitive
 
 from jax_rrconv import _cuda, _native, _xla
 from jax_rrconv._batch import BatchFold
-from jax_rrconv._primitives import backward_p, forward_p, input_grad_p, kernel_grad_p
-from jax_rrconv._spec import Direction, Op, Shaped, channels, value_dtype
+from jax_rrconv._derivatives import LINEAR_EXPANSIONS
+from jax_rrconv._pooled import expand_pool
+from jax_rrconv._primitives import (
+    backward_p,
+    forward_p,
+    input_grad_p,
+    kernel_grad_p,
+    pool_p,
+    quantized_p,
+)
+from jax_rrconv._spec import (
+    Arrays,
+    Direction,
+    ForcedFamily,
+    Op,
+    Shaped,
+    Spec,
+    channels,
+    result_dtype,
+)
 
 DIRECTIONS: dict[Primitive, Direction] = {
     forward_p: "forward",
     input_grad_p: "input_grad",
     kernel_grad_p: "kernel_grad",
     backward_p: "backward",
+    pool_p: "forward",
+    quantized_p: "forward",
 }
 
+# The fused primitives in terms of the plain ones, which are then planned on their own.
+EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+    **LINEAR_EXPANSIONS,
+    pool_p: expand_pool,
+}
+
+# From this many channels a group, in and out, XLA's own convolution beats the gemm family.
+_WIDE_GROUP = 32
 # From this many weights a tap and group, a matrix product per tap beats the general kernel.
-_WIDE_GROUP = 64
+_MANY_WEIGHTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +60,19 @@ class Plan:
 
 
 def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
-    fold, dtype = BatchFold(op, arrays), value_dtype(arrays)
+    fold = BatchFold(op, arrays)
     return {
-        role: jax.ShapeDtypeStruct(fold.shape(shape), dtype)
+        role: jax.ShapeDtypeStruct(fold.shape(shape), result_dtype(role, arrays))
         for role, shape in op.result_shapes(arrays).items()
     }
+
+
+def _xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether the automatic choice on a GPU is XLA's own convolution or matrix product."""
+    if spec.pool is not None or _xla.method(spec, arrays) == "taps":
+        return False
+    ins, groups, outs = channels(arrays)
+    return groups == 1 or min(ins, outs) >= _WIDE_GROUP
 
 
 def _plan_cuda(direction: Direction, op: Op, arrays: Mapping[str, Shaped]) -> Plan:
@@ -48,9 +84,12 @@ def _plan_cuda(direction: Direction, op: Op, arrays: Mapping[str, Shaped]) -> Pl
     if family is None:
         reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
         return Plan(None, f"no CUDA family takes this call: {reasons}")
+    forced = isinstance(op.spec.implementation, ForcedFamily)
+    if family == "general" and op.spec.pool is not None and not forced:
+        return Plan(None, "no tuned kernel fuses this pool", refusals)
     if family == "general" and op.spec.implementation is None:
         ins, _, outs = channels(arrays)
-        if _xla.uses_lax_conv(arrays) or ins * outs >= _WIDE_GROUP:
+        if _xla.method(op.spec, arrays) != "taps" or ins * outs >= _MANY_WEIGHTS:
             reason = "no tuned kernel takes this call, and XLA is faster than the general one"
             return Plan(None, reason, refusals)
     return Plan(family, "the fastest family that takes this call", refusals, scratch_bytes)
@@ -69,6 +108,8 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
 
     if platform != "cuda":
         chosen = Plan(None, "the native kernels need an NVIDIA GPU, and this is another platform")
+    elif implementation is None and _xla_is_fastest(DIRECTIONS[primitive], op.spec, arrays):
+        chosen = Plan(None, "XLA is fastest for wide groups without labels")
     elif _native.cuda is None:
         chosen = Plan(None, _native.unavailable_reason, lacks_cuda=True)
     elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
@@ -77,6 +118,6 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
         chosen = Plan(None, "one gradient alone has a kernel of its own")
     else:
         chosen = _plan_cuda(DIRECTIONS[primitive], op, arrays)
-    if chosen.family is None and implementation is not None and primitive is not backward_p:
+    if chosen.family is None and implementation is not None and primitive not in EXPANSIONS:
         raise ValueError(f"implementation={implementation!r} cannot run: {chosen.reason}")
     return chosen

@@ -1,9 +1,11 @@
 """The primitives, with their shape, batching and dead-code rules.
 
 Convolution is bilinear, so `forward_p`, `input_grad_p` and `kernel_grad_p` transpose into each
-other and give derivatives of every order. The other two exist for speed alone. `tangent_p` is the
+other and give derivatives of every order. Two more exist for speed alone. `tangent_p` is the
 whole tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one
 kernel that reads the cotangent once. `_derivatives` defines both in terms of the first three.
+
+`pool_p` is a forward call with pooling fused in, and `quantized_p` one on int8 values.
 """
 
 import dataclasses
@@ -17,14 +19,16 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, partial_eval, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_rrconv._spec import Arrays, Op, Spec
+from jax_rrconv._spec import Arrays, Op, Spec, result_dtype
 
 forward_p = Primitive("rrconv_forward")
 input_grad_p = Primitive("rrconv_input_grad")
 kernel_grad_p = Primitive("rrconv_kernel_grad")
 tangent_p = Primitive("rrconv_tangent")
 backward_p = Primitive("rrconv_backward")
-PRIMITIVES = (forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p)
+pool_p = Primitive("rrconv_pool")
+quantized_p = Primitive("rrconv_quantized")
+PRIMITIVES = (forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p)
 
 
 def bind(
@@ -51,9 +55,12 @@ def _abstract_eval(*avals: Any, op: Op) -> list[Any]:
         (a.sharding.mesh for a in avals if not a.sharding.mesh.empty), avals[0].sharding.mesh
     )
     values = arrays["x" if "x" in arrays else "dy"]
+    sharding = NamedSharding(mesh, PartitionSpec())
     return [
-        values.update(shape=shape, weak_type=False, sharding=NamedSharding(mesh, PartitionSpec()))
-        for shape in op.result_shapes(arrays).values()
+        values.update(
+            shape=shape, dtype=result_dtype(role, arrays), weak_type=False, sharding=sharding
+        )
+        for role, shape in op.result_shapes(arrays).items()
     ]
 
 
@@ -70,12 +77,13 @@ def _batch(
     return bind(primitive, op.spec, arrays, op.results, kept), [0] * len(op.results)
 
 
-def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # JAX 0.12.1 passes the live inputs before it
     if not any(used):
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
-    live = [i for i, is_used in enumerate(used) if is_used]
+    # No kernel gives winners without y.
+    live = [i for i, role in enumerate(op.results) if used[i] or role == "y"]
     op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
     return [True] * len(eqn.invars), eqn.replace(
         outvars=[eqn.outvars[i] for i in live], params={"op": op}
@@ -87,4 +95,5 @@ for _primitive in PRIMITIVES:
     _primitive.def_impl(partial(xla.apply_primitive, _primitive))
     _primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
-partial_eval.dce_rules[backward_p] = _drop_unused_gradients
+for _primitive in (backward_p, pool_p):
+    partial_eval.dce_rules[_primitive] = _drop_unused_results

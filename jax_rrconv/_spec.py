@@ -7,8 +7,11 @@ full or of size 1 (shared), followed by the axes of its role:
     y, dy, residual    (*out_shape, groups, out_per_group)
     kernel, dkernel    (*window, in_per_group, groups, out_per_group)
     bias, dbias        (groups, out_per_group)
+    scale, out_scale   (groups, out_per_group)
     regions            in_shape
     out_regions        out_shape
+
+With pooling, y has the pool's output shape, and so has winners.
 
 vmap adds a batch axis and copies nothing. Batch and group sizes are read from the arrays and never
 stored in a `Spec`, so that a shard of either is a smaller problem with the same spec.
@@ -23,13 +26,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rrconv._window import Window
+from jax_rrconv._window import Pool, Window
 
 Shape = tuple[int, ...]
 Arrays = Mapping[str, jax.Array]
 Direction = Literal["forward", "input_grad", "kernel_grad", "backward"]
 
 LABELS = ("regions", "out_regions")
+PER_CHANNEL = ("bias", "dbias", "scale", "out_scale")
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -64,13 +68,17 @@ class Spec:
     activation: str | None
     precision: tuple[lax.Precision, lax.Precision]
     implementation: str | ForcedFamily | None
+    pool: Pool | None = None
 
     def linear(self) -> "Spec":
-        return dataclasses.replace(self, activation=None)
+        return dataclasses.replace(self, activation=None, pool=None)
+
+    def unpooled(self) -> "Spec":
+        return dataclasses.replace(self, pool=None)
 
     def role_rank(self, role: str) -> int:
         """How many axes follow the batch axes."""
-        if role in ("bias", "dbias"):
+        if role in PER_CHANNEL:
             return 2
         extra = 0 if role in LABELS else 3 if role in ("kernel", "dkernel") else 2
         return self.window.rank + extra
@@ -97,8 +105,10 @@ class Op:
         ins, groups, outs = channels(arrays)
         kept = self.kept or (False,) * len(batch)
         summed = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
+        last = window if self.spec.pool is None else self.spec.pool.window
         shapes = {
-            "y": (*batch, *window.out_shape, groups, outs),
+            "y": (*batch, *last.out_shape, groups, outs),
+            "winners": (*batch, *last.out_shape, groups, outs),
             "dx": (*batch, *window.in_shape, groups, ins),
             "dkernel": (*summed, *window.shape, ins, groups, outs),
             "dbias": (*summed, groups, outs),
@@ -122,7 +132,17 @@ def value_dtype(arrays: Mapping[str, Shaped]) -> jnp.dtype:
     return arrays["x" if "x" in arrays else "dy"].dtype
 
 
+def result_dtype(role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
+    return jnp.dtype(jnp.uint8) if role == "winners" else value_dtype(arrays)
+
+
+def is_quantized(arrays: Mapping[str, Shaped]) -> bool:
+    return "scale" in arrays
+
+
 def accumulator(dtype: jnp.dtype) -> jnp.dtype:
+    if dtype == jnp.int8:
+        return jnp.dtype(jnp.int32)
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 

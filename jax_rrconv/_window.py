@@ -14,7 +14,8 @@ IntsLike = int | Sequence[int]
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
 
-_PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID", "CAUSAL", "CIRCULAR", "REFLECT")
+_POOL_PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID")
+_PADDING_NAMES = (*_POOL_PADDING_NAMES, "CAUSAL", "CIRCULAR", "REFLECT")
 _COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
@@ -55,6 +56,12 @@ class Window:
         return dataclasses.replace(self, in_shape=self.padded_shape, padding=((0, 0),) * self.rank)
 
 
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    kind: str  # "max" or "avg"
+    window: Window  # over the convolution's output
+
+
 def parse_int(name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
@@ -90,7 +97,7 @@ def _positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
     return ints
 
 
-def parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
+def _parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
     """As in Flax, an int is a window with one axis."""
     rank = len(kernel_size) if _is_sequence(kernel_size) else 1  # type: ignore[arg-type]
     if not 1 <= rank <= 3:
@@ -98,16 +105,23 @@ def parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
     return _positive_ints("kernel_size", kernel_size, rank)
 
 
-def _explicit_padding(padding: PaddingLike, rank: int) -> Pairs:
+def _explicit_padding(name: str, padding: PaddingLike, rank: int) -> Pairs:
     pairs = []
-    for entry in _per_axis("padding", padding, rank):
+    for entry in _per_axis(name, padding, rank):
         pair = entry if _is_sequence(entry) else (entry, entry)
         if len(pair) != 2:
             raise ValueError(
-                f"padding={padding!r} must give each axis an int or a (low, high) pair."
+                f"{name}={padding!r} must give each axis an int or a (low, high) pair."
             )
-        pairs.append((parse_int("padding", pair[0]), parse_int("padding", pair[1])))
+        pairs.append((parse_int(name, pair[0]), parse_int(name, pair[1])))
     return tuple(pairs)
+
+
+def _with_explicit_padding(name: str, padding: PaddingLike, window: Window) -> Window:
+    window = dataclasses.replace(window, padding=_explicit_padding(name, padding, window.rank))
+    if min(window.padded_shape) < 0:
+        raise ValueError(f"{name}={padding!r} crops more than the spatial shape {window.in_shape}.")
+    return window
 
 
 def _named_padding(padding: str, window: Window) -> Pairs:
@@ -157,9 +171,52 @@ def parse_window(
     )
     if isinstance(padding, str):
         return dataclasses.replace(window, padding=_named_padding(padding, window))
-    window = dataclasses.replace(window, padding=_explicit_padding(padding, rank))
-    if min(window.padded_shape) < 0:
+    return _with_explicit_padding("padding", padding, window)
+
+
+def parse_window_over(
+    name: str,
+    array_shape: tuple[int, ...],
+    kernel_size: IntsLike,
+    strides: IntsLike | None,
+    padding: PaddingLike,
+    kernel_dilation: IntsLike | None,
+) -> Window:
+    """A window over the last axes of the array called ``name``."""
+    shape = _parse_kernel_size(kernel_size)
+    if len(array_shape) < len(shape):
         raise ValueError(
-            f"padding={padding!r} crops more than the spatial shape {window.in_shape}."
+            f"{name} has shape {array_shape}, but kernel_size={kernel_size!r} needs at least "
+            f"{len(shape)} axes."
         )
-    return window
+    return parse_window(array_shape[-len(shape) :], shape, strides, padding, kernel_dilation)
+
+
+def parse_pool(
+    in_shape: tuple[int, ...],
+    pool: str,
+    pool_window: IntsLike,
+    pool_strides: IntsLike | None,
+    pool_padding: PaddingLike,
+) -> Pool:
+    if not (isinstance(pool, str) and pool in ("max", "avg")):
+        raise ValueError(f"pool={pool!r} must be 'max' or 'avg'.")
+    rank = len(in_shape)
+    shape = _positive_ints("pool_window", pool_window, rank)
+    strides = shape if pool_strides is None else _positive_ints("pool_strides", pool_strides, rank)
+    window = Window(in_shape, shape, strides, (1,) * rank, ((0, 0),) * rank)
+    if not isinstance(pool_padding, str):
+        window = _with_explicit_padding("pool_padding", pool_padding, window)
+    elif pool_padding.upper() in _POOL_PADDING_NAMES:
+        window = dataclasses.replace(window, padding=_named_padding(pool_padding, window))
+    else:
+        raise ValueError(
+            f"pool_padding={pool_padding!r} must be one of {', '.join(_POOL_PADDING_NAMES)}, an "
+            "int, or an int or (low, high) pair per axis."
+        )
+    if 0 in window.out_shape and 0 not in in_shape:
+        raise ValueError(
+            f"pool_window={pool_window!r} must fit in the convolution's output, whose spatial "
+            f"shape is {window.padded_shape} with pool_padding={pool_padding!r}."
+        )
+    return Pool(pool, window)

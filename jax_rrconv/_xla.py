@@ -6,13 +6,14 @@ the program and its temporary memory do not grow with the window.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rrconv._quantize import requantize
 from jax_rrconv._spec import (
     Arrays,
     Direction,
@@ -21,6 +22,7 @@ from jax_rrconv._spec import (
     accumulator,
     channels,
     epilogue,
+    is_quantized,
     value_dtype,
 )
 
@@ -28,9 +30,17 @@ from jax_rrconv._spec import (
 _UNROLL = 9
 
 
-def uses_lax_conv(arrays: Mapping[str, Shaped]) -> bool:
-    """XLA's own convolution knows no labels, and with one channel a group the loop is faster."""
-    return "regions" not in arrays and channels(arrays)[0] > 1
+def method(spec: Spec, arrays: Mapping[str, Shaped]) -> Literal["taps", "conv", "dot"]:
+    """The loop over taps, XLA's own convolution, or one matrix product.
+
+    XLA's convolution knows no labels and cannot give int32 sums on a GPU, and with one channel a
+    group the loop is faster.
+    """
+    window, (ins, groups, _) = spec.window, channels(arrays)
+    if "regions" in arrays or is_quantized(arrays) or ins == 1:
+        return "taps"
+    pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
+    return "dot" if pointwise and groups == 1 else "conv"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,11 +166,14 @@ def _by_taps(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
     return _gather(spec, taps, kernel if direction == "forward" else kernel.swapaxes(-1, -3))
 
 
-def _by_lax_conv(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
+def _by_lax(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
     window, (ins, groups, outs) = spec.window, channels(arrays)
     spatial = "DHW"[-window.rank :]
 
     def conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        if method(spec, arrays) == "dot":
+            y = jnp.dot(x.reshape(-1, ins), kernel.reshape(ins, outs), precision=spec.precision)
+            return y.reshape(*x.shape[:-1], outs)
         y = lax.conv_general_dilated(
             x.reshape(*x.shape[:-2], -1),
             kernel.reshape(*window.shape, ins, -1),
@@ -197,7 +210,8 @@ def compute(direction: Direction, spec: Spec, arrays: Arrays, shape: tuple[int, 
     if 0 in shape or any(array.size == 0 for array in arrays.values()):
         sums = jnp.zeros(shape, dtype)
     else:
-        sums = (_by_lax_conv if uses_lax_conv(arrays) else _by_taps)(direction, spec, arrays)
+        sums = (_by_taps if method(spec, arrays) == "taps" else _by_lax)(direction, spec, arrays)
     if direction == "forward":
-        sums = epilogue(spec, arrays, sums.astype(accumulator(dtype)))
+        finish = requantize if is_quantized(arrays) else epilogue
+        sums = finish(spec, arrays, sums.astype(accumulator(dtype)))
     return jnp.broadcast_to(sums.astype(dtype), shape)

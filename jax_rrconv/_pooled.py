@@ -1,0 +1,79 @@
+"""The fused convolution and pool: its expansion, and derivatives that keep little."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_rrconv._derivatives import (
+    broadcast_bias,
+    constant_jvp,
+    convolve,
+    linear_tangent,
+    split_jvp,
+)
+from jax_rrconv._pooling import Tiles, reduce_windows
+from jax_rrconv._primitives import bind, pool_p
+from jax_rrconv._spec import Arrays, Op, Spec
+
+
+def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """`pool_p` as a convolution and a separate pool."""
+    assert op.spec.pool is not None
+    z = convolve(op.spec.unpooled(), arrays)
+    y = reduce_windows(op.spec.pool, z)
+    return [y, Tiles(op.spec.pool.window).winners(z, y)] if "winners" in op.results else [y]
+
+
+def _tangent_from_results(
+    spec: Spec, tiles: Tiles, arrays: Arrays, tangents: Arrays, y: jax.Array, winners: jax.Array
+) -> jax.Array:
+    """For a maximum, after ReLU or nothing. Only the winners' selection is at full size."""
+    terms = []
+    if before := {role: t for role, t in tangents.items() if role != "bias"}:
+        dz = linear_tangent(spec.linear(), arrays, before, fuse=False)
+        # Without the checkpoint, training would keep the comparison instead of the winners.
+        terms.append(jax.checkpoint(tiles.select, prevent_cse=False)(dz, winners))
+    if "bias" in tangents:
+        terms.append(broadcast_bias(spec, tangents["bias"], y.shape))
+    dy = sum(terms[1:], terms[0])
+    if spec.activation is None:
+        return dy
+    return jax.checkpoint(lambda y, dy: jnp.where(y > 0, dy, 0), prevent_cse=False)(y, dy)
+
+
+def _recomputed_tangent(
+    spec: Spec, tiles: Tiles, arrays: Arrays, tangents: Arrays, winners: jax.Array | None = None
+) -> jax.Array:
+    unpooled = lambda varied: convolve(spec.unpooled(), {**arrays, **varied})
+    _, dz = jax.jvp(unpooled, ({role: arrays[role] for role in tangents},), (tangents,))
+    return tiles.average(dz) if winners is None else tiles.select(dz, winners)
+
+
+def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+    assert spec.pool is not None
+    if not tangents:
+        return constant_jvp(pool_p, op, primals)
+    tiles = Tiles.of(spec.pool)
+    if tiles is None:
+        # The convolution's output is written in any case, so keeping it beats recomputing it.
+        expand = lambda varied: expand_pool(op, {**arrays, **varied})
+        return jax.jvp(expand, ({role: arrays[role] for role in tangents},), (tangents,))
+
+    is_max = spec.pool.kind == "max"
+    results = bind(pool_p, spec, arrays, ("y", "winners") if is_max else ("y",))
+    if is_max and spec.activation in (None, "relu"):
+        dy = _tangent_from_results(spec, tiles, arrays, tangents, *results)
+    else:
+        dy = jax.checkpoint(partial(_recomputed_tangent, spec, tiles))(
+            arrays, tangents, *results[1:]
+        )
+    results = results[: len(op.results)]
+    return results, [dy, *(ad.Zero(jax.typeof(w).to_tangent_aval()) for w in results[1:])]
+
+
+ad.primitive_jvps[pool_p] = _pool_jvp
