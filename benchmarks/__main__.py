@@ -18,13 +18,16 @@ import jax
 import jax.numpy as jnp
 
 import jax_rrconv as rr
-from benchmarks.contenders import CONTENDERS, ours
+from benchmarks.contenders import CONTENDERS, ours, reference
 from benchmarks.timing import Timing, measure
 from benchmarks.workloads import SUITES, WORKLOADS, Inputs, Workload
 
 Forward = Callable[[Inputs], jax.Array]
 Mode = Callable[[Forward, Inputs, jax.Array], list[jax.Array]]
 Row = dict[str, list[Timing]]
+
+# The reference is not timed, so XLA need not search for its fastest form.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
@@ -51,16 +54,19 @@ def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
     return inputs, jax.random.normal(jax.random.key(1), y.shape).astype(y.dtype)
 
 
+def modes(workload: Workload) -> list[Mode]:
+    return [forward_pass] if workload.is_quantized else [forward_pass, training_step]
+
+
 def reference_step(workload: Workload, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    """The XLA path in float32, which the test suite ties to a float64 reference."""
     widen = lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a
-    forward = partial(ours, workload, implementation="xla", precision="highest")
-    return training_step(forward, *jax.tree.map(widen, (inputs, dy)))
+    return modes(workload)[-1](partial(reference, workload), *jax.tree.map(widen, (inputs, dy)))
 
 
 @jax.jit
 def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The largest error over the largest value, and the same for root mean squares."""
+    wanted = wanted.astype(jnp.float32)
     error = result.astype(jnp.float32) - wanted
     return abs(error).max() / abs(wanted).max(), jnp.sqrt((error**2).sum() / (wanted**2).sum())
 
@@ -68,13 +74,16 @@ def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
 def check(
     what: str, workload: Workload, rival: bool, results: list[Any], wanted: list[Any]
 ) -> None:
-    # Rivals may use TF32, and round their partial sums. A block rounds after each layer.
-    limit = (1e-4 if workload.dtype == "float32" else 1e-2) + 3e-2 * (rival or workload.block)
-    for i, (result, reference) in enumerate(zip(results, wanted, strict=False)):
-        largest, typical = errors(result, reference)
+    # Only depthwise float32 never uses TF32. Rivals round their partial sums, and a block rounds
+    # after each layer.
+    accurate = workload.dtype == "float32" and workload.groups is None
+    limit = 0 if workload.is_quantized else 1e-4 if accurate else 1e-2
+    limit += 3e-2 * (rival or workload.block)
+    for i, pair in enumerate(zip(results, wanted, strict=False)):
+        largest, typical = errors(*pair)
         # Rounding moves a few values across a kink, where the gradient jumps.
         kinked = i > 0 and workload.activation in ("relu", "hard_swish")
-        if not (typical < 5 * limit if kinked else largest < limit):
+        if not (typical <= 5 * limit if kinked else largest <= limit):
             raise SystemExit(f"{what}: result {i} is wrong by {largest:.2g} of its largest value")
 
 
@@ -97,12 +106,25 @@ def start_compiling(
             types = (
                 jax.eval_shape(channels_first, *operands) if contender.channels_first else operands
             )
-            for i, mode in enumerate([forward_pass, training_step][: 1 + contender.trains]):
+            for i, mode in enumerate(modes(workload)[: 1 + contender.trains]):
                 run = partial(by_example, mode) if contender.by_example else mode
                 lowered[name, i] = jax.jit(
                     partial(run, partial(contender.forward, workload))
                 ).lower(*types)
-    return {key: pool.submit(program.compile) for key, program in lowered.items()}
+    return {
+        key: pool.submit(program.compile, None if key[0] in CONTENDERS else _UNTUNED)
+        for key, program in lowered.items()
+    }
+
+
+def finish_compiling(title: str, pending: dict[tuple[str, int], Any]) -> dict[tuple[str, int], Any]:
+    """Leaves out the rivals that XLA cannot compile, such as some integer convolutions."""
+    failed = set()
+    for (name, _), future in pending.items():
+        if name in CONTENDERS and CONTENDERS[name].rival and future.exception():
+            print(f"{title}, {name}: {str(future.exception())[:200]}", file=sys.stderr)
+            failed.add(name)
+    return {key: future.result() for key, future in pending.items() if key[0] not in failed}
 
 
 def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int], Any]) -> Row:
@@ -137,7 +159,8 @@ def format_row(title: str, workload: Workload, names: list[str], row: Row) -> st
         if rivals
     ]
     inputs = jax.eval_shape(workload.inputs)
-    kernel = rr.explain(partial(ours, workload), inputs)[0].kernel
+    implementation = names[0] if names[0] in ("native", "xla") else None
+    kernel = rr.explain(partial(ours, workload, implementation=implementation), inputs)[0].kernel
     spread = f"{max((t.spread for t in first), default=0):.0%}"
     ratios = " / ".join(f"{speedup:.1f}" for speedup in speedups)
     return f"| {' | '.join([title, kernel, *cells, ratios, spread])} |"
@@ -174,7 +197,7 @@ def main() -> None:
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     rows = {}
     for name, workload in workloads.items():
-        programs = {key: future.result() for key, future in pending.pop(name).items()}
+        programs = finish_compiling(name, pending.pop(name))
         rows[name] = time_workload(name, workload, programs)
         print(format_row(name, workload, args.contenders, rows[name]), flush=True)
         if args.json:

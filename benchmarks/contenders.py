@@ -19,6 +19,8 @@ _MOST_LABEL_PASSES = 8
 
 
 def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
+    if w.is_matmul:
+        return jax.vmap(lambda x: rr.conv1x1_matmul(x, a.kernel[0], **options))(a.x)
     options |= {
         "bias": a.bias,
         "activation": w.activation,
@@ -27,9 +29,31 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
         "kernel_dilation": w.dilation,
         "feature_group_count": w.group_count,
     }
+    if w.is_quantized:
+        return rr.quantized_conv(a.x, a.kernel, **options | w.scales)
+    if w.pool is not None:
+        return rr.conv_pool(a.x, a.kernel, pool_window=w.pool, **options)
     if a.regions is None:
         return rr.grouped_conv(a.x, a.kernel, **options)
-    return rr.region_conv(a.x, a.kernel, a.regions, **options)
+    conv = rr.region_conv if w.density is None else rr.masked_conv
+    return conv(a.x, a.kernel, a.regions, **options)
+
+
+def _max_pool(size: int, y: jax.Array) -> jax.Array:
+    window = (1, *[size] * (y.ndim - 2), 1)
+    return lax.reduce_window(y, -jnp.inf, lax.max, window, window, "VALID")
+
+
+def reference(w: Workload, a: Inputs) -> jax.Array:
+    """The XLA path on float32 or int8 inputs, which the test suite ties to NumPy references."""
+    if w.is_quantized:
+        return ours(w, a, implementation="xla")
+    y = ours(w.but(pool=None), a, implementation="xla", precision="highest")
+    if w.pool is None:
+        return y
+    # Rounding makes ties, and so decides where the gradient goes.
+    info = jnp.finfo(w.dtype)
+    return _max_pool(w.pool, lax.reduce_precision(y, info.nexp, info.nmant))
 
 
 def _ours_by_example(w: Workload, a: Inputs) -> jax.Array:
@@ -50,21 +74,37 @@ def _pads(w: Workload) -> list[tuple[int, int]]:
 
 def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
     if w.activation is not None and a.bias is not None:
-        y = getattr(jax.nn, w.activation)(y + a.bias)
-    return y.astype(a.x.dtype)
+        unit = w.scales["x_scale"] * w.scales["kernel_scale"] if w.is_quantized else 1
+        y = getattr(jax.nn, w.activation)((y + a.bias) * unit)
+    if w.is_quantized:
+        y = jnp.clip(jnp.round(y / w.scales["out_scale"]), -128, 127)
+    if w.density is not None and a.regions is not None:
+        y = jnp.where(a.regions[..., None], y, 0)
+    y = y.astype(a.x.dtype)
+    return y if w.pool is None else _max_pool(w.pool, y)
 
 
 def _lax_conv(w: Workload, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if w.is_matmul:
+        return x @ kernel[0]
     rank = len(w.window)
     spatial = "DHW"[-rank:]
     numbers = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
     return lax.conv_general_dilated(
-        x, kernel, [w.stride] * rank, _pads(w), None, [w.dilation] * rank, numbers, w.group_count
-    )
+        x, kernel, [w.stride] * rank, _pads(w), None, [w.dilation] * rank, numbers, w.group_count,
+        preferred_element_type=jnp.int32 if x.dtype == jnp.int8 else None,
+    )  # fmt: skip
 
 
 def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
+    if w.is_quantized:  # bfloat16 holds every int8, and works for any groups.
+        sums = _lax_conv(w, a.x.astype(jnp.bfloat16), a.kernel.astype(jnp.bfloat16))
+        return _finish(w, a, sums.astype(jnp.float32))
     return _finish(w, a, _lax_conv(w, a.x, a.kernel))
+
+
+def _integer_conv(w: Workload, a: Inputs) -> jax.Array:
+    return _finish(w, a, _lax_conv(w, a.x, a.kernel).astype(jnp.float32))
 
 
 def _conv_per_label(w: Workload, a: Inputs) -> jax.Array:
@@ -76,7 +116,7 @@ def _conv_per_label(w: Workload, a: Inputs) -> jax.Array:
 def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
     """Unrolled, or for large windows a rematerialised loop over unrolled kernel rows."""
     x = jnp.pad(a.x, [(0, 0), *_pads(w), (0, 0)])
-    regions = None if a.regions is None else jnp.pad(a.regions, [(0, 0), *_pads(w)])
+    regions = None if w.labels is None else jnp.pad(jnp.asarray(a.regions), [(0, 0), *_pads(w)])
     spans = [(size - 1) // w.stride * w.stride + 1 for size in w.shape[1:-1]]
 
     def shift(array: jax.Array, tap: tuple[Any, ...]) -> jax.Array:
@@ -129,7 +169,9 @@ CONTENDERS = {
     "xla": Contender(lambda w, a: ours(w, a, implementation="xla")),
     "vmap": Contender(_ours_by_example),
     "vmap-of-grad": Contender(ours, by_example=True),
-    "channels-first": Contender(_ours_channels_first, lambda w: not w.block, channels_first=True),
+    "channels-first": Contender(
+        _ours_channels_first, lambda w: not (w.block or w.is_matmul), channels_first=True
+    ),
     "shifted": Contender(
         _shifted_sums, lambda w: w.labels is not None or w.groups is None, rival=True
     ),
@@ -139,5 +181,9 @@ CONTENDERS = {
         rival=True,
     ),
     "lax": Contender(_ignoring_labels, rival=True, same_answer=lambda w: w.labels is None),
+    "lax-int8": Contender(_integer_conv, lambda w: w.is_quantized, rival=True),
+    "lax-unmasked": Contender(
+        lambda w, a: _ignoring_labels(w.but(density=None), a), lambda w: w.density == 1, rival=True
+    ),
     "copy": Contender(lambda w, a: -a.x, same_answer=lambda w: False, trains=False),
 }

@@ -13,7 +13,7 @@ class Inputs(NamedTuple):
     kernel: jax.Array
     bias: jax.Array | None
     mlp: tuple[jax.Array, jax.Array] | None
-    regions: jax.Array | None
+    regions: jax.Array | None  # or the mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Workload:
     padding: str = "SAME"
     activation: str | None = None  # implies a bias
     block: bool = False  # whether the rest of a ConvNeXt block follows the convolution
+    out_channels: int | None = None  # None is as many as come in
+    density: float | None = None  # the share of each image's patches that a mask keeps
+    patch: int = 16  # the side of those patches
+    pool: int | None = None  # the window and stride of a max pool
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
@@ -37,8 +41,38 @@ class Workload:
     def group_count(self) -> int:
         return self.groups or self.shape[-1]
 
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        channels = self.shape[-1]
+        return (*self.window, channels // self.group_count, self.out_channels or channels)
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.window == (1,) and self.groups == 1
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype == "int8"
+
+    @property
+    def scales(self) -> dict[str, Any]:
+        """For int8: real inputs and sums have a variance near 1."""
+        terms = math.prod(self.kernel_shape[:-1])
+        return {"x_scale": 1 / 74, "kernel_scale": 1 / 74 / math.sqrt(terms), "out_scale": 1 / 32}
+
+    def _mask(self, key: jax.Array, density: float) -> jax.Array:
+        batch, *spatial, _ = self.shape
+        grid = [size // self.patch for size in spatial]
+        ranks = jnp.argsort(jax.random.uniform(key, (batch, math.prod(grid))))
+        mask = (ranks < round(density * math.prod(grid))).reshape(batch, *grid)
+        for axis in range(1, mask.ndim):
+            mask = mask.repeat(self.patch, axis)
+        return mask
+
     def _regions(self, key: jax.Array) -> jax.Array | None:
         batch, *spatial, _ = self.shape
+        if self.density is not None:
+            return self._mask(key, self.density)
         if self.labels == "noise":
             return jax.random.randint(key, (batch, *spatial), 0, self.label_count)
         if self.labels == "packed":
@@ -57,8 +91,16 @@ class Workload:
         return widen, widen[::-1].T / 2
 
     def inputs(self) -> Inputs:
-        keys, channels = jax.random.split(jax.random.key(0), 5), self.shape[-1]
-        kernel_shape = (*self.window, channels // self.group_count, channels)
+        keys, kernel_shape = jax.random.split(jax.random.key(0), 5), self.kernel_shape
+        channels = kernel_shape[-1]
+        if self.is_quantized:
+            return Inputs(
+                jax.random.randint(keys[1], self.shape, -128, 128).astype(jnp.int8),
+                jax.random.randint(keys[0], kernel_shape, -128, 128).astype(jnp.int8),
+                jax.random.randint(keys[2], (channels,), -5000, 5000),
+                None,
+                None,
+            )
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
@@ -92,12 +134,60 @@ GROUPED = {
     "resnext-4": Workload((128, 56, 56, 128), (3, 3), "bfloat16", groups=32, activation="relu"),
     "resnext-8": Workload((128, 28, 28, 256), (3, 3), "bfloat16", groups=32, activation="relu"),
     "regnet-24": Workload((256, 14, 14, 576), (3, 3), "bfloat16", groups=24, activation="relu"),
+    "masked": Workload((8, 256, 256, 128), (3, 3), "bfloat16", groups=1, density=0.1),
+    "pool-stem": Workload(
+        (64, 224, 224, 3), (3, 3), "bfloat16", groups=1, activation="relu", out_channels=64, pool=2
+    ),
+    "pool-mid": Workload(
+        (64, 112, 112, 64), (3, 3), "bfloat16", groups=1, activation="relu", pool=2
+    ),
 }
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
     )
     for width in (2, 4, 8, 16)
+}
+# For the automatic choice: run with `--with native lax`.
+CROSSOVER = {
+    f"width-{width}-no-labels": GROUPED["resnext-8"].but(
+        shape=(64, 28, 28, 384), groups=384 // width
+    )
+    for width in (16, 24, 32, 48, 64, 96, 128)
+} | {
+    "dense-no-labels": GROUPED["dense-region"].but(labels=None),
+    "stem-no-labels": GROUPED["pool-stem"].but(pool=None),
+}
+FLOAT32 = {
+    f"{name}-float32": GROUPED[name].but(dtype="float32") for name in ("dense-region", "resnext-8")
+}
+# Masked pretraining hides 32x32 pixels at a time, which is 8x8 in ConvNeXt's first stage.
+_PRETRAINING = DEPTHWISE["convnext"].but(labels=None, patch=8)
+DENSITY = {
+    f"{name}-{percent}": workload.but(density=percent / 100)
+    for name, workload, percents in (
+        ("masked-blocks", GROUPED["masked"], (2, 10, 25, 50, 100)),
+        ("masked-pixels", GROUPED["masked"].but(patch=1), (2, 10, 50)),
+        ("masked-convnext", _PRETRAINING, (10, 40, 100)),
+    )
+    for percent in percents
+}
+INT8 = {
+    f"int8-{name}": workload.but(dtype="int8", labels=None, activation="relu")
+    for name, workload in {
+        "dense": GROUPED["dense-region"],
+        "resnext-4": GROUPED["resnext-4"],
+        "regnet-24": GROUPED["regnet-24"],
+        "depthwise": mge(3, "int8"),
+    }.items()
+}
+MATMUL = {
+    f"matmul-{m}x{k}x{n}-{dtype}": Workload((1, m, k), (1,), dtype, groups=1, out_channels=n)
+    for m, k, n, dtype in (
+        (4096, 4096, 4096, "bfloat16"),
+        (100352, 128, 512, "bfloat16"),
+        (4096, 1024, 1024, "float32"),
+    )
 }
 
 BLOCKS = {
@@ -142,5 +232,10 @@ SUITES = {
     "blocks": BLOCKS,
     "grouped": GROUPED,
     "group-widths": GROUP_WIDTHS,
+    "grouped-float32": FLOAT32,
+    "crossover": CROSSOVER,
+    "density": DENSITY,
+    "int8": INT8,
+    "matmul": MATMUL,
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
