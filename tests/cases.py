@@ -25,13 +25,14 @@ class Case:
     labels: str | None = "noise"
     pad_label: int | None = None
     dtype: str = "float32"
+    only_tuned: bool = dataclasses.field(default=False, repr=False)  # others would add nothing
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
     @property
     def paths(self):
-        return ["xla", "general", *self.tuned.split()]
+        return ([] if self.only_tuned else ["xla", "general"]) + self.tuned.split()
 
     def on(self, path):
         """The case in a type that the path has."""
@@ -81,14 +82,17 @@ class Case:
         values = [self.values(s, 4 * salt + i + 1, integers) for i, s in enumerate(shapes)]
         return (*values, self.regions(4 * salt))
 
-    def conv(self, path, x, kernel, regions, out_regions=None, **options):
-        options |= {
+    def options(self, path):
+        return {
             "strides": self.strides,
             "padding": self.padding,
             "kernel_dilation": self.dilation,
             "feature_group_count": self.groups or self.shape[-1],
             "implementation": implementation(path),
         }
+
+    def conv(self, path, x, kernel, regions, out_regions=None, **options):
+        options |= self.options(path)
         if regions is None:
             return rr.grouped_conv(x, kernel, **options)
         return rr.region_conv(x, kernel, regions, out_regions, pad_label=self.pad_label, **options)
@@ -113,6 +117,10 @@ def on_all_paths(cases):
     ]
 
 
+def grouped(shape, window, groups, out_channels=None, **options):
+    return Case(shape, window, "gemm", groups, out_channels, **options)
+
+
 def in_types(cases, *dtypes):
     return {
         f"{name}-{dtype}": case.but(dtype=dtype) for name, case in cases.items() for dtype in dtypes
@@ -122,7 +130,7 @@ def in_types(cases, *dtypes):
 _3X3, _1D, _2D = "small strip", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
-GEOMETRY = {
+DEPTHWISE = {
     "3x3": Case((2, 9, 13, 8), (3, 3), _3X3),
     "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _3X3, labels=None),
     "3x3-valid": Case((1, 6, 19, 132), (3, 3), _3X3, padding="VALID", labels="extremes"),
@@ -173,24 +181,50 @@ GEOMETRY = {
     "1d-strided": Case((2, 100, 5), (9,), "strip", strides=2, padding=3),
     "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "strip"),
     "3d-unequal": Case((1, 7, 6, 9, 3), (3, 2, 4), "strip", strides=(2, 1, 2), dilation=(1, 3, 1)),
-    "multiplier": Case((2, 6, 7, 3), (3, 3), out_channels=9),
-    "multiplier-no-labels": Case((2, 9, 4), (3,), out_channels=8, labels=None, strides=2),
-    "grouped": Case((2, 7, 8, 12), (3, 2), groups=3, out_channels=6, dilation=(1, 2), pad_label=1),
-    "grouped-no-labels": Case(
-        (2, 7, 8, 12), (3, 3), groups=2, labels=None, padding=((-1, 2), (3, 0))
-    ),
-    "grouped-3d": Case((1, 4, 5, 6, 4), (2, 3, 2), groups=2, out_channels=2, strides=(1, 2, 3)),
-    "dense": Case((2, 6, 7, 5), (3, 3), groups=1, out_channels=7, strides=2),
-    "dense-1d-no-labels": Case(
-        (2, 11, 3), (4,), groups=1, labels=None, padding="CAUSAL", dilation=2
-    ),
-    "90-to-45": Case((1, 6, 6, 90), (2, 2), groups=45, out_channels=45, strides=2, dtype="float16"),
 }
+
+# Aimed at the edges of row, channel and reduction tiles, and at groups that share a tile.
+GROUPED = {
+    "multiplier": grouped((2, 6, 7, 3), (3, 3), None, 9),
+    "multiplier-no-labels": grouped((2, 9, 4), (3,), None, 8, labels=None, strides=2),
+    "grouped": grouped((2, 7, 8, 12), (3, 2), 3, 6, dilation=(1, 2), pad_label=1),
+    "grouped-no-labels": grouped((2, 7, 8, 12), (3, 3), 2, labels=None, padding=((-1, 2), (3, 0))),
+    "grouped-3d": grouped((1, 4, 5, 6, 4), (2, 3, 2), 2, 2, strides=(1, 2, 3)),
+    "dense": grouped((2, 6, 7, 5), (3, 3), 1, 7, strides=2),
+    "dense-1d-no-labels": grouped((2, 11, 3), (4,), 1, labels=None, padding="CAUSAL", dilation=2),
+    "90-to-45": grouped((1, 6, 6, 90), (2, 2), 45, 45, strides=2, dtype="float16"),
+    "groups-of-4": grouped((2, 18, 21, 128), (3, 3), 32, labels=None),
+    "groups-of-4-cells": grouped((2, 17, 19, 36), (3, 3), 9, labels="cells", pad_label=2),
+    "groups-of-8": grouped((3, 14, 14, 72), (3, 3), 9, labels=None),
+    "groups-of-8-stride-2": grouped((2, 19, 34, 64), (3, 3), 8, strides=2),
+    "groups-of-24": grouped((3, 14, 14, 120), (3, 3), 5, labels=None),
+    "groups-of-24-dilated": grouped((1, 17, 18, 48), (3, 3), 2, dilation=(2, 3), labels="cells"),
+    "groups-16-to-40": grouped((2, 9, 20, 32), (5, 3), 2, 80, padding="VALID", labels="extremes"),
+    "groups-of-8-7x7": grouped((1, 20, 23, 16), (7, 7), 2, labels="cells", pad_label=0),
+    "groups-of-8-1d": grouped((2, 300, 24), (4,), 3, padding="CAUSAL", labels="cells", pad_label=1),
+    "groups-of-8-3d": grouped(
+        (2, 5, 6, 9, 16), (3, 3, 3), 2, strides=(2, 1, 1), dilation=(1, 2, 1)
+    ),
+    "dense-128": grouped((1, 17, 19, 128), (3, 3), 1, labels="cells"),
+    "dense-72": grouped((2, 9, 17, 72), (3, 3), 1, pad_label=0),
+    "dense-64-to-136-no-labels": grouped((2, 11, 12, 64), (3, 3), 1, 136, labels=None, strides=2),
+    "dense-3-to-64": grouped((2, 18, 33, 3), (3, 3), 1, 64, labels=None),
+    "dense-stem-7x7": grouped((1, 33, 35, 3), (7, 7), 1, 64, strides=2, labels="cells"),
+    "dense-33-to-17": grouped((1, 17, 18, 33), (2, 3), 1, 17, padding=((-1, 3), (4, 0))),
+    "dense-64-to-1": grouped((2, 7, 9, 64), (3, 3), 1, 1),
+    "dense-1x1": grouped((3, 7, 7, 264), (1, 1), 1, 40, labels=None),
+    "dense-stride-over-window": grouped(
+        (2, 17, 23, 16), (2, 2), 1, strides=(3, 4), padding="VALID"
+    ),
+    "dense-one-pixel": grouped((3, 1, 1, 32), (3, 3), 1),
+}
+GEOMETRY = DEPTHWISE | GROUPED
 
 # One small problem for each kind of kernel, for tests that multiply cases by something else.
 TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
     "7x7": Case((2, 6, 18, 2), (7, 7), _2D),
     "1d": Case((2, 21, 4), (4,), _1D, padding="CAUSAL"),
-    "grouped": Case((2, 5, 6, 4), (2, 3), groups=2, out_channels=6, strides=(1, 2)),
+    "grouped": grouped((2, 5, 6, 4), (2, 3), 2, 6, strides=(1, 2)),
+    "groups-of-8": grouped((2, 5, 6, 16), (2, 2), 2, only_tuned=True),
 }

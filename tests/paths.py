@@ -16,6 +16,10 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU and the CUDA buil
 needs_cuda_build = pytest.mark.skipif(_native.cuda is None, reason="needs the CUDA build")
 
 
+# The paths that take every grouped, masked, pooled and int8 call.
+GROUPED_PATHS = ("xla", "general", "gemm")
+
+
 def on_path(path, *values, name=""):
     """A pytest parameter set that starts with the path."""
     marks = () if path == "xla" else needs_gpu
@@ -35,6 +39,10 @@ def launch_counts():
     return _native.cuda.launch_counts() if _native.cuda else {}
 
 
+def cuda_text(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def compile_on(path, fn, *args, helpers=False):
     """Jits ``fn`` and runs it once. ``helpers`` allows other families beside the path's."""
     choices = rr.explain(fn, *args)
@@ -44,7 +52,7 @@ def compile_on(path, fn, *args, helpers=False):
 
     kernels = {choice.kernel for choice in choices}
     if path == "xla":
-        assert kernels and kernels <= {"xla:taps", "xla:conv"}
+        assert kernels and kernels <= {"xla:taps", "xla:conv", "xla:dot"}
         assert not launched
     else:
         assert f"cuda:{path}" in kernels

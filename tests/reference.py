@@ -106,3 +106,29 @@ class Reference:
 def slope(activation, v):
     step = 1e-6
     return (ACTIVATIONS[activation](v + step) - ACTIVATIONS[activation](v - step)) / (2 * step)
+
+
+def pool(z, dy, kind, window, strides=None, padding="VALID"):
+    """The pool of ``z``, and the gradient of sum(dy * y) in it. ``dy`` may be None."""
+    window = np.broadcast_to(window, z.ndim - 2).tolist()
+    windows = Reference(z.shape[1:-1], window, strides or window, padding)
+    y, dz = np.zeros((len(z), *windows.out_shape, z.shape[-1])), np.zeros(z.shape)
+    dy = np.zeros_like(y) if dy is None else np.float64(dy)
+    for out, _, (n, *inputs) in windows._windows(len(z), None, None, None):
+        values = z[(n, *inputs)]
+        if kind == "avg":
+            y[out] = values.sum(0) / np.prod(window)
+            dz[(n, *inputs)] += dy[out] / np.prod(window)
+        else:
+            y[out] = values.max(0, initial=-np.inf)
+            if len(values):
+                first = values.argmax(0)
+                dz[(n, *(i[first] for i in inputs), np.arange(z.shape[-1]))] += dy[out]
+    return y, dz
+
+
+def requantize(sums, activation, x_scale, kernel_scale, out_scale):
+    """The int8 rule, in NumPy's correctly rounded float32 arithmetic."""
+    real = sums.astype(np.float32) * (np.float32(x_scale) * np.float32(kernel_scale))
+    units = np.float64(np.float32(ACTIVATIONS[activation](real)) / np.float32(out_scale))
+    return np.clip(np.trunc(units + np.copysign(0.5, units)), -128, 127).astype(np.int8)

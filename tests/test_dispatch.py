@@ -13,7 +13,7 @@ import jax_rrconv as rr
 from jax_rrconv import _lowering, _native
 from jax_rrconv._spec import ForcedFamily
 from tests.cases import GEOMETRY, TYPICAL, Case, on_all_paths
-from tests.paths import needs_cuda_build, needs_gpu, run_on
+from tests.paths import cuda_text, needs_cuda_build, needs_gpu, run_on
 
 array = jax.ShapeDtypeStruct
 
@@ -34,10 +34,6 @@ def training(conv, argnums=(0, 1)):
     return jax.grad(lambda *args: jnp.square(conv(*args)).sum(), argnums)
 
 
-def cuda_text(fn, *args):
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-
-
 @needs_cuda_build
 def test_the_shared_suite_covers_every_family():
     for cases in (GEOMETRY, TYPICAL):
@@ -55,9 +51,13 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
         (((8, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
         (((8, 1024, 64), (4,)), "cuda:sequence"),
-        (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:general"),
-        (((8, 32, 32, 64), (3, 3), "float32", 1), "xla:taps"),
+        (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:gemm"),
+        (((8, 32, 32, 64), (3, 3), "float32", 1), "cuda:gemm"),
+        (((8, 32, 32, 64), (3, 3), "bfloat16", 8, False), "cuda:gemm"),
+        (((8, 32, 32, 256), (3, 3), "bfloat16", 2, False), "xla:conv"),
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
+        (((8, 32, 32, 64), (1, 1), "float32", 1, False), "xla:dot"),
+        (((8, 32, 32, 1), (3, 3), "float32", 1, False), "cuda:strip"),
     ],
 )
 def test_automatic_choice(arguments, kernel):
@@ -66,6 +66,51 @@ def test_automatic_choice(arguments, kernel):
         kernel
     }
     assert (_native.TARGET in cuda_text(conv, *args)) == kernel.startswith("cuda:")
+
+
+@needs_cuda_build
+def test_native_runs_our_kernels_where_xla_is_faster():
+    conv, *args = problem((8, 32, 32, 64), (3, 3), "bfloat16", 1, False, implementation="native")
+    assert {c.kernel for c in rr.explain(training(conv), *args, platform="cuda")} == {"cuda:gemm"}
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("groups", "kernel"), [(32, "cuda:general"), (1, "xla:taps")])
+def test_automatic_choice_for_float64(groups, kernel):
+    with jax.enable_x64():
+        (choice,) = rr.explain(*problem((8, 9, 9, 64), (3, 3), "float64", groups), platform="cuda")
+    assert choice.kernel == kernel
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("dtype", "groups", "precision", "allowed"),
+    [
+        ("float32", 2, "default", True),
+        ("float32", 2, "high", True),
+        ("float32", 2, "highest", False),
+        ("float32", 2, ("default", "highest"), False),
+        ("float32", 8, "default", False),
+        ("bfloat16", 2, "default", False),
+    ],
+)
+def test_tf32_only_where_xla_would_use_it(dtype, groups, precision, allowed):
+    conv, *args = problem(
+        (2, 8, 8, 8), (3, 3), dtype, groups, precision=precision, implementation="native"
+    )
+    calls = [
+        line for line in cuda_text(training(conv), *args).splitlines() if _native.TARGET in line
+    ]
+    assert {'precision = "tf32"' in call for call in calls} == {allowed}
+
+
+@needs_cuda_build
+def test_relu_stays_fused_in_training():
+    conv, *args = problem(
+        (2, 8, 8, 8), (3, 3), groups=2, activation="relu", implementation="native"
+    )
+    text = cuda_text(training(conv), *args)
+    assert text.count(_native.TARGET) == 3 and text.count('activation = "relu"') == 1
 
 
 @needs_cuda_build

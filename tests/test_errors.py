@@ -89,11 +89,95 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("changes", "error", "message"), BAD, ids=[row[2] for row in BAD])
-def test_bad_arguments(changes, error, message):
-    pattern = "^region_conv: .*" + ".*".join(map(re.escape, message.split(" ... ")))
+VALUES = {"x": GOOD["x"], "kernel": GOOD["kernel"]}
+INT8 = {name: a.astype(np.int8) for name, a in VALUES.items()}
+
+BAD_MASKED = [
+    ({"padding": "VALID"}, ValueError, "mask has shape (8, 9) ... (6, 7) ... propagate_mask"),
+    (
+        {"mask": ones(2, 8, 9, dtype=int), "strides": 2},
+        ValueError,
+        "(2, 8, 9) ... (4, 5) ... propagate_mask",
+    ),
+    (
+        {"mask": ones(2, 8, 9, 1, dtype=bool)},
+        ValueError,
+        "mask has shape (2, 8, 9, 1) ... (2, 8, 9)",
+    ),
+    ({"mask": True}, ValueError, "mask has shape () ... (8, 9)"),
+    ({"mask": ones(8, 9)}, TypeError, "mask must be bool or integer; got float32"),
+    ({"mask": None}, TypeError, "mask must be bool or integer; got None"),
+    ({"mask": [[1], [1, 0]]}, TypeError, "mask must be an array of bools or integers"),
+]
+BAD_POOL = [
+    ({"pool": "min"}, ValueError, "pool='min' must be 'max' or 'avg'"),
+    ({"pool": None}, ValueError, "pool=None must be 'max' or 'avg'"),
+    ({"pool_window": 0}, ValueError, "pool_window=0 must be at least 1"),
+    ({"pool_window": 2.0}, TypeError, "pool_window must be an integer; got 2.0"),
+    ({"pool_window": (2, 2, 2)}, ValueError, "pool_window=(2, 2, 2) has 3 entries"),
+    ({"pool_window": 9}, ValueError, "pool_window=9 must fit ... (8, 9)"),
+    ({"pool_strides": [1, 0]}, ValueError, "pool_strides=[1, 0] must be at least 1"),
+    ({"pool_padding": "CIRCULAR"}, ValueError, "pool_padding='CIRCULAR' must be one of SAME"),
+    ({"pool_padding": [(1, 1, 1), 0]}, ValueError, "pool_padding=[(1, 1, 1), 0] ... (low, high)"),
+    ({"pool_padding": -5}, ValueError, "pool_padding=-5 crops more than"),
+    (
+        {"residual": ones(2, 4, 4, 4)},
+        ValueError,
+        "residual has shape (2, 4, 4, 4) ... (2, 8, 9, 4)",
+    ),
+]
+BAD_QUANTIZED = [
+    ({"x": GOOD["x"]}, TypeError, "x must be int8; got float32"),
+    ({"kernel": ones(3, 3, 6, 4, dtype=np.uint8)}, TypeError, "kernel must be int8; got uint8"),
+    ({"x": [[[[300] * 6]]]}, ValueError, "x has values from 300 to 300; they must fit in int8"),
+    ({"bias": ones(4)}, TypeError, "bias must be int32; got float32"),
+    ({"bias": np.full(4, 1 << 40)}, ValueError, "bias has values ... must fit in int32"),
+    ({"x_scale": 0}, ValueError, "x_scale has the value 0; a scale must be positive and finite"),
+    ({"x_scale": ones(4)}, ValueError, "x_scale has shape (4,); it must be a scalar"),
+    ({"kernel_scale": [1, 1, -2, 1]}, ValueError, "kernel_scale has the value -2"),
+    ({"kernel_scale": ones(6)}, ValueError, "kernel_scale has shape (6,) ... (4,), one per output"),
+    ({"out_scale": np.nan}, ValueError, "out_scale has the value nan"),
+    ({"out_scale": jnp.asarray(np.inf)}, ValueError, "out_scale has the value inf"),
+    ({"out_scale": None}, TypeError, "out_scale must hold real numbers; got None"),
+    (
+        {"x_scale": 1e-30, "kernel_scale": 1e-30},
+        ValueError,
+        "x_scale * kernel_scale has the value 0",
+    ),
+]
+BAD_MATMUL = [
+    ({"a": ones(2, 3, 4)}, ValueError, "a has shape (2, 3, 4); it must have 2 axes"),
+    ({"b": ones(4)}, ValueError, "b has shape (4,); it must have 2 axes"),
+    ({"transpose_b": True}, ValueError, "b has shape (4, 5) with transpose_b=True ... 4 and 5"),
+    ({"transpose_a": "yes"}, TypeError, "transpose_a must be True or False ... 'yes'"),
+    ({"a": ones(3, 4, dtype=np.int8), "b": ones(4, 5, dtype=np.int8)}, TypeError, "a is int8"),
+]
+CALLS = [
+    (rr.region_conv, GOOD, BAD),
+    (rr.masked_conv, VALUES | {"mask": ones(8, 9, dtype=bool)}, BAD_MASKED),
+    (rr.conv_pool, VALUES | {"pool_window": 2}, BAD_POOL),
+    (rr.quantized_conv, INT8 | {"x_scale": 1, "kernel_scale": 1, "out_scale": 1}, BAD_QUANTIZED),
+    (rr.conv1x1_matmul, {"a": ones(3, 4), "b": ones(4, 5)}, BAD_MATMUL),
+    (
+        rr.propagate_mask,
+        {"kernel_size": (3, 3)},
+        [({"mask": [1, 0]}, ValueError, "mask has shape (2,) ... 2 axes")],
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "error", "message"),
+    [
+        pytest.param(function, good | changes, error, message, id=message)
+        for function, good, bad in CALLS
+        for changes, error, message in bad
+    ],
+)
+def test_bad_arguments(function, arguments, error, message):
+    pattern = f"^{function.__name__}: .*" + ".*".join(map(re.escape, message.split(" ... ")))
     with pytest.raises(error, match=pattern):
-        jax.eval_shape(lambda: rr.region_conv(**GOOD | changes))
+        jax.eval_shape(lambda: function(**arguments))
 
 
 @pytest.mark.parametrize("name", ["pad_label", "strides"])

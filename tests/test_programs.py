@@ -39,6 +39,13 @@ def test_benchmark_and_its_plot(tmp_path):
     )
 
 
+def test_benchmark_checks_masks_pools_and_int8():
+    rows = {"masked-convnext-40": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
+    printed = run("-m", "benchmarks", *rows, "--batch", 1, "--with", "ours")
+    for name, cell in rows.items():
+        assert re.search(rf"\| {name} \| \S+ \| {cell} \|", printed)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
 def test_documentation(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -93,6 +93,8 @@ _LARGE = {
     "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)),
     "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16"),
     "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)),
+    "groups-of-8": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=8, dtype="bfloat16"),
+    "dense": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=1),
 }
 
 

@@ -13,17 +13,12 @@ from jax.test_util import check_grads
 
 import jax_rrconv as rr
 from tests.cases import TYPICAL, on_all_paths
+from tests.checks import value_and_gradients
 from tests.paths import compile_on, run_on, skip_normalize_on
-from tests.tolerance import coarse_tolerance
+from tests.tolerance import assert_trees_close
 
 every_path = pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 OPERANDS = ("x", "kernel", "regions", "out_regions", "bias", "residual")
-
-
-def assert_trees_close(actual, expected):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
 
 
 def all_operands(case, salt=0, names=OPERANDS):
@@ -32,13 +27,6 @@ def all_operands(case, salt=0, names=OPERANDS):
     bias = case.values(case.out_shape[-1:], 200 + salt)
     operands = dict(zip(OPERANDS, (x, kernel, regions, out_regions, bias, residual), strict=True))
     return {name: jnp.asarray(operands[name]) for name in names}
-
-
-def value_and_gradients(f, operands):
-    """``f(operands)``, and the gradients of a fixed function of it in the float operands."""
-    floats = {name: a for name, a in operands.items() if "regions" not in name}
-    y, pull = jax.vjp(lambda floats: f(operands | floats), floats)
-    return y, pull(jnp.cos(y))[0]
 
 
 @pytest.mark.parametrize(
@@ -113,10 +101,19 @@ def test_vmap_over_every_subset_of_operands(path, case, part):
 
 
 @pytest.mark.parametrize(
-    ("path", "case"), on_all_paths({name: TYPICAL[name] for name in ("7x7", "grouped")})
+    ("path", "case"),
+    on_all_paths({name: TYPICAL[name] for name in ("7x7", "grouped", "groups-of-8")}),
 )
 def test_vmap_over_values_and_labels(path, case):
     check_vmap(path, case, OPERANDS[:4], subsets(OPERANDS[:4]))
+
+
+@pytest.mark.parametrize(
+    ("path", "case"), on_all_paths({name: TYPICAL[name] for name in ("grouped", "groups-of-8")})
+)
+def test_vmap_over_the_epilogue_of_groups(path, case):
+    mapped = [("bias",), ("residual",), ("x", "bias"), OPERANDS]
+    check_vmap(path, case, OPERANDS, mapped, activation="relu")
 
 
 @every_path

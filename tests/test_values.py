@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
-from tests.paths import on_path, run_on, skip_normalize_on
+from tests.cases import GEOMETRY, GROUPED, TYPICAL, Case, in_types, on_all_paths
+from tests.paths import needs_gpu, on_path, run_on, skip_normalize_on
 from tests.reference import ACTIVATIONS, slope
 from tests.tolerance import assert_close
 
 
-def check_step(path, case):
+def check_step(path, case, precision=None):
     x, kernel, dy, regions = operands = case.operands()
-    results = run_on(path, case.step(path), *operands)
+    results = run_on(path, case.step(path, precision=precision), *operands)
     labels = {"regions": regions, "pad_label": case.pad_label}
     expected = case.reference.products(x, kernel, dy, **labels)
     magnitudes = case.reference.products(abs(x), abs(kernel), abs(dy), **labels)
@@ -22,7 +22,7 @@ def check_step(path, case):
     roundings = (1, 5 if case.padding in ("CIRCULAR", "REFLECT") else 1, 1)
     for checked in zip(results, expected, magnitudes, terms, roundings, strict=True):
         assert checked[0].dtype == case.dtype
-        assert_close(*checked)
+        assert_close(*checked, tf32=precision == "default")
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY))
@@ -53,6 +53,24 @@ _HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}
 )
 def test_random_values(path, case):
     check_step(path, case)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("name", GROUPED)
+def test_float32_products_follow_the_precision(name, precision):
+    check_step("gemm", GROUPED[name].but(dtype="float32"), precision)
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths({"grouped": TYPICAL["grouped"]}))
+def test_64_bit_labels(path, case):
+    x, kernel, dy, regions = case.operands(integers=True)
+    wanted = case.reference.products(x, kernel, dy, regions, pad_label=1)
+    with jax.enable_x64():
+        step = case.but(pad_label=1 << 40).step(path)
+        results = run_on(path, step, x, kernel, dy, regions.astype(np.int64) << 40)
+    for result, sums in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(result, sums)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +112,7 @@ _EPILOGUES = [
     ("float32", "silu", False),
     ("bfloat16", "silu", False),
     ("bfloat16", None, False),
+    ("bfloat16", "relu", False),
     ("float16", "gelu", True),
 ]
 

@@ -1,15 +1,17 @@
 """The one place that says how far a result may be from the reference."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-def assert_close(actual, expected, magnitude, terms, roundings=1):
+def assert_close(actual, expected, magnitude, terms, roundings=1, tf32=False):
     """Bounds each element by its own rounding errors.
 
     ``magnitude`` is the same sum over absolute values and ``terms`` its length: accumulation errors
     grow like the root of the length. One rounding to the result's type is relative to the result.
-    Further ``roundings``, of intermediate values, are relative to the magnitude.
+    Further ``roundings``, of intermediate values, are relative to the magnitude. So is
+    the error of ``tf32``, which may cut both factors to 10 fraction bits.
     """
     info = jnp.finfo(actual.dtype)
     unit = float(info.eps) / 2
@@ -17,6 +19,7 @@ def assert_close(actual, expected, magnitude, terms, roundings=1):
     bound = (
         unit * (np.abs(expected) + (roundings - 1) * magnitude)
         + accumulator_unit * (4 + 2 * np.sqrt(terms)) * magnitude
+        + tf32 * 2 * 2.0**-10 * magnitude
         + float(info.smallest_subnormal)
     )
     assert actual.shape == expected.shape
@@ -31,6 +34,12 @@ def assert_close(actual, expected, magnitude, terms, roundings=1):
 def coarse_tolerance(result):
     """For a chain of operations, relative to the largest element."""
     return max(2e-5, 8 * float(jnp.finfo(result.dtype).eps))
+
+
+def assert_trees_close(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
 
 
 def assert_same_bits(actual, expected):
