@@ -193,9 +193,9 @@ def _by_lax(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
         if direction == "forward":
             return conv(a["x"], a["kernel"])
         if direction == "input_grad":
-            shape = (len(a["dy"]), *window.in_shape, groups, ins)
+            shape = (a["dy"].shape[0], *window.in_shape, groups, ins)
             return transpose(lambda x: conv(x, a["kernel"]), shape, a["dy"])
-        images = max(len(a["x"]), len(a["dy"]))
+        (images,) = jnp.broadcast_shapes(a["x"].shape[:1], a["dy"].shape[:1])
         x, dy = (jnp.broadcast_to(a[role], (images, *a[role].shape[1:])) for role in ("x", "dy"))
         return transpose(lambda kernel: conv(x, kernel), (1, *window.shape, ins, groups, outs), dy)
 

@@ -230,6 +230,14 @@ def test_an_empty_batch():
     assert y.shape == (0, 2, 5) and not gradients["kernel"].any()
 
 
+def test_a_gradient_exports_with_a_symbolic_batch():
+    conv = lambda a: rr.conv_pool(**a, pool_window=2, activation="relu")
+    step, a = jax.jit(partial(value_and_gradients, conv)), operands_of(grouped((3, 6, 2), (3,), 1))
+    shapes = {"x": "n, ...", "residual": "n, ...", "kernel": None, "bias": None}
+    exported = jax.export.export(step)(jax.export.symbolic_args_specs(a, shapes))
+    assert_trees_close(exported.call(a), step(a))
+
+
 def stem(x, kernel, bias, **options):
     return rr.conv_pool(x, kernel, bias=bias, **{"pool_window": 2, "activation": "relu"} | options)
 
