@@ -2,11 +2,13 @@
 
 namespace rrconv {
 
-extern const Family kSequenceFamily, kSmallFamily, kBandedFamily, kStripFamily, kGeneralFamily;
+extern const Family kSequenceFamily, kSmallFamily, kBandedFamily, kStripFamily, kGemmFamily,
+    kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
-  static const std::vector<const Family*> families = {
-      &kSequenceFamily, &kSmallFamily, &kBandedFamily, &kStripFamily, &kGeneralFamily};
+  static const std::vector<const Family*> families = {&kSequenceFamily, &kSmallFamily,
+                                                      &kBandedFamily,   &kStripFamily,
+                                                      &kGemmFamily,     &kGeneralFamily};
   return families;
 }
 

@@ -1,0 +1,162 @@
+// Plans the gemm family's launches.
+#include "cuda/family.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <map>
+#include <mutex>
+
+#include "cuda/gemm/gemm.h"
+
+namespace rrconv {
+namespace gemm {
+namespace {
+
+struct Plans {
+  std::vector<GatherPlan> gathers;  // a launch for each walk; none if one does not fit
+  GradPlan grad;
+};
+
+Plans MakePlans(const Problem& p) {
+  Plans plans = {};
+  for (const Walks& walks : FindWalks(p)) {
+    if (p.direction == Direction::kKernelGrad) {
+      plans.grad = PlanKernelGrad(p, walks);
+    } else if (const auto plan = PlanGather(p, walks)) {
+      plans.gathers.push_back(*plan);
+    } else {
+      return {};
+    }
+  }
+  return plans;
+}
+
+// Planning takes longer than many a launch, so each problem is planned once.
+const Plans& PlansFor(const Problem& p) {
+  std::vector<int> key = {static_cast<int>(p.direction),
+                          static_cast<int>(p.type),
+                          p.tf32,
+                          p.sets,
+                          p.images,
+                          p.groups,
+                          p.in_per_group,
+                          p.out_per_group,
+                          p.labelled(),
+                          p.has_pad_label,
+                          p.pooled()};
+  for (const Axis& a :
+       {p.depth, p.height, p.width, p.pooling.depth, p.pooling.height, p.pooling.width}) {
+    key.insert(key.end(), {a.in, a.out, a.taps, a.stride, a.dilation, a.pad});
+  }
+  static std::mutex mutex;
+  static std::map<std::vector<int>, Plans> known;
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(key);
+  return found != known.end() ? found->second : known.emplace(key, MakePlans(p)).first->second;
+}
+
+const char* ShapeRefusal(const Problem& p) {
+  constexpr int64_t kMaxPixels = int64_t{1} << 30;
+  if (std::max(p.in_pixels(), p.out_pixels()) > kMaxPixels / p.batch()) {
+    return "takes at most 2^30 pixels in a batch";
+  }
+  if (std::max(p.in_channels(), p.out_channels()) > 1 << 20 || p.kernel_size() > 1 << 30) {
+    return "takes at most 2^20 channels and 2^30 weights";
+  }
+  int64_t remainders = 1;
+  for (const Axis& axis : {p.depth, p.height, p.width}) {
+    if (std::max(axis.stride, axis.dilation) > 1 << 18)
+      return "takes strides and dilation up to 2^18";
+    if (int64_t{axis.taps} * axis.dilation > 1 << 28)
+      return "takes windows that span at most 2^28 positions";
+    remainders *= std::min(axis.stride, axis.in);
+  }
+  if (p.direction == Direction::kInputGrad && remainders > 256) {
+    return "takes strides whose product is at most 256 in an input gradient";
+  }
+  for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
+    if (pool.stride < pool.taps) return "cannot fuse pooling windows that overlap";
+    if (!InRange(pool.pad, pool.taps) || (pool.out - 1) * pool.stride - pool.pad >= pool.in) {
+      return "cannot fuse pooling windows that lie in the padding";
+    }
+  }
+  return p.pooling.taps() > kMaxPoolTaps ? "fuses pooling windows of at most 64 positions"
+                                         : nullptr;
+}
+
+const char* Refusal(const Problem& p) {
+  if (p.direction == Direction::kBackward) return "has no fused backward pass";
+  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.depthwise() && p.type != ValueType::kI8 && !p.pooled() && !p.forced) {
+    return "leaves depthwise convolution to the families made for it";
+  }
+  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
+    return "needs one bias and scale for all images that share a kernel";
+  }
+  if (const char* refusal = ShapeRefusal(p)) return refusal;
+  const Plans& plans = PlansFor(p);
+  const bool gathers = p.direction != Direction::kKernelGrad;
+  if (gathers && plans.gathers.empty()) return "cannot fit a pooling window in a tile";
+  const size_t activation =
+      p.batch() * SizeOf(p.type) *
+      std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
+  if (SurveyBytes(p, gathers ? plans.gathers[0].tiling : plans.grad.tiling) >
+      activation + (32 << 20)) {
+    return "would need more memory for the labels of so large a window than for the values";
+  }
+  return nullptr;
+}
+
+size_t ScratchBytes(const Problem& p) {
+  const Plans& plans = PlansFor(p);
+  if (p.direction == Direction::kKernelGrad) {
+    return plans.grad.partial_bytes() + SurveyBytes(p, plans.grad.tiling);
+  }
+  size_t bytes = 0;
+  for (const GatherPlan& plan : plans.gathers) {
+    bytes = std::max(bytes, PreparationBytes(p, plan) + SurveyBytes(p, plan.tiling));
+  }
+  return bytes;
+}
+
+cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
+  switch (args.p.type) {
+    case ValueType::kF16:
+      return LaunchGather<__half, true>(args, stream);
+    case ValueType::kBF16:
+      return LaunchGather<__nv_bfloat16, true>(args, stream);
+    case ValueType::kI8:
+      return LaunchGather<int8_t, true>(args, stream);
+    default:
+      return args.p.tf32 ? LaunchGather<float, true>(args, stream)
+                         : LaunchGather<float, false>(args, stream);
+  }
+}
+
+cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const Plans& plans = PlansFor(p);
+  const Gather g(p, b, p.direction == Direction::kInputGrad);
+  char* scratch = static_cast<char*>(b.scratch);
+  if (p.direction == Direction::kKernelGrad) {
+    GradArgs args = {p, b, g, plans.grad, {}, static_cast<float4*>(b.scratch)};
+    RR_RETURN_IF_ERROR(LaunchSurvey(p, g, args.plan.tiling, scratch + args.plan.partial_bytes(),
+                                    stream, args.survey));
+    return LaunchKernelGrad(args, stream);
+  }
+  for (const GatherPlan& plan : plans.gathers) {
+    GatherArgs args = {p, b, g, plan};
+    RR_RETURN_IF_ERROR(LaunchPreparation(args, scratch, stream));
+    RR_RETURN_IF_ERROR(
+        LaunchSurvey(p, g, plan.tiling, scratch + PreparationBytes(p, plan), stream, args.survey));
+    RR_RETURN_IF_ERROR(LaunchTypedGather(args, stream));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace gemm
+
+extern const Family kGemmFamily = {"gemm", gemm::Refusal, gemm::ScratchBytes, gemm::Launch};
+
+}  // namespace rrconv

@@ -1,0 +1,36 @@
+// Writes a block's finished values from shared memory to the result.
+#pragma once
+
+#include "cuda/gemm/slice.cuh"
+
+namespace rrconv::gemm {
+
+// A row has kUnits units. kBlank writes zeros in their place.
+template <typename T, int kUnits, bool kBlank = false>
+__device__ __forceinline__ void StoreRows(const GatherArgs& args, const Slice& slice) {
+  constexpr int kAtOnce = kThreads / kUnits;
+  const GatherPlan& plan = args.plan;
+  const Units& u = plan.dst;
+  const ThreadUnit mine = slice.Unit(plan);
+  if (mine.valid <= 0 || mine.first_slot >= kAtOnce) return;
+  char* result = Pinned(static_cast<char*>(args.g.result) + mine.byte +
+                        int64_t{slice.set} * args.p.images * args.g.dst.pixels() * u.pixel_bytes);
+  const Place* rows = Shared<Place>(plan.shared.rows) + mine.first_slot;
+  const int first = plan.shared.stages + mine.first_slot * Pitch(kUnits) + mine.unit * kUnitBytes;
+  const auto store = [&](int row, int alignment) {
+    if (row + kAtOnce > kGatherRows && mine.first_slot + row >= kGatherRows) return;
+    const int pixel = rows[row].pixel;
+    const uint4 v = kBlank ? uint4{} : *Shared<uint4>(first + row * Pitch(kUnits));
+    char* address = Advance(result, pixel, u.pixel_bytes);
+    if (pixel >= 0) StoreWords<sizeof(T)>(address, {v.x, v.y, v.z, v.w}, alignment, mine.valid);
+  };
+  if (u.alignment == kUnitBytes) {
+#pragma unroll
+    for (int row = 0; row < kGatherRows; row += kAtOnce) store(row, kUnitBytes);
+  } else {
+#pragma unroll 1
+    for (int row = 0; row < kGatherRows; row += kAtOnce) store(row, min(u.alignment, 8));
+  }
+}
+
+}  // namespace rrconv::gemm
