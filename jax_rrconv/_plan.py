@@ -8,6 +8,7 @@ from jax.extend.core import Primitive
 
 from jax_rrconv import _cuda, _native, _xla
 from jax_rrconv._batch import BatchFold
+from jax_rrconv._crossover import xla_is_fastest
 from jax_rrconv._derivatives import LINEAR_EXPANSIONS
 from jax_rrconv._pooled import expand_pool
 from jax_rrconv._primitives import (
@@ -24,7 +25,6 @@ from jax_rrconv._spec import (
     ForcedFamily,
     Op,
     Shaped,
-    Spec,
     channels,
     result_dtype,
 )
@@ -44,8 +44,6 @@ EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
     pool_p: expand_pool,
 }
 
-# From this many channels a group, in and out, XLA's own convolution beats the gemm family.
-_WIDE_GROUP = 32
 # From this many weights a tap and group, a matrix product per tap beats the general kernel.
 _MANY_WEIGHTS = 64
 
@@ -65,14 +63,6 @@ def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeD
         role: jax.ShapeDtypeStruct(fold.shape(shape), result_dtype(role, arrays))
         for role, shape in op.result_shapes(arrays).items()
     }
-
-
-def _xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
-    """Whether the automatic choice on a GPU is XLA's own convolution or matrix product."""
-    if spec.pool is not None or _xla.method(spec, arrays) == "taps":
-        return False
-    ins, groups, outs = channels(arrays)
-    return groups == 1 or min(ins, outs) >= _WIDE_GROUP
 
 
 def _plan_cuda(direction: Direction, op: Op, arrays: Mapping[str, Shaped]) -> Plan:
@@ -108,7 +98,7 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
 
     if platform != "cuda":
         chosen = Plan(None, "the native kernels need an NVIDIA GPU, and this is another platform")
-    elif implementation is None and _xla_is_fastest(DIRECTIONS[primitive], op.spec, arrays):
+    elif implementation is None and xla_is_fastest(DIRECTIONS[primitive], op.spec, arrays):
         chosen = Plan(None, "XLA is fastest for wide groups without labels")
     elif _native.cuda is None:
         chosen = Plan(None, _native.unavailable_reason, lacks_cuda=True)

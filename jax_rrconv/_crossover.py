@@ -1,0 +1,16 @@
+"""Where XLA's own convolution beats the CUDA kernels. docs/performance.md has the measurements."""
+
+from collections.abc import Mapping
+
+from jax_rrconv import _xla
+from jax_rrconv._spec import Direction, Shaped, Spec, channels
+
+# From this many channels a group, in and out, XLA's own convolution beats the gemm family.
+_WIDE_GROUP = 32
+
+
+def xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    if spec.pool is not None or _xla.method(spec, arrays) == "taps":
+        return False
+    ins, groups, outs = channels(arrays)
+    return groups == 1 or min(ins, outs) >= _WIDE_GROUP
