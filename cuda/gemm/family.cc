@@ -145,7 +145,17 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
     return LaunchKernelGrad(args, stream);
   }
   for (const GatherPlan& plan : plans.gathers) {
-    GatherArgs args = {p, b, g, plan};
+    GatherArgs args = {
+        p,
+        b,
+        g,
+        plan,
+        {},
+        g.src.first_value(1, 0) * plan.src.pixel_bytes,
+        p.images * (p.pooled() ? p.pooling.pixels() : g.dst.pixels()) * plan.dst.pixel_bytes};
+    args.pools_sums = p.pooling.kind == Pool::kMax && p.pooling.taps() == 4 &&
+                      !plan.pool_is_padded && !p.pooling.has_winners && !p.has_residual &&
+                      (p.activation == Activation::kNone || p.activation == Activation::kRelu);
     RR_RETURN_IF_ERROR(LaunchPreparation(args, scratch, stream));
     RR_RETURN_IF_ERROR(
         LaunchSurvey(p, g, plan.tiling, scratch + PreparationBytes(p, plan), stream, args.survey));

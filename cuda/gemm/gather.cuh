@@ -42,8 +42,8 @@ class StageLoader {
 
   __device__ __forceinline__ void Load(int chunk, int part, int stage) const {
     const GatherPlan& plan = args_.plan;
-    const T* source = static_cast<const T*>(args_.g.src.values) +
-                      args_.g.src.first_value(set_, 0) * (plan.src.pixel_bytes / sizeof(T));
+    const T* source = reinterpret_cast<const T*>(static_cast<const char*>(args_.g.src.values) +
+                                                 set_ * args_.src_set_bytes);
     LoadRun<5>(Advance(weights_, chunk * plan.parts + part, plan.weight_bytes), plan.weight_bytes,
                stage);
     LoadUnits(plan.src,
@@ -90,9 +90,8 @@ __device__ __forceinline__ void AddStages(const GatherArgs& args, const StageLoa
 }
 
 template <typename T, bool kTensorCores, int kBundles, int kFragments>
-__global__ void __launch_bounds__(kThreads,
-                                  GatherShape{kBundles, kFragments}.Residency(kTensorCores,
-                                                                              kHasWarpgroups))
+__global__ void __launch_bounds__(
+    kThreads, GatherShape{kBundles, kFragments}.Residency(sizeof(T), kTensorCores, kHasWarpgroups))
     GatherKernel(const __grid_constant__ GatherArgs args) {
   constexpr GatherShape kShape = {kBundles, kFragments};
   constexpr int kAll = kBundles * kFragments, kRowUnits = kShape.columns() * sizeof(T) / kUnitBytes;
@@ -117,14 +116,15 @@ __global__ void __launch_bounds__(kThreads,
     patches[i] = FindPatch(t, order, first_patch + i, t.set_patches);
   }
   ClearZeros();
+  Place *rows = Shared<Place>(plan.shared.rows), *cells = Shared<Place>(plan.shared.cells);
   const auto find_rows = [&] {
-    row_chart.Find(Shared<Place>(plan.shared.rows), patches, &Patch::dst, Grid::Destination(t, 1));
+    row_chart.Find(rows, patches, &Patch::dst, Grid::Destination(t, 1));
   };
   __syncthreads();
   if (idle) {
     find_rows();
     __syncthreads();
-    return StoreRows<T, kRowUnits, true>(args, slice);
+    return StoreRows<T, kRowUnits, kGatherRows, true>(args, slice, rows);
   }
 
   StageLoader<T> loader(args, slice, kBundles);
@@ -133,13 +133,19 @@ __global__ void __launch_bounds__(kThreads,
   loader.Load(0, 0, plan.shared.stages);
   find_rows();
   if (p.pooled()) {
-    cell_chart.Find(Shared<Place>(plan.shared.cells), patches, &Patch::pooled,
-                    PooledGrid(p.pooling));
+    cell_chart.Find(cells, patches, &Patch::pooled, PooledGrid(p.pooling));
   }
   Sums<T, kAll> sums;
   bias.Fill(sums);
   AddStages<kTensorCores, kBundles>(args, loader, sums);
   __syncthreads();
+  if constexpr (kFloats) {
+    if (args.pools_sums) {
+      StageMaxima(args, slice, sums);
+      __syncthreads();
+      return StoreRows<T, kRowUnits, kGatherRows / 4>(args, slice, cells, plan.cells);
+    }
+  }
   StageResults(args, slice, sums);
   if constexpr (kFloats) {
     if (p.has_pad_label)
@@ -149,7 +155,7 @@ __global__ void __launch_bounds__(kThreads,
   if constexpr (kFloats) {
     if (p.pooled()) return StorePooled<T>(args, slice);
   }
-  StoreRows<T, kRowUnits>(args, slice);
+  StoreRows<T, kRowUnits, kGatherRows>(args, slice, rows);
 }
 
 template <typename T, bool kTensorCores>

@@ -76,7 +76,8 @@ double Cycles(const Problem& p, const GatherPlan& plan) {
   const double blocks = static_cast<double>(p.sets) * plan.tiles * plan.slices;
 
   return std::max<double>(blocks, kMultiprocessors) * block *
-         Crowding(shape.Residency(UsesTensorCores(p)), plan.shared.size) * Coarseness(p, t);
+         Crowding(shape.Residency(SizeOf(p.type), UsesTensorCores(p)), plan.shared.size) *
+         Coarseness(p, t);
 }
 
 }  // namespace

@@ -6,20 +6,17 @@
 
 namespace rrconv::gemm {
 
-// Lane 4 * g + t holds, in values[m][f][2 * h + e], row 16 * m + 8 * h + g of its warp and column
-// 8 * f + 2 * t + e.
+// A thread's values[m][f][2 * h + e] is the sum for row SumRow(m, h) and column SumColumn(f, e).
 template <typename T, int kAllFragments>
 struct Sums {
   using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int, float>;
   Sum values[4][kAllFragments][4];
-
-  static __device__ __forceinline__ int RowOf(int m, int h) {
-    return threadIdx.x / 32 * 64 + 16 * m + 8 * h + threadIdx.x % 32 / 4;
-  }
-  static __device__ __forceinline__ int ColumnOf(int f, int e) {
-    return 8 * f + 2 * (threadIdx.x % 4) + e;
-  }
 };
+
+__device__ __forceinline__ int SumRow(int m, int h) {
+  return threadIdx.x / 32 * 64 + 16 * m + 8 * h + threadIdx.x % 32 / 4;
+}
+__device__ __forceinline__ int SumColumn(int f, int e) { return 8 * f + 2 * (threadIdx.x % 4) + e; }
 
 // The first slots and the tap bits of the kCount rows that a thread reads.
 template <int kCount>
@@ -28,8 +25,7 @@ struct ThreadRows {
   uint32_t bits[kCount];
 
   static __device__ __forceinline__ int Index(int i) {
-    return kCount == 4 ? threadIdx.x / 32 * 64 + 16 * i + threadIdx.x % 16
-                       : Sums<float, 1>::RowOf(i / 2, i % 2);
+    return kCount == 4 ? threadIdx.x / 32 * 64 + 16 * i + threadIdx.x % 16 : SumRow(i / 2, i % 2);
   }
 
   // `all_bits` is null without labels.
@@ -53,9 +49,11 @@ __device__ __forceinline__ int InBundle(const GatherPlan& plan, int offset, int 
   return offset ^ bundle * plan.src.per_bundle * kUnitBytes;
 }
 
-template <typename T>
+// Reads 16 rows of one unit or two.
+template <typename T, int kUnits = 2>
 __device__ __forceinline__ void LoadOperand(uint32_t (&a)[4], int offset) {
-  LoadMatrices<4>(a, offset);
+  a[2] = a[3] = 0;
+  LoadMatrices<2 * kUnits>(a, offset);
   if constexpr (std::is_same_v<T, float>) {
     for (uint32_t& word : a) word = RoundToTf32(word);
   }
@@ -69,9 +67,8 @@ __device__ __forceinline__ void AddByWarp(const GatherPlan& plan, int stage,
   const int lane = threadIdx.x % 32;
   const Term* terms = Shared<Term>(plan.shared.terms) + lane / 16;
   int weights = stage + (lane / 8 % 2 * kAll + lane / 16) * 128 + lane % 8 * kUnitBytes;
-#pragma unroll(kBundles == 1 ? 2 : 1)
-  for (int step = 0; step < plan.steps; ++step, weights += 2 * kAll * 128) {
-    const Term term = terms[2 * step];
+  const auto step = [&](auto units) {
+    const Term term = *terms;
     uint32_t b[2 * kAll];
 #pragma unroll
     for (int f = 0; f + 1 < kAll; f += 2) LoadMatrices<4>(b + 2 * f, weights + 128 * f);
@@ -81,34 +78,57 @@ __device__ __forceinline__ void AddByWarp(const GatherPlan& plan, int stage,
       const int offset = rows.Offset(plan, stage, m, term);
       uint32_t a[kBundles][4];
 #pragma unroll
-      for (int j = 0; j < kBundles; ++j) LoadOperand<T>(a[j], InBundle(plan, offset, j));
+      for (int j = 0; j < kBundles; ++j) LoadOperand<T, units>(a[j], InBundle(plan, offset, j));
 #pragma unroll
       for (int f = 0; f < kAll; ++f) Mma(T(), sums.values[m][f], a[f / kFragments], b + 2 * f);
     }
-  }
+    terms += 2;
+    weights += 2 * kAll * 128;
+  };
+  const int units = plan.tiling.chunk_taps * plan.src.per_bundle;
+#pragma unroll(kBundles == 1 ? 2 : 1)
+  for (int i = 0; i < units / 2; ++i) step(std::integral_constant<int, 2>());
+  if (units % 2) step(std::integral_constant<int, 1>());
 }
 
-// Half of the rows are loaded while the other half is multiplied.
+// Left operands take turns with two sets of registers: one is loaded while the other is multiplied.
+// A set is a whole step's, or a quarter of one where three resident blocks leave few registers.
 template <typename T>
 __device__ __forceinline__ void AddByWarpgroup(const GatherPlan& plan, int stage,
                                                const ThreadRows<4>& rows, Sums<T, 8>& sums) {
+  constexpr bool kDeep = GatherShape{1, 8}.Residency(sizeof(T), true) == 2;
+  constexpr int kSet = kDeep ? 4 : 1;
   const Term* terms = Shared<Term>(plan.shared.terms) + threadIdx.x % 32 / 16;
   uint64_t weights = DescribeColumns(stage);
-  uint32_t a[2][4];
-  Hold(sums.values);
-#pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, weights += 2 * 64) {
-    const Term term = terms[2 * step];
+  uint32_t a[2][kSet][4];
+  Term term = *terms;
+  int later = plan.steps;
+  const auto step = [&](int turn) {
 #pragma unroll
-    for (int m = 0; m < 4; ++m) {
-      const int offset = rows.Offset(plan, stage, m, term);
+    for (int m = 0; m < 4; m += kSet, turn ^= 1) {
+      int offsets[kSet];
+#pragma unroll
+      for (int i = 0; i < kSet; ++i) offsets[i] = rows.Offset(plan, stage, m + i, term);
+      if (m + kSet == 4 && --later > 0) term = *(terms += 2);
       AwaitProducts<1>();
-      LoadOperand<T>(a[m % 2], offset);
+#pragma unroll
+      for (int i = 0; i < kSet; ++i) LoadOperand<T>(a[turn][i], offsets[i]);
       BeginProducts();
-      StartProduct<T, false>(sums.values[m], a[m % 2], weights);
+#pragma unroll
+      for (int i = 0; i < kSet; ++i)
+        StartProduct<T, false>(sums.values[m + i], a[turn][i], weights);
       EndProducts();
     }
+    weights += 2 * 64;
+  };
+  Hold(sums.values);
+  step(0);
+#pragma unroll 1
+  while (later > kDeep) {
+    if (kDeep) step(1);
+    step(0);
   }
+  if (kDeep && later > 0) step(1);
   AwaitProducts<0>();
   Hold(sums.values);
 }
@@ -124,7 +144,7 @@ __device__ __forceinline__ void AddByThread(const GatherPlan& plan, int stage,
     float4 b[2 * kAll];
 #pragma unroll
     for (int c = 0; c < 2 * kAll; ++c) {
-      b[c] = Shared<float4>(stage)[unit * kAll * 8 + sums.ColumnOf(c / 2, c % 2)];
+      b[c] = Shared<float4>(stage)[unit * kAll * 8 + SumColumn(c / 2, c % 2)];
     }
 #pragma unroll
     for (int r = 0; r < 8; ++r) {

@@ -67,8 +67,10 @@ struct GatherShape {
   RR_HOST_DEVICE constexpr bool Suits(size_t value_bytes, bool tensor_cores) const {
     return columns() * value_bytes % kUnitBytes == 0 && (tensor_cores || columns() <= 32);
   }
-  RR_HOST_DEVICE constexpr int Residency(bool tensor_cores, bool warpgroups = true) const {
-    return columns() > 32 ? (warpgroups ? 3 : 2) : tensor_cores ? 5 : 3;
+  RR_HOST_DEVICE constexpr int Residency(size_t value_bytes, bool tensor_cores,
+                                         bool warpgroups = true) const {
+    if (columns() > 32) return warpgroups && value_bytes < 4 ? 3 : 2;
+    return tensor_cores ? 4 : 3;
   }
 };
 constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 8}, {2, 2}, {4, 1}};
@@ -103,6 +105,9 @@ struct GatherArgs {
   Gather g;
   GatherPlan plan;
   Survey survey;
+  int64_t src_set_bytes, dst_set_bytes;  // from one set to the next
+  // Whether each thread holds whole pooling windows, and takes their maxima before anything else.
+  bool pools_sums;
   // In scratch memory, and written by LaunchPreparation.
   char* weights;     // (kernels, slices, stages, weight_bytes)
   uint32_t* biases;  // (biases, slices, columns), in the type of the sums

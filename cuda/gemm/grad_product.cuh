@@ -84,13 +84,13 @@ struct GradProduct {
       const Source row = Find(stage, first + Lane() % 8 + Lane() / 16 * 8);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int begin = half ? kM / 2 : 0, end = half ? kM : kM / 2;
+        const int begin = half ? kM / 2 : 0, last = half ? kM - 1 : kM / 2 - 1;
         AwaitProducts<1>();
 #pragma unroll
-        for (int m = begin; m < end; ++m) LoadMatrices<4, true>(a[m], StrandOffset(row, m));
+        for (int m = begin; m <= last; ++m) LoadMatrices<4, true>(a[m], StrandOffset(row, m));
         BeginProducts();
 #pragma unroll
-        for (int m = begin; m < end; ++m) StartProduct<T, true>(sums[m], a[m], dy);
+        for (int m = begin; m <= last; ++m) StartProduct<T, true>(sums[m], a[m], dy);
         EndProducts();
       }
     }

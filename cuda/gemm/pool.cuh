@@ -21,6 +21,15 @@ __device__ __forceinline__ ChartEntry ChartCell(const GatherPlan& plan, const Po
   return entry;
 }
 
+// Which row takes the place of `row` when threads pool their own sums: a thread's four fragments
+// then hold the four positions of a cell. Every other four cells swap neighbouring positions, which
+// keeps eight rows in eight banks.
+__device__ __forceinline__ int RowInPoolOrder(const GatherPlan& plan, const Pooling& pooling,
+                                              int row) {
+  const int cell = row / 64 * 16 + row % 16, position = (row / 16 % 4) ^ (cell / 4 % 2);
+  return cell < plan.cells ? ChartCell(plan, pooling, cell).offset + plan.pool_rows[position] : 0;
+}
+
 __device__ __forceinline__ Grid PooledGrid(const Pooling& pooling) {
   return {{pooling.depth.out, pooling.height.out, pooling.width.out}, {}, 1};
 }
@@ -85,10 +94,9 @@ __device__ __forceinline__ void PoolCells(const GatherArgs& args, const Slice& s
   const Units& u = plan.dst;
   const ThreadUnit mine = slice.Unit(plan);
   if (mine.valid <= 0) return;
-  const int64_t first =
-      int64_t{slice.set} * args.p.images * args.p.pooling.pixels() * u.pixel_bytes + mine.byte;
+  const int64_t first = slice.set * args.dst_set_bytes + mine.byte;
   const auto pool = [&](int taps, bool padded, int alignment) {
-#pragma unroll 1
+#pragma unroll 2
     for (int i = mine.first_slot; i < plan.cells; i += u.slots_at_once) {
       const Place cell = Shared<Place>(plan.shared.cells)[i];
       Reduction reduction;

@@ -8,6 +8,10 @@
 
 namespace rrconv::gemm {
 
+__device__ __forceinline__ float MaxOrNan(float a, float b) {
+  return __uint_as_float(MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
+}
+
 // The bias of the calling thread's columns, which its sums start from.
 template <int kAll>
 struct ThreadBias {
@@ -33,12 +37,11 @@ struct ThreadBias {
   }
 };
 
-// Where the pair of results for sums.values[m][f][2 * h] and its neighbour goes.
+// Where the calling thread's two results in a row and fragment go.
 template <typename T, int kAll>
-__device__ __forceinline__ T* ResultPair(const GatherPlan& plan, int m, int f, int h) {
+__device__ __forceinline__ T* ResultPair(const GatherPlan& plan, int row, int fragment) {
   constexpr int kPitch = Pitch(8 * kAll * sizeof(T) / kUnitBytes);
-  return Shared<T>(plan.shared.stages + Sums<T, kAll>::RowOf(m, h) * kPitch) +
-         Sums<T, kAll>::ColumnOf(f, 0);
+  return Shared<T>(plan.shared.stages + row * kPitch) + SumColumn(fragment, 0);
 }
 
 template <typename T, int kAll>
@@ -63,34 +66,69 @@ __device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice&
 #pragma unroll
     for (int f = 0; f < kAll; ++f) {
       const auto pair =
-          Packed<T, 2>::template Load<true>(ResultPair<T, kAll>(plan, r / 2, f, r % 2));
+          Packed<T, 2>::template Load<true>(ResultPair<T, kAll>(plan, SumRow(r / 2, r % 2), f));
       sums.values[r / 2][f][2 * (r % 2)] += pair[0];
       sums.values[r / 2][f][2 * (r % 2) + 1] += pair[1];
     }
   }
 }
 
-// Computes the calling thread's NaN results again, without the products that do not count.
-template <typename T>
-__device__ __forceinline__ void RepairResults(const GatherArgs& args, const Slice& slice) {
+// Computes the calling thread's NaN results in one staged row again, without the products that do
+// not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
+template <typename T, typename RowOf>
+__device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slice, int staged,
+                                       int count, RowOf row) {
   const Gather& g = args.g;
+  T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
+  for (int c = 0, column; (column = SumColumn(c / 2, c % 2)) < slice.channels; ++c) {
+    if (!isnan(static_cast<float>(results[column]))) continue;
+    float maximum = -INFINITY;
 #pragma unroll 1
-  for (int r = 0; r < 8; ++r) {
-    const int row = Sums<T, 1>::RowOf(r / 2, r % 2);
-    const int pixel = Shared<Place>(args.plan.shared.rows)[row].pixel;
-    if (pixel < 0) continue;
-    const int line = pixel / g.dst.width, plane = line / g.dst.height;
-    T* results = Shared<T>(args.plan.shared.stages + row * args.plan.dst.pitch);
-    for (int c = 0, column; (column = Sums<T, 1>::ColumnOf(c / 2, c % 2)) < slice.channels; ++c) {
-      if (!isnan(static_cast<float>(results[column]))) continue;
+    for (int i = 0; i < count; ++i) {
+      const int pixel = Shared<Place>(args.plan.shared.rows)[row(i)].pixel;
+      if (pixel < 0) return;
+      const int line = pixel / g.dst.width, plane = line / g.dst.height;
       const auto value = [&](auto transposed) {
         return ElementValue<T, transposed>(args.p, args.b, g, slice.set, plane / g.dst.depth,
                                            plane % g.dst.depth, line % g.dst.height,
                                            pixel % g.dst.width, slice.first_channel + column);
       };
-      results[column] =
-          static_cast<T>(g.transposed ? value(std::true_type()) : value(std::false_type()));
+      maximum =
+          MaxOrNan(maximum, g.transposed ? value(std::true_type()) : value(std::false_type()));
     }
+    results[column] = static_cast<T>(maximum);
+  }
+}
+
+// Stages a row for each cell. Rounding and ReLU commute with the maximum, so they wait for it.
+template <typename T, int kAll>
+__device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice& slice,
+                                            const Sums<T, kAll>& sums) {
+  const GatherPlan& plan = args.plan;
+  const float floor = args.p.activation == Activation::kRelu ? 0 : -INFINITY;
+  const float floors[2] = {floor, floor};
+  const uint32_t packed_floor = Packed<T, 2>::Round(floors).words[0];
+  const int first_cell = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  float total = 0;  // NaN if any maximum is
+#pragma unroll
+  for (int i = 0; i < 2 * kAll; ++i) {
+    const int f = i / 2, h = i % 2;
+    float pair[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const auto at = [&](int m) { return sums.values[m][f][2 * h + e]; };
+      pair[e] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
+    }
+    total = fmaf(pair[0], pair[1], total);
+    auto packed = Packed<T, 2>::Round(pair);
+    for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, packed_floor);
+    packed.Store(ResultPair<T, kAll>(plan, first_cell + 8 * h, f));
+  }
+  if (!isnan(total)) return;
+#pragma unroll 1
+  for (int cell = first_cell; cell < min(first_cell + 16, plan.cells); cell += 8) {
+    const int corner = Shared<Place>(plan.shared.cells)[cell].offset;
+    Repair<T>(args, slice, cell, 4, [&](int i) { return corner + plan.pool_rows[i]; });
   }
 }
 
@@ -115,7 +153,7 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
       if (activation == Activation::kRelu) {
         for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, 0);
       }
-      packed.Store(ResultPair<T, kAll>(args.plan, i / 2 / kAll, i / 2 % kAll, i % 2));
+      packed.Store(ResultPair<T, kAll>(args.plan, SumRow(i / 2 / kAll, i % 2), i / 2 % kAll));
     }
   };
   switch (args.p.activation) {
@@ -138,7 +176,12 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
       finish(Activation::kGelu);
       break;
   }
-  if (isnan(totals[0] + totals[1] + totals[2] + totals[3])) RepairResults<T>(args, slice);
+  if (!isnan(totals[0] + totals[1] + totals[2] + totals[3])) return;
+#pragma unroll 1
+  for (int r = 0; r < 8; ++r) {
+    const int row = SumRow(r / 2, r % 2);
+    Repair<T>(args, slice, row, 1, [&](int) { return row; });
+  }
 }
 
 // Replaces the calling thread's results under the pad label.
@@ -147,10 +190,10 @@ __device__ __forceinline__ void ZeroPadded(const GatherPlan& plan, const uint32_
   const float zeros[2] = {};
 #pragma unroll 1
   for (int r = 0; r < 8; ++r) {
-    if (bits[Sums<T, kAll>::RowOf(r / 2, r % 2)] & kLiveBit) continue;
+    if (bits[SumRow(r / 2, r % 2)] & kLiveBit) continue;
 #pragma unroll
     for (int f = 0; f < kAll; ++f) {
-      Packed<T, 2>::Round(zeros).Store(ResultPair<T, kAll>(plan, r / 2, f, r % 2));
+      Packed<T, 2>::Round(zeros).Store(ResultPair<T, kAll>(plan, SumRow(r / 2, r % 2), f));
     }
   }
 }
@@ -164,8 +207,8 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
     float values[16], out_scales[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const float scale = slice.Read(p, args.b.scale, p.steps.scale, sums.ColumnOf(f, e), 1.f);
-      out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, sums.ColumnOf(f, e), 1.f);
+      const float scale = slice.Read(p, args.b.scale, p.steps.scale, SumColumn(f, e), 1.f);
+      out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, SumColumn(f, e), 1.f);
 #pragma unroll
       for (int r = 0; r < 8; ++r) {
         values[2 * r + e] = Dequantize(sums.values[r / 2][f][2 * (r % 2) + e], scale);
@@ -174,7 +217,7 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
     ActivateExactly<16>(p.activation, values);
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, r / 2, f, r % 2)) =
+      *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, SumRow(r / 2, r % 2), f)) =
           __byte_perm(Quantize(values[2 * r], out_scales[0]),
                       Quantize(values[2 * r + 1], out_scales[1]), 0x40);
     }

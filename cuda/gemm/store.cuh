@@ -5,20 +5,22 @@
 
 namespace rrconv::gemm {
 
-// A row has kUnits units. kBlank writes zeros in their place.
-template <typename T, int kUnits, bool kBlank = false>
-__device__ __forceinline__ void StoreRows(const GatherArgs& args, const Slice& slice) {
+// `places` lists the first `count` of at most kRows rows, each of kUnits units. kBlank writes
+// zeros.
+template <typename T, int kUnits, int kRows, bool kBlank = false>
+__device__ __forceinline__ void StoreRows(const GatherArgs& args, const Slice& slice,
+                                          const Place* places, int count = kRows) {
   constexpr int kAtOnce = kThreads / kUnits;
   const GatherPlan& plan = args.plan;
   const Units& u = plan.dst;
   const ThreadUnit mine = slice.Unit(plan);
   if (mine.valid <= 0 || mine.first_slot >= kAtOnce) return;
-  char* result = Pinned(static_cast<char*>(args.g.result) + mine.byte +
-                        int64_t{slice.set} * args.p.images * args.g.dst.pixels() * u.pixel_bytes);
-  const Place* rows = Shared<Place>(plan.shared.rows) + mine.first_slot;
+  char* result =
+      Pinned(static_cast<char*>(args.g.result) + mine.byte + slice.set * args.dst_set_bytes);
+  const Place* rows = places + mine.first_slot;
   const int first = plan.shared.stages + mine.first_slot * Pitch(kUnits) + mine.unit * kUnitBytes;
   const auto store = [&](int row, int alignment) {
-    if (row + kAtOnce > kGatherRows && mine.first_slot + row >= kGatherRows) return;
+    if (row + kAtOnce > count && mine.first_slot + row >= count) return;
     const int pixel = rows[row].pixel;
     const uint4 v = kBlank ? uint4{} : *Shared<uint4>(first + row * Pitch(kUnits));
     char* address = Advance(result, pixel, u.pixel_bytes);
@@ -26,10 +28,10 @@ __device__ __forceinline__ void StoreRows(const GatherArgs& args, const Slice& s
   };
   if (u.alignment == kUnitBytes) {
 #pragma unroll
-    for (int row = 0; row < kGatherRows; row += kAtOnce) store(row, kUnitBytes);
+    for (int row = 0; row < kRows; row += kAtOnce) store(row, kUnitBytes);
   } else {
 #pragma unroll 1
-    for (int row = 0; row < kGatherRows; row += kAtOnce) store(row, min(u.alignment, 8));
+    for (int row = 0; row < kRows; row += kAtOnce) store(row, min(u.alignment, 8));
   }
 }
 
