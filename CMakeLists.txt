@@ -1,6 +1,31 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_rrconv LANGUAGES CXX)
 
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
+
+function(add_kernel_module name)
+  nanobind_add_module(
+    ${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+    ffi/call.cc ffi/launch_counts.cc ffi/request.cc ${ARGN})
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(${name} SYSTEM PRIVATE "${jaxlib_dir}/include")
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+  install(TARGETS ${name} LIBRARY DESTINATION jax_rrconv)
+endfunction()
+
+# The CPU kernels use the vector types of GCC and Clang.
+if(NOT MSVC)
+  include(cpu/module.cmake)
+endif()
+
 # AUTO builds the kernels if this machine has both nvcc and an NVIDIA GPU.
 set(RRCONV_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO")
 
@@ -36,19 +61,9 @@ endif()
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
 find_package(CUDAToolkit REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
-  OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc ffi/*.cc)
-nanobind_add_module(_cuda_kernels STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_include_directories(_cuda_kernels PRIVATE .)
-target_include_directories(_cuda_kernels SYSTEM PRIVATE "${jaxlib_dir}/include")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
+add_kernel_module(_cuda_kernels ffi/cuda_module.cc ${sources})
 target_link_libraries(_cuda_kernels PRIVATE CUDA::cudart_static)
-target_compile_options(_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 set_target_properties(
-  _cuda_kernels
-  PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-install(TARGETS _cuda_kernels LIBRARY DESTINATION jax_rrconv)
+  _cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

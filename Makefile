@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
-NATIVE := $(shell find cuda ffi -type f)
+NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
 .PHONY: demo test benchmark lint format clean
 
@@ -36,7 +36,7 @@ format: $(INSTALLED)
 clean:
 	rm -rf $(VENV) build
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE)
+$(INSTALLED): pyproject.toml CMakeLists.txt cpu/module.cmake $(NATIVE)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e '.[test,lint$(JAX_EXTRA:%=,%)]'
 	rm -f $(VENV)/installed-*

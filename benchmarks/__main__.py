@@ -18,13 +18,18 @@ import jax
 import jax.numpy as jnp
 
 import jax_rrconv as rr
+from benchmarks import cpu
 from benchmarks.contenders import CONTENDERS, ours, reference
 from benchmarks.timing import Timing, measure
-from benchmarks.workloads import SUITES, WORKLOADS, Inputs, Workload
+from benchmarks.workloads import SUITES as GPU_SUITES
+from benchmarks.workloads import Inputs, Workload
 
 Forward = Callable[[Inputs], jax.Array]
 Mode = Callable[[Forward, Inputs, jax.Array], list[jax.Array]]
 Row = dict[str, list[Timing]]
+
+SUITES = GPU_SUITES | cpu.SUITES
+WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
 
 # The reference is not timed, so XLA need not search for its fastest form.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -179,7 +184,8 @@ def main() -> None:
     args = parser.parse_args()
 
     workloads: dict[str, Workload] = {}
-    for name in args.names or ["depthwise", "grouped"]:
+    on_cpu = jax.default_backend() == "cpu"
+    for name in args.names or (["cpu"] if on_cpu else ["depthwise", "grouped"]):
         if name not in SUITES and name not in WORKLOADS:
             parser.error(f"{name} is not one of {', '.join([*SUITES, *WORKLOADS])}")
         workloads |= SUITES.get(name) or {name: WORKLOADS[name]}

@@ -52,10 +52,11 @@ def _gpu_busy(run: Callable[[], Any], repeats: int) -> list[float]:
 
 def measure(run: Callable[[], Any]) -> Timing:
     _wall_clock(run)
-    repeats = int(np.clip(5e4 / _wall_clock(run), 3, 20))
+    once = _wall_clock(run)
     if jax.default_backend() == "gpu":
-        samples = _gpu_busy(run, repeats)
+        samples = _gpu_busy(run, int(np.clip(5e4 / once, 3, 20)))
     else:
+        repeats = int(np.clip(2e5 / once, 3, 200))  # a shared CPU is noisier
         samples = [_wall_clock(run) for _ in range(repeats)]
     median = float(np.median(samples))
     return Timing(median, float(np.ptp(samples)) / median)

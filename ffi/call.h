@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/problem.h"
+#include "core/problem.h"
 
 namespace rrconv {
 

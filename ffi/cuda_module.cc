@@ -1,56 +1,43 @@
-// jax_rrconv._cuda_kernels: hands the FFI handler to JAX, and lets Python ask what it will choose.
-// Nothing here touches the driver, so the module imports on a machine without one.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+// jax_rrconv._cuda_kernels: the FFI handler behind every CUDA convolution. Only the handler touches
+// the driver, so the module imports on a machine without one.
+#include <stdexcept>
 
 #include "cuda/family.h"
-#include "ffi/call.h"
-#include "ffi/handler.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "ffi/bindings.h"
+#include "ffi/request.h"
 
 namespace rrconv {
 namespace {
 
-using Ints = std::vector<int64_t>;
+namespace ffi = xla::ffi;
 
-auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays,
-               const std::string& direction, const Ints& strides, const Ints& dilation,
-               const Ints& padding, const Ints& pad_label, const std::string& activation,
-               const std::string& family, const std::string& precision, const std::string& pool,
-               const Ints& pool_input, const Ints& pool_window, const Ints& pool_strides,
-               const Ints& pool_padding) {
-  Call call = {direction, activation, family, strides,    dilation,    padding,      pad_label,
-               {},        precision,  pool,   pool_input, pool_window, pool_strides, pool_padding};
-  for (const auto& [role, array] : arrays) call.arrays[role] = {array.first, array.second};
-  const Choice choice = Choose(Describe(call), family);
-  std::optional<std::string> name;
-  if (choice.family != nullptr) name = choice.family->name;
-  return std::make_tuple(name, choice.scratch_bytes, choice.refusals);
+ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               ffi::Dictionary attributes) try {
+  const Request request = ReadRequest(args, rets, attributes, /*alignment=*/16);
+  const Choice choice = Choose(request.problem, request.family);
+  if (choice.family == nullptr)
+    throw std::invalid_argument(NoKernelMessage("CUDA", choice.refusals));
+  if (const cudaError_t error = choice.family->launch(request.problem, request.buffers, stream)) {
+    return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
+                                " kernels failed to launch: " + cudaGetErrorString(error));
+  }
+  CountLaunch(choice.family->name, request.direction);
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what());
 }
 
 }  // namespace
 }  // namespace rrconv
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(RrconvCudaHandler, rrconv::Run,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+
 NB_MODULE(_cuda_kernels, m) {
-  m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(RrconvCudaHandler)); });
-  const rrconv::Ints none;
-  m.def("choose", rrconv::ChooseFor, "arrays"_a, "direction"_a, "strides"_a, "dilation"_a,
-        "padding"_a, "pad_label"_a, "activation"_a, "family"_a, "precision"_a = "", "pool"_a = "",
-        "pool_input"_a = none, "pool_window"_a = none, "pool_strides"_a = none,
-        "pool_padding"_a = none,
-        "Returns the family (None if all refuse), its scratch bytes, and the refusals before it.");
-  m.def("families", [] {
-    std::vector<std::string> names;
-    for (const rrconv::Family* family : rrconv::Families()) names.emplace_back(family->name);
-    return names;
-  });
-  m.def("launch_counts", rrconv::CountedLaunches);
+  rrconv::DefineModule<rrconv::Families, rrconv::Choose>(m, RrconvCudaHandler);
 }

@@ -24,11 +24,11 @@ class KernelChoice:
         direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, or ``"backward"`` for several
             gradients in one pass.
         problem: The call's type and sizes, in words.
-        kernel: ``"cuda:<family>"``, ``"xla:taps"``, ``"xla:conv"`` or ``"xla:dot"``. Family
-            names may change.
+        kernel: ``"cuda:<family>"``, ``"cpu:<family>"``, ``"xla:taps"``, ``"xla:conv"`` or
+            ``"xla:dot"``. Family names may change; a CPU family's ends in its instruction set.
         reason: Why that kernel.
-        refusals: Why each faster CUDA family does not take the call.
-        scratch_bytes: The temporary device memory that a CUDA kernel needs.
+        refusals: Why each faster family does not take the call.
+        scratch_bytes: The temporary device memory that a native kernel needs.
     """
 
     direction: str
@@ -85,10 +85,11 @@ def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
             expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
             yield from _walk(expansion.jaxpr, platform)
             continue
+        owner = platform if chosen.family else "xla"
         yield KernelChoice(
             DIRECTIONS[eqn.primitive],
             _describe(op, arrays),
-            f"cuda:{chosen.family}" if chosen.family else f"xla:{_xla.method(op.spec, arrays)}",
+            f"{owner}:{chosen.family or _xla.method(op.spec, arrays)}",
             chosen.reason,
             chosen.refusals,
             chosen.scratch_bytes,

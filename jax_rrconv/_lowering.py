@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_rrconv import _cuda, _xla
+from jax_rrconv import _custom_call, _xla
 from jax_rrconv._batch import BatchFold
 from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, Plan, folded_results, plan
 from jax_rrconv._primitives import PRIMITIVES
@@ -17,7 +17,7 @@ from jax_rrconv._spec import Op
 
 @functools.cache
 def warn_once(reason: str) -> None:
-    message = f"Convolutions on this GPU use the much slower XLA path: {reason}"
+    message = f"Convolutions on this device use the much slower XLA path: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
@@ -33,14 +33,19 @@ def _run(primitive: Primitive, op: Op, chosen: Plan, *operands: jax.Array) -> li
             role: _xla.compute(direction, op.spec, folded, t.shape) for role, t in types.items()
         }
     else:
-        results = _cuda.call(direction, op.spec, folded, types, chosen.scratch_bytes)
+        results = _custom_call.call(direction, op.spec, folded, types, chosen.scratch_bytes)
     return [fold.unfold(results[role], shape) for role, shape in op.result_shapes(arrays).items()]
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
+    # jax.export refuses custom calls by default, so on a CPU it gets one only by asking for it.
+    exporting = ctx.module_context.lowering_parameters.for_export
+    if platform == "cpu" and exporting and op.spec.implementation is None:
+        platform = "other"
+
     def run(*arrays: jax.Array) -> list[jax.Array]:
         chosen = plan(primitive, op, dict(zip(op.operands, arrays, strict=True)), platform)
-        if chosen.lacks_cuda:
+        if chosen.lacks_build:
             warn_once(chosen.reason)
         return _run(primitive, op, chosen, *arrays)
 
@@ -49,6 +54,7 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
 
 for _primitive in PRIMITIVES:
     mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, "other"))
-    mlir.register_lowering(
-        _primitive, functools.partial(_lower, _primitive, "cuda"), platform="cuda"
-    )
+    for _platform in ("cuda", "cpu"):
+        mlir.register_lowering(
+            _primitive, functools.partial(_lower, _primitive, _platform), platform=_platform
+        )

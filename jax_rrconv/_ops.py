@@ -69,8 +69,8 @@ def region_conv(
             their spatial axes come in the same order as those of the values they label.
         precision: As in ``lax``. Below ``"highest"``, a GPU may round float32 operands to TF32.
             Depthwise convolution always keeps float32 accuracy.
-        implementation: None for the fastest path, ``"native"`` for the CUDA kernels or an error
-            that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
+        implementation: None for the fastest path, ``"native"`` for our CUDA or CPU kernels or an
+            error that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
 
     Returns:
         ``(*batch, *out_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 import jax
 from jax.extend.core import Primitive
 
-from jax_rrconv import _cuda, _native, _xla
+from jax_rrconv import _cpu_crossover, _crossover, _custom_call, _native, _xla
 from jax_rrconv._batch import BatchFold
-from jax_rrconv._crossover import xla_is_fastest
 from jax_rrconv._derivatives import LINEAR_EXPANSIONS
 from jax_rrconv._pooled import expand_pool
 from jax_rrconv._primitives import (
@@ -44,17 +43,20 @@ EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
     pool_p: expand_pool,
 }
 
+# The platforms with native kernels, and for each the calls that are better left to XLA.
+_XLA_IS_FASTEST = {"cuda": _crossover.xla_is_fastest, "cpu": _cpu_crossover.xla_is_fastest}
+
 # From this many weights a tap and group, a matrix product per tap beats the general kernel.
 _MANY_WEIGHTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    family: str | None  # a CUDA family, or None for the XLA path
+    family: str | None  # a family of native kernels, or None for the XLA path
     reason: str
     refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
     scratch_bytes: int = 0
-    lacks_cuda: bool = False  # whether only the build keeps this call off the CUDA kernels
+    lacks_build: bool = False  # whether only the build keeps this call off the native kernels
 
 
 def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -65,15 +67,15 @@ def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeD
     }
 
 
-def _plan_cuda(direction: Direction, op: Op, arrays: Mapping[str, Shaped]) -> Plan:
+def _plan_native(direction: Direction, op: Op, arrays: Mapping[str, Shaped], platform: str) -> Plan:
     fold = BatchFold(op, arrays)
     types = {role: jax.ShapeDtypeStruct(fold.shape(a.shape), a.dtype) for role, a in arrays.items()}
-    family, scratch_bytes, refusals = _cuda.choose(
-        direction, op.spec, types | folded_results(op, arrays)
+    family, scratch_bytes, refusals = _custom_call.choose(
+        _native.kernels(platform)[0], direction, op.spec, types | folded_results(op, arrays)
     )
     if family is None:
         reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
-        return Plan(None, f"no CUDA family takes this call: {reasons}")
+        return Plan(None, f"no {platform.upper()} family takes this call: {reasons}")
     forced = isinstance(op.spec.implementation, ForcedFamily)
     if family == "general" and op.spec.pool is not None and not forced:
         return Plan(None, "no tuned kernel fuses this pool", refusals)
@@ -96,18 +98,21 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
     if any(0 in shape for shape in shapes):
         return Plan(None, "an array is empty, so there is nothing to sum")
 
-    if platform != "cuda":
-        chosen = Plan(None, "the native kernels need an NVIDIA GPU, and this is another platform")
-    elif implementation is None and xla_is_fastest(DIRECTIONS[primitive], op.spec, arrays):
-        chosen = Plan(None, "XLA is fastest for wide groups without labels")
-    elif _native.cuda is None:
-        chosen = Plan(None, _native.unavailable_reason, lacks_cuda=True)
+    module, unavailable_reason = _native.kernels(platform)
+    if platform not in _XLA_IS_FASTEST:
+        chosen = Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
+    elif implementation is None and _XLA_IS_FASTEST[platform](
+        DIRECTIONS[primitive], op.spec, arrays
+    ):
+        chosen = Plan(None, "XLA is fastest for groups of this width without labels")
+    elif module is None:
+        chosen = Plan(None, unavailable_reason, lacks_build=True)
     elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
-        chosen = Plan(None, "the CUDA kernels need sizes that are not symbolic")
+        chosen = Plan(None, "the native kernels need sizes that are not symbolic")
     elif primitive is backward_p and len(op.results) == 1 and op.spec.activation is None:
         chosen = Plan(None, "one gradient alone has a kernel of its own")
     else:
-        chosen = _plan_cuda(DIRECTIONS[primitive], op, arrays)
+        chosen = _plan_native(DIRECTIONS[primitive], op, arrays, platform)
     if chosen.family is None and implementation is not None and primitive not in EXPANSIONS:
         raise ValueError(f"implementation={implementation!r} cannot run: {chosen.reason}")
     return chosen

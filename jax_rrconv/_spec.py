@@ -56,7 +56,7 @@ class Shaped(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class ForcedFamily:
-    """An ``implementation`` for tests: one CUDA family or an error. Family names may change."""
+    """An ``implementation`` for tests: one kernel family or an error. Family names may change."""
 
     name: str
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_rrconv as rr
-from tests.paths import implementation, on_path
+from tests.paths import cpu_paths, implementation, on_path
 from tests.reference import Reference
 
 
@@ -33,6 +33,10 @@ class Case:
     @property
     def paths(self):
         return ([] if self.only_tuned else ["xla", "general"]) + self.tuned.split()
+
+    def cpu_paths(self, every_set=False):
+        depthwise = self.kernel_shape[-2:] == (1, self.shape[-1])
+        return cpu_paths("depthwise" if depthwise else "grouped", every_set=every_set)
 
     def on(self, path):
         """The case in a type that the path has."""
@@ -109,11 +113,11 @@ class Case:
         return step
 
 
-def on_all_paths(cases):
+def on_all_paths(cases, cpu=True, every_set=False):
     return [
         on_path(path, case.on(path), name=name)
         for name, case in cases.items()
-        for path in case.paths
+        for path in case.paths + (case.cpu_paths(every_set) if cpu else [])
     ]
 
 

@@ -24,5 +24,7 @@ def pytest_sessionstart():
     required = os.environ.get("RRCONV_REQUIRE", "")
     if required in ("cuda-build", "gpu") and _native.cuda is None:
         raise pytest.UsageError(f"RRCONV_REQUIRE={required}: {_native.unavailable_reason}")
+    if required in ("cpu-build", "cuda-build") and _native.cpu is None:
+        raise pytest.UsageError(f"RRCONV_REQUIRE={required}: {_native.cpu_unavailable_reason}")
     if required == "gpu" and jax.default_backend() != "gpu":
         raise pytest.UsageError("RRCONV_REQUIRE=gpu, but JAX finds no GPU")

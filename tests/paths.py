@@ -1,7 +1,9 @@
 """Runs a function on one path, and asserts that the path ran.
 
-A path is "xla" or the name of a CUDA family.
+A path is "xla" or the name of a CUDA or CPU family.
 """
+
+import os
 
 import jax
 import pytest
@@ -15,14 +17,29 @@ ON_GPU = jax.default_backend() == "gpu" and _native.cuda is not None
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU and the CUDA build")
 needs_cuda_build = pytest.mark.skipif(_native.cuda is None, reason="needs the CUDA build")
 
+# The instruction sets that this processor has, best first. With a GPU, the suite runs there alone.
+ON_CPU = jax.default_backend() == "cpu" and _native.cpu is not None
+CPU_FAMILIES = _native.cpu.families() if ON_CPU else []
+INSTRUCTION_SETS = list(dict.fromkeys(family.split("-")[1] for family in CPU_FAMILIES))
 
-# The paths that take every grouped, masked, pooled and int8 call.
+needs_cpu = pytest.mark.skipif(not ON_CPU, reason="needs the CPU build, and no GPU")
+
+
+def cpu_paths(*methods, every_set=False):
+    """Tests of what the instruction sets share run on the best one, unless asked otherwise."""
+    every_set = every_set or os.environ.get("RRCONV_EVERY_SET") == "1"
+    names = INSTRUCTION_SETS if every_set else INSTRUCTION_SETS[:1]
+    return [f"{method}-{name}" for method in methods for name in names]
+
+
+# The paths that take every grouped, masked, pooled and int8 call; and all but the int8 ones.
 GROUPED_PATHS = ("xla", "general", "gemm")
+FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
 
 
 def on_path(path, *values, name=""):
     """A pytest parameter set that starts with the path."""
-    marks = () if path == "xla" else needs_gpu
+    marks = () if path == "xla" else pytest.mark.cpu_kernels if path in CPU_FAMILIES else needs_gpu
     return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
 
 
@@ -36,7 +53,8 @@ def implementation(path):
 
 
 def launch_counts():
-    return _native.cuda.launch_counts() if _native.cuda else {}
+    module = _native.cpu if ON_CPU else _native.cuda
+    return module.launch_counts() if module else {}
 
 
 def cuda_text(fn, *args):
@@ -55,11 +73,12 @@ def compile_on(path, fn, *args, helpers=False):
         assert kernels and kernels <= {"xla:taps", "xla:conv", "xla:dot"}
         assert not launched
     else:
-        assert f"cuda:{path}" in kernels
+        prefix = "cpu:" if path in CPU_FAMILIES else "cuda:"
+        assert prefix + path in kernels
         assert helpers or len(kernels) == 1
-        assert launched == {(c.kernel.removeprefix("cuda:"), c.direction) for c in choices}
+        assert launched == {(c.kernel.removeprefix(prefix), c.direction) for c in choices}
     return jitted
 
 
 def run_on(path, fn, *args, helpers=False):
-    return compile_on(path, fn, *args, helpers=helpers)(*args)
+    return jax.block_until_ready(compile_on(path, fn, *args, helpers=helpers)(*args))

@@ -129,7 +129,7 @@ def test_explain_looks_inside_control_flow_and_takes_static_arguments():
         conv(x, kernel, regions)  # unused
         return jax.lax.scan(lambda x, _: (jax.jit(conv)(x, kernel, regions), None), x, length=steps)
 
-    assert [(c.direction, c.kernel) for c in rr.explain(f, 3, *args, platform="cpu")] == [
+    assert [(c.direction, c.kernel) for c in rr.explain(f, 3, *args, platform="tpu")] == [
         ("forward", "xla:taps")
     ]
     assert str(rr.explain(jnp.sin, args[0])) == "no jax_rrconv convolutions"
@@ -252,7 +252,7 @@ def test_banded_per_example_gradients_too_large_for_partial_sums(labels):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL, cpu=False))
 def test_kernels_replay_from_a_command_buffer(path, case):
     step = case.step(path)
     options = {"xla_gpu_graph_min_graph_size": 1}

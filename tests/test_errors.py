@@ -201,7 +201,7 @@ def test_other_functions_name_themselves():
         rr.propagate_regions([0, 1], (3, 3))
 
 
-def test_native_without_a_gpu_says_why():
+def test_native_on_another_platform_says_why():
     native = jax.jit(lambda: rr.region_conv(**GOOD, implementation="native"))
     with pytest.raises(ValueError, match=r"implementation='native' cannot run.*NVIDIA GPU"):
-        native.trace().lower(lowering_platforms=("cpu",))
+        native.trace().lower(lowering_platforms=("tpu",))

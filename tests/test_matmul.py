@@ -10,10 +10,10 @@ from jax.test_util import check_grads
 
 import jax_rrconv as rr
 from tests.checks import check_vmap_against_a_loop, value_and_gradients
-from tests.paths import GROUPED_PATHS, compile_on, cuda_text, implementation, on_path, run_on
+from tests.paths import FLOAT_PATHS, compile_on, cuda_text, implementation, on_path, run_on
 from tests.tolerance import assert_close
 
-every_path = pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
+every_path = pytest.mark.parametrize("path", [on_path(path) for path in FLOAT_PATHS])
 
 
 @pytest.mark.parametrize(

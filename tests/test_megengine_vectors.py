@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.paths import GROUPED_PATHS, implementation, on_path, run_on
+from tests.paths import FLOAT_PATHS, GROUPED_PATHS, cpu_paths, implementation, on_path, run_on
 
 FOLDER = os.environ.get("RRCONV_VECTORS")
 ACTIVATIONS = {"identity": None, "relu": "relu", "sigmoid": "sigmoid", "h_swish": "hard_swish"}
@@ -24,12 +24,12 @@ def load(name):
 def paths_of(case):
     if case["op"] == "mask_propagate":
         return ["xla"]
-    paths = list(GROUPED_PATHS)
+    paths = list(GROUPED_PATHS if "int8" in case["op"] else FLOAT_PATHS)
     if case["op"] in ("region_conv", "conv_bias"):
         arrays = load(case["name"])
         w, channels = arrays["w"], arrays["x"].shape[1]
         if w.shape[-4:-2] == (1, 1):
-            paths.append("strip")
+            paths += ["strip", *cpu_paths("depthwise")]
             if (
                 w.shape[-2:] == (3, 3)
                 and channels % 4 == 0

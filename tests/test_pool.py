@@ -13,10 +13,10 @@ from jax_rrconv import _native
 from tests import reference
 from tests.cases import TYPICAL, Case, grouped
 from tests.checks import check_vmap_against_a_loop, value_and_gradients
-from tests.paths import GROUPED_PATHS, compile_on, cuda_text, needs_cuda_build, on_path, run_on
+from tests.paths import FLOAT_PATHS, compile_on, cuda_text, needs_cuda_build, on_path, run_on
 from tests.tolerance import assert_close, assert_trees_close
 
-every_path = pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
+every_path = pytest.mark.parametrize("path", [on_path(path) for path in FLOAT_PATHS])
 SMALL = TYPICAL["grouped"].but(shape=(2, 5, 9, 4))
 _STEM, _MID = grouped((2, 18, 34, 3), (3, 3), 1, 64), grouped((2, 17, 19, 32), (3, 3), 1, 40)
 

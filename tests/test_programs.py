@@ -21,7 +21,7 @@ def run(*arguments):
 def test_example(tmp_path):
     picture = tmp_path / "smoothed.png"
     printed = run("-m", "examples.smooth_superpixels", "--output", picture)
-    assert re.search(r"kernel_grad: .*\n  runs (cuda|xla):", printed)
+    assert re.search(r"kernel_grad: .*\n  runs (cuda|cpu):", printed)
     (inside, inside_slope), (ordinary, _) = re.findall(
         r"change ([\d.]+), .* sigma ([\d.]+)", printed
     )

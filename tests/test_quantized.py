@@ -51,7 +51,7 @@ def quantized(path, case, a, activation=None):
     return rr.quantized_conv(**a, activation=activation, **case.options(path))
 
 
-@pytest.mark.parametrize(("path", "case"), on_all_paths(CASES))
+@pytest.mark.parametrize(("path", "case"), on_all_paths(CASES, cpu=False))
 def test_every_geometry_is_exact(path, case):
     a = operands_of(case)
     y = run_on(path, partial(quantized, path, case), a)

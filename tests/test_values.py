@@ -25,7 +25,7 @@ def check_step(path, case, precision=None):
         assert_close(*checked, tf32=precision == "default")
 
 
-@pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY))
+@pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY, every_set=True))
 def test_small_integers_are_exact(path, case):
     x, kernel, dy, regions = operands = case.operands(integers=True)
     expected = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)
@@ -44,7 +44,7 @@ _HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}
 
 @pytest.mark.parametrize(
     ("path", "case"),
-    on_all_paths(in_types(TYPICAL, "float32", "bfloat16", "float16"))
+    on_all_paths(in_types(TYPICAL, "float32", "bfloat16", "float16"), every_set=True)
     + [
         on_path(path, case, name=name)
         for name, case in in_types(_HALF, "bfloat16", "float16").items()
@@ -75,7 +75,7 @@ def test_64_bit_labels(path, case):
 
 @pytest.mark.parametrize(
     ("path", "case"),
-    on_all_paths({k: c.but(dtype="float64", tuned="") for k, c in TYPICAL.items()}),
+    on_all_paths({k: c.but(dtype="float64", tuned="") for k, c in TYPICAL.items()}, every_set=True),
 )
 def test_float64(path, case):
     with jax.enable_x64():

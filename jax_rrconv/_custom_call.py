@@ -1,4 +1,4 @@
-"""The custom call to the CUDA kernels. docs/architecture.md describes its format."""
+"""The custom call to the native kernels. docs/architecture.md describes its format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -64,13 +64,13 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
 
 
 def choose(
-    direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+    module: Any, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> tuple[str | None, int, dict[str, str]]:
     """The family that takes these operands and results, its scratch bytes, and others' refusals."""
     types = {role: (a.dtype.name, _native_shape(spec, role, a.shape)) for role, a in arrays.items()}
     attributes = _attributes(direction, spec, arrays)
     try:
-        family, scratch_bytes, refusals = _native.cuda.choose(types, **attributes)
+        family, scratch_bytes, refusals = module.choose(types, **attributes)
     except ValueError as limit:
         return None, 0, {"every family": f"has this limit: {limit}"}
     return family, scratch_bytes, dict(refusals)

@@ -1,10 +1,8 @@
-#include "ffi/handler.h"
+#include "ffi/request.h"
 
-#include <mutex>
 #include <sstream>
 #include <stdexcept>
 
-#include "cuda/family.h"
 #include "ffi/call.h"
 
 namespace rrconv {
@@ -12,9 +10,6 @@ namespace {
 
 namespace ffi = xla::ffi;
 using Ints = ffi::Span<const int64_t>;
-
-std::mutex launch_counts_mutex;
-LaunchCounts launch_counts;
 
 const char* DtypeName(ffi::DataType type) {
   switch (type) {
@@ -41,7 +36,7 @@ const char* DtypeName(ffi::DataType type) {
 
 // `roles` names the operands and then the results, separated by spaces.
 std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::RemainingArgs args,
-                                                  ffi::RemainingRets rets) {
+                                                  ffi::RemainingRets rets, size_t alignment) {
   std::map<std::string, ffi::AnyBuffer> buffers;
   std::istringstream words{std::string(roles)};
   for (size_t i = 0; i < args.size() + rets.size(); ++i) {
@@ -55,8 +50,9 @@ std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::R
     if (written != (i >= args.size()) || !buffers.emplace(role, buffer).second) {
       throw std::invalid_argument("roles must name each operand and then each result once");
     }
-    if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 != 0) {
-      throw std::invalid_argument(role + " must be aligned to 16 bytes");
+    if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment != 0) {
+      throw std::invalid_argument(role + " must be aligned to " + std::to_string(alignment) +
+                                  " bytes");
     }
   }
   return buffers;
@@ -109,10 +105,12 @@ Call ReadAttributes(const ffi::Dictionary& attributes) {
   return call;
 }
 
-ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-               ffi::Dictionary attributes) try {
-  const auto buffers =
-      NameBuffers(Attribute<std::string_view>(attributes, "roles", kRequired), args, rets);
+}  // namespace
+
+Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    const ffi::Dictionary& attributes, size_t alignment) {
+  const auto buffers = NameBuffers(Attribute<std::string_view>(attributes, "roles", kRequired),
+                                   args, rets, alignment);
   Call call = ReadAttributes(attributes);
   for (const auto& [role, buffer] : buffers) {
     if (role == "scratch") continue;
@@ -123,14 +121,6 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
   // The family is chosen here, to fit the scratch memory at hand, so that a program exported by one
   // release runs on the kernels of another.
   problem.scratch_limit = buffers.count("scratch") ? buffers.at("scratch").size_bytes() : 0;
-  const Choice choice = Choose(problem, call.family);
-  if (choice.family == nullptr) {
-    std::string message = "no CUDA kernel takes this call";
-    for (const auto& [name, reason] : choice.refusals) {
-      message += std::string("; ") + name + " " + reason;
-    }
-    throw std::invalid_argument(message);
-  }
 
   const auto data = [&](const char* role) {
     return buffers.count(role) ? buffers.at(role).untyped_data() : nullptr;
@@ -150,30 +140,13 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
                             static_cast<const float*>(data("scale")),
                             static_cast<const float*>(data("out_scale")),
                             static_cast<uint8_t*>(data("winners"))};
-  if (const cudaError_t error = choice.family->launch(problem, pointers, stream)) {
-    return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
-                                " kernels failed to launch: " + cudaGetErrorString(error));
-  }
-  const std::lock_guard lock(launch_counts_mutex);
-  ++launch_counts[{choice.family->name, call.direction}];
-  return ffi::Error::Success();
-} catch (const std::exception& error) {
-  return ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what());
+  return {problem, pointers, call.direction, call.family};
 }
 
-}  // namespace
-
-LaunchCounts CountedLaunches() {
-  const std::lock_guard lock(launch_counts_mutex);
-  return launch_counts;
+std::string NoKernelMessage(const char* platform, const Refusals& refusals) {
+  std::string message = std::string("no ") + platform + " kernel takes this call";
+  for (const auto& [name, reason] : refusals) message += std::string("; ") + name + " " + reason;
+  return message;
 }
 
 }  // namespace rrconv
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(RrconvCudaHandler, rrconv::Run,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attrs(),
-                              {xla::ffi::Traits::kCmdBufferCompatible});

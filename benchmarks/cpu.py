@@ -1,0 +1,37 @@
+"""The problems that are timed on a CPU: float32, at batch sizes that suit a few cores."""
+
+from benchmarks.workloads import DEPTHWISE, GROUPED, Workload, mge
+
+
+def _small(workload: Workload, batch: int = 2) -> Workload:
+    return workload.but(shape=(batch, *workload.shape[1:]), dtype="float32")
+
+
+ROWS = {f"cpu-mge-k{k}": _small(mge(k, "float32")) for k in (3, 7, 13, 31)} | {
+    "cpu-packed": _small(DEPTHWISE["packed"]).but(shape=(1, 2048, 1024)),
+    "cpu-resnext-4": _small(GROUPED["resnext-4"]),
+}
+
+_CONVNEXT, _DENSE = _small(DEPTHWISE["convnext"]), _small(GROUPED["dense-region"], 1)
+NEIGHBOURS = {
+    "cpu-convnext": _CONVNEXT,
+    "cpu-convnext-no-labels": _CONVNEXT.but(labels=None),
+    "cpu-k3-no-labels": ROWS["cpu-mge-k3"].but(labels=None),
+    "cpu-k7-bfloat16": ROWS["cpu-mge-k7"].but(dtype="bfloat16"),
+    "cpu-channels-3": DEPTHWISE["photo"].but(shape=(1, 128, 128, 3), window=(7, 7)),
+    "cpu-mobilenet-s2": _small(DEPTHWISE["mobilenet-s2"], 1),
+    "cpu-dense-region": _DENSE,
+    "cpu-masked": _small(GROUPED["masked"]).but(shape=(1, 128, 128, 64)),
+}
+
+# For the automatic choice: run with `--with native xla`.
+CROSSOVER = {
+    f"cpu-width-{width}": _DENSE.but(shape=(1, 28, 28, 256), labels=None, groups=256 // width)
+    for width in (32, 128, 256)
+} | {
+    "cpu-stem": _DENSE.but(shape=(1, 112, 112, 3), labels=None, out_channels=64),
+    "cpu-one-channel": _DENSE.but(shape=(1, 256, 256, 1), labels=None, groups=None),
+    "cpu-one-channel-cells": _DENSE.but(shape=(1, 256, 256, 1), groups=None),
+}
+
+SUITES = {"cpu": ROWS, "cpu-neighbours": NEIGHBOURS, "cpu-crossover": CROSSOVER}

@@ -1,0 +1,120 @@
+// What a kernel family is asked to compute, on a CPU or a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define RR_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define RR_HOST_DEVICE inline
+#endif
+
+namespace rrconv {
+
+enum class Direction {
+  kForward,     // y from x and kernel
+  kInputGrad,   // dx from dy and kernel
+  kKernelGrad,  // dkernel from x and dy
+  kBackward,    // dx, dkernel and dbias in one pass, through the activation
+};
+enum class ValueType { kF16, kBF16, kF32, kF64, kI8 };
+enum class LabelType { kNone, kInt32, kInt64 };
+enum class Activation { kNone, kRelu, kSigmoid, kHardSwish, kSilu, kGelu };
+enum class Pool { kNone, kMax, kAvg };
+
+constexpr size_t SizeOf(ValueType type) {
+  if (type == ValueType::kI8) return 1;
+  return type == ValueType::kF64 ? 8 : type == ValueType::kF32 ? 4 : 2;
+}
+
+// One spatial axis. Tap k of output o reads input o * stride + k * dilation - pad.
+struct Axis {
+  int in = 1, out = 1, taps = 1, stride = 1, dilation = 1, pad = 0;
+
+  bool trivial() const { return in == 1 && out == 1 && taps == 1 && pad == 0; }
+};
+
+// Pooling of a forward call's activated and rounded results. An axis has the convolution's output
+// as its `in`, the window as its `taps`, and no dilation. A maximum skips the padding and is NaN if
+// any of its values is; an average counts the padding as zeros.
+struct Pooling {
+  Pool kind = Pool::kNone;
+  Axis depth, height, width;
+  // Whether to record, in a byte for each result, the first position in the window that holds the
+  // maximum. Positions count in row-major order, padding included.
+  bool has_winners = false;
+
+  RR_HOST_DEVICE int64_t taps() const { return int64_t{depth.taps} * height.taps * width.taps; }
+  RR_HOST_DEVICE int64_t pixels() const { return int64_t{depth.out} * height.out * width.out; }
+};
+
+// The batch is `sets` x `images`, and the images of a set share one kernel. An operand may be
+// shared along either level, which gives it a zero step there.
+struct BatchSteps {
+  int per_set = 0, per_image = 0;
+
+  RR_HOST_DEVICE int64_t operator()(int set, int image) const {
+    return set * per_set + image * per_image;
+  }
+};
+
+// Values are (sets, images, depth, height, width, groups, channels of a group), kernels are
+// (sets, depth, height, width, in_per_group, groups, out_per_group) and labels are
+// (sets, images, depth, height, width). Missing spatial axes are the leading ones, and trivial.
+struct Problem {
+  Direction direction = Direction::kForward;
+  // int8 runs forward only, without labels, residual or pooling. Its bias is int32.
+  ValueType type = ValueType::kF32;
+  bool tf32 = false;  // whether float32 operands may be rounded to TF32
+  int sets = 1, images = 1;
+  Axis depth, height, width;
+  int groups = 1, in_per_group = 1, out_per_group = 1;
+
+  LabelType labels = LabelType::kNone;
+  bool has_pad_label = false;
+  int64_t pad_label = 0;
+
+  bool has_bias = false, has_residual = false;
+  Activation activation = Activation::kNone;
+  Pooling pooling;  // never together with labels
+
+  // Operands only: results are never shared.
+  struct {
+    BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale;
+  } steps;
+
+  // The most scratch memory that a family may ask for.
+  size_t scratch_limit = SIZE_MAX;
+  // Whether the family was asked for by name. It then takes work that another would do faster.
+  bool forced = false;
+
+  RR_HOST_DEVICE bool labelled() const { return labels != LabelType::kNone; }
+  RR_HOST_DEVICE bool pooled() const { return pooling.kind != Pool::kNone; }
+  RR_HOST_DEVICE bool depthwise() const { return in_per_group == 1 && out_per_group == 1; }
+  RR_HOST_DEVICE int in_channels() const { return groups * in_per_group; }
+  RR_HOST_DEVICE int out_channels() const { return groups * out_per_group; }
+  RR_HOST_DEVICE int64_t batch() const { return int64_t{sets} * images; }
+  RR_HOST_DEVICE int64_t in_pixels() const { return int64_t{depth.in} * height.in * width.in; }
+  RR_HOST_DEVICE int64_t out_pixels() const { return int64_t{depth.out} * height.out * width.out; }
+  RR_HOST_DEVICE int64_t taps() const { return int64_t{depth.taps} * height.taps * width.taps; }
+  RR_HOST_DEVICE int64_t kernel_size() const { return taps() * in_per_group * out_channels(); }
+  bool sums_over_batch() const {
+    return direction == Direction::kKernelGrad || direction == Direction::kBackward;
+  }
+  RR_HOST_DEVICE BatchSteps dense_steps() const { return {images, 1}; }
+};
+
+// Those that a call does not use are null. On a GPU they are device pointers, aligned to 16 bytes.
+struct Buffers {
+  const void *x = nullptr, *kernel = nullptr, *dy = nullptr;
+  const void *regions = nullptr, *out_regions = nullptr;
+  const void *bias = nullptr, *residual = nullptr;
+  void *y = nullptr, *dx = nullptr, *dkernel = nullptr, *dbias = nullptr;
+  void* scratch = nullptr;
+  // For int8, laid out like the bias: the real value of one unit of a sum, and of a result.
+  const float *scale = nullptr, *out_scale = nullptr;
+  uint8_t* winners = nullptr;  // laid out like y
+};
+
+}  // namespace rrconv

@@ -1,0 +1,92 @@
+#include "cpu/family.h"
+
+#include <climits>
+
+#include "cpu/taps.h"
+
+namespace rrconv::cpu {
+
+namespace baseline {
+extern const InstructionSet kInstructions;
+}
+namespace avx2 {
+extern const InstructionSet kInstructions;
+}
+namespace avx512 {
+extern const InstructionSet kInstructions;
+}
+
+namespace {
+
+const Family kBaseline[] = {{"depthwise-baseline", Method::kDepthwise, &baseline::kInstructions},
+                            {"grouped-baseline", Method::kGrouped, &baseline::kInstructions}};
+#ifdef RRCONV_X86
+const Family kAvx2[] = {{"depthwise-avx2", Method::kDepthwise, &avx2::kInstructions},
+                        {"grouped-avx2", Method::kGrouped, &avx2::kInstructions}};
+const Family kAvx512[] = {{"depthwise-avx512", Method::kDepthwise, &avx512::kInstructions},
+                          {"grouped-avx512", Method::kGrouped, &avx512::kInstructions}};
+#endif
+
+std::vector<const Family*> SupportedFamilies() {
+  std::vector<const Family*> families;
+  const auto add = [&](const auto& more) {
+    for (const Family& family : more) families.push_back(&family);
+  };
+#ifdef RRCONV_X86
+  // Every processor with AVX2 and FMA also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) add(kAvx512);
+    add(kAvx2);
+  }
+#endif
+  add(kBaseline);
+  return families;
+}
+
+const char* Refusal(const Problem& p, Method method) {
+  if (p.type == ValueType::kI8) return "has no int8 kernel";
+  if (p.pooled()) return "does not fuse a pool";
+  const auto too_many = [&](int Axis::* size) {
+    return 1. * (p.depth.*size) * (p.height.*size) * (p.width.*size) > INT_MAX / 2 + 1;
+  };
+  if (too_many(&Axis::in) || too_many(&Axis::out) || too_many(&Axis::taps)) {
+    return "needs images and windows of at most 2^30 positions";
+  }
+  if (method == Method::kGrouped) {
+    return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
+  }
+  if (!p.depthwise()) return "needs one channel a group, in and out";
+  static_assert(TapsByPixel::kCapacity == 8192);
+  return p.taps() > TapsByPixel::kCapacity ? "needs a window of at most 8192 taps" : nullptr;
+}
+
+}  // namespace
+
+const std::vector<const Family*>& Families() {
+  static const std::vector<const Family*> families = SupportedFamilies();
+  return families;
+}
+
+Choice Choose(const Problem& problem, std::string_view only) {
+  Choice choice;
+  for (const Family* family : Families()) {
+    // Every instruction set takes the same problems, so only the best one is asked.
+    if (only.empty() ? family->instructions != Families()[0]->instructions : only != family->name) {
+      continue;
+    }
+    const char* refusal = Refusal(problem, family->method);
+    if (refusal == nullptr) {
+      const size_t bytes = ScratchBytes(problem, family->method);
+      if (bytes <= problem.scratch_limit) {
+        choice.family = family;
+        choice.scratch_bytes = bytes;
+        break;
+      }
+      refusal = "needs more scratch memory than the program reserved";
+    }
+    choice.refusals.emplace_back(family->name, refusal);
+  }
+  return choice;
+}
+
+}  // namespace rrconv::cpu

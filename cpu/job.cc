@@ -1,0 +1,153 @@
+#include "cpu/job.h"
+
+namespace rrconv::cpu {
+namespace {
+
+constexpr int kVectorBytes[] = {16, 32, 64};
+constexpr size_t kCacheLine = 64;
+// A stage is split further until it has this many tasks.
+constexpr int64_t kEnoughTasks = 32;
+// A partial sum costs a pass over the weights, which this many pixels make up for.
+constexpr int64_t kPixelsPerSplit = 256;
+constexpr int64_t kPartialSumBytes = 24 << 20;
+// Vector operations that take about as long as waking a thread.
+constexpr double kWorkPerThread = 3e4;
+
+class Planner {
+ public:
+  Planner(const Problem& problem, const Buffers& buffers, Method method, int vector_bytes,
+          const Kernels& kernels)
+      : p_(problem), b_(buffers), method_(method), vector_bytes_(vector_bytes), kernels_(kernels) {}
+
+  Job Plan() {
+    job_.scratch_bytes = kCacheLine;  // room to align the first allocation
+    if (p_.direction == Direction::kForward) {
+      AddGather(MakePass(/*transposed=*/false), b_.y);
+      return std::move(job_);
+    }
+    if (p_.activation != Activation::kNone) ApplySlopes();
+    if (b_.dx != nullptr) AddInputGrad();
+    if (b_.dkernel != nullptr || b_.dbias != nullptr) AddKernelGrad();
+    return std::move(job_);
+  }
+
+ private:
+  void* Allocate(size_t bytes) {
+    const uintptr_t end = reinterpret_cast<uintptr_t>(b_.scratch) + job_.scratch_bytes;
+    job_.scratch_bytes += CeilDiv(bytes, kCacheLine) * kCacheLine;
+    return reinterpret_cast<void*>(end / kCacheLine * kCacheLine);
+  }
+
+  Pass MakePass(bool transposed) const {
+    Pass pass;
+    pass.problem = p_;
+    pass.buffers = b_;
+    pass.transposed = transposed;
+    const int lanes = vector_bytes_ / std::max(SizeOf(p_.type), sizeof(float));
+    pass.blocking = Blocking(method_ == Method::kDepthwise, lanes, p_.groups,
+                             transposed ? p_.out_per_group : p_.in_per_group,
+                             transposed ? p_.in_per_group : p_.out_per_group);
+    pass.tiles = CeilDiv(pass.pixels(), kTilePixels);
+    pass.rows = p_.taps();
+    return pass;
+  }
+
+  static int64_t PackedVectors(const Pass& pass) {
+    return pass.packed_offset(pass.problem.sets, 0, 0);
+  }
+
+  static int Ranges(const Pass& pass, int64_t tasks) {
+    return std::min<int64_t>(CeilDiv(kEnoughTasks, tasks), pass.blocking.count);
+  }
+
+  static double Products(const Pass& pass) {
+    return 1. * PackedVectors(pass) / pass.splits * pass.problem.images * pass.pixels();
+  }
+
+  void Add(Kernel kernel, const Pass& pass, int64_t tasks, double work) {
+    const double threads = std::min<double>(1 + work / kWorkPerThread, tasks);
+    job_.useful_threads = std::max<int64_t>(job_.useful_threads, threads);
+    job_.stages.push_back({kernel, pass, tasks});
+  }
+
+  void AddGather(Pass pass, void* result) {
+    const int64_t tiles = p_.batch() * pass.tiles;
+    pass.result = result;
+    pass.ranges = Ranges(pass, 2 * tiles);  // each range lists the taps again
+    pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);
+    Add(kernels_.pack_weights, pass, int64_t{p_.sets} * pass.blocking.count,
+        4. * PackedVectors(pass));
+    Add(method_ == Method::kDepthwise ? kernels_.depthwise : kernels_.grouped, pass,
+        tiles * pass.ranges, Products(pass));
+  }
+
+  // Replaces dy with the cotangent of the pre-activation.
+  void ApplySlopes() {
+    Pass pass = MakePass(/*transposed=*/false);
+    pass.slopes = true;
+    void* cotangent = Allocate(p_.batch() * p_.out_pixels() * p_.out_channels() * SizeOf(p_.type));
+    AddGather(pass, cotangent);
+    b_.dy = cotangent;
+    p_.steps.dy = p_.dense_steps();
+  }
+
+  void AddInputGrad() {
+    Pass pass = MakePass(/*transposed=*/true);
+    pass.problem.has_bias = false;
+    pass.problem.activation = Activation::kNone;
+    AddGather(pass, b_.dx);
+  }
+
+  void AddKernelGrad() {
+    Pass pass = MakePass(/*transposed=*/false);
+    const int64_t taps = b_.dkernel != nullptr ? p_.taps() : 0;
+    pass.rows = taps + (b_.dbias != nullptr);
+    pass.batches = std::max<int64_t>(CeilDiv(taps, kBatchTaps), 1);
+    const int64_t tasks = int64_t{p_.sets} * pass.batches;
+    const int64_t splits =
+        std::min({CeilDiv(kEnoughTasks, tasks), p_.images * pass.pixels() / kPixelsPerSplit,
+                  kPartialSumBytes / (PackedVectors(pass) * vector_bytes_)});
+    pass.splits = std::max<int64_t>(splits, 1);
+    pass.ranges = Ranges(pass, 2 * tasks * pass.splits);
+    pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);
+    Add(kernels_.partial_sums, pass, tasks * pass.splits * pass.ranges, Products(pass));
+    Add(kernels_.reduce, pass, int64_t{p_.sets} * pass.blocking.count, 4. * PackedVectors(pass));
+  }
+
+  Problem p_;
+  Buffers b_;
+  const Method method_;
+  const int vector_bytes_;
+  const Kernels kernels_;
+  Job job_;
+};
+
+}  // namespace
+
+Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
+            const InstructionSet& instructions) {
+  return Planner(problem, buffers, method, instructions.vector_bytes,
+                 instructions.kernels(problem.type))
+      .Plan();
+}
+
+size_t ScratchBytes(const Problem& problem, Method method) {
+  // A problem does not say which results a backward pass has, and they affect how sums are split.
+  char wanted;
+  const auto result = [&](bool is_wanted) { return is_wanted ? &wanted : nullptr; };
+  const bool backward = problem.direction == Direction::kBackward;
+  size_t most = 0;
+  for (const int vector_bytes : kVectorBytes) {
+    for (const auto& [dkernel, dbias] : {std::pair(true, true), {true, false}, {false, true}}) {
+      Buffers buffers;
+      buffers.dx = result(backward || problem.direction == Direction::kInputGrad);
+      buffers.dkernel = result(dkernel && problem.sums_over_batch());
+      buffers.dbias = result(dbias && backward && problem.has_bias);
+      most =
+          std::max(most, Planner(problem, buffers, method, vector_bytes, {}).Plan().scratch_bytes);
+    }
+  }
+  return most;
+}
+
+}  // namespace rrconv::cpu

@@ -1,0 +1,32 @@
+// The stages of work that compute a problem.
+#pragma once
+
+#include <vector>
+
+#include "cpu/pass.h"
+
+namespace rrconv::cpu {
+
+enum class Method { kDepthwise, kGrouped };
+
+// Tasks that may run in any order and on any threads. No two write the same memory.
+struct Stage {
+  Kernel run;
+  Pass pass;
+  int64_t tasks;
+};
+
+// A stage starts when the one before it has ended.
+struct Job {
+  std::vector<Stage> stages;
+  size_t scratch_bytes = 0;
+  int64_t useful_threads = 1;  // more would take longer to wake than to do their share
+};
+
+Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
+            const InstructionSet& instructions);
+
+// Enough for every instruction set, so that a compiled program can move to another machine.
+size_t ScratchBytes(const Problem& problem, Method method);
+
+}  // namespace rrconv::cpu

@@ -1,0 +1,68 @@
+// Depthwise y or dx. A pixel's sums stay in registers while its list of taps is walked.
+#pragma once
+
+#include "cpu/kernels/gather_task.h"
+
+namespace rrconv::cpu::RRCONV_ISA {
+
+template <typename T, int kVectors>
+void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const Block block,
+                    const Vector<T>* weights, int begin, int end) {
+  // Narrow blocks deal their taps to several sums, so that one need not wait for the last.
+  constexpr int kChains = kVectors == 1 ? 4 : kVectors <= 3 ? 2 : 1;
+  const Image<T> source = task.source.From(0, block.source);
+  const int64_t row = task.pass.row_vectors();
+  for (int pixel = begin; pixel < end; ++pixel) {
+    if (!task.tile.live(pixel)) {
+      task.epilogue.Zero(block, pixel);
+      continue;
+    }
+    Vector<T> sums[kChains][kVectors] = {};
+    const auto add = [&](Link link, int chain) __attribute__((always_inline)) {
+      const T* values = source[link.source];
+      const Vector<T>* tap = weights + link.index * row;
+      RR_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        sums[chain][v] += source.Read(values, v, kVectors) * tap[v];
+    };
+    const Links links = lists[pixel];
+    const Link* link = links.begin;
+    for (; links.end - link >= kChains; link += kChains) {
+      RR_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) add(link[chain], chain);
+    }
+    if constexpr (kChains > 1) {
+      for (; link < links.end; ++link) add(*link, 0);
+      RR_UNROLL
+      for (int chain = 1; chain < kChains; ++chain) {
+        RR_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[0][v] += sums[chain][v];
+      }
+    }
+    task.epilogue.Finish(block, pixel, sums[0]);
+  }
+}
+
+template <typename T>
+void Depthwise(const Pass& pass, int64_t index) {
+  // A small window is bound by memory, which is fastest in order: all channels of a pixel at once.
+  // A larger one is bound by the cache, and keeps one block's weights there for many pixels.
+  constexpr int kSmallWindow = 9;
+  const int run = pass.rows <= kSmallWindow && pass.blocking.count > 1 ? 1 : kTilePixels;
+  const GatherTask<T> task(pass, index);
+  const Vector<T>* const weights = task.weights(0);
+  const int64_t block_vectors = pass.packed_offset(0, 0, 1);
+  TapsByPixel lists;
+  for (int begin = 0, listed = 0, end; begin < task.tile.size(); begin = end) {
+    if (begin == listed) listed = lists.Fill(task.tile, begin);
+    end = std::min(begin + run, listed);
+    for (int b = task.blocks.begin; b < task.blocks.end; ++b) {
+      const Block block = pass.blocking[b];
+      WithConstant<MostVectors(Feed::kLanewise)>(block.vectors, [&](auto vectors) {
+        DepthwiseBlock<T, vectors()>(task, lists, block, weights + b * block_vectors, begin, end);
+      });
+    }
+  }
+}
+
+}  // namespace rrconv::cpu::RRCONV_ISA

@@ -1,0 +1,31 @@
+// What the kernels that write y or dx have in common: a tile of pixels and a range of blocks.
+#pragma once
+
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/image.h"
+#include "cpu/taps.h"
+
+namespace rrconv::cpu::RRCONV_ISA {
+
+template <typename T>
+struct GatherTask {
+  const Pass& pass;
+  const int tile_index, range, image, set;
+  const Share blocks = {pass.blocking.count, pass.ranges, range};
+  const Tile tile = {pass, set, image, tile_index};
+  const Image<T> source = Image<T>::Source(pass, set, image);
+  const Epilogue<T> epilogue = {pass, set, image, tile.first()};
+
+  GatherTask(const Pass& pass, int64_t task)
+      : pass(pass),
+        tile_index(Peel(task, pass.tiles)),
+        range(Peel(task, pass.ranges)),
+        image(Peel(task, pass.problem.images)),
+        set(task) {}
+
+  const Vector<T>* weights(int block) const {
+    return static_cast<const Vector<T>*>(pass.packed) + pass.packed_offset(set, 0, block);
+  }
+};
+
+}  // namespace rrconv::cpu::RRCONV_ISA

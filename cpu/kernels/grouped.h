@@ -1,0 +1,87 @@
+// Grouped y or dx. Each tap is a small matrix product of the pixels that it reaches with its
+// weights, added to the tile's sums in the cache.
+#pragma once
+
+#include "cpu/kernels/gather_task.h"
+
+namespace rrconv::cpu::RRCONV_ISA {
+
+template <typename T, Feed kFeed, int kVectors>
+void AddTap(const Image<T> source, const Links links, const Vector<T>* weights,
+            const Blocking& blocking, Indices<T> starts, Vector<T> (*totals)[kVectors]) {
+  // As many pixels as 16 registers hold.
+  constexpr int kPixels = kFeed == Feed::kShuffled ? 4 : kVectors == 1 ? 8 : 12 / kVectors;
+  const int ins = blocking.ins, step = blocking.vectors, count = links.end - links.begin;
+  for (int first = 0; first < count; first += kPixels) {
+    // A short last group repeats its last pixel, which then stores the same sums again.
+    const auto link = [&](int i) { return links.begin[std::min(first + i, count - 1)]; };
+    const T* values[kPixels];
+    Vector<T> sums[kPixels][kVectors], loaded[kPixels];
+    RR_UNROLL
+    for (int i = 0; i < kPixels; ++i) {
+      values[i] = source[link(i).source];
+      if constexpr (kFeed == Feed::kShuffled) loaded[i] = source.Read(values[i], 0, 1);
+      RR_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[i][v] = totals[link(i).index][v];
+    }
+    const Vector<T>* row = weights;
+    Indices<T> lanes = starts;
+    for (int64_t c = 0; c < ins; ++c, row += step, lanes += 1) {
+      RR_UNROLL
+      for (int i = 0; i < kPixels; ++i) {
+        const Vector<T> factor =
+            kFeed == Feed::kShuffled ? Shuffle(loaded[i], lanes) : Broadcast(values[i][c]);
+        RR_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * row[v];
+      }
+    }
+    RR_UNROLL
+    for (int i = 0; i < kPixels; ++i) {
+      RR_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[link(i).index][v] = sums[i][v];
+    }
+  }
+}
+
+template <typename T, Feed kFeed, int kVectors>
+[[gnu::noinline]] void GroupedBlock(const GatherTask<T>& task, PixelsByTap& lists, int index) {
+  const Pass& pass = task.pass;
+  const Block block = pass.blocking[index];
+  const Indices<T> starts = GroupStarts<T>(pass.blocking);
+  const int taps = task.tile.any_live() ? pass.rows : 0;
+  Vector<T> totals[kTilePixels][kVectors];
+  std::memset(totals, 0, task.tile.size() * sizeof totals[0]);
+  for (int tap = 0; tap < taps; ++tap) {
+    // A window that fits one batch is listed once for all blocks.
+    if (tap % kBatchTaps == 0 && (taps > kBatchTaps || index == task.blocks.begin)) {
+      lists.Fill(task.tile, tap, std::min(tap + kBatchTaps, taps));
+    }
+    AddTap<T, kFeed, kVectors>(task.source.From(0, block.source), lists[tap],
+                               task.weights(index) + tap * pass.row_vectors(), pass.blocking,
+                               starts, totals);
+  }
+  for (int pixel = 0; pixel < task.tile.size(); ++pixel) {
+    if (task.tile.live(pixel)) {
+      task.epilogue.Finish(block, pixel, totals[pixel]);
+    } else {
+      task.epilogue.Zero(block, pixel);
+    }
+  }
+}
+
+template <typename T>
+void Grouped(const Pass& pass, int64_t index) {
+  const GatherTask<T> task(pass, index);
+  PixelsByTap lists;
+  for (int b = task.blocks.begin; b < task.blocks.end; ++b) {
+    if (pass.blocking.feed == Feed::kShuffled) {
+      GroupedBlock<T, Feed::kShuffled, 1>(task, lists, b);
+    } else {
+      WithConstant<MostVectors(Feed::kBroadcast)>(pass.blocking[b].vectors, [&](auto vectors) {
+        GroupedBlock<T, Feed::kBroadcast, vectors()>(task, lists, b);
+      });
+    }
+  }
+}
+
+}  // namespace rrconv::cpu::RRCONV_ISA

@@ -1,0 +1,52 @@
+// How kernels read the pixels of one image.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+#include "cpu/pass.h"
+
+namespace rrconv::cpu::RRCONV_ISA {
+
+template <typename T>
+struct Image {
+  const T *values, *end;
+  int64_t channels;
+
+  Image(const void* batch, int64_t index, int64_t pixels, int64_t channels)
+      : values(static_cast<const T*>(batch) + index * pixels * channels),
+        end(values + pixels * channels),
+        channels(channels) {}
+
+  static Image Source(const Pass& pass, int set, int image) {
+    const auto& steps = pass.problem.steps;
+    return {pass.transposed ? pass.buffers.dy : pass.buffers.x,
+            (pass.transposed ? steps.dy : steps.x)(set, image), pass.source_pixels(),
+            pass.source_channels()};
+  }
+
+  // The same image, counting pixels and channels from these.
+  Image From(int64_t pixel, int channel) const {
+    Image shifted = *this;
+    shifted.values += pixel * channels + channel;
+    return shifted;
+  }
+
+  const T* operator[](int64_t pixel) const { return values + pixel * channels; }
+
+  // Vector v of the `vectors` at `from`. The last may run on into other channels or pixels, whose
+  // lanes are never stored, but it stops at the end of the image.
+  RR_INLINE Vector<T> Read(const T* from, int v, int vectors) const {
+    from += v * kLanes<T>;
+    return v + 1 < vectors ? Load(from) : Load(from, end - from);
+  }
+};
+
+// For the shuffled feed: the lane of the source vector where each lane's group starts.
+template <typename T>
+Indices<T> GroupStarts(const Blocking& blocking) {
+  Indices<T> starts = {};
+  if (blocking.feed != Feed::kShuffled) return starts;
+  for (int i = 0; i < blocking.channels; ++i) starts[i] = i / blocking.outs * blocking.ins;
+  return starts;
+}
+
+}  // namespace rrconv::cpu::RRCONV_ISA

@@ -1,0 +1,119 @@
+// Partial sums of dkernel and dbias. A tap's sums stay in registers while the pixels of a tile that
+// it reaches are walked, and are then added to those of earlier tiles.
+#pragma once
+
+#include "cpu/kernels/image.h"
+#include "cpu/taps.h"
+
+namespace rrconv::cpu::RRCONV_ISA {
+
+// Adds to the gradients of one tap for the group's input channels from `in` on, kRows at a time.
+template <typename T, Feed kFeed, int kVectors, int kRows>
+void AddGradients(const Image<T> x, const Image<T> dy, const Links links, const Blocking& blocking,
+                  Indices<T> starts, int in, Vector<T>* totals) {
+  for (; in + kRows <= blocking.ins; in += kRows) {
+    Vector<T> sums[kRows][kVectors] = {};
+    for (const Link* link = links.begin; link < links.end; ++link) {
+      const T *values = x[link->source], *cotangents = dy[link->index];
+      if constexpr (kFeed == Feed::kLanewise) {
+        RR_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[0][v] += x.Read(values, v, kVectors) * dy.Read(cotangents, v, kVectors);
+        }
+      } else {
+        Vector<T> cotangent[kVectors], loaded = {};
+        RR_UNROLL
+        for (int v = 0; v < kVectors; ++v) cotangent[v] = dy.Read(cotangents, v, kVectors);
+        if constexpr (kFeed == Feed::kShuffled) loaded = x.Read(values, 0, 1);
+        RR_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vector<T> factor = kFeed == Feed::kShuffled
+                                       ? Shuffle(loaded, starts + static_cast<uint32_t>(in + r))
+                                       : Broadcast((values + in)[r]);
+          RR_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * cotangent[v];
+        }
+      }
+    }
+    RR_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      RR_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        totals[int64_t{in + r} * blocking.vectors + v] += sums[r][v];
+    }
+  }
+  if constexpr (kRows > 1) {
+    AddGradients<T, kFeed, kVectors, kRows / 2>(x, dy, links, blocking, starts, in, totals);
+  }
+}
+
+template <typename T>
+void AddBiasGradients(const Image<T> dy, const Tile& tile, int vectors, Vector<T>* totals) {
+  Vector<T> sums[MostVectors(Feed::kLanewise)] = {};
+  for (int pixel = 0; pixel < tile.size(); ++pixel) {
+    if (!tile.live(pixel)) continue;
+    for (int v = 0; v < vectors; ++v) sums[v] += dy.Read(dy[pixel], v, vectors);
+  }
+  for (int v = 0; v < vectors; ++v) totals[v] += sums[v];
+}
+
+template <typename T>
+auto GradientAdder(Feed feed, int vectors) {
+  auto adder = AddGradients<T, Feed::kShuffled, 1, 4>;
+  if (feed == Feed::kLanewise) {
+    WithConstant<MostVectors(Feed::kLanewise)>(
+        vectors, [&](auto n) { adder = AddGradients<T, Feed::kLanewise, n(), 1>; });
+  } else if (feed == Feed::kBroadcast) {
+    WithConstant<MostVectors(Feed::kBroadcast)>(vectors, [&](auto n) {
+      adder = AddGradients < T, Feed::kBroadcast, n(), n() == 1 ? 8 : 4 > ;
+    });
+  }
+  return adder;
+}
+
+template <typename T>
+void PartialSums(const Pass& pass, int64_t task) {
+  const Problem& p = pass.problem;
+  const Blocking& blocking = pass.blocking;
+  const int batch = Peel(task, pass.batches), range = Peel(task, pass.ranges);
+  const int split = Peel(task, pass.splits), set = task;
+  const Share blocks(blocking.count, pass.ranges, range);
+  const Share tiles(p.images * pass.tiles, pass.splits, split);
+  const bool has_bias_row = pass.buffers.dbias != nullptr;
+  const Share taps(pass.rows - has_bias_row, pass.batches, batch);
+  const bool sums_bias = has_bias_row && batch + 1 == pass.batches;
+
+  const auto totals = [&](int block, int64_t row) {
+    return static_cast<Vector<T>*>(pass.packed) + pass.packed_offset(set, split, block) +
+           row * pass.row_vectors();
+  };
+  for (int b = blocks.begin; b < blocks.end; ++b) {
+    const int64_t rows = taps.end - taps.begin + sums_bias;
+    std::memset(totals(b, taps.begin), 0, rows * pass.row_vectors() * kVectorBytes);
+  }
+
+  const Indices<T> starts = GroupStarts<T>(blocking);
+  PixelsByTap lists;
+  for (int64_t t = tiles.begin; t < tiles.end; ++t) {
+    const int image = t / pass.tiles;
+    const Tile tile(pass, set, image, t % pass.tiles);
+    if (!tile.any_live()) continue;
+    lists.Fill(tile, taps.begin, taps.end);
+    const Image<T> inputs = Image<T>::Source(pass, set, image);
+    const Image<T> cotangents(pass.buffers.dy, p.steps.dy(set, image), pass.pixels(),
+                              pass.channels());
+    for (int b = blocks.begin; b < blocks.end; ++b) {
+      const Block block = blocking[b];
+      const Image<T> x = inputs.From(0, block.source),
+                     dy = cotangents.From(tile.first(), block.channel);
+      const auto add = GradientAdder<T>(blocking.feed, block.vectors);
+      for (int tap = taps.begin; tap < taps.end; ++tap) {
+        const Links links = lists[tap];
+        if (links.begin != links.end) add(x, dy, links, blocking, starts, 0, totals(b, tap));
+      }
+      if (sums_bias) AddBiasGradients(dy, tile, block.vectors, totals(b, taps.end));
+    }
+  }
+}
+
+}  // namespace rrconv::cpu::RRCONV_ISA

@@ -1,0 +1,75 @@
+// One sweep over a convolution, split into tasks. Nothing under cpu/ knows of XLA or Python.
+#pragma once
+
+#include "core/problem.h"
+#include "cpu/blocking.h"
+
+namespace rrconv::cpu {
+
+// A tile is this many consecutive destination pixels of one image, and a batch this many taps.
+constexpr int kTilePixels = 128, kBatchTaps = 64;
+
+// Returns index % size and leaves index / size in index.
+inline int Peel(int64_t& index, int64_t size) {
+  const int64_t remainder = index % size;
+  index /= size;
+  return static_cast<int>(remainder);
+}
+
+// Part `index` of `parts` nearly equal parts of [0, size).
+struct Share {
+  int64_t begin, end;
+
+  Share(int64_t size, int64_t parts, int64_t index)
+      : begin(size * index / parts), end(size * (index + 1) / parts) {}
+};
+
+// Taps carry values from source pixels to destination pixels: from inputs to outputs, or the other
+// way if transposed. The split into tasks depends on the problem alone, never on the threads.
+struct Pass {
+  Problem problem;
+  Buffers buffers;
+  bool transposed = false;
+  // Whether the result is dy times the activation's slope, in place of the activation.
+  bool slopes = false;
+  void* result = nullptr;
+
+  Blocking blocking;
+  int64_t tiles = 1;  // of an image
+  int ranges = 1;     // of blocks
+  // The kernel gradient also splits the taps into batches, and the tiles of a set into partial
+  // sums.
+  int batches = 1, splits = 1;
+
+  // Weights, or partial sums of their gradient, in the accumulator's type and padded with zeros to
+  // (sets, splits, blocks, rows, ins, vectors of a full block). A row is a tap, or last the bias.
+  void* packed = nullptr;
+  int64_t rows = 1;
+
+  int64_t source_pixels() const { return transposed ? problem.out_pixels() : problem.in_pixels(); }
+  int64_t pixels() const { return transposed ? problem.in_pixels() : problem.out_pixels(); }
+  int64_t source_channels() const { return blocking.groups * blocking.ins; }
+  int64_t channels() const { return blocking.groups * blocking.outs; }
+  int64_t row_vectors() const { return int64_t{blocking.ins} * blocking.vectors; }
+  int64_t packed_offset(int set, int split, int block) const {
+    return ((int64_t{set} * splits + split) * blocking.count + block) * rows * row_vectors();
+  }
+};
+
+using Kernel = void (*)(const Pass&, int64_t task);
+
+// The comments give the axes of each kernel's tasks.
+struct Kernels {
+  Kernel pack_weights;        // (sets, blocks)
+  Kernel depthwise, grouped;  // (sets, images, ranges, tiles)
+  Kernel partial_sums;        // (sets, splits, ranges, batches)
+  Kernel reduce;              // (sets, blocks)
+};
+
+// cpu/kernels/kernels.cc defines one of these each time that it is compiled.
+struct InstructionSet {
+  int vector_bytes;
+  Kernels (*kernels)(ValueType);
+};
+
+}  // namespace rrconv::cpu
