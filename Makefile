@@ -11,13 +11,22 @@ JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13)
 INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
-.PHONY: demo test benchmark lint format clean
+.PHONY: demo test sanitize benchmark lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/smooth_superpixels.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 $(ARGS)
+
+# The CPU kernels' tests on every instruction set, under AddressSanitizer and UBSan. It needs Linux
+# and GCC, and keeps its own environment and build.
+sanitize:
+	RRCONV_SANITIZE=ON SKBUILD_BUILD_DIR=build/sanitize \
+	  $(MAKE) VENV=$(VENV)-sanitize RRCONV_CUDA=OFF $(VENV)-sanitize/installed-cuda-OFF
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 RRCONV_EVERY_SET=1 RRCONV_REQUIRE=cpu-build JAX_PLATFORMS=cpu \
+	  $(VENV)-sanitize/bin/python -m pytest -q -n auto --capture=sys -m cpu_kernels $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -34,7 +43,7 @@ format: $(INSTALLED)
 	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(VENV)-sanitize build
 
 $(INSTALLED): pyproject.toml CMakeLists.txt cpu/module.cmake $(NATIVE)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

@@ -27,11 +27,14 @@ NEIGHBOURS = {
 # For the automatic choice: run with `--with native xla`.
 CROSSOVER = {
     f"cpu-width-{width}": _DENSE.but(shape=(1, 28, 28, 256), labels=None, groups=256 // width)
-    for width in (32, 128, 256)
+    for width in (128, 256)
 } | {
+    "cpu-dense-64": _DENSE.but(shape=(4, 56, 56, 64), labels=None),
+    "cpu-dense-1x1": _DENSE.but(shape=(4, 28, 28, 256), window=(1, 1), labels=None),
     "cpu-stem": _DENSE.but(shape=(1, 112, 112, 3), labels=None, out_channels=64),
-    "cpu-one-channel": _DENSE.but(shape=(1, 256, 256, 1), labels=None, groups=None),
-    "cpu-one-channel-cells": _DENSE.but(shape=(1, 256, 256, 1), groups=None),
+    "cpu-channels-1": NEIGHBOURS["cpu-channels-3"].but(shape=(1, 128, 128, 1)),
+    "cpu-channels-8-k3": _DENSE.but(shape=(1, 128, 128, 8), groups=None),
+    "cpu-channels-16-k3": _DENSE.but(shape=(1, 128, 128, 16), groups=None),
 }
 
 SUITES = {"cpu": ROWS, "cpu-neighbours": NEIGHBOURS, "cpu-crossover": CROSSOVER}

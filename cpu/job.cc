@@ -10,6 +10,7 @@ constexpr int64_t kEnoughTasks = 32;
 // A partial sum costs a pass over the weights, which this many pixels make up for.
 constexpr int64_t kPixelsPerSplit = 256;
 constexpr int64_t kPartialSumBytes = 24 << 20;
+constexpr int kSmallTileValues = 1 << 14;
 // Vector operations that take about as long as waking a thread.
 constexpr double kWorkPerThread = 3e4;
 
@@ -100,6 +101,11 @@ class Planner {
 
   void AddKernelGrad() {
     Pass pass = MakePass(/*transposed=*/false);
+    if (method_ == Method::kDepthwise && p_.taps() <= kSmallWindow) {
+      // All channels of a tile should stay in the cache until its last block has read them.
+      pass.tile_pixels = std::clamp<int64_t>(kSmallTileValues / p_.groups, 16, kTilePixels);
+      pass.tiles = CeilDiv(pass.pixels(), pass.tile_pixels);
+    }
     const int64_t taps = b_.dkernel != nullptr ? p_.taps() : 0;
     pass.rows = taps + (b_.dbias != nullptr);
     pass.batches = std::max<int64_t>(CeilDiv(taps, kBatchTaps), 1);

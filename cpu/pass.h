@@ -6,8 +6,12 @@
 
 namespace rrconv::cpu {
 
-// A tile is this many consecutive destination pixels of one image, and a batch this many taps.
+// A tile is up to this many consecutive destination pixels of one image, and a batch of taps
+// likewise.
 constexpr int kTilePixels = 128, kBatchTaps = 64;
+
+// Up to this many taps, depthwise convolution is bound by memory and not by the cache.
+constexpr int kSmallWindow = 9;
 
 // Returns index % size and leaves index / size in index.
 inline int Peel(int64_t& index, int64_t size) {
@@ -35,6 +39,7 @@ struct Pass {
   void* result = nullptr;
 
   Blocking blocking;
+  int tile_pixels = kTilePixels;
   int64_t tiles = 1;  // of an image
   int ranges = 1;     // of blocks
   // The kernel gradient also splits the taps into batches, and the tiles of a set into partial

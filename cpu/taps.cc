@@ -70,8 +70,8 @@ Tile::Tile(const Pass& pass, int set, int image, int64_t index)
     : depth_(pass.problem.depth, pass.transposed),
       height_(pass.problem.height, pass.transposed),
       width_(pass.problem.width, pass.transposed),
-      first_(index * kTilePixels),
-      size_(std::min<int64_t>(kTilePixels, pass.pixels() - first_)),
+      first_(index * pass.tile_pixels),
+      size_(std::min<int64_t>(pass.tile_pixels, pass.pixels() - first_)),
       label_type_(pass.problem.labels) {
   const Problem& p = pass.problem;
   if (p.labelled()) {

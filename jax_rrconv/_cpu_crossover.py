@@ -1,10 +1,18 @@
-"""Where XLA's own convolution beats the CPU kernels. docs/cpu.md has the measurements."""
+"""The calls that are left to XLA on a CPU. docs/cpu.md has the measurements."""
 
 from collections.abc import Mapping
 
 from jax_rrconv import _xla
-from jax_rrconv._spec import Direction, Shaped, Spec, channels
+from jax_rrconv._spec import Direction, Shaped, Spec, channels, is_depthwise
+
+# XLA's vectors run along pixels and ours along channels, so XLA wins where a pixel has little work.
+_FEW_CHANNELS = 8
+_FEW_TAPS = 9
 
 
 def xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
-    return _xla.method(spec, arrays) != "taps" and channels(arrays)[1] == 1
+    groups = channels(arrays)[1]
+    if not is_depthwise(arrays):
+        return groups == 1 and _xla.method(spec, arrays) != "taps"
+    little_work = groups <= _FEW_CHANNELS and spec.window.taps <= _FEW_TAPS
+    return groups == 1 or (little_work and direction != "kernel_grad")

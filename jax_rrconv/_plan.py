@@ -104,7 +104,7 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
     elif implementation is None and _XLA_IS_FASTEST[platform](
         DIRECTIONS[primitive], op.spec, arrays
     ):
-        chosen = Plan(None, "XLA is fastest for groups of this width without labels")
+        chosen = Plan(None, "XLA is the better choice for groups of this width")
     elif module is None:
         chosen = Plan(None, unavailable_reason, lacks_build=True)
     elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):

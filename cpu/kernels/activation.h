@@ -1,81 +1,111 @@
-// The activations of jax.nn and their slopes, on vectors. NaN stays NaN.
+// The activations of jax.nn and their slopes, on the vectors of a block. NaN stays NaN.
 #pragma once
 
 #include <cmath>
 
 #include "core/problem.h"
+#include "cpu/blocking.h"
 #include "cpu/kernels/vector.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-// Good to a few units in the last place.
-RR_INLINE Floats Sigmoid(Floats v) {
+constexpr int kMostVectors = MostVectors(Feed::kLanewise);
+
+// In place, and good to a few units in the last place. Short loops let the processor overlap
+// vectors, where one long chain of dependent steps would not.
+inline void Sigmoid(Floats* values, int count) {
   // exp(-v) = 2^n * exp(r). Adding kRound leaves the biased n in the low bits.
   constexpr float kRound = 0x1.8p23f + 127, kLimit = 87;
-  const Floats t = v > kLimit ? Splat<Floats>(-kLimit) : -v;
-  const Floats shifted = t * 1.44269504f + kRound, n = shifted - kRound;
-  const Floats r = t - n * 0.693359375f + n * 2.12194440e-4f, r2 = r * r;
-  const Floats tail = (r * (1.f / 120) + 1.f / 24) + r2 * (r * (1.f / 5040) + 1.f / 720);
-  const Floats series = (r + 1) + r2 * ((r * (1.f / 6) + 0.5f) + r2 * tail);
-  return t > kLimit ? Floats{} : 1 / (series * Floats(Words(shifted) << 23) + 1);
+  Floats powers[kMostVectors];
+  for (int i = 0; i < count; ++i) {
+    const Floats v = values[i], below = v > kLimit ? Splat<Floats>(kLimit) : v;
+    const Floats t = v < -kLimit ? Splat<Floats>(-kLimit) : below;
+    const Floats shifted = kRound - t * 1.44269504f, n = shifted - kRound;
+    powers[i] = v < -kLimit ? Splat<Floats>(INFINITY) : Floats(Words(shifted) << 23);
+    values[i] = n * -0.693359375f - t + n * 2.12194440e-4f;
+  }
+  for (int i = 0; i < count; ++i) {
+    const Floats r = values[i], r2 = r * r;
+    const Floats tail = (r * (1.f / 120) + 1.f / 24) + r2 * (1.f / 720);
+    values[i] = (r + 1) + r2 * ((r * (1.f / 6) + 0.5f) + r2 * tail);
+  }
+  for (int i = 0; i < count; ++i) values[i] = 1 / (values[i] * powers[i] + 1);
 }
 
-inline Doubles Sigmoid(Doubles v) {
-  for (int i = 0; i < kLanes<double>; ++i) v[i] = 1 / (1 + std::exp(-v[i]));
-  return v;
+inline void Sigmoid(Doubles* values, int count) {
+  for (int i = 0; i < count; ++i) {
+    for (int j = 0; j < kLanes<double>; ++j) values[i][j] = 1 / (1 + std::exp(-values[i][j]));
+  }
 }
 
-// The tanh form of GELU is v * sigmoid(v * (kGeluLinear + kGeluCubic * v * v)).
+// SiLU is v * sigmoid(v), and the tanh form of GELU is v * sigmoid(v * (linear + cubic * v * v)).
 constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
 
 template <typename V>
-RR_INLINE V Activate(Activation activation, V v) {
-  using S = std::decay_t<decltype(v[0])>;
+RR_INLINE void Activate(Activation activation, V* v, int count) {
+  using S = std::decay_t<decltype(v[0][0])>;
+  V gate[kMostVectors];
   switch (activation) {
     case Activation::kNone:
-      break;
+      return;
     case Activation::kRelu:
-      return v < 0 ? V{} : v;
-    case Activation::kSigmoid:
-      return Sigmoid(v);
+      for (int i = 0; i < count; ++i) v[i] = v[i] < 0 ? V{} : v[i];
+      return;
     case Activation::kHardSwish:
-      return v * (v <= -3 ? V{} : v >= 3 ? V{} + 1 : (v + 3) * S(1. / 6));
+      for (int i = 0; i < count; ++i) {
+        v[i] *= v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : (v[i] + 3) * S(1. / 6);
+      }
+      return;
+    case Activation::kSigmoid:
+      return Sigmoid(v, count);
     case Activation::kSilu:
-      return v * Sigmoid(v);
     case Activation::kGelu:
-      return v * Sigmoid(v * (S(kGeluLinear) + S(kGeluCubic) * v * v));
+      for (int i = 0; i < count; ++i) {
+        gate[i] = activation == Activation::kGelu
+                      ? v[i] * (S(kGeluLinear) + S(kGeluCubic) * v[i] * v[i])
+                      : v[i];
+      }
+      Sigmoid(gate, count);
+      for (int i = 0; i < count; ++i) v[i] *= gate[i];
   }
-  return v;
 }
 
-// The slope of v * sigmoid(u(v)), given u and v * u'.
+// Replaces each pre-activation with the activation's slope there. Kinks are as in jax.nn.
 template <typename V>
-RR_INLINE V GatedSlope(V u, V scaled_slope) {
-  const V gate = Sigmoid(u);
-  return gate * (scaled_slope * (1 - gate) + 1);
-}
-
-// The cotangent of the pre-activation v, from that of its activation. Kinks are as in jax.nn.
-template <typename V>
-RR_INLINE V PullBack(Activation activation, V v, V dy) {
-  using S = std::decay_t<decltype(v[0])>;
+void Differentiate(Activation activation, V* v, int count) {
+  using S = std::decay_t<decltype(v[0][0])>;
+  V gate[kMostVectors];
   switch (activation) {
     case Activation::kNone:
-      break;
+      for (int i = 0; i < count; ++i) v[i] = V{} + 1;
+      return;
     case Activation::kRelu:
-      return v > 0 ? dy : V{};
-    case Activation::kSigmoid:
-      return dy * (Sigmoid(v) * Sigmoid(-v));
+      for (int i = 0; i < count; ++i) v[i] = v[i] > 0 ? V{} + 1 : V{};
+      return;
     case Activation::kHardSwish:
-      return dy * (v <= -3 ? V{} : v >= 3 ? V{} + 1 : v * S(1. / 3) + S(0.5));
+      for (int i = 0; i < count; ++i) {
+        v[i] = v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : v[i] * S(1. / 3) + S(0.5);
+      }
+      return;
+    case Activation::kSigmoid:
+      // The slope is even, and 1 - sigmoid(v) loses no digits where v is negative.
+      for (int i = 0; i < count; ++i) v[i] = v[i] > 0 ? -v[i] : v[i];
+      Sigmoid(v, count);
+      for (int i = 0; i < count; ++i) v[i] *= 1 - v[i];
+      return;
     case Activation::kSilu:
-      return dy * GatedSlope(v, v);
-    case Activation::kGelu: {
-      const V linear = S(kGeluLinear) * v, cubic = S(kGeluCubic) * v * v * v;
-      return dy * GatedSlope(linear + cubic, linear + 3 * cubic);
-    }
+    case Activation::kGelu:
+      // For v * sigmoid(u(v)): the gate starts as u, and v becomes v * u'.
+      for (int i = 0; i < count; ++i) {
+        gate[i] = v[i];
+        if (activation == Activation::kSilu) continue;
+        const V linear = S(kGeluLinear) * v[i], cubic = S(kGeluCubic) * v[i] * v[i] * v[i];
+        gate[i] = linear + cubic;
+        v[i] = linear + 3 * cubic;
+      }
+      Sigmoid(gate, count);
+      for (int i = 0; i < count; ++i) v[i] = gate[i] * (v[i] * (1 - gate[i]) + 1);
   }
-  return dy;
 }
 
 }  // namespace rrconv::cpu::RRCONV_ISA

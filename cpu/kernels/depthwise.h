@@ -47,7 +47,6 @@ template <typename T>
 void Depthwise(const Pass& pass, int64_t index) {
   // A small window is bound by memory, which is fastest in order: all channels of a pixel at once.
   // A larger one is bound by the cache, and keeps one block's weights there for many pixels.
-  constexpr int kSmallWindow = 9;
   const int run = pass.rows <= kSmallWindow && pass.blocking.count > 1 ? 1 : kTilePixels;
   const GatherTask<T> task(pass, index);
   const Vector<T>* const weights = task.weights(0);

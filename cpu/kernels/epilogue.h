@@ -44,17 +44,30 @@ class Epilogue {
   }
 
  private:
-  [[gnu::noinline]] void FinishAny(Block block, int64_t at, const Vector<T>* sums) const {
-    const Epilogue e = *this;  // stores cannot alias a copy
-    for (int c = 0; c < block.channels; c += kLanes<T>) {
-      const int left = block.channels - c;
-      Vector<T> v = *sums++;
-      if (e.bias_ != nullptr) v += Load(e.bias_ + block.channel + c, left);
-      if (e.residual_ != nullptr) v += Load(e.residual_ + at + c, left);
-      v = e.dy_ == nullptr ? Activate(e.activation_, v)
-                           : PullBack(e.activation_, v, Load(e.dy_ + at + c, left));
-      Store(v, e.result_ + at + c, left);
+  // Calls f with each vector of the `count` values at `from`, and its index.
+  template <typename F>
+  RR_INLINE static void ForEach(const T* from, int count, F f) {
+    int v = 0;
+    for (; count >= kLanes<T>; count -= kLanes<T>, from += kLanes<T>) f(v++, Load(from));
+    if (count > 0) f(v, Load(from, count));
+  }
+
+  [[gnu::noinline]] void FinishAny(const Block block, int64_t at, Vector<T>* sums) const {
+    const auto add = [sums](int v, Vector<T> term) { sums[v] += term; };
+    if (bias_ != nullptr) ForEach(bias_ + block.channel, block.channels, add);
+    if (residual_ != nullptr) ForEach(residual_ + at, block.channels, add);
+    if (dy_ == nullptr) {
+      Activate(activation_, sums, block.vectors);
+    } else {
+      Differentiate(activation_, sums, block.vectors);
+      // As in jax.nn, nothing passes a closed ReLU, not even NaN.
+      ForEach(dy_ + at, block.channels,
+              [sums, relu = activation_ == Activation::kRelu](int v, Vector<T> dy) {
+                sums[v] = !relu ? sums[v] * dy : sums[v] > 0 ? dy : Vector<T>{};
+              });
     }
+    T* const to = result_ + at;
+    for (int c = 0; c < block.channels; c += kLanes<T>) Store(*sums++, to + c, block.channels - c);
   }
 
   int64_t channels_;

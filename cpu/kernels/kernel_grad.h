@@ -8,22 +8,23 @@
 namespace rrconv::cpu::RRCONV_ISA {
 
 // Adds to the gradients of one tap for the group's input channels from `in` on, kRows at a time.
+// Groups read dy many times over, and do so from `copy`, whose pixels are adjacent in the cache.
 template <typename T, Feed kFeed, int kVectors, int kRows>
-void AddGradients(const Image<T> x, const Image<T> dy, const Links links, const Blocking& blocking,
-                  Indices<T> starts, int in, Vector<T>* totals) {
+void AddGradients(const Image<T> x, const Image<T> dy, const Vector<T>* copy, const Links links,
+                  const Blocking& blocking, Indices<T> starts, int in, Vector<T>* totals) {
   for (; in + kRows <= blocking.ins; in += kRows) {
     Vector<T> sums[kRows][kVectors] = {};
     for (const Link* link = links.begin; link < links.end; ++link) {
-      const T *values = x[link->source], *cotangents = dy[link->index];
+      const T* values = x[link->source];
       if constexpr (kFeed == Feed::kLanewise) {
         RR_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[0][v] += x.Read(values, v, kVectors) * dy.Read(cotangents, v, kVectors);
+          sums[0][v] += x.Read(values, v, kVectors) * dy.Read(dy[link->index], v, kVectors);
         }
       } else {
         Vector<T> cotangent[kVectors], loaded = {};
         RR_UNROLL
-        for (int v = 0; v < kVectors; ++v) cotangent[v] = dy.Read(cotangents, v, kVectors);
+        for (int v = 0; v < kVectors; ++v) cotangent[v] = copy[link->index * kVectors + v];
         if constexpr (kFeed == Feed::kShuffled) loaded = x.Read(values, 0, 1);
         RR_UNROLL
         for (int r = 0; r < kRows; ++r) {
@@ -43,7 +44,7 @@ void AddGradients(const Image<T> x, const Image<T> dy, const Links links, const 
     }
   }
   if constexpr (kRows > 1) {
-    AddGradients<T, kFeed, kVectors, kRows / 2>(x, dy, links, blocking, starts, in, totals);
+    AddGradients<T, kFeed, kVectors, kRows / 2>(x, dy, copy, links, blocking, starts, in, totals);
   }
 }
 
@@ -94,6 +95,7 @@ void PartialSums(const Pass& pass, int64_t task) {
 
   const Indices<T> starts = GroupStarts<T>(blocking);
   PixelsByTap lists;
+  Vector<T> copy[kTilePixels * MostVectors(Feed::kBroadcast)];
   for (int64_t t = tiles.begin; t < tiles.end; ++t) {
     const int image = t / pass.tiles;
     const Tile tile(pass, set, image, t % pass.tiles);
@@ -106,10 +108,14 @@ void PartialSums(const Pass& pass, int64_t task) {
       const Block block = blocking[b];
       const Image<T> x = inputs.From(0, block.source),
                      dy = cotangents.From(tile.first(), block.channel);
+      for (int i = 0; blocking.feed != Feed::kLanewise && i < tile.size(); ++i) {
+        for (int v = 0; v < block.vectors; ++v)
+          copy[i * block.vectors + v] = dy.Read(dy[i], v, block.vectors);
+      }
       const auto add = GradientAdder<T>(blocking.feed, block.vectors);
       for (int tap = taps.begin; tap < taps.end; ++tap) {
         const Links links = lists[tap];
-        if (links.begin != links.end) add(x, dy, links, blocking, starts, 0, totals(b, tap));
+        if (links.begin != links.end) add(x, dy, copy, links, blocking, starts, 0, totals(b, tap));
       }
       if (sums_bias) AddBiasGradients(dy, tile, block.vectors, totals(b, taps.end));
     }
