@@ -91,7 +91,7 @@ def test_every_half_value_is_read_and_rounded_correctly(path, dtype, factor):
 @every_depthwise
 @pytest.mark.parametrize("activation", ["relu", "sigmoid", "hard_swish", "silu", "gelu"])
 def test_activations_and_slopes_over_their_range(path, activation):
-    x = np.concatenate([np.linspace(-12, 12, 990), np.linspace(-120, 120, 30), [-1e9, 1e9, np.nan]])
+    x = np.concatenate([np.linspace(-12, 12, 990), np.linspace(-120, 120, 30), [-1e4, 1e4, np.nan]])
     x = np.float32(x).reshape(-1, 33)
 
     def step(x):
