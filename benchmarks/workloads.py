@@ -153,10 +153,12 @@ CROSSOVER = {
     f"width-{width}-no-labels": GROUPED["resnext-8"].but(
         shape=(64, 28, 28, 384), groups=384 // width
     )
-    for width in (16, 24, 32, 48, 64, 96, 128)
+    for width in (32, 48, 64, 128)
 } | {
     "dense-no-labels": GROUPED["dense-region"].but(labels=None),
+    "dense-32-no-labels": Workload((64, 56, 56, 32), (3, 3), "bfloat16", groups=1),
     "stem-no-labels": GROUPED["pool-stem"].but(pool=None),
+    "stem-7x7-no-labels": GROUPED["pool-stem"].but(pool=None, window=(7, 7), stride=2),
 }
 FLOAT32 = {
     f"{name}-float32": GROUPED[name].but(dtype="float32") for name in ("dense-region", "resnext-8")

@@ -78,10 +78,14 @@ struct Problem {
   bool has_bias = false, has_residual = false;
   Activation activation = Activation::kNone;
   Pooling pooling;  // never together with labels
+  // Whether a backward pass is given what the forward pass wrote: the output of a ReLU, the winners
+  // of a pool, or both. It then gives dz, the cotangent of the sums, in place of dx.
+  bool has_output = false;
 
   // Operands only: results are never shared.
   struct {
-    BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale;
+    BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale, output,
+        winners;
   } steps;
 
   // The most scratch memory that a family may ask for.
@@ -115,6 +119,8 @@ struct Buffers {
   // For int8, laid out like the bias: the real value of one unit of a sum, and of a result.
   const float *scale = nullptr, *out_scale = nullptr;
   uint8_t* winners = nullptr;  // laid out like y
+  const void* output = nullptr;
+  void* dz = nullptr;
 };
 
 }  // namespace rrconv

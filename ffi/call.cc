@@ -54,7 +54,10 @@ const std::map<std::string, Signature> kSignatures = {
       {"bias", "residual", "scale", "out_scale", "winners"}}},
     {"input_grad", {Direction::kInputGrad, {"dy", "kernel", "dx"}, {}}},
     {"kernel_grad", {Direction::kKernelGrad, {"x", "dy", "dkernel"}, {}}},
-    {"backward", {Direction::kBackward, {"x", "kernel", "dy"}, {"bias", "dx", "dkernel", "dbias"}}},
+    {"backward",
+     {Direction::kBackward,
+      {"x", "kernel", "dy"},
+      {"bias", "output", "output_winners", "dx", "dz", "dkernel", "dbias"}}},
 };
 const std::map<std::string, Activation> kActivations = {
     {"", Activation::kNone},           {"relu", Activation::kRelu},
@@ -116,7 +119,7 @@ class Describer {
   void ReadPooling() {
     Pooling& pooling = p_.pooling;
     pooling.kind = Lookup(kPools, call_.pool, "pool");
-    pooling.has_winners = Has("winners");
+    pooling.has_winners = Has("winners") || Has("output_winners");
     Require(!pooling.has_winners || pooling.kind == Pool::kMax, "winners needs max pooling");
     for (const auto* list :
          {&call_.pool_input, &call_.pool_window, &call_.pool_strides, &call_.pool_padding}) {
@@ -125,8 +128,8 @@ class Describer {
               "entries each");
     }
     if (!p_.pooled()) return;
-    Require(p_.direction == Direction::kForward && !Has("regions"),
-            "pooling is for forward calls without labels");
+    Require((p_.direction == Direction::kForward || Has("output_winners")) && !Has("regions"),
+            "pooling is for calls without labels that go forward or have output_winners");
     const ArrayType& out = Either("y", "dy");
     int i = 0;
     for (Axis* axis : {&pooling.depth, &pooling.height, &pooling.width}) {
@@ -187,8 +190,14 @@ class Describer {
                 p_.direction == Direction::kBackward,
             call_.direction + " takes no activation");
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
-    if (p_.direction == Direction::kBackward && !p_.has_bias &&
-        p_.activation == Activation::kNone) {
+    p_.has_output = Has("output") || Has("output_winners");
+    if (p_.has_output || Has("dz")) {
+      Require(p_.has_output && Has("dz") && Has("dkernel") && !Has("dx"),
+              "a backward pass from the output gives dz and dkernel, and no dx");
+      Require(p_.activation == (Has("output") ? Activation::kRelu : Activation::kNone),
+              "a backward pass from the output takes output with relu, and no other activation");
+    } else if (p_.direction == Direction::kBackward && !p_.has_bias &&
+               p_.activation == Activation::kNone) {
       Require(Has("dx") && Has("dkernel"), "a linear backward pass gives dx and dkernel");
     }
   }
@@ -233,7 +242,10 @@ class Describer {
     const std::string label = p_.labels == LabelType::kInt64 ? "int64" : "int32";
 
     p_.steps.x = Check("x", value, in, 2, true);
-    p_.steps.dy = Check("dy", value, out, 2, true);
+    p_.steps.dy = Check("dy", value, result, 2, true);
+    p_.steps.output = Check("output", value, result, 2, true);
+    p_.steps.winners = Check("output_winners", "uint8", result, 2, true);
+    Check("dz", value, out, 2, false);
     p_.steps.residual = Check("residual", value, out, 2, true);
     p_.steps.kernel = Check("kernel", value, kernel, 1, true);
     p_.steps.bias = Check("bias", p_.type == ValueType::kI8 ? "int32" : value, bias, 2, true);

@@ -46,7 +46,7 @@ std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::R
                                       ? args.get<ffi::AnyBuffer>(i).value()
                                       : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
     const bool written = role == "y" || role == "dx" || role == "dkernel" || role == "dbias" ||
-                         role == "winners" || role == "scratch";
+                         role == "dz" || role == "winners" || role == "scratch";
     if (written != (i >= args.size()) || !buffers.emplace(role, buffer).second) {
       throw std::invalid_argument("roles must name each operand and then each result once");
     }
@@ -125,21 +125,24 @@ Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
   const auto data = [&](const char* role) {
     return buffers.count(role) ? buffers.at(role).untyped_data() : nullptr;
   };
-  const Buffers pointers = {data("x"),
-                            data("kernel"),
-                            data("dy"),
-                            data("regions"),
-                            data("out_regions"),
-                            data("bias"),
-                            data("residual"),
-                            data("y"),
-                            data("dx"),
-                            data("dkernel"),
-                            data("dbias"),
-                            data("scratch"),
-                            static_cast<const float*>(data("scale")),
-                            static_cast<const float*>(data("out_scale")),
-                            static_cast<uint8_t*>(data("winners"))};
+  const Buffers pointers = {
+      data("x"),
+      data("kernel"),
+      data("dy"),
+      data("regions"),
+      data("out_regions"),
+      data("bias"),
+      data("residual"),
+      data("y"),
+      data("dx"),
+      data("dkernel"),
+      data("dbias"),
+      data("scratch"),
+      static_cast<const float*>(data("scale")),
+      static_cast<const float*>(data("out_scale")),
+      static_cast<uint8_t*>(data(problem.has_output ? "output_winners" : "winners")),
+      data("output"),
+      data("dz")};
   return {problem, pointers, call.direction, call.family};
 }
 

@@ -6,11 +6,11 @@ from jax_rrconv import _xla
 from jax_rrconv._spec import Direction, Shaped, Spec, channels
 
 # From this many channels a group, in and out, XLA's own convolution beats the gemm family.
-_WIDE_GROUP = 32
+_WIDE_GROUP = 64
 
 
 def xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     if spec.pool is not None or _xla.method(spec, arrays) == "taps":
         return False
     ins, groups, outs = channels(arrays)
-    return groups == 1 or min(ins, outs) >= _WIDE_GROUP
+    return min(ins, outs) >= _WIDE_GROUP or (groups == 1 and spec.window.taps == 1)

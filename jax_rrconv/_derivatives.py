@@ -1,5 +1,6 @@
 """JVP and transpose rules, and the fused primitives spelled out in the plain ones."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
+from jax_rrconv._pooling import Tiles
 from jax_rrconv._primitives import (
     backward_p,
     bind,
@@ -20,12 +22,14 @@ from jax_rrconv._primitives import (
 )
 from jax_rrconv._spec import (
     LABELS,
+    OUTPUTS,
     Arrays,
     Op,
     Shape,
     Spec,
     accumulator,
     activate,
+    has_outputs,
     is_depthwise,
     spread_bias,
     zero_padding,
@@ -96,6 +100,37 @@ def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
     return bind(tangent_p, spec, operands, ("y",))[0]
 
 
+def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
+    return values if spec.activation is None else jnp.where(arrays["output"] > 0, values, 0)
+
+
+def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
+    """Only the selection of the winners is at the convolution's full size."""
+    if spec.pool is None:
+        return _gate(spec, arrays, linear_tangent(spec, arrays, tangents, fuse=False))
+    terms = []
+    if before := {role: t for role, t in tangents.items() if role != "bias"}:
+        inputs = {role: a for role, a in arrays.items() if role not in OUTPUTS}
+        dz = linear_tangent(spec.linear(), inputs, before, fuse=False)
+        terms.append(Tiles(spec.pool.window).select(dz, arrays["output_winners"]))
+    if "bias" in tangents:
+        terms.append(broadcast_bias(spec, tangents["bias"], arrays["output_winners"].shape))
+    return _gate(spec, arrays, sum(terms[1:], terms[0]))
+
+
+def tangent_from_outputs(
+    spec: Spec, arrays: Arrays, tangents: Arrays, *outputs: jax.Array
+) -> jax.Array:
+    """The tangent after ReLU, a max pool or both, from the forward call's y and winners."""
+    arrays = {**arrays, **dict(zip(OUTPUTS, outputs, strict=False))}
+    if spec.activation is None:
+        del arrays["output"]
+    if "kernel" in tangents and "residual" not in arrays:
+        return _tangent(spec, arrays, tangents)
+    # Without the checkpoint, training would keep the comparisons instead of the outputs.
+    return jax.checkpoint(partial(_gated_tangent, spec), prevent_cse=False)(arrays, tangents)
+
+
 def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     """`tangent_p` in plain primitives."""
     spec, arrays = op.spec, _select(operands, "x", "kernel", "bias", *LABELS)
@@ -105,6 +140,8 @@ def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     arrays["x"] = jnp.broadcast_to(
         arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
     )
+    if has_outputs(operands):
+        return [_gated_tangent(spec, arrays | _select(operands, *OUTPUTS), tangents)]
     dz = linear_tangent(spec, arrays, tangents, fuse=False)
     if spec.activation is None:
         return [dz]
@@ -117,12 +154,20 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     spec, kept, arrays = op.spec, op.kept, _select(operands, "x", "kernel", "bias", *LABELS)
     dz = operands["dy"]
     dz = jnp.broadcast_to(dz, spec.batch_shape(operands) + dz.shape[-spec.role_rank("dy") :])
-    if spec.activation is not None:
+    if has_outputs(operands):
+        dz = _gate(spec, operands, dz)
+    elif spec.activation is not None:
         z = jnp.broadcast_to(convolve(spec.linear(), arrays), dz.shape)
         (dz,) = jax.vjp(partial(activate, spec, arrays), z)[1](dz)
+    dbias = _bias_grad(spec, arrays, dz, kept)
+    if spec.pool is not None:
+        select = partial(Tiles(spec.pool.window).select, winners=operands["output_winners"])
+        shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
+        (dz,) = jax.linear_transpose(select, jax.typeof(dz).update(shape=shape))(dz)
+    known = {"dz": dz, "dbias": dbias}
     return [
-        _bias_grad(spec, arrays, dz, kept)
-        if result == "dbias"
+        known[result]
+        if result in known
         else _side(_SIDE_OF_RESULT[result], spec, {**arrays, "dy": dz}, kept)
         for result in op.results
     ]
@@ -162,7 +207,7 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     if spec.activation == "relu" and not is_depthwise(arrays):
         # The result tells the slope, so the forward call stays fused.
         y = convolve(spec, arrays)
-        return [y], [jnp.where(y > 0, linear_tangent(spec, arrays, tangents, fuse=False), 0)]
+        return [y], [tangent_from_outputs(spec, arrays, tangents, y)]
     fuse = tuned and window.taps <= 9
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
@@ -248,11 +293,16 @@ def _tangent_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[An
         return [None] * len(args)
     if not linear.keys() <= {"dx", "dkernel", "dbias"}:
         return _expanded_transpose(tangent_p, cotangents, *args, op=op)
-    operands = _select(known, "x", "kernel", "bias", *LABELS) | {"dy": cotangent}
+    operands = _select(known, "x", "kernel", "bias", *LABELS, *OUTPUTS) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
     kept = _own_axes(op.spec, _select(known | linear, "kernel", "dkernel", "dbias"))
-    results = bind(backward_p, op.spec, operands, tuple(linear), kept)
-    gradients = {role: _fit(g, linear[role].shape) for role, g in zip(linear, results, strict=True)}
+    roles = tuple("dz" if role == "dx" and has_outputs(known) else role for role in linear)
+    if has_outputs(known) and "dz" not in roles:
+        roles += ("dz",)
+    results = dict(zip(roles, bind(backward_p, op.spec, operands, roles, kept), strict=True))
+    if "dz" in results and "dx" in linear:
+        results["dx"] = _side("x", op.spec, known | {"dy": results["dz"]})
+    gradients = {role: _fit(results[role], aval.shape) for role, aval in linear.items()}
     return [gradients.get(role) for role in op.operands]
 
 

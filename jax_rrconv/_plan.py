@@ -25,6 +25,7 @@ from jax_rrconv._spec import (
     Op,
     Shaped,
     channels,
+    has_outputs,
     result_dtype,
 )
 
@@ -109,6 +110,8 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
         chosen = Plan(None, unavailable_reason, lacks_build=True)
     elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         chosen = Plan(None, "the native kernels need sizes that are not symbolic")
+    elif has_outputs(arrays) and "dkernel" not in op.results:
+        chosen = Plan(None, "only the kernel gradient is fused with the activation and the pool")
     elif primitive is backward_p and len(op.results) == 1 and op.spec.activation is None:
         chosen = Plan(None, "one gradient alone has a kernel of its own")
     else:

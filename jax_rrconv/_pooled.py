@@ -5,15 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_rrconv._derivatives import (
-    broadcast_bias,
     constant_jvp,
     convolve,
-    linear_tangent,
     split_jvp,
+    tangent_from_outputs,
 )
 from jax_rrconv._pooling import Tiles, reduce_windows
 from jax_rrconv._primitives import bind, pool_p
@@ -26,23 +24,6 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     z = convolve(op.spec.unpooled(), arrays)
     y = reduce_windows(op.spec.pool, z)
     return [y, Tiles(op.spec.pool.window).winners(z, y)] if "winners" in op.results else [y]
-
-
-def _tangent_from_results(
-    spec: Spec, tiles: Tiles, arrays: Arrays, tangents: Arrays, y: jax.Array, winners: jax.Array
-) -> jax.Array:
-    """For a maximum, after ReLU or nothing. Only the winners' selection is at full size."""
-    terms = []
-    if before := {role: t for role, t in tangents.items() if role != "bias"}:
-        dz = linear_tangent(spec.linear(), arrays, before, fuse=False)
-        # Without the checkpoint, training would keep the comparison instead of the winners.
-        terms.append(jax.checkpoint(tiles.select, prevent_cse=False)(dz, winners))
-    if "bias" in tangents:
-        terms.append(broadcast_bias(spec, tangents["bias"], y.shape))
-    dy = sum(terms[1:], terms[0])
-    if spec.activation is None:
-        return dy
-    return jax.checkpoint(lambda y, dy: jnp.where(y > 0, dy, 0), prevent_cse=False)(y, dy)
 
 
 def _recomputed_tangent(
@@ -67,7 +48,7 @@ def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> 
     is_max = spec.pool.kind == "max"
     results = bind(pool_p, spec, arrays, ("y", "winners") if is_max else ("y",))
     if is_max and spec.activation in (None, "relu"):
-        dy = _tangent_from_results(spec, tiles, arrays, tangents, *results)
+        dy = tangent_from_outputs(spec, arrays, tangents, *results)
     else:
         dy = jax.checkpoint(partial(_recomputed_tangent, spec, tiles))(
             arrays, tangents, *results[1:]

@@ -82,8 +82,10 @@ def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Jaxp
     if not any(used):
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
-    # No kernel gives winners without y.
-    live = [i for i, role in enumerate(op.results) if used[i] or role == "y"]
+    wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
+    # No kernel gives winners without y, or a kernel gradient from outputs without dz.
+    wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
+    live = [i for i, role in enumerate(op.results) if role in wanted]
     op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
     return [True] * len(eqn.invars), eqn.replace(
         outvars=[eqn.outvars[i] for i in live], params={"op": op}

@@ -11,7 +11,8 @@ full or of size 1 (shared), followed by the axes of its role:
     regions            in_shape
     out_regions        out_shape
 
-With pooling, y has the pool's output shape, and so has winners.
+With pooling, y and dy have the pool's output shape, and so has winners. Derivatives take y and
+winners as output and output_winners, and give dz, the cotangent before activation and pooling.
 
 vmap adds a batch axis and copies nothing. Batch and group sizes are read from the arrays and never
 stored in a `Spec`, so that a shard of either is a smaller problem with the same spec.
@@ -33,6 +34,7 @@ Arrays = Mapping[str, jax.Array]
 Direction = Literal["forward", "input_grad", "kernel_grad", "backward"]
 
 LABELS = ("regions", "out_regions")
+OUTPUTS = ("output", "output_winners")
 PER_CHANNEL = ("bias", "dbias", "scale", "out_scale")
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -109,6 +111,7 @@ class Op:
         shapes = {
             "y": (*batch, *last.out_shape, groups, outs),
             "winners": (*batch, *last.out_shape, groups, outs),
+            "dz": (*batch, *window.out_shape, groups, outs),
             "dx": (*batch, *window.in_shape, groups, ins),
             "dkernel": (*summed, *window.shape, ins, groups, outs),
             "dbias": (*summed, groups, outs),
@@ -121,6 +124,10 @@ def channels(arrays: Mapping[str, Shaped]) -> Shape:
     if "kernel" in arrays:
         return arrays["kernel"].shape[-3:]
     return (arrays["x"].shape[-1], *arrays["dy"].shape[-2:])
+
+
+def has_outputs(arrays: Mapping[str, Shaped]) -> bool:
+    return any(role in arrays for role in OUTPUTS)
 
 
 def is_depthwise(arrays: Mapping[str, Shaped]) -> bool:

@@ -110,7 +110,7 @@ def test_relu_stays_fused_in_training():
         (2, 8, 8, 8), (3, 3), groups=2, activation="relu", implementation="native"
     )
     text = cuda_text(training(conv), *args)
-    assert text.count(_native.TARGET) == 3 and text.count('activation = "relu"') == 1
+    assert text.count(_native.TARGET) == 3 and "maximum" not in text and "compare" not in text
 
 
 @needs_cuda_build

@@ -269,7 +269,7 @@ def test_training_keeps_nothing_larger_than_the_result(options, types):
 @needs_cuda_build
 def test_winners_are_written_only_for_a_gradient():
     text = cuda_text(training(stem), *STEM)
-    assert text.count("winners") == 1 and "scatter" not in text and "reduce_window" not in text
+    assert text.count(" y winners") == 1 and "scatter" not in text and "reduce_window" not in text
     for forward in (stem, lambda *values: jax.vjp(stem, *values)[0]):
         text = cuda_text(forward, *STEM)
         assert text.count(_native.TARGET) == 1 and "winners" not in text
@@ -280,8 +280,7 @@ def test_winners_are_written_only_for_a_gradient():
     ("options", "kernel", "fused"),
     [
         ({}, "cuda:gemm", True),
-        ({"pool_window": 3, "pool_strides": 2}, "xla:conv", False),
-        ({"pool_window": 3, "pool_strides": 2, "implementation": "native"}, "cuda:gemm", False),
+        ({"pool_window": 3, "pool_strides": 2}, "cuda:gemm", False),
     ],
 )
 def test_a_pool_that_no_tuned_kernel_takes_follows_its_convolution(options, kernel, fused):

@@ -7,6 +7,7 @@ namespace rrconv {
 
 inline const char* DepthwiseRefusal(const Problem& p) {
   if (!p.depthwise()) return "needs one input and one output channel per group";
+  if (p.has_output) return "has no backward pass from the output";
   if (p.type == ValueType::kF64) return "has no float64 kernels";
   if (p.type == ValueType::kI8) return "has no int8 kernels";
   if (p.pooled()) return "has no pooling";

@@ -7,7 +7,9 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/gemm/gemm.h"
+#include "cuda/common/reduce.h"
+#include "cuda/gemm/gather_plan.h"
+#include "cuda/gemm/grad_plan.h"
 
 namespace rrconv {
 namespace gemm {
@@ -15,19 +17,16 @@ namespace {
 
 struct Plans {
   std::vector<GatherPlan> gathers;  // a launch for each walk; none if one does not fit
-  GradPlan grad;
+  std::optional<GradPlan> grad;
 };
 
 Plans MakePlans(const Problem& p) {
+  if (p.sums_over_batch()) return {{}, PlanKernelGrad(p, FindWalks(p)[0])};
   Plans plans = {};
   for (const Walks& walks : FindWalks(p)) {
-    if (p.direction == Direction::kKernelGrad) {
-      plans.grad = PlanKernelGrad(p, walks);
-    } else if (const auto plan = PlanGather(p, walks)) {
-      plans.gathers.push_back(*plan);
-    } else {
-      return {};
-    }
+    const auto plan = PlanGather(p, walks);
+    if (!plan) return {};
+    plans.gathers.push_back(*plan);
   }
   return plans;
 }
@@ -44,7 +43,8 @@ const Plans& PlansFor(const Problem& p) {
                           p.out_per_group,
                           p.labelled(),
                           p.has_pad_label,
-                          p.pooled()};
+                          p.pooled(),
+                          p.has_output};
   for (const Axis& a :
        {p.depth, p.height, p.width, p.pooling.depth, p.pooling.height, p.pooling.width}) {
     key.insert(key.end(), {a.in, a.out, a.taps, a.stride, a.dilation, a.pad});
@@ -66,27 +66,52 @@ const char* ShapeRefusal(const Problem& p) {
   }
   int64_t remainders = 1;
   for (const Axis& axis : {p.depth, p.height, p.width}) {
-    if (std::max(axis.stride, axis.dilation) > 1 << 18)
+    if (std::max(axis.stride, axis.dilation) > 1 << 18) {
       return "takes strides and dilation up to 2^18";
-    if (int64_t{axis.taps} * axis.dilation > 1 << 28)
+    }
+    if (int64_t{axis.taps} * axis.dilation > 1 << 28) {
       return "takes windows that span at most 2^28 positions";
+    }
     remainders *= std::min(axis.stride, axis.in);
   }
   if (p.direction == Direction::kInputGrad && remainders > 256) {
     return "takes strides whose product is at most 256 in an input gradient";
   }
+  int64_t cell_rows = 1;
   for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
     if (pool.stride < pool.taps) return "cannot fuse pooling windows that overlap";
+    cell_rows *= p.has_output ? pool.stride : pool.taps;
+    if (cell_rows > kMaxPoolTaps) return "fuses pooling windows of at most 64 positions";
     if (!InRange(pool.pad, pool.taps) || (pool.out - 1) * pool.stride - pool.pad >= pool.in) {
       return "cannot fuse pooling windows that lie in the padding";
     }
   }
-  return p.pooling.taps() > kMaxPoolTaps ? "fuses pooling windows of at most 64 positions"
-                                         : nullptr;
+  return nullptr;
+}
+
+const char* GateRefusal(const Problem& p) {
+  if (p.has_pad_label) return "has no fused backward pass with a pad label";
+  const bool relu = p.activation == Activation::kRelu;
+  for (const BatchSteps& steps : {p.steps.dy, relu ? p.steps.output : p.steps.dy,
+                                  p.pooled() ? p.steps.winners : p.steps.dy}) {
+    if (steps(p.sets - 1, p.images - 1) != p.batch() - 1) {
+      return "needs an output and a cotangent for each image in a fused backward pass";
+    }
+  }
+  const GradPlan& plan = *PlansFor(p).grad;
+  if (plan.dy.alignment != kUnitBytes) {
+    return "needs output channels in runs of 16 bytes in a fused backward pass";
+  }
+  if (kGradShapes[plan.shape].shares_columns()) {
+    return "has no fused backward pass for groups this wide";
+  }
+  return nullptr;
 }
 
 const char* Refusal(const Problem& p) {
-  if (p.direction == Direction::kBackward) return "has no fused backward pass";
+  if (p.direction == Direction::kBackward && !p.has_output) {
+    return "has no backward pass that recomputes the output";
+  }
   if (p.type == ValueType::kF64) return "has no float64 kernels";
   if (p.depthwise() && p.type != ValueType::kI8 && !p.pooled() && !p.forced) {
     return "leaves depthwise convolution to the families made for it";
@@ -96,22 +121,27 @@ const char* Refusal(const Problem& p) {
   }
   if (const char* refusal = ShapeRefusal(p)) return refusal;
   const Plans& plans = PlansFor(p);
-  const bool gathers = p.direction != Direction::kKernelGrad;
-  if (gathers && plans.gathers.empty()) return "cannot fit a pooling window in a tile";
+  const bool gathers = !p.sums_over_batch();
+  if (plans.gathers.empty() && !plans.grad) return "cannot fit a pooling window in a tile";
   const size_t activation =
       p.batch() * SizeOf(p.type) *
       std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
-  if (SurveyBytes(p, gathers ? plans.gathers[0].tiling : plans.grad.tiling) >
+  if (SurveyBytes(p, gathers ? plans.gathers[0].tiling : plans.grad->tiling) >
       activation + (32 << 20)) {
     return "would need more memory for the labels of so large a window than for the values";
   }
-  return nullptr;
+  return p.has_output ? GateRefusal(p) : nullptr;
+}
+
+size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
+  return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
 }
 
 size_t ScratchBytes(const Problem& p) {
   const Plans& plans = PlansFor(p);
-  if (p.direction == Direction::kKernelGrad) {
-    return plans.grad.partial_bytes() + SurveyBytes(p, plans.grad.tiling);
+  if (p.sums_over_batch()) {
+    return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
+           SurveyBytes(p, plans.grad->tiling);
   }
   size_t bytes = 0;
   for (const GatherPlan& plan : plans.gathers) {
@@ -134,16 +164,30 @@ cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
   }
 }
 
+cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
+                       cudaStream_t stream) {
+  char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
+  GradArgs args = {p, b, {}, plan, {}, static_cast<float4*>(b.scratch)};
+  if (p.has_output) {
+    const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
+    args.gate = {b.dy, b.output, p.images * pixels * p.out_channels(),
+                 reinterpret_cast<float*>(rest)};
+    args.b.dy = b.dz;
+  }
+  args.g = Gather(args.p, args.b, false);
+  RR_RETURN_IF_ERROR(
+      LaunchSurvey(p, args.g, plan.tiling, rest + BiasPartialBytes(p, plan), stream, args.survey));
+  RR_RETURN_IF_ERROR(LaunchKernelGrad(args, stream));
+  if (b.dbias == nullptr) return cudaSuccess;
+  return ReducePartials({p.type, rest, p.sets, plan.splits, p.out_channels()}, b.dbias, nullptr,
+                        stream);
+}
+
 cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   const Plans& plans = PlansFor(p);
+  if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
   const Gather g(p, b, p.direction == Direction::kInputGrad);
   char* scratch = static_cast<char*>(b.scratch);
-  if (p.direction == Direction::kKernelGrad) {
-    GradArgs args = {p, b, g, plans.grad, {}, static_cast<float4*>(b.scratch)};
-    RR_RETURN_IF_ERROR(LaunchSurvey(p, g, args.plan.tiling, scratch + args.plan.partial_bytes(),
-                                    stream, args.survey));
-    return LaunchKernelGrad(args, stream);
-  }
   for (const GatherPlan& plan : plans.gathers) {
     GatherArgs args = {
         p,

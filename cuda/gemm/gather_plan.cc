@@ -1,8 +1,8 @@
 // Plans the forward pass and the input gradient: tries each shape, chunk, part and patch against an
 // estimate of the cycles that they take.
-#include <iterator>
+#include "cuda/gemm/gather_plan.h"
 
-#include "cuda/gemm/gemm.h"
+#include <iterator>
 
 namespace rrconv::gemm {
 namespace {
@@ -33,13 +33,9 @@ GatherPlan Outline(const Problem& p, const Bundling& bundling, int shape_index, 
 void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   plan.tiling = tiling;
   plan.tiles = tiling.tiles();
-  plan.cells = p.pooled() ? tiling.tile_patches : 0;
+  plan.cells = p.pooled() ? tiling.cells() : 0;
   plan.pool_is_padded = false;
-  int i = 0;
   for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
-    TiledAxis& axis = plan.tiling.axes[i++];
-    axis.cells = axis.patch / pool.stride;
-    plan.cells *= axis.cells;
     plan.pool_is_padded |= pool.pad > 0 || (pool.out - 1) * pool.stride + pool.taps > pool.in;
   }
   for (int position = 0; position < p.pooling.taps(); ++position) {

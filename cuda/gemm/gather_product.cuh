@@ -1,6 +1,7 @@
 // A warp's share of a stage of the forward pass or the input gradient: 64 rows by all columns.
 #pragma once
 
+#include "cuda/gemm/gather_plan.h"
 #include "cuda/gemm/tile.cuh"
 #include "cuda/gemm/warpgroup.cuh"
 
@@ -115,8 +116,9 @@ __device__ __forceinline__ void AddByWarpgroup(const GatherPlan& plan, int stage
       for (int i = 0; i < kSet; ++i) LoadOperand<T>(a[turn][i], offsets[i]);
       BeginProducts();
 #pragma unroll
-      for (int i = 0; i < kSet; ++i)
+      for (int i = 0; i < kSet; ++i) {
         StartProduct<T, false>(sums.values[m + i], a[turn][i], weights);
+      }
       EndProducts();
     }
     weights += 2 * 64;

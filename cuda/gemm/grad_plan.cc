@@ -1,8 +1,8 @@
 // Plans the kernel gradient: tries each shape, arrangement of warps, chunk and patch against an
 // estimate of the cycles that they take.
-#include <iterator>
+#include "cuda/gemm/grad_plan.h"
 
-#include "cuda/gemm/gemm.h"
+#include <iterator>
 
 namespace rrconv::gemm {
 namespace {
@@ -56,7 +56,15 @@ void Complete(const Problem& p, const Tiling& tiling, GradPlan& plan) {
   shared.patches = arena.Take(3 * tiling.tile_patches * kPatchBytes);
   shared.slots = arena.Take(2 * tiling.slots() * kPlaceBytes);
   shared.rows = arena.Take(2 * plan.rows * kPlaceBytes);
-  shared.stages = arena.Take(2 * shared.stage_bytes, alignment);
+  plan.cells = p.pooled() ? tiling.cells() : 0;
+  shared.cell_chart = arena.Take(plan.cells * kChartBytes);
+  shared.cells = arena.Take(2 * plan.cells * kPlaceBytes);
+  shared.output =
+      arena.Take(p.has_output ? (p.pooled() ? plan.cells : plan.rows) * plan.dy.pitch : 0);
+  shared.pooled_dy = arena.Take(plan.cells * plan.dy.pitch);
+  shared.winners = arena.Take(plan.cells * plan.dy.pitch);
+  // The bias gradient is added up in the stages' memory.
+  shared.stages = arena.Take(Max(2 * shared.stage_bytes, kThreads * 8 * sizeof(float)), alignment);
   shared.size = arena.size;
 
   // One wave of blocks is fastest.
@@ -64,6 +72,20 @@ void Complete(const Problem& p, const Tiling& tiling, GradPlan& plan) {
   const int64_t jobs = p.sets * plan.jobs(), resident = kMultiprocessors * residency;
   plan.splits = std::clamp<int64_t>(resident / jobs, 1, tiling.tiles());
   plan.wave = std::min(jobs * plan.splits, resident);
+}
+
+void ListCellRows(const Pooling& pool, GradPlan& plan) {
+  for (int z = 0; z < pool.depth.stride; ++z) {
+    for (int y = 0; y < pool.height.stride; ++y) {
+      for (int x = 0; x < pool.width.stride; ++x) {
+        const bool inside = z < pool.depth.taps && y < pool.height.taps && x < pool.width.taps;
+        const int i = plan.cell_rows++;
+        plan.cell_offsets[i] = (z * plan.tiling.axes[1].patch + y) * plan.tiling.axes[2].patch + x;
+        plan.cell_positions[i] =
+            inside ? (z * pool.height.taps + y) * pool.width.taps + x : kNoPosition;
+      }
+    }
+  }
 }
 
 double Cycles(const Problem& p, const GradPlan& plan) {
@@ -86,7 +108,7 @@ double Cycles(const Problem& p, const GradPlan& plan) {
 
 }  // namespace
 
-GradPlan PlanKernelGrad(const Problem& p, const Walks& walks) {
+std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks) {
   const Bundling bundling = Bundle(p, false, 8);
   std::optional<GradPlan> best;
   double least = 0;
@@ -94,7 +116,7 @@ GradPlan PlanKernelGrad(const Problem& p, const Walks& walks) {
     for (const Warps& warps : kArrangements) {
       for (const Extents& chunk : ChunkShapes(walks)) {
         auto plan = Outline(p, bundling, index, warps, chunk[0] * chunk[1] * chunk[2]);
-        for (int rows = 256; plan && rows >= 32; rows /= 2) {
+        for (int rows = kMaxTileRows; plan && rows >= 32; rows /= 2) {
           const int bytes = kMaxSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
           for (const Tiling& tiling :
                Tilings(p, walks, chunk, plan->x, {rows, 2, kChartBytes + 2 * kPlaceBytes, bytes})) {
@@ -108,7 +130,8 @@ GradPlan PlanKernelGrad(const Problem& p, const Walks& walks) {
       }
     }
   }
-  return best.value();  // one tap of one row always fits
+  if (best) ListCellRows(p.pooling, *best);
+  return best;
 }
 
 }  // namespace rrconv::gemm

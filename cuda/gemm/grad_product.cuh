@@ -1,6 +1,7 @@
 // A warp's share of a tile of the kernel gradient: 2 * kM strands by 8 * kN output channels.
 #pragma once
 
+#include "cuda/gemm/grad_plan.h"
 #include "cuda/gemm/tile.cuh"
 #include "cuda/gemm/warpgroup.cuh"
 

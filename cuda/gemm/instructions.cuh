@@ -46,6 +46,10 @@ __device__ __forceinline__ void CopyAsync(int offset, const void* source, bool r
 #undef RR_COPY
 }
 
+__device__ __forceinline__ void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Waits for this thread's copies.
 __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -89,6 +93,12 @@ RR_DEFINE_MMA(int8_t, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 __device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
+}
+
+// Each hexadecimal digit of `selector`, from 8 to b, fills a byte with the top bit of byte 0 to 3.
+__device__ __forceinline__ uint32_t SpreadSigns(uint32_t word, int selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
 }
 
 // On a word of one float or two half values: the maximum, which is NaN if either value is, and a

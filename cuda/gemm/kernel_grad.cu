@@ -1,29 +1,11 @@
-// The kernel gradient.
+// Sums a kernel gradient over the tiles.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
+#include "cuda/gemm/gate.cuh"
 #include "cuda/gemm/grad_product.cuh"
-#include "cuda/gemm/transfer.cuh"
+#include "cuda/gemm/job.cuh"
 
 namespace rrconv::gemm {
 namespace {
-
-// What one of the blocks' warps computes. Neighbouring blocks are the splits of one job.
-struct Job {
-  int set, split, chunk, part, slice, first_bundle;
-  int m_warp, n_warp, warp_bundle;
-
-  __device__ __forceinline__ Job(const GradPlan& plan, int block, int warp) {
-    set = block;
-    split = plan.splits.Peel(set);
-    slice = plan.slices.Peel(set);
-    part = plan.parts.Peel(set);
-    chunk = plan.chunks.Peel(set);
-    first_bundle = plan.bundle_runs.Peel(set) * plan.block_bundles;
-    warp_bundle = warp;
-    n_warp = plan.n_warps.Peel(warp_bundle);
-    m_warp = plan.m_warps.Peel(warp_bundle);
-  }
-};
 
 template <typename T, bool kTensorCores, int kM, int kN>
 __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
@@ -48,8 +30,9 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
   ChartEntry *slot_chart = Shared<ChartEntry>(plan.shared.slot_chart),
              *row_chart = Shared<ChartEntry>(plan.shared.row_chart);
 #pragma unroll 1
-  for (int slot = threadIdx.x; slot < t.slots(); slot += kThreads)
+  for (int slot = threadIdx.x; slot < t.slots(); slot += kThreads) {
     slot_chart[slot] = ChartSlot(t, slot);
+  }
 #pragma unroll 1
   for (int row = threadIdx.x; row < plan.rows; row += kThreads) {
     const ChartEntry entry = row_chart[row] = Row(t, row).Chart(t);
@@ -72,18 +55,39 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
   const auto rows = [&](int i) { return Shared<Place>(plan.shared.rows) + i % 2 * plan.rows; };
   const ThreadUnit x_unit(plan.x, job.first_bundle, job.part * plan.octets * kOctetBytes);
   const ThreadUnit dy_unit(plan.dy, job.first_bundle, job.slice * plan.n_warps * kN * kOctetBytes);
+  const auto cells = [&](int i) { return Shared<Place>(plan.shared.cells) + i % 2 * plan.cells; };
+  const bool gated = !GradShape{kM, kN}.shares_columns() && p.has_output;
+  GatedLoader<T> gated_loader(args, dy_unit, job.set, job.part == 0 && job.chunk == 0);
   const Grid x_grid = Grid::Source(t, Chunk(t, job.chunk), p.steps.x.per_image);
   const auto stage = [&](int i) { return plan.shared.stages + i % 2 * plan.shared.stage_bytes; };
+
+  ChartEntry* cell_chart = Shared<ChartEntry>(plan.shared.cell_chart);
+  if (gated && p.pooled()) {
+#pragma unroll 1
+    for (int cell = threadIdx.x; cell < plan.cells; cell += kThreads) {
+      cell_chart[cell] = ChartCell(t, p.pooling, cell);
+    }
+    // No cell writes the rows that round up the tile.
+#pragma unroll 1
+    for (int i = threadIdx.x; i < 2 * plan.shared.stage_bytes / kUnitBytes; i += kThreads) {
+      Shared<uint4>(plan.shared.stages)[i] = {};
+    }
+  }
 
   // A tile passes through four steps, one in each round, so that a round needs one barrier.
   for (int round = -3; round < tiles; ++round) {
     AwaitCopies();
+    if (gated && round >= 0) gated_loader.Finish(rows(round), stage(round) + plan.shared.dy);
     if constexpr (product.kWarpgroup) PublishToProducts();
     __syncthreads();
     if (const int i = round + 1; InRange(i, tiles)) {
-      LoadUnits(plan.x, x_unit, x, slots(i), t.slots(), stage(i));
-      LoadUnits(plan.dy, dy_unit, dy, rows(i), plan.rows, stage(i) + plan.shared.dy);
       if (p.labelled()) LoadBits(t, patches(i), bits, plan.rows, stage(i) + plan.shared.bits);
+      if (gated) {
+        gated_loader.Start(p.pooled() ? cells(i) : rows(i), stage(i) + plan.shared.dy);
+      } else {
+        LoadUnits(plan.dy, dy_unit, dy, rows(i), plan.rows, stage(i) + plan.shared.dy);
+      }
+      LoadUnits(plan.x, x_unit, x, slots(i), t.slots(), stage(i));
     }
     if (round >= 0 && (has_work || product.kWarpgroup)) {
       const int columns = (job.warp_bundle * plan.n_warps + job.n_warp) * kN * kOctetBytes;
@@ -92,18 +96,29 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
                    p.labelled() ? Shared<uint32_t>(stage(round) + plan.shared.bits) : nullptr});
     }
     if (const int i = round + 2; InRange(i, tiles)) {
-      ChartShare<2>(slot_chart, t.slots()).Find(slots(i), patches(i), &Patch::src, x_grid);
+      ChartShare<2>(slot_chart, t.slots()).Find(slots(i), [&](const ChartEntry& entry, int) {
+        const int pixel = x_grid.Pixel(patches(i)[entry.patch].src, entry.at);
+        // Such pixels are loaded through registers, and the thread waits for them.
+        if (plan.x.alignment < 4 && pixel >= 0) Prefetch(Advance(x, pixel, plan.x.pixel_bytes));
+        return Place{pixel, static_cast<int>(entry.offset)};
+      });
       ChartShare<1>(row_chart, plan.rows).Find(rows(i), [&](const ChartEntry& entry, int row) {
         const Patch& patch = patches(i)[entry.patch];
         const int pixel = Grid::Destination(t, p.steps.dy.per_image).Pixel(patch.dst, entry.at);
+
         // Cotangents under the pad label are never read.
-        const bool padded =
-            p.has_pad_label && pixel >= 0 &&
-            !(__ldg(bits + int64_t{patch.number - static_cast<int>(entry.patch)} * t.patch_rows +
-                    row) &
-              kLiveBit);
+        const int64_t word =
+            int64_t{patch.number - static_cast<int>(entry.patch)} * t.patch_rows + row;
+        const bool padded = p.has_pad_label && pixel >= 0 && !(__ldg(bits + word) & kLiveBit);
         return Place{padded ? -1 : pixel, row * plan.dy.pitch};
       });
+      if (gated && p.pooled()) {
+        ChartShare<1>(cell_chart, plan.cells)
+            .Find(cells(i), [&](const ChartEntry& entry, int cell) {
+              return Place{Grid::Pooled(p.pooling).Pixel(patches(i)[entry.patch].pooled, entry.at),
+                           cell * plan.dy.pitch};
+            });
+      }
     }
     if (const int i = round + 3; i < tiles) {
       const int first = (job.split + i * plan.splits) * t.tile_patches;
@@ -113,66 +128,16 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
       }
     }
   }
+  if (gated) {
+    gated_loader.ReportBias(
+        plan.shared.stages,
+        args.gate.bias_partials + (int64_t{job.set} * plan.splits + job.split) * p.out_channels());
+  }
   if (!has_work) return;
 #pragma unroll
   for (int i = 0; i < kM * kN; ++i) {
     const float* c = product.sums[i / kN][i % kN];
     args.partials[(blockIdx.x * kM * kN + i) * kThreads + threadIdx.x] = {c[0], c[1], c[2], c[3]};
-  }
-}
-
-constexpr int kMaxFinishWarps = 16;
-
-// A block adds up one fragment of one warp of a job; its own warps share out the splits. It keeps
-// the sums whose input and output channels are in the same group. A NaN is computed again, without
-// the products that do not count.
-template <typename T>
-__global__ void __launch_bounds__(32 * kMaxFinishWarps)
-    FinishKernel(const __grid_constant__ GradArgs args, GradShape shape, int first_block) {
-  __shared__ float4 shares[32 * kMaxFinishWarps];
-  const Problem& p = args.p;
-  const GradPlan& plan = args.plan;
-  const int fragments = shape.m * shape.n, fragment = blockIdx.x / kWarps % fragments;
-  const int block = blockIdx.x / kWarps / fragments * plan.splits, warp = blockIdx.x % kWarps;
-  const Job job(plan, first_block + block, warp);
-  if (job.warp_bundle >= plan.block_bundles) return;
-
-  float sums[4] = {};
-  const auto add = [&](float4 v) {
-    sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
-  };
-  const float4* partials = args.partials + fragment * kThreads + 32 * warp + threadIdx.x % 32;
-#pragma unroll 8
-  for (int split = threadIdx.x / 32; split < plan.splits; split += blockDim.x / 32) {
-    add(partials[(block + split) * fragments * kThreads]);
-  }
-  shares[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
-  __syncthreads();
-  if (threadIdx.x >= 32) return;
-  for (int i = threadIdx.x + 32; i < blockDim.x; i += 32) add(shares[i]);
-
-  const int bundle = job.first_bundle + job.warp_bundle;
-  const int first_out =
-      bundle * plan.bundling.dst + threadIdx.x % 4 * 2 +
-      8 * ((job.slice * plan.n_warps + job.n_warp) * shape.n + fragment % shape.n);
-#pragma unroll 1
-  for (int h = 0; h < 2; ++h) {
-    int chunk_tap = 2 * (job.m_warp * shape.m + fragment / shape.n) + GradFragment<T>::Strand(h);
-    const int octet = job.part * plan.octets + plan.octets.Peel(chunk_tap);
-    const int tap = Chunk(plan.tiling, job.chunk).KernelTap(p, plan.tiling, chunk_tap);
-    const int in_bundle = 8 * octet + GradFragment<T>::Channel(h);
-    const int in = bundle * plan.bundling.src + in_bundle, group = in / p.in_per_group;
-    if (tap < 0 || in_bundle >= plan.bundling.src || group >= p.groups) continue;
-#pragma unroll 1
-    for (int e = 0; e < 2; ++e) {
-      if (!InRange(first_out + e - group * p.out_per_group, p.out_per_group)) continue;
-      const int weight = ((tap - group) * p.in_per_group + in) * p.out_channels() + first_out + e;
-      float sum = h ? (e ? sums[3] : sums[2]) : (e ? sums[1] : sums[0]);
-      if (isnan(sum)) {
-        sum = WeightGradient<T>(p, args.b, args.g, job.set, weight, 0, p.images * p.out_pixels());
-      }
-      static_cast<T*>(args.b.dkernel)[job.set * p.kernel_size() + weight] = static_cast<T>(sum);
-    }
   }
 }
 
@@ -191,10 +156,7 @@ cudaError_t LaunchWaves(const GradArgs& args, cudaStream_t stream) {
       const int blocks = std::min<int64_t>(plan.wave, all_blocks - first), first_block = first;
       RR_RETURN_IF_ERROR(
           Enqueue(kernel, blocks, kThreads, plan.shared.size, stream, args, first_block));
-      RR_RETURN_IF_ERROR(Enqueue(FinishKernel<T>,
-                                 blocks / plan.splits * kShape.m * kShape.n * kWarps,
-                                 32 * Min(CeilDiv(plan.splits, 9), kMaxFinishWarps), 0, stream,
-                                 args, kShape, first_block));
+      RR_RETURN_IF_ERROR(LaunchFinish(args, first_block, blocks, stream));
     }
     return cudaSuccess;
   });

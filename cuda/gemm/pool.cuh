@@ -1,5 +1,4 @@
-// Pools a block's finished values on their way from shared memory to the result. A patch holds
-// whole pooling windows, its *cells*.
+// Pools a block's finished values on their way from shared memory to the result.
 #pragma once
 
 #include "cuda/common/activation.cuh"
@@ -7,31 +6,14 @@
 
 namespace rrconv::gemm {
 
-// The chart's offset is the cell's first row.
-__device__ __forceinline__ ChartEntry ChartCell(const GatherPlan& plan, const Pooling& pooling,
-                                                int cell) {
-  const int strides[3] = {pooling.depth.stride, pooling.height.stride, pooling.width.stride};
-  ChartEntry entry;
-#pragma unroll
-  for (int i = 2; i >= 0; --i) entry.at[i] = plan.tiling.axes[i].cells.Peel(cell);
-  entry.patch = cell;
-#pragma unroll
-  for (int i = 0; i < 3; ++i) cell = cell * plan.tiling.axes[i].patch + entry.at[i] * strides[i];
-  entry.offset = cell;
-  return entry;
-}
-
 // Which row takes the place of `row` when threads pool their own sums: a thread's four fragments
 // then hold the four positions of a cell. Every other four cells swap neighbouring positions, which
 // keeps eight rows in eight banks.
 __device__ __forceinline__ int RowInPoolOrder(const GatherPlan& plan, const Pooling& pooling,
                                               int row) {
   const int cell = row / 64 * 16 + row % 16, position = (row / 16 % 4) ^ (cell / 4 % 2);
-  return cell < plan.cells ? ChartCell(plan, pooling, cell).offset + plan.pool_rows[position] : 0;
-}
-
-__device__ __forceinline__ Grid PooledGrid(const Pooling& pooling) {
-  return {{pooling.depth.out, pooling.height.out, pooling.width.out}, {}, 1};
+  return cell < plan.cells ? ChartCell(plan.tiling, pooling, cell).offset + plan.pool_rows[position]
+                           : 0;
 }
 
 // The maximum of a unit's values over a window and, with kWinners, the first position that has it.

@@ -76,11 +76,12 @@ __device__ __forceinline__ void DrawCharts(const GatherArgs& args, int i) {
   if (i < t.slots()) args.slot_chart[i] = ChartSlot(t, i);
   if (i < kGatherRows) {
     ChartEntry entry = Row(t, i).Chart(t);
-    if (args.pools_sums)
+    if (args.pools_sums) {
       entry.offset = Row(t, RowInPoolOrder(plan, args.p.pooling, i)).Chart(t).offset;
+    }
     args.row_chart[i] = entry;
   }
-  if (i < plan.cells) args.cell_chart[i] = ChartCell(plan, args.p.pooling, i);
+  if (i < plan.cells) args.cell_chart[i] = ChartCell(t, args.p.pooling, i);
   if (i < 2 * plan.steps) {
     int tap = i;
     const int unit = plan.src.per_bundle.Peel(tap);

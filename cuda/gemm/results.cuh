@@ -139,8 +139,9 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
   float* values = &sums.values[0][0][0];
   float totals[4] = {};  // NaN if any sum is
 #pragma unroll
-  for (int i = 0; i < 8 * kAll; ++i)
+  for (int i = 0; i < 8 * kAll; ++i) {
     totals[i % 4] = fmaf(values[2 * i], values[2 * i + 1], totals[i % 4]);
+  }
   // Each activation has its own loop, in which a pair goes straight to memory and frees its
   // registers.
   const auto finish = [&](Activation activation) {

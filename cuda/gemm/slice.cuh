@@ -1,6 +1,7 @@
 // The columns of a block of the forward pass or the input gradient.
 #pragma once
 
+#include "cuda/gemm/gather_plan.h"
 #include "cuda/gemm/transfer.cuh"
 
 namespace rrconv::gemm {

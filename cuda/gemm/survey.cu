@@ -7,7 +7,7 @@ namespace rrconv::gemm {
 namespace {
 
 constexpr int kSurveyThreads = 256, kSortBlocks = 128;
-static_assert(kSurveyThreads >= kGatherRows);
+static_assert(kSurveyThreads >= kMaxTileRows);
 
 RR_HOST_DEVICE int64_t FlagsPerSet(const Tiling& t) { return RoundUp(t.set_patches, 16); }
 

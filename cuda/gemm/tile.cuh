@@ -1,6 +1,6 @@
 // Where a tile's patches, rows and slots are in the arrays.
 //
-// A *chart* says where each slot, row or pooling window lies relative to its patch, and holds for
+// A *chart* says where each slot, row or cell lies relative to its patch, and holds for
 // every tile. Adding the patches' origins to it gives a tile's *places*.
 #pragma once
 
@@ -125,6 +125,19 @@ __device__ __forceinline__ ChartEntry ChartSlot(const Tiling& t, int slot) {
   return entry;
 }
 
+// The offset is the cell's first row.
+__device__ __forceinline__ ChartEntry ChartCell(const Tiling& t, const Pooling& pooling, int cell) {
+  const int strides[3] = {pooling.depth.stride, pooling.height.stride, pooling.width.stride};
+  ChartEntry entry;
+#pragma unroll
+  for (int i = 2; i >= 0; --i) entry.at[i] = t.axes[i].cells.Peel(cell);
+  entry.patch = cell;
+#pragma unroll
+  for (int i = 0; i < 3; ++i) cell = cell * t.axes[i].patch + entry.at[i] * strides[i];
+  entry.offset = cell;
+  return entry;
+}
+
 // The pixels of one side of the walks. `per_image` is 0 for an array that a set's images share.
 struct Grid {
   int sizes[3], shift[3], per_image;
@@ -144,6 +157,10 @@ struct Grid {
   static __device__ __forceinline__ Grid Destination(const Tiling& t, int per_image) {
     return {
         {t.axes[0].walk.dst_size, t.axes[1].walk.dst_size, t.axes[2].walk.dst_size}, {}, per_image};
+  }
+
+  static __device__ __forceinline__ Grid Pooled(const Pooling& pooling) {
+    return {{pooling.depth.out, pooling.height.out, pooling.width.out}, {}, 1};
   }
 
   // -1 if the position is outside.

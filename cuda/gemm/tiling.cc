@@ -5,11 +5,14 @@
 namespace rrconv::gemm {
 namespace {
 
-// A pooled walk covers whole pooling strides, from the start of the pooling's padding.
-Walk ForwardWalk(const Axis& axis, const Axis* pool) {
-  const int first = pool ? -pool->pad : 0, count = pool ? pool->out * pool->stride : axis.out;
-  const int origin = first * axis.stride - axis.pad;
-  return {count, first, 1, axis.out, origin, axis.stride, axis.dilation, axis.in, axis.taps, 0, 1};
+// A pooled walk covers whole pooling strides, from the start of the pooling's padding. A backward
+// pass goes on past the last window, since it writes all of dz.
+Walk ForwardWalk(const Problem& p, const Axis& axis, const Axis& pool) {
+  const int cells =
+      p.pooled() && !p.has_output ? pool.out : CeilDiv(axis.out + pool.pad, pool.stride);
+  const int origin = -pool.pad * axis.stride - axis.pad;
+  return {cells * pool.stride, -pool.pad, 1,         axis.out, origin, axis.stride,
+          axis.dilation,       axis.in,   axis.taps, 0,        1};
 }
 
 // The input positions with this remainder. Taps run backwards, so that source positions rise.
@@ -98,10 +101,8 @@ Tiling Lay(const Walks& walks, const Extents& patch, const Extents& chunk, int i
 
 std::vector<Walks> FindWalks(const Problem& p) {
   if (p.direction != Direction::kInputGrad) {
-    const auto pool = [&](const Axis& axis) { return p.pooled() ? &axis : nullptr; };
-    return {{ForwardWalk(p.depth, pool(p.pooling.depth)),
-             ForwardWalk(p.height, pool(p.pooling.height)),
-             ForwardWalk(p.width, pool(p.pooling.width))}};
+    return {{ForwardWalk(p, p.depth, p.pooling.depth), ForwardWalk(p, p.height, p.pooling.height),
+             ForwardWalk(p, p.width, p.pooling.width)}};
   }
   std::vector<Walks> all;
   for (int z = 0; z < std::min(p.depth.stride, p.depth.in); ++z) {
@@ -138,6 +139,9 @@ std::vector<Tiling> Tilings(const Problem& p, const Walks& walks, const Extents&
         const int bytes = limits.copies * t.patch_bytes + limits.entry_bytes * (t.patch_slots + 8);
         t.tile_patches =
             std::min({limits.rows / t.patch_rows, limits.bytes / bytes, t.set_patches});
+        t.axes[0].cells = depth / p.pooling.depth.stride;
+        t.axes[1].cells = height / p.pooling.height.stride;
+        t.axes[2].cells = width / p.pooling.width.stride;
         if (t.tile_patches > 0) tilings.push_back(t);
       }
     }

@@ -5,6 +5,7 @@
 // cut into *chunks* of at most 31 taps, so that one word says which of them count for a row. The
 // source pixels that a patch reads through a chunk are its *box*; each lies in a *slot* of shared
 // memory, as a few 16-byte *units* of channels. Every tap reads the same box at its own offset.
+// With pooling, a patch holds whole pooling windows, its *cells*.
 #pragma once
 
 #include <array>
@@ -14,7 +15,8 @@
 
 namespace rrconv::gemm {
 
-constexpr int kThreads = 128, kWarps = 4, kUnitBytes = 16, kMaxChunkTaps = 31;
+constexpr int kThreads = 128, kWarps = 4, kUnitBytes = 16, kMaxChunkTaps = 31, kMaxPoolTaps = 64,
+              kMaxTileRows = 256;
 
 // Index i of a walk along an axis is destination position first + i * step. Its tap t reads source
 // position origin + i * stride + t * dilation through the kernel's tap first_tap + t * tap_step.
@@ -50,6 +52,9 @@ struct Tiling {
 
   RR_HOST_DEVICE int tiles() const { return CeilDiv(set_patches, tile_patches); }
   RR_HOST_DEVICE int slots() const { return tile_patches * patch_slots; }
+  RR_HOST_DEVICE int cells() const {
+    return tile_patches * axes[0].cells * axes[1].cells * axes[2].cells;
+  }
   RR_HOST_DEVICE int box_bytes() const { return tile_patches * patch_bytes; }
   RR_HOST_DEVICE int64_t set_rows() const { return int64_t{set_patches} * patch_rows; }
 };

@@ -67,8 +67,9 @@ __device__ __forceinline__ void AssemblePieces(const Units& u, const ThreadUnit&
 #pragma unroll
     for (int s = 0; s < kBatch; ++s) {
       const uint32_t* w = words[s];
-      if (offsets[s] >= 0)
+      if (offsets[s] >= 0) {
         *Shared<uint4>(u.Swizzled(target + offsets[s])) = {w[0], w[1], w[2], w[3]};
+      }
     }
   }
 }
@@ -165,8 +166,7 @@ __device__ __forceinline__ void StoreWords(char* address, const uint32_t (&words
 }
 
 __device__ __forceinline__ void ClearZeros() {
-  static_assert(kZeroBytes == 4 * kThreads);
-  *Shared<uint32_t>(4 * threadIdx.x) = 0;
+  static_assert(kZeroBytes == 2 * kThreads); Shared<uint16_t>(0)[threadIdx.x] = 0;
 }
 
 }  // namespace rrconv::gemm
