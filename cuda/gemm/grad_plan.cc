@@ -102,8 +102,11 @@ double Cycles(const Problem& p, const GradPlan& plan) {
   const double block = CeilDiv(t.tiles(), plan.splits) * tile + 100 * shape.m * shape.n;
   const double blocks = static_cast<double>(p.sets) * plan.jobs() * plan.splits;
 
-  return std::max<double>(blocks, 2 * kMultiprocessors) * block *
-         Crowding(shape.Residency(), plan.shared.size) * Coarseness(p, t);
+  // A block that gates has no copies under way while it does, and needs its neighbours all the
+  // more.
+  const double crowding = Crowding(shape.Residency(), plan.shared.size);
+  return std::max<double>(blocks, 2 * kMultiprocessors) * block * crowding *
+         (p.has_output ? crowding : 1) * Coarseness(p, t);
 }
 
 }  // namespace

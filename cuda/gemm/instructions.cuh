@@ -46,10 +46,6 @@ __device__ __forceinline__ void CopyAsync(int offset, const void* source, bool r
 #undef RR_COPY
 }
 
-__device__ __forceinline__ void Prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Waits for this thread's copies.
 __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -81,13 +81,13 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
     if constexpr (product.kWarpgroup) PublishToProducts();
     __syncthreads();
     if (const int i = round + 1; InRange(i, tiles)) {
+      LoadUnits(plan.x, x_unit, x, slots(i), t.slots(), stage(i));
       if (p.labelled()) LoadBits(t, patches(i), bits, plan.rows, stage(i) + plan.shared.bits);
       if (gated) {
         gated_loader.Start(p.pooled() ? cells(i) : rows(i), stage(i) + plan.shared.dy);
       } else {
         LoadUnits(plan.dy, dy_unit, dy, rows(i), plan.rows, stage(i) + plan.shared.dy);
       }
-      LoadUnits(plan.x, x_unit, x, slots(i), t.slots(), stage(i));
     }
     if (round >= 0 && (has_work || product.kWarpgroup)) {
       const int columns = (job.warp_bundle * plan.n_warps + job.n_warp) * kN * kOctetBytes;
@@ -96,12 +96,7 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
                    p.labelled() ? Shared<uint32_t>(stage(round) + plan.shared.bits) : nullptr});
     }
     if (const int i = round + 2; InRange(i, tiles)) {
-      ChartShare<2>(slot_chart, t.slots()).Find(slots(i), [&](const ChartEntry& entry, int) {
-        const int pixel = x_grid.Pixel(patches(i)[entry.patch].src, entry.at);
-        // Such pixels are loaded through registers, and the thread waits for them.
-        if (plan.x.alignment < 4 && pixel >= 0) Prefetch(Advance(x, pixel, plan.x.pixel_bytes));
-        return Place{pixel, static_cast<int>(entry.offset)};
-      });
+      ChartShare<2>(slot_chart, t.slots()).Find(slots(i), patches(i), &Patch::src, x_grid);
       ChartShare<1>(row_chart, plan.rows).Find(rows(i), [&](const ChartEntry& entry, int row) {
         const Patch& patch = patches(i)[entry.patch];
         const int pixel = Grid::Destination(t, p.steps.dy.per_image).Pixel(patch.dst, entry.at);

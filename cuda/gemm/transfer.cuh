@@ -166,7 +166,8 @@ __device__ __forceinline__ void StoreWords(char* address, const uint32_t (&words
 }
 
 __device__ __forceinline__ void ClearZeros() {
-  static_assert(kZeroBytes == 2 * kThreads); Shared<uint16_t>(0)[threadIdx.x] = 0;
+  static_assert(kZeroBytes == 2 * kThreads);
+  Shared<uint16_t>(0)[threadIdx.x] = 0;
 }
 
 }  // namespace rrconv::gemm
