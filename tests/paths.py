@@ -21,14 +21,14 @@ needs_cuda_build = pytest.mark.skipif(_native.cuda is None, reason="needs the CU
 ON_CPU = jax.default_backend() == "cpu" and _native.cpu is not None
 CPU_FAMILIES = _native.cpu.families() if ON_CPU else []
 INSTRUCTION_SETS = list(dict.fromkeys(family.split("-")[1] for family in CPU_FAMILIES))
+EVERY_SET = os.environ.get("RRCONV_EVERY_SET") == "1"
 
 needs_cpu = pytest.mark.skipif(not ON_CPU, reason="needs the CPU build, and no GPU")
 
 
 def cpu_paths(*methods, every_set=False):
     """Tests of what the instruction sets share run on the best one, unless asked otherwise."""
-    every_set = every_set or os.environ.get("RRCONV_EVERY_SET") == "1"
-    names = INSTRUCTION_SETS if every_set else INSTRUCTION_SETS[:1]
+    names = INSTRUCTION_SETS if every_set or EVERY_SET else INSTRUCTION_SETS[:1]
     return [f"{method}-{name}" for method in methods for name in names]
 
 

@@ -14,7 +14,7 @@ from jax.test_util import check_grads
 import jax_rrconv as rr
 from tests.cases import TYPICAL, on_all_paths
 from tests.checks import value_and_gradients
-from tests.paths import compile_on, run_on, skip_normalize_on
+from tests.paths import CPU_FAMILIES, EVERY_SET, compile_on, run_on, skip_normalize_on
 from tests.tolerance import assert_trees_close
 
 every_path = pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
@@ -96,6 +96,8 @@ def check_vmap(path, case, names, mapped_sets, **options):
     ("path", "case"), on_all_paths({name: TYPICAL[name] for name in ("3x3", "1d")})
 )
 def test_vmap_over_every_subset_of_operands(path, case, part):
+    if part and path in CPU_FAMILIES and not EVERY_SET:
+        pytest.skip("slow to compile; set RRCONV_EVERY_SET=1")
     names = OPERANDS if len(case.window) > 1 else OPERANDS[:-1]
     check_vmap(path, case, names, subsets(names)[part::4], activation="silu")
 
