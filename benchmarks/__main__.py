@@ -179,6 +179,11 @@ def main() -> None:
         default=["ours", "shifted", "per-label", "lax", "copy"],
         help="the columns; speed-up and spread are those of the first",
     )  # fmt: skip
+    parser.add_argument(
+        "--same-answer",
+        action="store_true",
+        help="times only the columns that compute the workload",
+    )
     parser.add_argument("--batch", type=int, help="replaces each batch size, for a CPU")
     parser.add_argument("--json", type=pathlib.Path, help="also writes the timings here")
     args = parser.parse_args()
@@ -195,7 +200,12 @@ def main() -> None:
     # Everything is compiled first, so that autotuning cannot disturb a measurement.
     print("Compiling; XLA takes minutes to autotune the rivals of a whole suite.", file=sys.stderr)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        pending = {name: start_compiling(pool, w, args.contenders) for name, w in workloads.items()}
+        pending = {}
+        for name, w in workloads.items():
+            timed = [
+                c for c in args.contenders if CONTENDERS[c].same_answer(w) or not args.same_answer
+            ]
+            pending[name] = start_compiling(pool, w, timed)
 
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}; microseconds, forward / training step\n")
