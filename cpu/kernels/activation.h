@@ -1,39 +1,42 @@
-// The activations of jax.nn and their slopes, on the vectors of a block. NaN stays NaN.
+// The activations of jax.nn and their slopes, on a few vectors at a time. NaN stays NaN.
 #pragma once
 
 #include <cmath>
 
 #include "core/problem.h"
-#include "cpu/blocking.h"
 #include "cpu/kernels/vector.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-constexpr int kMostVectors = MostVectors(Feed::kLanewise);
-
-// In place, and good to a few units in the last place. Short loops let the processor overlap
-// vectors, where one long chain of dependent steps would not.
-inline void Sigmoid(Floats* values, int count) {
+// In place, and good to a few units in the last place. Each step is taken for all vectors
+// before the next, which lets the processor overlap them.
+template <int N>
+RR_INLINE void Sigmoid(Floats (&values)[N]) {
   // exp(-v) = 2^n * exp(r). Adding kRound leaves the biased n in the low bits.
   constexpr float kRound = 0x1.8p23f + 127, kLimit = 87;
-  Floats powers[kMostVectors];
-  for (int i = 0; i < count; ++i) {
-    const Floats v = values[i], below = v > kLimit ? Splat<Floats>(kLimit) : v;
-    const Floats t = v < -kLimit ? Splat<Floats>(-kLimit) : below;
+  Floats powers[N];
+  decltype(Floats{} < 0) vanishes[N];
+  RR_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Floats v = values[i], t = v > kLimit ? Splat<Floats>(kLimit) : v;
     const Floats shifted = kRound - t * 1.44269504f, n = shifted - kRound;
-    powers[i] = v < -kLimit ? Splat<Floats>(INFINITY) : Floats(Words(shifted) << 23);
+    powers[i] = Floats(Words(shifted) << 23);
+    vanishes[i] = v < -kLimit;
     values[i] = n * -0.693359375f - t + n * 2.12194440e-4f;
   }
-  for (int i = 0; i < count; ++i) {
+  RR_UNROLL
+  for (int i = 0; i < N; ++i) {
     const Floats r = values[i], r2 = r * r;
     const Floats tail = (r * (1.f / 120) + 1.f / 24) + r2 * (1.f / 720);
     values[i] = (r + 1) + r2 * ((r * (1.f / 6) + 0.5f) + r2 * tail);
   }
-  for (int i = 0; i < count; ++i) values[i] = 1 / (values[i] * powers[i] + 1);
+  RR_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = vanishes[i] ? Floats{} : 1 / (values[i] * powers[i] + 1);
 }
 
-inline void Sigmoid(Doubles* values, int count) {
-  for (int i = 0; i < count; ++i) {
+template <int N>
+void Sigmoid(Doubles (&values)[N]) {
+  for (int i = 0; i < N; ++i) {
     for (int j = 0; j < kLanes<double>; ++j) values[i][j] = 1 / (1 + std::exp(-values[i][j]));
   }
 }
@@ -41,70 +44,81 @@ inline void Sigmoid(Doubles* values, int count) {
 // SiLU is v * sigmoid(v), and the tanh form of GELU is v * sigmoid(v * (linear + cubic * v * v)).
 constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
 
-template <typename V>
-RR_INLINE void Activate(Activation activation, V* v, int count) {
+template <typename V, int N>
+RR_INLINE void Activate(Activation activation, V (&v)[N]) {
   using S = std::decay_t<decltype(v[0][0])>;
-  V gate[kMostVectors];
+  V gate[N];
   switch (activation) {
     case Activation::kNone:
       return;
     case Activation::kRelu:
-      for (int i = 0; i < count; ++i) v[i] = v[i] < 0 ? V{} : v[i];
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = v[i] < 0 ? V{} : v[i];
       return;
     case Activation::kHardSwish:
-      for (int i = 0; i < count; ++i) {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
         v[i] *= v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : (v[i] + 3) * S(1. / 6);
       }
       return;
     case Activation::kSigmoid:
-      return Sigmoid(v, count);
+      return Sigmoid(v);
     case Activation::kSilu:
     case Activation::kGelu:
-      for (int i = 0; i < count; ++i) {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
         gate[i] = activation == Activation::kGelu
                       ? v[i] * (S(kGeluLinear) + S(kGeluCubic) * v[i] * v[i])
                       : v[i];
       }
-      Sigmoid(gate, count);
-      for (int i = 0; i < count; ++i) v[i] *= gate[i];
+      Sigmoid(gate);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] *= gate[i];
   }
 }
 
 // Replaces each pre-activation with the activation's slope there. Kinks are as in jax.nn.
-template <typename V>
-void Differentiate(Activation activation, V* v, int count) {
+template <typename V, int N>
+RR_INLINE void Differentiate(Activation activation, V (&v)[N]) {
   using S = std::decay_t<decltype(v[0][0])>;
-  V gate[kMostVectors];
+  V gate[N];
   switch (activation) {
     case Activation::kNone:
-      for (int i = 0; i < count; ++i) v[i] = V{} + 1;
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = V{} + 1;
       return;
     case Activation::kRelu:
-      for (int i = 0; i < count; ++i) v[i] = v[i] > 0 ? V{} + 1 : V{};
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = v[i] > 0 ? V{} + 1 : V{};
       return;
     case Activation::kHardSwish:
-      for (int i = 0; i < count; ++i) {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
         v[i] = v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : v[i] * S(1. / 3) + S(0.5);
       }
       return;
     case Activation::kSigmoid:
       // The slope is even, and 1 - sigmoid(v) loses no digits where v is negative.
-      for (int i = 0; i < count; ++i) v[i] = v[i] > 0 ? -v[i] : v[i];
-      Sigmoid(v, count);
-      for (int i = 0; i < count; ++i) v[i] *= 1 - v[i];
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = v[i] > 0 ? -v[i] : v[i];
+      Sigmoid(v);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] *= 1 - v[i];
       return;
     case Activation::kSilu:
     case Activation::kGelu:
       // For v * sigmoid(u(v)): the gate starts as u, and v becomes v * u'.
-      for (int i = 0; i < count; ++i) {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
         gate[i] = v[i];
         if (activation == Activation::kSilu) continue;
         const V linear = S(kGeluLinear) * v[i], cubic = S(kGeluCubic) * v[i] * v[i] * v[i];
         gate[i] = linear + cubic;
         v[i] = linear + 3 * cubic;
       }
-      Sigmoid(gate, count);
-      for (int i = 0; i < count; ++i) v[i] = gate[i] * (v[i] * (1 - gate[i]) + 1);
+      Sigmoid(gate);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = gate[i] * (v[i] * (1 - gate[i]) + 1);
   }
 }
 

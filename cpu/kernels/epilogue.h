@@ -44,30 +44,44 @@ class Epilogue {
   }
 
  private:
-  // Calls f with each vector of the `count` values at `from`, and its index.
-  template <typename F>
-  RR_INLINE static void ForEach(const T* from, int count, F f) {
-    int v = 0;
-    for (; count >= kLanes<T>; count -= kLanes<T>, from += kLanes<T>) f(v++, Load(from));
-    if (count > 0) f(v, Load(from, count));
-  }
-
-  [[gnu::noinline]] void FinishAny(const Block block, int64_t at, Vector<T>* sums) const {
-    const auto add = [sums](int v, Vector<T> term) { sums[v] += term; };
-    if (bias_ != nullptr) ForEach(bias_ + block.channel, block.channels, add);
-    if (residual_ != nullptr) ForEach(residual_ + at, block.channels, add);
+  // Finishes N vectors, of whose values only the first `count` exist.
+  template <int N>
+  RR_INLINE void FinishVectors(const Vector<T>* sums, int channel, int64_t at, int count) const {
+    Vector<T> values[N];
+    const auto combine = [&](const T* from, auto f) __attribute__((always_inline)) {
+      RR_UNROLL
+      for (int v = 0; v < N; ++v)
+        values[v] = f(values[v], Load(from + v * kLanes<T>, count - v * kLanes<T>));
+    };
+    RR_UNROLL
+    for (int v = 0; v < N; ++v) values[v] = sums[v];
+    const auto add = [](Vector<T> sum, Vector<T> term) { return sum + term; };
+    if (bias_ != nullptr) combine(bias_ + channel, add);
+    if (residual_ != nullptr) combine(residual_ + at, add);
     if (dy_ == nullptr) {
-      Activate(activation_, sums, block.vectors);
+      Activate(activation_, values);
     } else {
-      Differentiate(activation_, sums, block.vectors);
+      Differentiate(activation_, values);
       // As in jax.nn, nothing passes a closed ReLU, not even NaN.
-      ForEach(dy_ + at, block.channels,
-              [sums, relu = activation_ == Activation::kRelu](int v, Vector<T> dy) {
-                sums[v] = !relu ? sums[v] * dy : sums[v] > 0 ? dy : Vector<T>{};
-              });
+      const bool relu = activation_ == Activation::kRelu;
+      combine(dy_ + at, [relu](Vector<T> slope, Vector<T> dy) {
+        return !relu ? slope * dy : slope > 0 ? dy : Vector<T>{};
+      });
     }
     T* const to = result_ + at;
-    for (int c = 0; c < block.channels; c += kLanes<T>) Store(*sums++, to + c, block.channels - c);
+    RR_UNROLL
+    for (int v = 0; v < N; ++v) Store(values[v], to + v * kLanes<T>, count - v * kLanes<T>);
+  }
+
+  [[gnu::noinline]] void FinishAny(const Block block, int64_t at, const Vector<T>* sums) const {
+    constexpr int kTogether = 4, kStep = kTogether * kLanes<T>;
+    int c = 0;
+    for (; c + kStep <= block.channels; c += kStep, sums += kTogether) {
+      FinishVectors<kTogether>(sums, block.channel + c, at + c, kStep);
+    }
+    for (; c < block.channels; c += kLanes<T>, ++sums) {
+      FinishVectors<1>(sums, block.channel + c, at + c, block.channels - c);
+    }
   }
 
   int64_t channels_;

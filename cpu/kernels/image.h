@@ -32,6 +32,11 @@ struct Image {
 
   const T* operator[](int64_t pixel) const { return values + pixel * channels; }
 
+  RR_INLINE void Prefetch(int64_t first, int64_t count) const {
+    const int64_t last = std::min<int64_t>(first + count, end - values);
+    for (int64_t i = first; i < last; i += 64 / sizeof(T)) __builtin_prefetch(values + i, 0, 2);
+  }
+
   // Vector v of the `vectors` at `from`. The last may run on into other channels or pixels, whose
   // lanes are never stored, but it stops at the end of the image.
   RR_INLINE Vector<T> Read(const T* from, int v, int vectors) const {

@@ -112,6 +112,13 @@ void PartialSums(const Pass& pass, int64_t task) {
         for (int v = 0; v < block.vectors; ++v)
           copy[i * block.vectors + v] = dy.Read(dy[i], v, block.vectors);
       }
+      if (blocking.feed == Feed::kLanewise && p.taps() <= kSmallWindow) {
+        // A block reads a little of each pixel, which the processor's prefetcher does not follow.
+        const int64_t part = int64_t{tile.size()} * blocking.channels,
+                      next = tile.first() + tile.size();
+        inputs.Prefetch(next * inputs.channels + b * part, part);
+        cotangents.Prefetch(next * cotangents.channels + b * part, part);
+      }
       const auto add = GradientAdder<T>(blocking.feed, block.vectors);
       for (int tap = taps.begin; tap < taps.end; ++tap) {
         const Links links = lists[tap];
