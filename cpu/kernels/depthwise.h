@@ -5,6 +5,8 @@
 
 namespace rrconv::cpu::RRCONV_ISA {
 
+constexpr int kAheadBytes = 4096;
+
 template <typename T, int kVectors>
 void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const Block block,
                     const Vector<T>* weights, int begin, int end) {
@@ -12,6 +14,8 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
   constexpr int kChains = kVectors == 1 ? 4 : kVectors <= 3 ? 2 : 1;
   const Image<T> source = task.source.From(0, block.source);
   const int64_t row = task.pass.row_vectors();
+  // Taps that revisit the last few pixels hide the stream from the processor's prefetcher.
+  const bool streams = task.pass.rows <= kSmallWindow;
   for (int pixel = begin; pixel < end; ++pixel) {
     if (!task.tile.live(pixel)) {
       task.epilogue.Zero(block, pixel);
@@ -27,6 +31,10 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
     };
     const Links links = lists[pixel];
     const Link* link = links.begin;
+    if (streams && link < links.end) {
+      const int newest = std::max(link->source, links.end[-1].source);
+      source.Prefetch(newest * source.channels + kAheadBytes / sizeof(T), kVectors * kLanes<T>);
+    }
     for (; links.end - link >= kChains; link += kChains) {
       RR_UNROLL
       for (int chain = 0; chain < kChains; ++chain) add(link[chain], chain);
