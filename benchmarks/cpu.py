@@ -18,7 +18,6 @@ NEIGHBOURS = {
     "cpu-convnext-no-labels": _CONVNEXT.but(labels=None),
     "cpu-k3-no-labels": ROWS["cpu-mge-k3"].but(labels=None),
     "cpu-k7-bfloat16": ROWS["cpu-mge-k7"].but(dtype="bfloat16"),
-    "cpu-channels-3": DEPTHWISE["photo"].but(shape=(1, 128, 128, 3), window=(7, 7)),
     "cpu-mobilenet-s2": _small(DEPTHWISE["mobilenet-s2"], 1),
     "cpu-dense-region": _DENSE,
     "cpu-masked": _small(GROUPED["masked"]).but(shape=(1, 128, 128, 64)),
@@ -32,7 +31,8 @@ CROSSOVER = {
     "cpu-dense-64": _DENSE.but(shape=(4, 56, 56, 64), labels=None),
     "cpu-dense-1x1": _DENSE.but(shape=(4, 28, 28, 256), window=(1, 1), labels=None),
     "cpu-stem": _DENSE.but(shape=(1, 112, 112, 3), labels=None, out_channels=64),
-    "cpu-channels-1": NEIGHBOURS["cpu-channels-3"].but(shape=(1, 128, 128, 1)),
+    "cpu-channels-1": DEPTHWISE["photo"].but(shape=(1, 128, 128, 1), window=(7, 7)),
+    "cpu-channels-3": DEPTHWISE["photo"].but(shape=(1, 128, 128, 3), window=(7, 7)),
     "cpu-channels-8-k3": _DENSE.but(shape=(1, 128, 128, 8), groups=None),
     "cpu-channels-16-k3": _DENSE.but(shape=(1, 128, 128, 16), groups=None),
 }

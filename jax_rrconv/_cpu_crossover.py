@@ -6,13 +6,12 @@ from jax_rrconv import _xla
 from jax_rrconv._spec import Direction, Shaped, Spec, channels, is_depthwise
 
 # XLA's vectors run along pixels and ours along channels, so XLA wins where a pixel has little work.
-_FEW_CHANNELS = 8
-_FEW_TAPS = 9
+_LITTLE_WORK = ((8, 9), (3, 49))  # at most this many channels and taps
 
 
 def xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     groups = channels(arrays)[1]
     if not is_depthwise(arrays):
         return groups == 1 and _xla.method(spec, arrays) != "taps"
-    little_work = groups <= _FEW_CHANNELS and spec.window.taps <= _FEW_TAPS
+    little_work = any(groups <= most and spec.window.taps <= taps for most, taps in _LITTLE_WORK)
     return groups == 1 or (little_work and direction != "kernel_grad")

@@ -158,6 +158,7 @@ def test_a_dozen_calls_end_and_give_the_same_bits_on_any_number_of_threads():
         (((2, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
         (((2, 32, 32, 64), (1, 1), "float32", 1, False), "xla:dot"),
         (((2, 32, 32, 1), (7, 7)), "xla:taps"),
+        (((2, 32, 32, 3), (9, 9)), "cpu:depthwise"),
     ],
 )
 def test_automatic_choice(arguments, kernel):
