@@ -61,10 +61,7 @@ class Conv:
             outs = _labels.propagate(ins, window)
         else:
             outs = arrange("out_regions", out_regions, window.out_shape)
-        if pad_label is not None:
-            is_bool = getattr(pad_label, "dtype", None) == jnp.bool_
-            pad_label = parse_int("pad_label", pad_label.astype(int) if is_bool else pad_label)
-        *labels, pad_label = _labels.unify(ins, outs, pad_label)
+        *labels, pad_label = _labels.unify(ins, outs, _labels.parse_pad_label(pad_label))
         return dataclasses.replace(
             self,
             spec=dataclasses.replace(self.spec, pad_label=pad_label),

@@ -96,7 +96,7 @@ def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
         )
 
 
-def _platform_of(args: Any) -> str:
+def platform_of(args: Any) -> str:
     """Where JAX would run a function of these arguments."""
     devices = [
         device
@@ -131,4 +131,4 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_walk(jaxpr, platform or _platform_of(args)))
+    return Explanation(_walk(jaxpr, platform or platform_of(args)))

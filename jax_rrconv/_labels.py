@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._arguments import ArrayInput, as_array, names_errors
-from jax_rrconv._window import IntsLike, PaddingLike, Window, parse_window_over
+from jax_rrconv._explicit import like_batch_of
+from jax_rrconv._window import IntsLike, PaddingLike, Window, parse_int, parse_window_over
 
 # Labels from the host stay NumPy arrays until it is clear that JAX will not narrow them.
 Labels = jax.Array | np.ndarray
@@ -26,7 +27,7 @@ def _survives(labels: Labels, dtype: Any) -> bool:
     return bool(np.array_equal(labels.astype(dtype), labels))
 
 
-def _too_wide(labels: Labels) -> bool:
+def too_wide(labels: Labels) -> bool:
     if not isinstance(labels, np.ndarray):
         return False
     return not _survives(labels, jax.dtypes.canonicalize_dtype(labels.dtype))
@@ -41,6 +42,13 @@ def as_labels(name: str, value: Any) -> Labels:
             f"such as {name}.astype(int)."
         )
     return labels
+
+
+def parse_pad_label(pad_label: Any) -> int | None:
+    if pad_label is None:
+        return None
+    is_bool = getattr(pad_label, "dtype", None) == jnp.bool_
+    return parse_int("pad_label", pad_label.astype(int) if is_bool else pad_label)
 
 
 def _renumber(
@@ -67,7 +75,7 @@ def unify(
     regions: Labels, out_regions: Labels, pad_label: int | None
 ) -> tuple[jax.Array, jax.Array, int | None]:
     """Gives both label maps one type, int32 or int64, and keeps which pairs match."""
-    if _too_wide(regions) or _too_wide(out_regions):
+    if too_wide(regions) or too_wide(out_regions):
         regions, out_regions, pad_label = _renumber(regions, out_regions, pad_label)
     ins, outs = (
         jnp.asarray(a, jnp.int32 if isinstance(a, np.ndarray) and _survives(a, np.int32) else None)
@@ -110,6 +118,7 @@ def propagate(regions: Labels, window: Window) -> Labels:
 
 
 @names_errors
+@like_batch_of("regions")
 def propagate_regions(
     regions: ArrayInput,
     kernel_size: IntsLike,
@@ -140,4 +149,4 @@ def propagate_regions(
         "regions", labels.shape, kernel_size, strides, padding, kernel_dilation
     )
     result = propagate(labels, window)
-    return cast(jax.Array, result) if _too_wide(result) else jnp.asarray(result)
+    return cast(jax.Array, result) if too_wide(result) else jnp.asarray(result)

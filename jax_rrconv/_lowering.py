@@ -2,17 +2,18 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_rrconv import _custom_call, _xla
+from jax_rrconv import _custom_call, _partition, _xla
 from jax_rrconv._batch import BatchFold
 from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, Plan, folded_results, plan
 from jax_rrconv._primitives import PRIMITIVES
-from jax_rrconv._spec import Op
+from jax_rrconv._spec import Op, Shaped, channels
 
 
 @functools.cache
@@ -21,8 +22,9 @@ def warn_once(reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _run(primitive: Primitive, op: Op, chosen: Plan, *operands: jax.Array) -> list[jax.Array]:
-    """Everything here is sized from its own operands, so it serves a shard as it does the whole."""
+def _run(
+    primitive: Primitive, op: Op, chosen: Plan, sharded: bool, *operands: jax.Array
+) -> list[jax.Array]:
     arrays = dict(zip(op.operands, operands, strict=True))
     if chosen.family is None and primitive in EXPANSIONS:
         return EXPANSIONS[primitive](op, arrays)
@@ -30,11 +32,24 @@ def _run(primitive: Primitive, op: Op, chosen: Plan, *operands: jax.Array) -> li
     folded, types = {role: fold.fold(a) for role, a in arrays.items()}, folded_results(op, arrays)
     if chosen.family is None:
         results = {
-            role: _xla.compute(direction, op.spec, folded, t.shape) for role, t in types.items()
+            role: _xla.compute(direction, op.spec, folded, t.shape, sharded)
+            for role, t in types.items()
         }
     else:
         results = _custom_call.call(direction, op.spec, folded, types, chosen.scratch_bytes)
     return [fold.unfold(results[role], shape) for role, shape in op.result_shapes(arrays).items()]
+
+
+def _needs_partition_rule(
+    primitive: Primitive, op: Op, avals: Mapping[str, Shaped], chosen: Plan
+) -> bool:
+    """XLA splits its own operations in more ways than ours, but gathers groups and folded axes."""
+    if chosen.family is not None:
+        return True
+    if op.spec.implementation == "xla" or primitive in EXPANSIONS:
+        return False
+    is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
+    return is_folded or (channels(avals)[1] > 1 and _xla.method(op.spec, avals) == "conv")
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
@@ -43,12 +58,13 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
     if platform == "cpu" and exporting and op.spec.implementation is None:
         platform = "other"
 
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        chosen = plan(primitive, op, dict(zip(op.operands, arrays, strict=True)), platform)
-        if chosen.lacks_build:
-            warn_once(chosen.reason)
-        return _run(primitive, op, chosen, *arrays)
-
+    avals = dict(zip(op.operands, ctx.avals_in, strict=True))
+    chosen = plan(primitive, op, avals, platform)
+    if chosen.lacks_build:
+        warn_once(chosen.reason)
+    if _partition.applies(ctx) and _needs_partition_rule(primitive, op, avals, chosen):
+        return _partition.lower(primitive, op, ctx, operands)  # each shard comes back here
+    run = functools.partial(_run, primitive, op, chosen, _partition.is_pending(ctx))
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._arguments import ArrayInput, as_array, names_errors
+from jax_rrconv._explicit import like_batch_of
 from jax_rrconv._window import IntsLike, PaddingLike, copy_mode, parse_window_over
 
 
@@ -20,6 +21,7 @@ def as_mask(value: Any) -> jax.Array | np.ndarray:
 
 
 @names_errors
+@like_batch_of("mask")
 def propagate_mask(
     mask: ArrayInput,
     kernel_size: IntsLike,

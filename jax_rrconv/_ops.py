@@ -6,10 +6,12 @@ from jax import lax
 from jax_rrconv._arguments import ArrayInput, as_values, check_choice, names_errors, parse_flag
 from jax_rrconv._call import float_values, int8_values, parse_conv
 from jax_rrconv._layout import DimensionNumbers
+from jax_rrconv._result_sharding import sharded_conv, sharded_matmul
 from jax_rrconv._window import IntsLike, PaddingLike
 
 
 @names_errors
+@sharded_conv
 def region_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -87,6 +89,7 @@ def region_conv(
 
 
 @names_errors
+@sharded_conv
 def grouped_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -113,6 +116,7 @@ def grouped_conv(
 
 
 @names_errors
+@sharded_conv
 def masked_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -147,6 +151,7 @@ def masked_conv(
 
 
 @names_errors
+@sharded_conv
 def conv_pool(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -191,6 +196,7 @@ def conv_pool(
 
 
 @names_errors
+@sharded_conv
 def quantized_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -240,6 +246,7 @@ def quantized_conv(
 
 
 @names_errors
+@sharded_matmul
 def conv1x1_matmul(
     a: ArrayInput,
     b: ArrayInput,

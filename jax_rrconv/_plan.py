@@ -106,10 +106,10 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
         DIRECTIONS[primitive], op.spec, arrays
     ):
         chosen = Plan(None, "XLA is the better choice for groups of this width")
-    elif module is None:
-        chosen = Plan(None, unavailable_reason, lacks_build=True)
     elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         chosen = Plan(None, "the native kernels need sizes that are not symbolic")
+    elif module is None:
+        chosen = Plan(None, unavailable_reason, lacks_build=True)
     elif has_outputs(arrays) and "dkernel" not in op.results:
         chosen = Plan(None, "only the kernel gradient is fused with the activation and the pool")
     elif primitive is backward_p and len(op.results) == 1 and op.spec.activation is None:

@@ -90,19 +90,19 @@ def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
     return list(value)
 
 
-def _positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
+def positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
     ints = tuple(parse_int(name, entry) for entry in _per_axis(name, value, rank))
     if any(entry < 1 for entry in ints):
         raise ValueError(f"{name}={value!r} must be at least 1 on every axis.")
     return ints
 
 
-def _parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
+def parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
     """As in Flax, an int is a window with one axis."""
     rank = len(kernel_size) if _is_sequence(kernel_size) else 1  # type: ignore[arg-type]
     if not 1 <= rank <= 3:
         raise ValueError(f"kernel_size={kernel_size!r} must have 1 to 3 spatial axes.")
-    return _positive_ints("kernel_size", kernel_size, rank)
+    return positive_ints("kernel_size", kernel_size, rank)
 
 
 def _explicit_padding(name: str, padding: PaddingLike, rank: int) -> Pairs:
@@ -165,8 +165,8 @@ def parse_window(
     window = Window(
         tuple(in_shape),
         tuple(shape),
-        _positive_ints("strides", 1 if strides is None else strides, rank),
-        _positive_ints("kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank),
+        positive_ints("strides", 1 if strides is None else strides, rank),
+        positive_ints("kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank),
         ((0, 0),) * rank,
     )
     if isinstance(padding, str):
@@ -183,7 +183,7 @@ def parse_window_over(
     kernel_dilation: IntsLike | None,
 ) -> Window:
     """A window over the last axes of the array called ``name``."""
-    shape = _parse_kernel_size(kernel_size)
+    shape = parse_kernel_size(kernel_size)
     if len(array_shape) < len(shape):
         raise ValueError(
             f"{name} has shape {array_shape}, but kernel_size={kernel_size!r} needs at least "
@@ -202,8 +202,8 @@ def parse_pool(
     if not (isinstance(pool, str) and pool in ("max", "avg")):
         raise ValueError(f"pool={pool!r} must be 'max' or 'avg'.")
     rank = len(in_shape)
-    shape = _positive_ints("pool_window", pool_window, rank)
-    strides = shape if pool_strides is None else _positive_ints("pool_strides", pool_strides, rank)
+    shape = positive_ints("pool_window", pool_window, rank)
+    strides = shape if pool_strides is None else positive_ints("pool_strides", pool_strides, rank)
     window = Window(in_shape, shape, strides, (1,) * rank, ((0, 0),) * rank)
     if not isinstance(pool_padding, str):
         window = _with_explicit_padding("pool_padding", pool_padding, window)

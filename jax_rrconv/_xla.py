@@ -205,12 +205,16 @@ def _by_lax(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
     return jax.vmap(one_set, (axes,), axis_size=max(map(len, factors.values())))(operands)
 
 
-def compute(direction: Direction, spec: Spec, arrays: Arrays, shape: tuple[int, ...]) -> jax.Array:
+def compute(
+    direction: Direction, spec: Spec, arrays: Arrays, shape: tuple[int, ...], sharded: bool
+) -> jax.Array:
+    """``sharded`` says that XLA will partition this, and it gathers for its grouped convolution."""
     dtype = value_dtype(arrays)
     if 0 in shape or any(array.size == 0 for array in arrays.values()):
         sums = jnp.zeros(shape, dtype)
     else:
-        sums = (_by_taps if method(spec, arrays) == "taps" else _by_lax)(direction, spec, arrays)
+        loops = method(spec, arrays) == "taps" or (sharded and channels(arrays)[1] > 1)
+        sums = (_by_taps if loops else _by_lax)(direction, spec, arrays)
     if direction == "forward":
         finish = requantize if is_quantized(arrays) else epilogue
         sums = finish(spec, arrays, sums.astype(accumulator(dtype)))

@@ -17,10 +17,7 @@ def check_vmap_against_a_loop(path, fn, examples, mapped_sets):
         operands = examples[0] | {name: stack(each)[name] for name in mapped}
         axes = {name: 0 if name in mapped else None for name in operands}
         results, wanted = run_on(path, jax.vmap(fn, (axes,)), operands), stack(map(jitted, each))
-        if all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(results)):
-            assert_trees_close(results, wanted)
-        else:
-            np.testing.assert_array_equal(results, wanted, strict=True)
+        assert_trees_close(results, wanted)
 
 
 def value_and_gradients(f, operands):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
+from jax_rrconv import megengine
 from tests.paths import FLOAT_PATHS, GROUPED_PATHS, cpu_paths, implementation, on_path, run_on
 
 FOLDER = os.environ.get("RRCONV_VECTORS")
@@ -39,7 +40,7 @@ def paths_of(case):
     return paths
 
 
-def cases_of(*ops):
+def cases_of(*ops, paths=paths_of):
     if FOLDER is None:
         found = [pytest.param(None, None, marks=pytest.mark.skip("RRCONV_VECTORS is not set"))]
     else:
@@ -48,14 +49,13 @@ def cases_of(*ops):
             on_path(path, case, name=case["name"])
             for case in cases
             if case["op"] in ops
-            for path in paths_of(case)
+            for path in paths(case)
         ]
     return pytest.mark.parametrize(("path", "case"), found)
 
 
 def kernel_of(w, params):
-    w = w.reshape(-1, *w.shape[-3:])
-    return jnp.flip(w, (-2, -1)) if params.get("conv_mode") == "convolution" else w
+    return megengine.kernel_from_weight(w, params.get("conv_mode", "cross_correlation"))
 
 
 def options_of(path, params, values):
@@ -66,7 +66,7 @@ def options_of(path, params, values):
         "padding": params["padding"],
         "kernel_dilation": params.get("dilation", 1),
         "feature_group_count": params.get("groups", 1),
-        "dimension_numbers": ("NCHW", "OIHW", "NCHW"),
+        "dimension_numbers": ("NCHW", "HWIO", "NCHW"),
         "implementation": implementation(path),
     }
 
@@ -113,12 +113,21 @@ def test_values_and_gradients(path, case):
         )
 
 
+@cases_of("region_conv", paths=lambda case: ["xla"])
+def test_region_restricted_conv(path, case):
+    arrays = load(case["name"])
+    names = ("stride", "padding", "dilation", "groups", "conv_mode")
+    options = {name: case["params"][name] for name in names if name in case["params"]}
+    operands = (arrays.get(name) for name in ("x", "w", "rin", "rout", "bias"))
+    y = megengine.region_restricted_conv(*operands, **options)
+    np.testing.assert_allclose(y, arrays["y"], rtol=0, atol=1e-5 * max(1, abs(arrays["y"]).max()))
+
+
 @cases_of("conv_bias_int8")
 def test_int8(path, case):
     arrays, params = load(case["name"]), case["params"]
     if params["format"] == "NCHW4":
-        merge = lambda a: np.moveaxis(a, -1, -3).reshape(*a.shape[:-4], -1, *a.shape[-3:-1])
-        arrays = {name: merge(a) for name, a in arrays.items()}
+        arrays = {name: megengine.from_nchw4(a) for name, a in arrays.items()}
 
     def conv(values):
         return rr.quantized_conv(

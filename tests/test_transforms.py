@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_rrconv as rr
@@ -205,21 +203,6 @@ def automatic_conv(case, a):
     groups = case.groups or a["x"].shape[-1]
     options = {"strides": case.strides, "padding": case.padding, "activation": "silu"}
     return rr.region_conv(**a, feature_group_count=groups, **options)
-
-
-@pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
-@pytest.mark.parametrize("name", TYPICAL)
-def test_a_sharded_batch_gives_the_same_results(name, manual):
-    case = TYPICAL[name].but(shape=(4, *TYPICAL[name].shape[1:]))
-    a, conv = all_operands(case, names=OPERANDS[:-1]), partial(automatic_conv, case)
-    wanted = value_and_gradients(conv, a)
-
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
-    specs = {name: P() if name in ("kernel", "bias") else P("data") for name in a}
-    sharded = {name: jax.device_put(a[name], NamedSharding(mesh, specs[name])) for name in a}
-    if manual:
-        conv = jax.shard_map(conv, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
-    assert_trees_close(jax.jit(partial(value_and_gradients, conv))(sharded), wanted)
 
 
 def test_transposing_through_an_activation_is_an_error():

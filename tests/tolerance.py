@@ -39,7 +39,10 @@ def coarse_tolerance(result):
 def assert_trees_close(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
+        if jnp.issubdtype(a.dtype, jnp.floating):
+            np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
 
 
 def assert_same_bits(actual, expected):

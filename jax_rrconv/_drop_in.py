@@ -1,0 +1,78 @@
+"""`jax.lax.conv_general_dilated` on our kernels."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_rrconv import _native
+from jax_rrconv._explain import explain, platform_of
+from jax_rrconv._lowering import warn_once
+from jax_rrconv._ops import grouped_conv
+
+
+def conv_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """``jax.lax.conv_general_dilated``, with its arguments, results and errors.
+
+    A call that `grouped_conv` would run on a native kernel runs there. Every other call is
+    ``lax``'s own: wide groups, transposed convolution, batch groups, integer and complex types, a
+    wider result type, and every call on a device without native kernels. To speed up a Flax model::
+
+        nnx.Conv(..., conv_general_dilated=rr.conv_general_dilated)
+
+    `explain` lists the calls that are taken.
+    """
+    theirs = partial(
+        lax.conv_general_dilated,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    wanted = jax.make_jaxpr(theirs)(lhs, rhs).out_avals[0]
+    is_transposed = lhs_dilation is not None and any(step != 1 for step in lhs_dilation)
+    same_type = wanted.dtype == jax.typeof(lhs).dtype == jax.typeof(rhs).dtype
+    if is_transposed or batch_group_count != 1 or wanted.weak_type or not same_type:
+        return theirs(lhs, rhs)
+
+    ours = partial(
+        grouped_conv,
+        strides=window_strides,
+        padding=padding,
+        kernel_dilation=rhs_dilation,  # type: ignore[arg-type]
+        feature_group_count=feature_group_count,
+        dimension_numbers=lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers),
+        precision=precision,
+    )
+    try:
+        choices = explain(ours, lhs, rhs)
+    except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
+        return theirs(lhs, rhs)
+    if choices[0].kernel.startswith("xla:"):
+        if choices[0].reason == _native.kernels(platform_of((lhs, rhs)))[1]:
+            warn_once(choices[0].reason)
+        return theirs(lhs, rhs)
+    y = ours(lhs, rhs)
+    return jax.reshard(y, wanted.sharding) if wanted.sharding.mesh.explicit_axes else y
