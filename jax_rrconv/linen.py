@@ -1,0 +1,105 @@
+"""Layers for Flax Linen.
+
+Each is a ``linen.Conv``, with its fields, initialisers and parameters, and has the keywords and
+methods of its namesake in `jax_rrconv.nnx`. Linen names a layer after its class, so pass
+``name="Conv_0"`` and so on to load a checkpoint whose layers were named automatically.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import linen
+from jax.typing import DTypeLike
+
+from jax_rrconv import _layers
+from jax_rrconv._arguments import ArrayInput
+from jax_rrconv._streaming import CausalState
+from jax_rrconv._window import IntsLike, PaddingLike, parse_int, parse_kernel_size
+
+__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
+
+
+class _Conv(linen.Conv):
+    activation: str | None = None
+    implementation: str | None = None
+
+    @linen.compact
+    def _operands(self, x: jax.Array) -> Sequence[Any]:
+        ins, groups = x.shape[-1], parse_int("feature_group_count", self.feature_group_count)
+        if groups < 1 or ins % groups:
+            raise ValueError(
+                f"{type(self).__name__}: feature_group_count={groups} must divide the {ins} input "
+                f"channels (x has shape {x.shape})."
+            )
+        shape = (*parse_kernel_size(self.kernel_size), ins // groups, self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        bias = None
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
+        return self.promote_dtype(x, _layers.masked_kernel(self, kernel), bias, dtype=self.dtype)
+
+
+class _StreamingConv(_Conv):
+    @linen.nowrap
+    def empty_state(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None
+    ) -> CausalState:
+        """The state for `step`, as in NNX. It needs no parameters, and so no ``apply``."""
+        return _layers.empty_state(self, input_shape, dtype)
+
+
+class RegionConv(_StreamingConv):
+    """`region_conv` as a layer."""
+
+    pad_label: int | None = None
+    normalize: str | None = None
+
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None = None
+    ) -> jax.Array:
+        return _layers.region(self, x, regions, out_regions)
+
+    def step(
+        self,
+        state: CausalState,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        *,
+        reset: ArrayInput | None = None,
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        return _layers.step(self, state, x, regions, reset)
+
+
+class GroupedConv(_StreamingConv):
+    """`grouped_conv` as a layer."""
+
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        return _layers.grouped(self, x)
+
+    def step(
+        self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        return _layers.step(self, state, x, None, reset)
+
+
+class MaskedConv(_Conv):
+    """`masked_conv` as a layer."""
+
+    def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
+        return _layers.masked(self, x, mask)
+
+
+class ConvPool(_Conv):
+    """`conv_pool` as a layer."""
+
+    pool_window: IntsLike = dataclasses.field(kw_only=True)
+    pool_strides: IntsLike | None = None
+    pool_padding: PaddingLike = "VALID"
+    pool: str = "max"
+
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        return _layers.pooled(self, x)

@@ -1,0 +1,124 @@
+"""Layers for Flax NNX.
+
+Each is an ``nnx.Conv``, with its constructor arguments, initialisers and parameters, so checkpoints
+load either way. Each also takes ``activation`` and ``implementation``, as `region_conv` does.
+``input_dilation`` is for the layers without labels, a custom ``conv_general_dilated`` is an error,
+and ``preferred_element_type`` becomes the type of the operands.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_rrconv import _layers
+from jax_rrconv._arguments import ArrayInput
+from jax_rrconv._streaming import CausalState
+from jax_rrconv._window import IntsLike, PaddingLike
+
+__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
+
+
+class _Conv(nnx.Conv):
+    def __init__(
+        self,
+        *args: Any,
+        activation: str | None = None,
+        implementation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+        self.implementation = implementation
+
+    def _operands(self, x: jax.Array) -> Sequence[Any]:
+        kernel = _layers.masked_kernel(self, self.kernel[...])
+        bias = None if self.bias is None else self.bias[...]
+        operands = self.promote_dtype((x, kernel, bias), dtype=self.dtype)
+        if self.preferred_element_type is None:
+            return operands
+        return jax.tree.map(lambda a: a.astype(self.preferred_element_type), operands)
+
+
+class _StreamingConv(_Conv):
+    def empty_state(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None
+    ) -> CausalState:
+        """The state for `step`, for chunks of shape ``(*batch, any length, channels)``.
+
+        The default ``dtype`` is the layer's, or else at least float32.
+        """
+        return _layers.empty_state(self, input_shape, dtype)
+
+
+class RegionConv(_StreamingConv):
+    """`region_conv` as a layer, with its keywords ``pad_label`` and ``normalize``."""
+
+    def __init__(
+        self, *args: Any, pad_label: int | None = None, normalize: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.pad_label = pad_label
+        self.normalize = normalize
+
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None = None
+    ) -> jax.Array:
+        return _layers.region(self, x, regions, out_regions)
+
+    def step(
+        self,
+        state: CausalState,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        *,
+        reset: ArrayInput | None = None,
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        return _layers.step(self, state, x, regions, reset)
+
+
+class GroupedConv(_StreamingConv):
+    """`grouped_conv` as a layer: ``nnx.Conv`` with the bias and activation fused."""
+
+    def __call__(self, x: ArrayInput) -> jax.Array:  # type: ignore[override]
+        return _layers.grouped(self, x)
+
+    def step(
+        self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        return _layers.step(self, state, x, None, reset)
+
+
+class MaskedConv(_Conv):
+    """`masked_conv` as a layer. The constructor's ``mask`` is Flax's, and masks the kernel."""
+
+    def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
+        return _layers.masked(self, x, mask)
+
+
+class ConvPool(_Conv):
+    """`conv_pool` as a layer, with its keywords ``pool_window``, ``pool_strides``,
+    ``pool_padding`` and ``pool``.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        pool_window: IntsLike,
+        pool_strides: IntsLike | None = None,
+        pool_padding: PaddingLike = "VALID",
+        pool: str = "max",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.pool_window = pool_window
+        self.pool_strides = pool_strides
+        self.pool_padding = pool_padding
+        self.pool = pool
+
+    def __call__(self, x: ArrayInput) -> jax.Array:  # type: ignore[override]
+        return _layers.pooled(self, x)
