@@ -50,13 +50,14 @@ def _gpu_busy(run: Callable[[], Any], repeats: int) -> list[float]:
     return list(busy.reshape(repeats, -1).sum(1) / 1e3)
 
 
-def measure(run: Callable[[], Any]) -> Timing:
+def measure(run: Callable[[], Any], wall_clock: bool = False) -> Timing:
+    """On a GPU, the time is the profiler's unless ``wall_clock``."""
     _wall_clock(run)
     once = _wall_clock(run)
-    if jax.default_backend() == "gpu":
+    if jax.default_backend() == "gpu" and not wall_clock:
         samples = _gpu_busy(run, int(np.clip(5e4 / once, 3, 20)))
     else:
-        repeats = int(np.clip(2e5 / once, 3, 200))  # a shared CPU is noisier
+        repeats = int(np.clip(2e5 / once, 3, 200))  # the host's clock is noisier
         samples = [_wall_clock(run) for _ in range(repeats)]
     median = float(np.median(samples))
     return Timing(median, float(np.ptp(samples)) / median)
