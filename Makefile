@@ -1,6 +1,8 @@
 # Each target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+# More for pip to install there, such as jax==0.10.2.
+REQUIREMENTS ?=
 # ON, OFF, or AUTO: build the CUDA kernels if this machine has both nvcc and an NVIDIA GPU.
 export RRCONV_CUDA ?= AUTO
 
@@ -11,7 +13,7 @@ JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13)
 INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
-.PHONY: demo test sanitize benchmark lint format clean
+.PHONY: demo test sanitize benchmark reference lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/smooth_superpixels.py
@@ -31,6 +33,9 @@ sanitize:
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+reference: $(INSTALLED)
+	$(BIN)/python docs/write_reference.py
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -47,6 +52,6 @@ clean:
 
 $(INSTALLED): pyproject.toml CMakeLists.txt cpu/module.cmake $(NATIVE)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e '.[test,lint$(JAX_EXTRA:%=,%)]'
+	$(BIN)/python -m pip install -e '.[test,lint$(JAX_EXTRA:%=,%)]' $(REQUIREMENTS)
 	rm -f $(VENV)/installed-*
 	touch $@
