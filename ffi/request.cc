@@ -34,6 +34,8 @@ const char* DtypeName(ffi::DataType type) {
   }
 }
 
+constexpr char kRolesRule[] = "roles must name each operand and then each result once";
+
 // `roles` names the operands and then the results, separated by spaces.
 std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::RemainingArgs args,
                                                   ffi::RemainingRets rets, size_t alignment) {
@@ -48,13 +50,14 @@ std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::R
     const bool written = role == "y" || role == "dx" || role == "dkernel" || role == "dbias" ||
                          role == "dz" || role == "winners" || role == "scratch";
     if (written != (i >= args.size()) || !buffers.emplace(role, buffer).second) {
-      throw std::invalid_argument("roles must name each operand and then each result once");
+      throw std::invalid_argument(kRolesRule);
     }
     if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment != 0) {
       throw std::invalid_argument(role + " must be aligned to " + std::to_string(alignment) +
                                   " bytes");
     }
   }
+  if (std::string extra; words >> extra) throw std::invalid_argument(kRolesRule);
   return buffers;
 }
 

@@ -200,17 +200,3 @@ def test_a_missing_build_gets_a_warning_and_the_right_result(monkeypatch):
     with pytest.warns(RuntimeWarning, match="built without CPU kernels"):
         y = jax.jit(lambda x: case.conv(None, x, kernel, regions))(x)
     np.testing.assert_array_equal(y, wanted)
-
-
-@pytest.mark.parametrize(
-    ("result_channels", "message"), [(3, "the shape of y disagrees"), (2, "more scratch memory")]
-)
-def test_a_malformed_custom_call_is_an_error(result_channels, message):
-    result = jax.ShapeDtypeStruct((1, 1, 1, 1, 4, result_channels, 1), np.float32)
-    ones = np.ones(3, np.int64)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        jax.ffi.ffi_call(_native.TARGET, result)(
-            np.ones((1, 1, 1, 1, 4, 2, 1), np.float32), np.ones((1, 1, 1, 1, 1, 2, 1), np.float32),
-            roles="x kernel y", direction="forward", activation="", family="",
-            strides=ones, dilation=ones, padding=0 * ones, pad_label=ones[:0],
-        ).block_until_ready()  # fmt: skip

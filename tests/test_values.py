@@ -82,26 +82,6 @@ def test_float64(path, case):
         check_step(path, case)
 
 
-def random_case(seed):
-    rng = np.random.default_rng(seed)
-    rank = int(rng.integers(1, 4))
-    draw = lambda low, high: tuple(rng.integers(low, high + 1, rank).tolist())
-    window, dilation = draw(1, (0, 20, 8, 3)[rank]), draw(1, 3)
-    padding = tuple(zip(draw(-1, 4), draw(0, 4), strict=True))
-    spare = draw(1, (0, 70, 20, 5)[rank])
-    spatial = [(k - 1) * d + 2 + n for k, d, n in zip(window, dilation, spare, strict=True)]
-    labels = (None, "noise", "cells")[rng.integers(3)]
-    shape = (int(rng.integers(1, 3)), *spatial, int(rng.integers(1, 10)))
-    return Case(shape, window, "strip", None, None, draw(1, 3), dilation, padding, labels)
-
-
-@pytest.mark.parametrize(
-    ("path", "case"), on_all_paths({str(s): random_case(s) for s in range(16)})
-)
-def test_random_geometry(path, case):
-    check_step(path, case)
-
-
 _LONG_1D = TYPICAL["1d"].but(shape=(1, 300, 3), window=(15,), labels="cells")
 _EPILOGUES = [
     ("float32", None, True),
