@@ -1,7 +1,7 @@
 """The custom call to the native kernels. docs/architecture.md describes its format."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -76,6 +76,14 @@ def choose(
     return family, scratch_bytes, dict(refusals)
 
 
+def _own_buffer(array: jax.Array) -> jax.Array:
+    """Keeps an operand or result aligned, as the CUDA kernels need.
+
+    XLA otherwise passes a contiguous slice as a pointer into the whole array, whatever its offset.
+    """
+    return cast(jax.Array, lax.optimization_barrier(array))
+
+
 def call(
     direction: Direction,
     spec: Spec,
@@ -95,6 +103,9 @@ def call(
     }
     operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
     outputs = jax.ffi.ffi_call(_native.TARGET, list(types.values()))(
-        *operands, roles=" ".join([*arrays, *types]), **attributes
+        *map(_own_buffer, operands), roles=" ".join([*arrays, *types]), **attributes
     )
-    return {role: a.reshape(results[role].shape) for role, a in zip(results, outputs, strict=False)}
+    return {
+        role: _own_buffer(output).reshape(results[role].shape)
+        for role, output in zip(results, outputs, strict=False)
+    }
