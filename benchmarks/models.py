@@ -5,7 +5,6 @@ parameters. The two forms of a model differ in the ``conv_general_dilated`` argu
 """
 
 import argparse
-import concurrent.futures
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -114,20 +113,16 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=sys.maxsize, help="caps each stage's depth")
     args = parser.parse_args()
 
-    operands, programs = {}, {}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        for name in args.models:
-            cls, batch = MODELS[name]
-            models = [cls(convolution, args.blocks) for convolution in CONVOLUTIONS]
-            operands[name] = make_operands(models[0], args.batch or batch, args.size)
-            steps = (jax.jit(partial(training_step, model)) for model in models)
-            programs[name] = [pool.submit(step.lower(*operands[name]).compile) for step in steps]
-
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; milliseconds by wall clock\n")
     print("| model | batch | Flax | drop-in | speed-up | spread | losses | cosine of the updates |")
     print("|---" * 8 + "|")
-    for name, (params, images, classes) in operands.items():
-        runs = [partial(program.result(), params, images, classes) for program in programs[name]]
+    for name in args.models:
+        cls, batch = MODELS[name]
+        models = [cls(convolution, args.blocks) for convolution in CONVOLUTIONS]
+        params, images, classes = make_operands(models[0], args.batch or batch, args.size)
+        # One at a time: compilations that share the device would disturb each other's autotuning.
+        steps = [jax.jit(partial(training_step, model)) for model in models]
+        runs = [partial(step, params, images, classes) for step in steps]
         losses, updated = zip(*(run() for run in runs), strict=True)
         cosine = update_cosine(params, *updated)
         timings = [measure(run, wall_clock=True) for run in runs]
