@@ -5,7 +5,6 @@ XLA's GPU compiler passes a slice by pointer if it is contiguous and a multiple 
 
 import re
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
