@@ -17,6 +17,7 @@ Pairs = tuple[tuple[int, int], ...]
 _POOL_PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID")
 _PADDING_NAMES = (*_POOL_PADDING_NAMES, "CAUSAL", "CIRCULAR", "REFLECT")
 _COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
+_MAX_REACH = 2**30  # positions in a dilated window or its padding; the kernels count in 32 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +93,8 @@ def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
 
 def positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
     ints = tuple(parse_int(name, entry) for entry in _per_axis(name, value, rank))
-    if any(entry < 1 for entry in ints):
-        raise ValueError(f"{name}={value!r} must be at least 1 on every axis.")
+    if not all(1 <= entry < 2**63 for entry in ints):
+        raise ValueError(f"{name}={value!r} must be at least 1, and below 2^63, on every axis.")
     return ints
 
 
@@ -119,6 +120,8 @@ def _explicit_padding(name: str, padding: PaddingLike, rank: int) -> Pairs:
 
 def _with_explicit_padding(name: str, padding: PaddingLike, window: Window) -> Window:
     window = dataclasses.replace(window, padding=_explicit_padding(name, padding, window.rank))
+    if any(abs(side) > _MAX_REACH for pair in window.padding for side in pair):
+        raise ValueError(f"{name}={padding!r} must be at most 2^30 on each side.")
     if min(window.padded_shape) < 0:
         raise ValueError(f"{name}={padding!r} crops more than the spatial shape {window.in_shape}.")
     return window
@@ -169,6 +172,11 @@ def parse_window(
         positive_ints("kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank),
         ((0, 0),) * rank,
     )
+    if max(window.extent) > _MAX_REACH:
+        raise ValueError(
+            f"kernel_dilation={kernel_dilation!r} spreads the window {window.shape} over "
+            f"{window.extent} positions; it must span at most 2^30 on each axis."
+        )
     if isinstance(padding, str):
         return dataclasses.replace(window, padding=_named_padding(padding, window))
     return _with_explicit_padding("padding", padding, window)
@@ -203,6 +211,8 @@ def parse_pool(
         raise ValueError(f"pool={pool!r} must be 'max' or 'avg'.")
     rank = len(in_shape)
     shape = positive_ints("pool_window", pool_window, rank)
+    if math.prod(shape) > _MAX_REACH:
+        raise ValueError(f"pool_window={pool_window!r} must have at most 2^30 positions.")
     strides = shape if pool_strides is None else positive_ints("pool_strides", pool_strides, rank)
     window = Window(in_shape, shape, strides, (1,) * rank, ((0, 0),) * rank)
     if not isinstance(pool_padding, str):

@@ -59,31 +59,25 @@ class _Taps:
     @staticmethod
     def of(spec: Spec, arrays: Arrays, transposed: bool) -> "_Taps":
         window = spec.window
-        starts = np.indices(window.shape, np.int32).reshape(window.rank, -1).T * window.dilation
-        roles = ["regions", "out_regions"]
+        taps = np.indices(window.shape).reshape(window.rank, -1).T
+        offsets = taps * window.dilation - [low for low, _ in window.padding]
+        roles, ones = ["regions", "out_regions"], (1,) * window.rank
         if transposed:
             # Spread the cotangent out by the stride, and run the window over it backwards.
-            source, shape, strides = arrays["dy"], window.in_shape, (1,) * window.rank
-            starts, roles = starts[::-1], roles[::-1]
-            axes = zip(
-                window.padding,
-                window.extent,
-                window.in_shape,
-                window.out_shape,
-                window.strides,
-                strict=True,
-            )
-            widths = [
-                (extent - 1 - low, size + low - (count - 1) * stride - 1, stride - 1)
-                for (low, _), extent, size, count, stride in axes
-            ]
+            source, shape, strides, spread = arrays["dy"], window.in_shape, ones, window.strides
+            offsets, roles = -offsets, roles[::-1]
         else:
-            source, shape, strides = arrays["x"], window.out_shape, window.strides
-            widths = [(low, high, 0) for low, high in window.padding]
+            source, shape, strides, spread = arrays["x"], window.out_shape, window.strides, ones
+        sizes = (np.array(source.shape[2:-2]) - 1) * spread + 1
+        spans = (np.array(shape) - 1) * strides + 1
+        # Taps that read padding alone all read the nearest, so memory does not grow with dilation.
+        offsets = offsets.clip(-spans, sizes)
+        first, last = offsets.min(0), offsets.max(0)
+        widths = np.stack([-first, last + spans - sizes, np.subtract(spread, 1)], 1).tolist()
 
         def pad(array: jax.Array) -> jax.Array:
             config = [(0, 0, 0)] * array.ndim
-            config[2 : 2 + window.rank] = widths
+            config[2 : 2 + window.rank] = map(tuple, widths)
             return lax.pad(array, jnp.zeros((), array.dtype), config)
 
         source_labels, labels = (arrays.get(role) for role in roles)
@@ -95,7 +89,7 @@ class _Taps:
             spec.pad_label,
             shape,
             strides,
-            starts.astype(np.int32),
+            (offsets - first).astype(np.int32),
         )
 
     def _shift(self, array: jax.Array, start: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Sizes that overflow a launch grid or a 32-bit offset.
 
-The reference checks the first and the last corner of each problem, outside which dy is zero.
+The reference checks the first and the last corner of a large problem, outside which dy is zero.
 """
 
 import os
@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 from tests.cases import Case, grouped, on_all_paths
-from tests.paths import compile_on
+from tests.paths import compile_on, run_on
 
 needs_memory = pytest.mark.skipif(
     os.environ.get("RRCONV_HUGE") != "1", reason="takes up to 40 GB; set RRCONV_HUGE=1"
@@ -97,6 +97,21 @@ _HUGE = {
     "one-image-groups": grouped((1, 4100, 4100, 128), (3, 3), 16, dtype="bfloat16"),
     "many-images-dense": grouped((4100, 64, 64, 128), (3, 3), 1, dtype="bfloat16", only_tuned=True),
 }
+
+_SPREAD = {
+    "1d": Case((2, 5, 8), (4,), _1D, dilation=2**18, padding="CAUSAL"),
+    "2d": Case((2, 5, 6, 8), (3, 3), "strip gemm", dilation=(2**18, 2**17)),
+    "2d-near-the-limit": Case((2, 5, 6, 8), (3, 3), dilation=(2**28, 2)),
+    "strides": Case((2, 5, 6, 8), (3, 3), strides=(2**29, 2)),
+}
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths(_SPREAD))
+def test_dilation_and_strides_far_beyond_the_image(path, case):
+    operands = case.operands(integers=True)
+    wanted = case.reference.products(*operands)
+    for result, sums in zip(run_on(path, case.step(path), *operands), wanted, strict=True):
+        np.testing.assert_array_equal(result, sums)
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_WIDE))
