@@ -152,7 +152,7 @@ def test_a_dozen_calls_end_and_give_the_same_bits_on_any_number_of_threads():
     ("arguments", "kernel"),
     [
         (((2, 32, 32, 64), (3, 3)), "cpu:depthwise"),
-        (((2, 32, 32, 3), (7, 7), "bfloat16"), "cpu:depthwise"),
+        (((2, 32, 32, 4), (7, 7), "bfloat16"), "cpu:depthwise"),
         (((2, 32, 32, 64), (3, 3), "float32", 16, False), "cpu:grouped"),
         (((2, 32, 32, 64), (3, 3), "float32", 1), "cpu:grouped"),
         (((2, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
@@ -167,6 +167,12 @@ def test_automatic_choice(arguments, kernel):
     kernels = {choice.kernel for choice in rr.explain(training(conv), *args)}
     assert kernels == {f"{kernel}-{INSTRUCTION_SETS[0]}" if native else kernel}
     assert (_native.TARGET in jax.jit(conv).lower(*args).as_text()) == native
+
+
+def test_few_channels_use_the_kernels_for_the_kernel_gradient_alone():
+    conv, *args = problem((2, 32, 32, 3), (7, 7))
+    native = [c.direction for c in rr.explain(training(conv), *args) if c.kernel != "xla:taps"]
+    assert native == ["kernel_grad"]
 
 
 def test_native_int8_says_why_not():
@@ -190,7 +196,7 @@ def test_an_export_has_a_custom_call_only_if_asked():
 
 
 def test_a_missing_build_gets_a_warning_and_the_right_result(monkeypatch):
-    case = TYPICAL["7x7"]
+    case = GEOMETRY["13x13"]
     x, kernel, _, regions = case.operands(integers=True)
     wanted = case.conv(None, x, kernel, regions)
     monkeypatch.setitem(sys.modules, "jax_rrconv._cpu_kernels", None)
