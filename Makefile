@@ -13,7 +13,7 @@ JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13)
 INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
-.PHONY: demo test sanitize benchmark reference lint format clean
+.PHONY: demo test sanitize sanitize-cuda benchmark reference lint format clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/smooth_superpixels.py
@@ -29,6 +29,16 @@ sanitize:
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 RRCONV_EVERY_SET=1 RRCONV_REQUIRE=cpu-build JAX_PLATFORMS=cpu \
 	  $(VENV)-sanitize/bin/python -m pytest -q -n auto --capture=sys -m cpu_kernels $(ARGS)
+
+# Every CUDA family under each tool of compute-sanitizer. The platform allocator has no pool, so each
+# buffer gets exactly its size. XLA probes the driver with calls that fail, which are not reported.
+SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
+sanitize-cuda: $(INSTALLED)
+	set -e; for tool in $(SANITIZER_TOOLS); do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform RRCONV_REQUIRE=gpu \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+	    $(BIN)/python -m pytest -q tests/test_memory.py $(ARGS); \
+	done
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
