@@ -130,12 +130,11 @@ def _chunk_labels(
 
 
 def _unused_label(labels: jax.Array) -> jax.Array:
-    """For each row, a label that it lacks: of n + 1 candidates, n labels leave at least one."""
-    candidates = lax.broadcasted_iota(
-        labels.dtype, (*labels.shape, labels.shape[-1] + 1), labels.ndim
-    )
-    used = (labels[..., None] == candidates).any(-2)
-    return jnp.argmin(used, -1, keepdims=True).astype(labels.dtype)
+    """For each row, a label that it lacks: the first of a gap, on the circle of integers."""
+    used = jnp.sort(jnp.pad(labels, [(0, 0)] * (labels.ndim - 1) + [(0, 1)]))  # never empty
+    step = jnp.roll(used, -1, -1) - used
+    lowest = jnp.iinfo(labels.dtype).min
+    return jnp.where((step != 0) & (step != 1), used, lowest).max(-1, keepdims=True) + 1
 
 
 def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:

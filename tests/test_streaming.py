@@ -9,6 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_rrconv as rr
+from jax_rrconv._streaming import _unused_label
 from tests.paths import cpu_paths, implementation, on_path, run_on
 from tests.tolerance import assert_same_bits, assert_trees_close
 
@@ -101,6 +102,20 @@ def test_no_label_matches_the_slots_before_the_start(labels):
         state, np.ones((3, 1)), np.ones((4, 1, 1)), labels, normalize="count"
     )
     assert y.ravel().tolist() == [4, 4, 4]
+
+
+def test_empty_slots_take_a_label_that_the_chunk_lacks():
+    edges = np.array([-(2**31), 1 - 2**31, -1, 0, 1, 2**31 - 2, 2**31 - 1], np.int32)
+    rows = edges[np.indices((len(edges),) * 5).reshape(5, -1).T]
+    assert (np.asarray(_unused_label(jnp.asarray(rows))) != rows).all()
+
+
+def test_a_long_history_takes_no_quadratic_work():
+    length = 2**19
+    state = rr.CausalState.empty((), 2, 1, kernel_dilation=length)
+    x = np.ones((length + 1, 1), np.float32)
+    y, _ = rr.causal_conv_step(state, x, np.ones((2, 1, 1)), kernel_dilation=length)
+    assert y.sum() == length + 2 and y[-1] == 2
 
 
 @pytest.mark.parametrize(
