@@ -131,6 +131,8 @@ def _chunk_labels(
 
 def _unused_label(labels: jax.Array) -> jax.Array:
     """For each row, a label that it lacks: the first of a gap, on the circle of integers."""
+    if labels.shape[-1] == 1:  # decoding, where a sort would add launches to every token
+        return labels + 1
     used = jnp.sort(jnp.pad(labels, [(0, 0)] * (labels.ndim - 1) + [(0, 1)]))  # never empty
     step = jnp.roll(used, -1, -1) - used
     lowest = jnp.iinfo(labels.dtype).min

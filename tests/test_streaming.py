@@ -110,6 +110,12 @@ def test_empty_slots_take_a_label_that_the_chunk_lacks():
     assert (np.asarray(_unused_label(jnp.asarray(rows))) != rows).all()
 
 
+def test_decoding_does_not_sort():
+    x, kernel, regions = problem(groups=1)
+    operands = rr.CausalState.empty(2, TAPS, CHANNELS), x[:, :1], kernel, regions[:, :1]
+    assert "stablehlo.sort" not in jax.jit(rr.causal_conv_step).lower(*operands).as_text()
+
+
 def test_a_long_history_takes_no_quadratic_work():
     length = 2**19
     state = rr.CausalState.empty((), 2, 1, kernel_dilation=length)
