@@ -93,14 +93,16 @@ def as_scale(name: str, value: Any, channels: int | None = None) -> jax.Array | 
     return known.astype(np.float32)
 
 
+def as_numbers(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers: {error}") from None
+
+
 def as_values(inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
     """Converts named inputs to arrays of the one float type that they promote to."""
-    arrays = {}
-    for name, value in inputs.items():
-        try:
-            arrays[name] = jnp.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be an array of numbers: {error}") from None
+    arrays = {name: as_numbers(name, value) for name, value in inputs.items()}
     types = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
     rule = f"values must promote to one of {', '.join(_VALUE_TYPES)}; {types}."
     try:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_rrconv._arguments import ArrayInput, as_array
+from jax_rrconv._arguments import ArrayInput, as_numbers
 from jax_rrconv._drop_in import conv_general_dilated
 from jax_rrconv._ops import conv_pool, grouped_conv, masked_conv, region_conv
 from jax_rrconv._streaming import CausalState, causal_conv_step
@@ -20,10 +20,7 @@ Layer = Any
 
 
 def as_input(layer: Layer, x: ArrayInput) -> jax.Array:
-    array, rank = (
-        jnp.asarray(as_array("x", x, "numbers")),
-        len(parse_kernel_size(layer.kernel_size)),
-    )
+    array, rank = as_numbers("x", x), len(parse_kernel_size(layer.kernel_size))
     if array.ndim <= rank:
         raise ValueError(
             f"{type(layer).__name__}: x has shape {array.shape}, but "

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._arguments import ArrayInput, as_array, names_errors
+from jax_rrconv._arguments import ArrayInput, as_numbers, names_errors
 from jax_rrconv._ops import region_conv
 from jax_rrconv._window import IntsLike, parse_int
 
@@ -20,10 +20,6 @@ def _parse_mode(name: str, value: str, choices: tuple[str, str]) -> str:
     if not (isinstance(value, str) and value.lower() in choices):
         raise ValueError(f"{name}={value!r} must be {choices[0]!r} or {choices[1]!r}.")
     return value.lower()
-
-
-def _as_array(name: str, value: ArrayInput) -> jax.Array:
-    return jnp.asarray(as_array(name, value, "numbers"))
 
 
 def _orient(kernel: jax.Array, conv_mode: str) -> jax.Array:
@@ -52,7 +48,7 @@ def kernel_from_weight(weight: ArrayInput, conv_mode: str = "cross_correlation")
     Returns:
         ``(height, width, in // groups, out)``.
     """
-    return _kernel(_as_array("weight", weight), conv_mode)
+    return _kernel(as_numbers("weight", weight), conv_mode)
 
 
 @names_errors
@@ -60,7 +56,7 @@ def weight_from_kernel(
     kernel: ArrayInput, groups: int = 1, conv_mode: str = "cross_correlation"
 ) -> jax.Array:
     """The inverse of `kernel_from_weight`. As in ``Conv2d``, one group gives no group axis."""
-    array, groups = _as_array("kernel", kernel), parse_int("groups", groups)
+    array, groups = as_numbers("kernel", kernel), parse_int("groups", groups)
     if array.ndim != 4 or groups < 1 or array.shape[-1] % groups:
         raise ValueError(
             f"kernel has shape {array.shape}; it must be (height, width, in // groups, out), and "
@@ -78,7 +74,7 @@ def from_nchw4(array: ArrayInput) -> jax.Array:
 
     It serves activations, biases and weights alike.
     """
-    packed = _as_array("array", array)
+    packed = as_numbers("array", array)
     if packed.ndim < 4 or packed.shape[-1] != 4:
         raise ValueError(
             f"array has shape {packed.shape}; it must be (..., channels // 4, height, width, 4)."
@@ -89,7 +85,7 @@ def from_nchw4(array: ArrayInput) -> jax.Array:
 @names_errors
 def to_nchw4(array: ArrayInput) -> jax.Array:
     """The inverse of `from_nchw4`."""
-    plain = _as_array("array", array)
+    plain = as_numbers("array", array)
     if plain.ndim < 3 or plain.shape[-3] % 4:
         raise ValueError(
             f"array has shape {plain.shape}; it must be (..., channels, height, width), with a "
@@ -133,7 +129,7 @@ def region_restricted_conv(
         ``(batch, out, out height, out width)``.
     """
     _parse_mode("compute_mode", compute_mode, ("default", "float32"))
-    weight, groups = _as_array("weight", weight), parse_int("groups", groups)
+    weight, groups = as_numbers("weight", weight), parse_int("groups", groups)
     kernel = _kernel(weight, conv_mode)
     if groups != (len(weight) if weight.ndim == 5 else 1):
         raise ValueError(
@@ -141,7 +137,7 @@ def region_restricted_conv(
             f"({groups}, out // groups, in // groups, height, width)."
         )
     if bias is not None:
-        bias = _as_array("bias", bias)
+        bias = as_numbers("bias", bias)
         bias = bias.ravel() if bias.shape == (1, kernel.shape[-1], 1, 1) else bias
     return region_conv(
         inp,

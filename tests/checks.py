@@ -8,6 +8,13 @@ from tests.paths import run_on
 from tests.tolerance import assert_trees_close
 
 
+def check_exact(path, case):
+    operands = case.operands(integers=True)
+    wanted = case.reference.products(*operands, pad_label=case.pad_label)
+    for result, sums in zip(run_on(path, case.step(path), *operands), wanted, strict=True):
+        np.testing.assert_array_equal(result, sums)
+
+
 def check_vmap_against_a_loop(path, fn, examples, mapped_sets):
     """``fn`` takes one of the ``examples``, a dict of arrays; each set names those to map over."""
     jitted = jax.jit(fn)

@@ -43,6 +43,11 @@ def on_path(path, *values, name=""):
     return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
 
 
+def native(rows):
+    """The parameter sets of `on_path` that run our kernels."""
+    return [row for row in rows if row.values[0] != "xla"]
+
+
 def skip_normalize_on(path):
     if path == "banded":
         pytest.skip("normalize sums in float32, which this family does not have")

@@ -13,6 +13,7 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv import _lowering, _native
 from tests.cases import GEOMETRY, TYPICAL, Case, grouped
+from tests.checks import check_exact
 from tests.paths import INSTRUCTION_SETS, cpu_paths, implementation, needs_cpu, run_on
 from tests.reference import ACTIVATIONS, slope
 from tests.test_dispatch import problem, training
@@ -21,13 +22,6 @@ pytestmark = [needs_cpu, pytest.mark.cpu_kernels]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 every_depthwise = pytest.mark.parametrize("path", cpu_paths("depthwise", every_set=True))
 every_grouped = pytest.mark.parametrize("path", cpu_paths("grouped", every_set=True))
-
-
-def check_exact(path, case):
-    operands = case.operands(integers=True)
-    wanted = case.reference.products(*operands, pad_label=case.pad_label)
-    for result, sums in zip(run_on(path, case.step(path), *operands), wanted, strict=True):
-        np.testing.assert_array_equal(result, sums)
 
 
 @needs_linux

@@ -12,11 +12,7 @@ import pytest
 
 from tests import test_fused_gradients, test_pool, test_quantized
 from tests.cases import GEOMETRY, TYPICAL, in_types, on_all_paths
-from tests.paths import on_path, run_on
-
-
-def native(rows):
-    return [row for row in rows if row.values[0] != "xla"]
+from tests.paths import native, on_path, run_on
 
 
 def check_without_jit(path, fn, *args):

@@ -13,7 +13,8 @@ import pytest
 from jax import lax
 
 from tests.cases import Case, grouped, on_all_paths
-from tests.paths import compile_on, run_on
+from tests.checks import check_exact
+from tests.paths import compile_on, native
 
 needs_memory = pytest.mark.skipif(
     os.environ.get("RRCONV_HUGE") != "1", reason="takes up to 40 GB; set RRCONV_HUGE=1"
@@ -108,10 +109,7 @@ _SPREAD = {
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_SPREAD))
 def test_dilation_and_strides_far_beyond_the_image(path, case):
-    operands = case.operands(integers=True)
-    wanted = case.reference.products(*operands)
-    for result, sums in zip(run_on(path, case.step(path), *operands), wanted, strict=True):
-        np.testing.assert_array_equal(result, sums)
+    check_exact(path, case)
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_WIDE))
@@ -120,6 +118,6 @@ def test_long_axes(path, case):
 
 
 @needs_memory
-@pytest.mark.parametrize(("path", "case"), [p for p in on_all_paths(_HUGE) if p.values[0] != "xla"])
+@pytest.mark.parametrize(("path", "case"), native(on_all_paths(_HUGE)))
 def test_more_than_2_to_the_31_elements(path, case):
     check_corners(path, case)
