@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_rrconv as rr
-from tests.paths import cpu_paths, implementation, on_path
+from tests.paths import HALF_ONLY, cpu_paths, implementation, on_path
 from tests.reference import Reference
 
 
@@ -40,7 +40,10 @@ class Case:
 
     def on(self, path):
         """The case in a type that the path has."""
-        return self.but(dtype="float16") if path == "banded" and self.dtype == "float32" else self
+        return self.but(dtype="float16") if path in HALF_ONLY and self.dtype == "float32" else self
+
+    def without(self, *families):
+        return self.but(tuned=" ".join(f for f in self.tuned.split() if f not in families))
 
     @property
     def reference(self):
@@ -125,6 +128,10 @@ def grouped(shape, window, groups, out_channels=None, **options):
     return Case(shape, window, "gemm", groups, out_channels, **options)
 
 
+def wide(shape, window, groups, out_channels=None, **options):
+    return Case(shape, window, "wide gemm", groups, out_channels, **options)
+
+
 def in_types(cases, *dtypes):
     return {
         f"{name}-{dtype}": case.but(dtype=dtype) for name, case in cases.items() for dtype in dtypes
@@ -202,25 +209,22 @@ GROUPED = {
     "groups-of-8": grouped((3, 14, 14, 72), (3, 3), 9, labels=None),
     "groups-of-8-stride-2": grouped((2, 19, 34, 64), (3, 3), 8, strides=2),
     "groups-of-24": grouped((3, 14, 14, 120), (3, 3), 5, labels=None),
-    "groups-of-24-dilated": grouped((1, 17, 18, 48), (3, 3), 2, dilation=(2, 3), labels="cells"),
-    "groups-16-to-40": grouped((2, 9, 20, 32), (5, 3), 2, 80, padding="VALID", labels="extremes"),
-    "groups-of-8-7x7": grouped((1, 20, 23, 16), (7, 7), 2, labels="cells", pad_label=0),
-    "groups-of-8-1d": grouped((2, 300, 24), (4,), 3, padding="CAUSAL", labels="cells", pad_label=1),
-    "groups-of-8-3d": grouped(
-        (2, 5, 6, 9, 16), (3, 3, 3), 2, strides=(2, 1, 1), dilation=(1, 2, 1)
-    ),
-    "dense-128": grouped((1, 17, 19, 128), (3, 3), 1, labels="cells"),
-    "dense-72": grouped((2, 9, 17, 72), (3, 3), 1, pad_label=0),
-    "dense-64-to-136-no-labels": grouped((2, 11, 12, 64), (3, 3), 1, 136, labels=None, strides=2),
+    "groups-of-24-dilated": wide((1, 17, 18, 48), (3, 3), 2, dilation=(2, 3), labels="cells"),
+    "groups-16-to-40": wide((2, 9, 20, 32), (5, 3), 2, 80, padding="VALID", labels="extremes"),
+    "groups-of-8-7x7": wide((1, 20, 23, 16), (7, 7), 2, labels="cells", pad_label=0),
+    "groups-of-8-1d": wide((2, 300, 24), (4,), 3, padding="CAUSAL", labels="cells", pad_label=1),
+    "groups-of-8-3d": wide((2, 5, 6, 9, 16), (3, 3, 3), 2, strides=(2, 1, 1), dilation=(1, 2, 1)),
+    "dense-128": wide((1, 17, 19, 128), (3, 3), 1, labels="cells"),
+    "dense-72": wide((2, 9, 17, 72), (3, 3), 1, pad_label=0),
+    "dense-64-to-136-no-labels": wide((2, 11, 12, 64), (3, 3), 1, 136, labels=None, strides=2),
+    "groups-136-to-264": wide((1, 6, 7, 272), (2, 3), 2, 528, pad_label=1, only_tuned=True),
     "dense-3-to-64": grouped((2, 18, 33, 3), (3, 3), 1, 64, labels=None),
     "dense-stem-7x7": grouped((1, 33, 35, 3), (7, 7), 1, 64, strides=2, labels="cells"),
     "dense-33-to-17": grouped((1, 17, 18, 33), (2, 3), 1, 17, padding=((-1, 3), (4, 0))),
     "dense-64-to-1": grouped((2, 7, 9, 64), (3, 3), 1, 1),
-    "dense-1x1": grouped((3, 7, 7, 264), (1, 1), 1, 40, labels=None),
-    "dense-stride-over-window": grouped(
-        (2, 17, 23, 16), (2, 2), 1, strides=(3, 4), padding="VALID"
-    ),
-    "dense-one-pixel": grouped((3, 1, 1, 32), (3, 3), 1),
+    "dense-1x1": wide((3, 7, 7, 264), (1, 1), 1, 40, labels=None),
+    "dense-stride-over-window": wide((2, 17, 23, 16), (2, 2), 1, strides=(3, 4), padding="VALID"),
+    "dense-one-pixel": wide((3, 1, 1, 32), (3, 3), 1),
 }
 GEOMETRY = DEPTHWISE | GROUPED
 
@@ -230,5 +234,5 @@ TYPICAL = {
     "7x7": Case((2, 6, 18, 2), (7, 7), _2D),
     "1d": Case((2, 21, 4), (4,), _1D, padding="CAUSAL"),
     "grouped": grouped((2, 5, 6, 4), (2, 3), 2, 6, strides=(1, 2)),
-    "groups-of-8": grouped((2, 5, 6, 16), (2, 2), 2, only_tuned=True),
+    "groups-of-8": wide((2, 5, 6, 16), (2, 2), 2, only_tuned=True),
 }

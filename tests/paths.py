@@ -35,6 +35,7 @@ def cpu_paths(*methods, every_set=False):
 # The paths that take every grouped, masked, pooled and int8 call; and all but the int8 ones.
 GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
+HALF_ONLY = ("banded", "wide")
 
 
 def on_path(path, *values, name=""):
@@ -49,7 +50,7 @@ def native(rows):
 
 
 def skip_normalize_on(path):
-    if path == "banded":
+    if path in HALF_ONLY:
         pytest.skip("normalize sums in float32, which this family does not have")
 
 

@@ -61,6 +61,9 @@ def cases(draw, family):
         ins = draw(widths)
         outs = draw(st.just(ins) | widths)
         groups = draw(_sizes(1, 144 // max(ins, outs, 8)))
+    elif family == "wide":
+        ins, outs = (8 * draw(_sizes(1, 20)) for _ in range(2))
+        groups, dtype = draw(_sizes(1, 160 // max(ins, outs))), draw(st.sampled_from(_FLOATS[1:]))
     spatial, fields = draw(geometry)
     labels = draw(st.sampled_from(_LABELS))
     return Case(

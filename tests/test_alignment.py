@@ -11,13 +11,13 @@ import pytest
 from jax import lax
 
 from jax_rrconv import _native
-from tests.cases import Case, grouped, on_all_paths
+from tests.cases import Case, on_all_paths, wide
 from tests.paths import cuda_text, needs_cuda_build, run_on
 
 _CASES = {
     "1d": Case((1, 128, 64), (4,), "sequence strip", padding="CAUSAL"),
     "3x3": Case((1, 8, 8, 128), (3, 3), "small banded strip"),
-    "groups-of-8": grouped((1, 8, 8, 32), (2, 2), 4),
+    "groups-of-8": wide((1, 8, 8, 32), (2, 2), 4),
 }
 
 

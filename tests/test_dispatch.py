@@ -12,7 +12,7 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv import _lowering, _native
 from jax_rrconv._spec import ForcedFamily
-from tests.cases import GEOMETRY, TYPICAL, Case, on_all_paths
+from tests.cases import GEOMETRY, TYPICAL, Case, on_all_paths, wide
 from tests.paths import cuda_text, needs_cuda_build, needs_gpu, run_on
 
 array = jax.ShapeDtypeStruct
@@ -53,6 +53,8 @@ def test_the_shared_suite_covers_every_family():
         (((8, 1024, 64), (4,)), "cuda:sequence"),
         (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "float32", 1), "cuda:gemm"),
+        (((32, 56, 56, 128), (3, 3), "bfloat16", 1), "cuda:wide"),
+        (((32, 56, 56, 128), (3, 3), "bfloat16", 2), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "bfloat16", 8, False), "cuda:gemm"),
         (((8, 32, 32, 256), (3, 3), "bfloat16", 2, False), "xla:conv"),
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
@@ -248,6 +250,24 @@ def test_banded_per_example_gradients_too_large_for_partial_sums(labels):
     operands = jax.device_put(case.operands(integers=True))
     results = lambda path: run_on(path, jax.vmap(case.step(path), (0, None, 0, 0)), *operands)
     for result, wanted in zip(results("banded"), results("general"), strict=True):
+        assert jnp.array_equal(result, wanted)
+
+
+@needs_gpu
+@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "a-kernel-each"])
+@pytest.mark.parametrize("pad_label", [None, 0])
+def test_wide_blocks_that_take_many_tiles(pad_label, sets):
+    case = wide(
+        (12, 60, 70, 200), (3, 3), 1, 328, labels="cells", pad_label=pad_label, dtype="bfloat16"
+    )
+    x, kernel, dy, regions = case.operands(integers=True)
+    if sets:
+        kernel = np.stack([np.roll(kernel, i, 2) for i in range(len(x))])
+    operands = jax.device_put((x, kernel, dy, np.maximum(regions - 3, 0)))
+    results = lambda path: run_on(
+        path, jax.vmap(case.step(path)) if sets else case.step(path), *operands
+    )
+    for result, wanted in zip(results("wide"), results("general"), strict=True):
         assert jnp.array_equal(result, wanted)
 
 

@@ -8,7 +8,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_rrconv as rr
-from tests.cases import GEOMETRY, TYPICAL, Case, grouped, in_types, on_all_paths
+from tests.cases import GEOMETRY, TYPICAL, Case, grouped, in_types, on_all_paths, wide
 from tests.checks import check_vmap_against_a_loop, value_and_gradients
 from tests.paths import compile_on
 from tests.reference import Reference
@@ -19,10 +19,10 @@ CASES = {
     "depthwise-7x7": Case((2, 35, 36, 8), (7, 7), "banded strip"),
     "depthwise-1d": Case((2, 300, 8), (4,), "sequence strip", padding="CAUSAL"),
     "grouped-3d": GEOMETRY["grouped-3d"],
-    "strided": grouped((2, 19, 34, 16), (3, 5), 2, strides=2, dilation=(2, 1), padding="VALID"),
+    "strided": wide((2, 19, 34, 16), (3, 5), 2, strides=2, dilation=(2, 1), padding="VALID"),
     "circular": grouped((2, 5, 6, 4), (3, 3), 1, padding="CIRCULAR"),
 } | in_types(
-    {"dense": grouped((2, 33, 36, 32), (3, 3), 1, 40, only_tuned=True)},
+    {"dense": wide((2, 33, 36, 32), (3, 3), 1, 40, only_tuned=True)},
     "float32",
     "bfloat16",
     "float16",

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.cases import Case, grouped, on_all_paths
+from tests.cases import Case, grouped, on_all_paths, wide
 from tests.checks import check_exact
 from tests.paths import compile_on, native
 
@@ -84,6 +84,7 @@ _WIDE = {
     "65536-images": half((65536, 3, 4, 4), (3, 3), "small strip gemm"),
     "65536-short-images": half((65536, 3, 4, 4), (3, 3), _2D, labels=None),
     "65536-images-dense": grouped((65536, 3, 4, 4), (3, 3), 1),
+    "65536-images-wide": wide((65536, 3, 4, 8), (3, 3), 1, only_tuned=True),
     "4096x4096": half((1, 4096, 4096, 4), (3, 3), "small strip gemm"),
     "4096x4096-no-labels": half((1, 4096, 4096, 2), (3, 3), "banded", labels=None),
     "4096x4096-dense": grouped((1, 4096, 4096, 3), (3, 3), 1, 2, dtype="float16"),
@@ -96,12 +97,13 @@ _HUGE = {
     "one-image-no-labels": half((1, 4100, 4100, 128), (3, 3), _2D, labels=None),
     "many-images": half((4100, 64, 64, 128), (3, 3), _2D),
     "one-image-groups": grouped((1, 4100, 4100, 128), (3, 3), 16, dtype="bfloat16"),
-    "many-images-dense": grouped((4100, 64, 64, 128), (3, 3), 1, dtype="bfloat16", only_tuned=True),
+    "many-images-dense": wide((4100, 64, 64, 128), (3, 3), 1, dtype="bfloat16", only_tuned=True),
 }
 
 _SPREAD = {
     "1d": Case((2, 5, 8), (4,), _1D, dilation=2**18, padding="CAUSAL"),
     "2d": Case((2, 5, 6, 8), (3, 3), "strip gemm", dilation=(2**18, 2**17)),
+    "dense": wide((2, 5, 6, 8), (3, 3), 1, dilation=(2**18, 2**17), only_tuned=True),
     "2d-near-the-limit": Case((2, 5, 6, 8), (3, 3), dilation=(2**28, 2)),
     "strides": Case((2, 5, 6, 8), (3, 3), strides=(2**29, 2)),
 }

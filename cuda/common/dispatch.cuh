@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cuda/problem.h"
@@ -30,6 +31,11 @@ cudaError_t WithConstant(int value, Launch launch) {
   ((value == kValues ? void(result = launch(std::integral_constant<int, kValues>{})) : void()),
    ...);
   return result;
+}
+
+template <typename T, int N>
+int IndexOf(const T (&values)[N], T value) {
+  return std::find(values, values + N, value) - values;
 }
 
 // Enqueues a kernel on a one-dimensional grid and reports this launch's own error.

@@ -97,6 +97,19 @@ __device__ Accumulator<T> ElementValue(const Problem& p, const Buffers& b, const
   return sum;
 }
 
+// The same, for a pixel that is counted from the first of its set.
+template <typename T>
+__device__ __forceinline__ Accumulator<T> ElementValue(const Problem& p, const Buffers& b,
+                                                       const Gather& g, int set, int pixel,
+                                                       int channel) {
+  const int line = pixel / g.dst.width, plane = line / g.dst.height;
+  const auto value = [&](auto transposed) {
+    return ElementValue<T, transposed>(p, b, g, set, plane / g.dst.depth, plane % g.dst.depth,
+                                       line % g.dst.height, pixel % g.dst.width, channel);
+  };
+  return g.transposed ? value(std::true_type()) : value(std::false_type());
+}
+
 // The gradient of one weight, given by its flat index in a set's kernel, over the set's output
 // pixels [begin, end), which are numbered (image, z, y, x). `g` is not transposed.
 template <typename T>

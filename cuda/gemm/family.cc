@@ -4,56 +4,17 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <map>
-#include <mutex>
-
 #include "cuda/common/reduce.h"
 #include "cuda/gemm/gather_plan.h"
 #include "cuda/gemm/grad_plan.h"
+#include "cuda/gemm/plans.h"
 
 namespace rrconv {
 namespace gemm {
 namespace {
 
-struct Plans {
-  std::vector<GatherPlan> gathers;  // a launch for each walk; none if one does not fit
-  std::optional<GradPlan> grad;
-};
-
-Plans MakePlans(const Problem& p) {
-  if (p.sums_over_batch()) return {{}, PlanKernelGrad(p, FindWalks(p)[0])};
-  Plans plans = {};
-  for (const Walks& walks : FindWalks(p)) {
-    const auto plan = PlanGather(p, walks);
-    if (!plan) return {};
-    plans.gathers.push_back(*plan);
-  }
-  return plans;
-}
-
-// Planning takes longer than many a launch, so each problem is planned once.
-const Plans& PlansFor(const Problem& p) {
-  std::vector<int> key = {static_cast<int>(p.direction),
-                          static_cast<int>(p.type),
-                          p.tf32,
-                          p.sets,
-                          p.images,
-                          p.groups,
-                          p.in_per_group,
-                          p.out_per_group,
-                          p.labelled(),
-                          p.has_pad_label,
-                          p.pooled(),
-                          p.has_output};
-  for (const Axis& a :
-       {p.depth, p.height, p.width, p.pooling.depth, p.pooling.height, p.pooling.width}) {
-    key.insert(key.end(), {a.in, a.out, a.taps, a.stride, a.dilation, a.pad});
-  }
-  static std::mutex mutex;
-  static std::map<std::vector<int>, Plans> known;
-  const std::lock_guard lock(mutex);
-  const auto found = known.find(key);
-  return found != known.end() ? found->second : known.emplace(key, MakePlans(p)).first->second;
+const Plans<GatherPlan, GradPlan>& PlansFor(const Problem& p) {
+  return FindPlans(p, PlanGather, PlanKernelGrad);
 }
 
 const char* ShapeRefusal(const Problem& p) {
@@ -102,7 +63,7 @@ const char* GateRefusal(const Problem& p) {
   if (plan.dy.alignment != kUnitBytes) {
     return "needs output channels in runs of 16 bytes in a fused backward pass";
   }
-  if (kGradShapes[plan.shape].shares_columns()) {
+  if (plan.shape.shares_columns()) {
     return "has no fused backward pass for groups this wide";
   }
   return nullptr;
@@ -120,7 +81,7 @@ const char* Refusal(const Problem& p) {
     return "needs one bias and scale for all images that share a kernel";
   }
   if (const char* refusal = ShapeRefusal(p)) return refusal;
-  const Plans& plans = PlansFor(p);
+  const auto& plans = PlansFor(p);
   const bool gathers = !p.sums_over_batch();
   if (plans.gathers.empty() && !plans.grad) return "cannot fit a pooling window in a tile";
   const size_t activation =
@@ -138,14 +99,14 @@ size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
 }
 
 size_t ScratchBytes(const Problem& p) {
-  const Plans& plans = PlansFor(p);
+  const auto& plans = PlansFor(p);
   if (p.sums_over_batch()) {
     return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
            SurveyBytes(p, plans.grad->tiling);
   }
   size_t bytes = 0;
   for (const GatherPlan& plan : plans.gathers) {
-    bytes = std::max(bytes, PreparationBytes(p, plan) + SurveyBytes(p, plan.tiling));
+    bytes = std::max(bytes, GatherScratchBytes(p, plan));
   }
   return bytes;
 }
@@ -184,25 +145,11 @@ cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
 }
 
 cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  const Plans& plans = PlansFor(p);
+  const auto& plans = PlansFor(p);
   if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
-  const Gather g(p, b, p.direction == Direction::kInputGrad);
-  char* scratch = static_cast<char*>(b.scratch);
   for (const GatherPlan& plan : plans.gathers) {
-    GatherArgs args = {
-        p,
-        b,
-        g,
-        plan,
-        {},
-        g.src.first_value(1, 0) * plan.src.pixel_bytes,
-        p.images * (p.pooled() ? p.pooling.pixels() : g.dst.pixels()) * plan.dst.pixel_bytes};
-    args.pools_sums = p.pooling.kind == Pool::kMax && p.pooling.taps() == 4 &&
-                      !plan.pool_is_padded && !p.pooling.has_winners && !p.has_residual &&
-                      (p.activation == Activation::kNone || p.activation == Activation::kRelu);
-    RR_RETURN_IF_ERROR(LaunchPreparation(args, scratch, stream));
-    RR_RETURN_IF_ERROR(
-        LaunchSurvey(p, g, plan.tiling, scratch + PreparationBytes(p, plan), stream, args.survey));
+    GatherArgs args;
+    RR_RETURN_IF_ERROR(PrepareGather(p, b, plan, stream, args));
     RR_RETURN_IF_ERROR(LaunchTypedGather(args, stream));
   }
   return cudaSuccess;

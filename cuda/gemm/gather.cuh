@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(
 template <typename T, bool kTensorCores>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
   const GatherPlan& plan = args.plan;
-  return WithConstant<0, 1, 2, 3, 4, 5, 6>(plan.shape, [&](auto index) {
+  return WithConstant<0, 1, 2, 3, 4, 5, 6>(IndexOf(kGatherShapes, plan.shape), [&](auto index) {
     constexpr GatherShape kShape = kGatherShapes[index];
     if constexpr (kShape.Suits(sizeof(T), kTensorCores)) {
       const auto kernel = GatherKernel<T, kTensorCores, kShape.bundles, kShape.fragments>;

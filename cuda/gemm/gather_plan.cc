@@ -2,33 +2,8 @@
 // estimate of the cycles that they take.
 #include "cuda/gemm/gather_plan.h"
 
-#include <iterator>
-
 namespace rrconv::gemm {
 namespace {
-
-// Everything but the tiling and what follows from it.
-GatherPlan Outline(const Problem& p, const Bundling& bundling, int shape_index, int units,
-                   int taps) {
-  const GatherShape shape = kGatherShapes[shape_index];
-  const bool transposed = p.direction == Direction::kInputGrad;
-  const int size = SizeOf(p.type);
-  GatherPlan plan = {};
-  plan.bundling = bundling;
-  plan.shape = shape_index;
-  plan.bundle_slices = CeilDiv(bundling.dst, 8 * shape.fragments);
-  plan.slices = CeilDiv(bundling.bundles, shape.bundles) * plan.bundle_slices;
-  plan.parts = CeilDiv(bundling.src * size, units * kUnitBytes);
-  plan.src = Units(shape.bundles, units, bundling.src * size,
-                   (transposed ? p.out_channels() : p.in_channels()) * size);
-  plan.src.PreferSwizzle();
-  plan.channels = transposed ? p.in_channels() : p.out_channels();
-  plan.dst = Units(1, shape.columns() * size / kUnitBytes, shape.bundles * bundling.dst * size,
-                   plan.channels * size);
-  plan.steps = CeilDiv(taps * units, 2);
-  plan.weight_bytes = 2 * plan.steps * shape.columns() * kUnitBytes;
-  return plan;
-}
 
 void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   plan.tiling = tiling;
@@ -60,7 +35,7 @@ void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
 }
 
 double Cycles(const Problem& p, const GatherPlan& plan) {
-  const GatherShape shape = kGatherShapes[plan.shape];
+  const GatherShape shape = plan.shape;
   const Tiling& t = plan.tiling;
   const int fragments = shape.bundles * shape.fragments;
   const double products = 4 * fragments * ProductCycles(p, fragments == 8);
@@ -78,14 +53,34 @@ double Cycles(const Problem& p, const GatherPlan& plan) {
 
 }  // namespace
 
+GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
+                         int taps) {
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const int size = SizeOf(p.type);
+  GatherPlan plan = {};
+  plan.bundling = bundling;
+  plan.shape = shape;
+  plan.bundle_slices = CeilDiv(bundling.dst, 8 * shape.fragments);
+  plan.slices = CeilDiv(bundling.bundles, shape.bundles) * plan.bundle_slices;
+  plan.parts = CeilDiv(bundling.src * size, units * kUnitBytes);
+  plan.src = Units(shape.bundles, units, bundling.src * size,
+                   (transposed ? p.out_channels() : p.in_channels()) * size);
+  plan.src.PreferSwizzle();
+  plan.channels = transposed ? p.in_channels() : p.out_channels();
+  plan.dst = Units(1, shape.columns() * size / kUnitBytes, shape.bundles * bundling.dst * size,
+                   plan.channels * size);
+  plan.steps = CeilDiv(taps * units, 2);
+  plan.weight_bytes = 2 * plan.steps * shape.columns() * kUnitBytes;
+  return plan;
+}
+
 std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks) {
   const int size = SizeOf(p.type);
   const Bundling bundling = Bundle(p, p.direction == Direction::kInputGrad, kUnitBytes / size);
   const int bundle_units = CeilDiv(bundling.src * size, kUnitBytes);
   std::optional<GatherPlan> best;
   double least = 0;
-  for (int index = 0; index < static_cast<int>(std::size(kGatherShapes)); ++index) {
-    const GatherShape shape = kGatherShapes[index];
+  for (const GatherShape shape : kGatherShapes) {
     // A block's columns must be neighbouring channels.
     if (!shape.Suits(size, UsesTensorCores(p)) ||
         (shape.bundles > 1 && bundling.dst != 8 * shape.fragments))
@@ -97,7 +92,7 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks) {
         if (!power_of_two &&
             (shape.bundles > 1 || units != CeilDiv(bundle_units, CeilDiv(bundle_units, units))))
           continue;
-        GatherPlan plan = Outline(p, bundling, index, units, chunk[0] * chunk[1] * chunk[2]);
+        GatherPlan plan = OutlineGather(p, bundling, shape, units, chunk[0] * chunk[1] * chunk[2]);
         const bool one_stage = plan.parts == 1 && chunk[0] == walks[0].taps &&
                                chunk[1] == walks[1].taps && chunk[2] == walks[2].taps;
         const int copies = one_stage ? 1 : 2;

@@ -23,13 +23,22 @@ struct GatherShape {
     if (columns() > 32) return warpgroups && value_bytes < 4 ? 3 : 2;
     return tensor_cores ? 4 : 3;
   }
+  // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
+  // thread's sums make whole units.
+  RR_HOST_DEVICE constexpr int Channel(int column) const {
+    if (columns() < 128) return column;
+    return column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
+  }
+  constexpr bool operator==(GatherShape other) const {
+    return bundles == other.bundles && fragments == other.fragments;
+  }
 };
 constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 8}, {2, 2}, {4, 1}};
 
 struct GatherPlan {
   Tiling tiling;
   Bundling bundling;
-  int shape;  // in kGatherShapes
+  GatherShape shape;
   Divisor slices, bundle_slices, parts, tiles;
   Units src, dst;
   int channels;      // of the destination
@@ -46,6 +55,10 @@ struct GatherPlan {
   RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
 };
 
+// Everything but the tiling and what follows from it, for stages of `units` units and `taps` taps.
+GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
+                         int taps);
+
 // Null if the pooling windows do not fit a tile.
 std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks);
 
@@ -58,15 +71,17 @@ struct GatherArgs {
   int64_t src_set_bytes, dst_set_bytes;  // from one set to the next
   // Whether each thread holds whole pooling windows, and takes their maxima before anything else.
   bool pools_sums;
-  // In scratch memory, and written by LaunchPreparation.
+  // In scratch memory.
   char* weights;     // (kernels, slices, stages, weight_bytes)
   uint32_t* biases;  // (biases, slices, columns), in the type of the sums
   char* terms;
   ChartEntry *slot_chart, *row_chart, *cell_chart;
 };
 
-size_t PreparationBytes(const Problem& p, const GatherPlan& plan);
-cudaError_t LaunchPreparation(GatherArgs& args, void* scratch, cudaStream_t stream);
+size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan);
+// Fills in `args`, and enqueues the kernels that write what it points to.
+cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
+                          cudaStream_t stream, GatherArgs& args);
 template <typename T, bool kTensorCores>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream);
 

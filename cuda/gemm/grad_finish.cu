@@ -14,10 +14,11 @@ constexpr int kMaxFinishWarps = 16;
 // the products that do not count.
 template <typename T>
 __global__ void __launch_bounds__(32 * kMaxFinishWarps)
-    FinishKernel(const __grid_constant__ GradArgs args, GradShape shape, int first_block) {
+    FinishKernel(const __grid_constant__ GradArgs args, int first_block) {
   __shared__ float4 shares[32 * kMaxFinishWarps];
   const Problem& p = args.p;
   const GradPlan& plan = args.plan;
+  const GradShape shape = plan.shape;
   const int fragments = shape.m * shape.n, fragment = blockIdx.x / kWarps % fragments;
   const int block = blockIdx.x / kWarps / fragments * plan.splits, warp = blockIdx.x % kWarps;
   const Job job(plan, first_block + block, warp);
@@ -66,10 +67,10 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
 
 cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream) {
   const GradPlan& plan = args.plan;
-  const GradShape shape = kGradShapes[plan.shape];
+  const GradShape shape = plan.shape;
   return WithTunedType(args.p.type, [&](auto zero) {
     return Enqueue(FinishKernel<decltype(zero)>, blocks / plan.splits * shape.m * shape.n * kWarps,
-                   32 * Min(CeilDiv(plan.splits, 9), kMaxFinishWarps), 0, stream, args, shape,
+                   32 * Min(CeilDiv(plan.splits, 9), kMaxFinishWarps), 0, stream, args,
                    first_block);
   });
 }

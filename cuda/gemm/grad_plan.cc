@@ -2,8 +2,6 @@
 // estimate of the cycles that they take.
 #include "cuda/gemm/grad_plan.h"
 
-#include <iterator>
-
 namespace rrconv::gemm {
 namespace {
 
@@ -14,15 +12,14 @@ constexpr Warps kArrangements[] = {{1, 1, 1}, {2, 1, 1}, {4, 1, 1}, {1, 2, 1}, {
                                    {2, 2, 1}, {2, 1, 2}, {1, 2, 2}, {1, 4, 1}, {1, 1, 4}};
 
 // Everything but the tiling and what follows from it. Null if the warps cannot hold the chunk.
-std::optional<GradPlan> Outline(const Problem& p, const Bundling& bundling, int shape_index,
+std::optional<GradPlan> Outline(const Problem& p, const Bundling& bundling, GradShape shape,
                                 const Warps& warps, int taps) {
-  const GradShape shape = kGradShapes[shape_index];
   const int size = SizeOf(p.type), octet_units = 8 * size / kUnitBytes;
   const int most_octets = std::min(2 * shape.m * warps.m / taps, 32 / warps.bundles);
   if (most_octets == 0 || (shape.shares_columns() && warps.m != kWarps)) return {};
   GradPlan plan = {};
   plan.bundling = bundling;
-  plan.shape = shape_index;
+  plan.shape = shape;
   plan.block_bundles = warps.bundles;
   plan.m_warps = warps.m;
   plan.n_warps = warps.n;
@@ -66,12 +63,7 @@ void Complete(const Problem& p, const Tiling& tiling, GradPlan& plan) {
   // The bias gradient is added up in the stages' memory.
   shared.stages = arena.Take(Max(2 * shared.stage_bytes, kThreads * 8 * sizeof(float)), alignment);
   shared.size = arena.size;
-
-  // One wave of blocks is fastest.
-  const int residency = Max(Resident(kGradShapes[plan.shape].Residency(), shared.size), 1);
-  const int64_t jobs = p.sets * plan.jobs(), resident = kMultiprocessors * residency;
-  plan.splits = std::clamp<int64_t>(resident / jobs, 1, tiling.tiles());
-  plan.wave = std::min(jobs * plan.splits, resident);
+  plan.Split(p.sets, kMultiprocessors * Max(Resident(plan.shape.Residency(), shared.size), 1));
 }
 
 void ListCellRows(const Pooling& pool, GradPlan& plan) {
@@ -89,7 +81,7 @@ void ListCellRows(const Pooling& pool, GradPlan& plan) {
 }
 
 double Cycles(const Problem& p, const GradPlan& plan) {
-  const GradShape shape = kGradShapes[plan.shape];
+  const GradShape shape = plan.shape;
   const Tiling& t = plan.tiling;
   const int warps = plan.block_bundles * plan.m_warps * plan.n_warps;
   const double steps = plan.rows * SizeOf(p.type) / 32.;
@@ -115,10 +107,10 @@ std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks) {
   const Bundling bundling = Bundle(p, false, 8);
   std::optional<GradPlan> best;
   double least = 0;
-  for (int index = 0; index < static_cast<int>(std::size(kGradShapes)); ++index) {
+  for (const GradShape shape : kGradShapes) {
     for (const Warps& warps : kArrangements) {
       for (const Extents& chunk : ChunkShapes(walks)) {
-        auto plan = Outline(p, bundling, index, warps, chunk[0] * chunk[1] * chunk[2]);
+        auto plan = Outline(p, bundling, shape, warps, chunk[0] * chunk[1] * chunk[2]);
         for (int rows = kMaxTileRows; plan && rows >= 32; rows /= 2) {
           const int bytes = kMaxSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
           for (const Tiling& tiling :

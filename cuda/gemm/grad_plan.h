@@ -15,7 +15,8 @@ struct GradShape {
 
   RR_HOST_DEVICE constexpr int Residency() const { return m * n > 21 ? 2 : m * n > 10 ? 3 : 4; }
   // Whether all warps have the same output channels, which Hopper then multiplies in one go.
-  RR_HOST_DEVICE constexpr bool shares_columns() const { return n == 8; }
+  RR_HOST_DEVICE constexpr bool shares_columns() const { return n >= 8; }
+  constexpr bool operator==(GradShape other) const { return m == other.m && n == other.n; }
 };
 constexpr GradShape kGradShapes[] = {{5, 1}, {5, 2}, {5, 4}, {7, 3}, {5, 8}};
 
@@ -24,8 +25,8 @@ constexpr uint8_t kNoPosition = 127;
 struct GradPlan {
   Tiling tiling;
   Bundling bundling;
-  int shape;  // in kGradShapes
-  int rows;   // in a tile, a multiple of 16
+  GradShape shape;
+  int rows;  // in a tile, a multiple of 16
   int block_bundles;
   Divisor m_warps, n_warps;
   Divisor octets;  // of input channels in a part
@@ -41,10 +42,14 @@ struct GradPlan {
     int cell_chart, cells, output, pooled_dy, winners;  // for gate.cuh
   } shared;
 
-  size_t partial_bytes() const {
-    return size_t{16} * wave * kThreads * kGradShapes[shape].m * kGradShapes[shape].n;
-  }
+  size_t partial_bytes() const { return size_t{16} * wave * kThreads * shape.m * shape.n; }
   int64_t jobs() const { return int64_t{slices} * parts * chunks * bundle_runs; }
+
+  // Splits the jobs into one wave of at most `resident` blocks if they fit, which is fastest.
+  void Split(int sets, int64_t resident) {
+    splits = std::clamp<int64_t>(resident / (sets * jobs()), 1, tiling.tiles());
+    wave = std::min(sets * jobs() * splits, resident);
+  }
 };
 
 std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks);
@@ -68,5 +73,20 @@ struct GradArgs {
 
 cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream);
 cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream);
+
+// Calls `launch(first_block, blocks)` for each wave of blocks and finishes its sums, so that the
+// next wave can reuse their memory. Only a lone wave has splits.
+template <typename Launch>
+cudaError_t LaunchWaves(const GradArgs& args, cudaStream_t stream, Launch launch) {
+  const GradPlan& plan = args.plan;
+  const int64_t all_blocks = args.p.sets * plan.jobs() * plan.splits;
+  if (all_blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  for (int64_t first = 0; first < all_blocks; first += plan.wave) {
+    const int blocks = std::min<int64_t>(plan.wave, all_blocks - first), first_block = first;
+    RR_RETURN_IF_ERROR(launch(first_block, blocks));
+    RR_RETURN_IF_ERROR(LaunchFinish(args, first_block, blocks, stream));
+  }
+  return cudaSuccess;
+}
 
 }  // namespace rrconv::gemm

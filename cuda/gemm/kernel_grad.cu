@@ -136,33 +136,25 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.Residency())
   }
 }
 
-// Each wave of blocks reuses the memory of the partial sums. Only a lone wave has splits.
 template <typename T, bool kTensorCores>
-cudaError_t LaunchWaves(const GradArgs& args, cudaStream_t stream) {
-  const GradPlan& plan = args.plan;
-  const int64_t all_blocks = args.p.sets * plan.jobs() * plan.splits;
-  if (all_blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  return WithConstant<0, 1, 2, 3, 4>(plan.shape, [&](auto index) {
+cudaError_t LaunchSums(const GradArgs& args, cudaStream_t stream) {
+  return WithConstant<0, 1, 2, 3, 4>(IndexOf(kGradShapes, args.plan.shape), [&](auto index) {
     constexpr GradShape kShape = kGradShapes[index];
     const auto kernel = SumKernel<T, kTensorCores, kShape.m, kShape.n>;
     RR_RETURN_IF_ERROR(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
-    for (int64_t first = 0; first < all_blocks; first += plan.wave) {
-      const int blocks = std::min<int64_t>(plan.wave, all_blocks - first), first_block = first;
-      RR_RETURN_IF_ERROR(
-          Enqueue(kernel, blocks, kThreads, plan.shared.size, stream, args, first_block));
-      RR_RETURN_IF_ERROR(LaunchFinish(args, first_block, blocks, stream));
-    }
-    return cudaSuccess;
+    return LaunchWaves(args, stream, [&](int first_block, int blocks) {
+      return Enqueue(kernel, blocks, kThreads, args.plan.shared.size, stream, args, first_block);
+    });
   });
 }
 
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream) {
-  if (!UsesTensorCores(args.p)) return LaunchWaves<float, false>(args, stream);
+  if (!UsesTensorCores(args.p)) return LaunchSums<float, false>(args, stream);
   return WithTunedType(args.p.type,
-                       [&](auto zero) { return LaunchWaves<decltype(zero), true>(args, stream); });
+                       [&](auto zero) { return LaunchSums<decltype(zero), true>(args, stream); });
 }
 
 }  // namespace rrconv::gemm

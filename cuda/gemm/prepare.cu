@@ -8,11 +8,12 @@ namespace {
 
 // A thread writes one unit. `Bits` is an unsigned integer as wide as a value.
 template <typename Bits>
-__device__ __forceinline__ void PackWeights(const GatherArgs& args, GatherShape shape,
-                                            Divisor stage_blocks, int block) {
+__device__ __forceinline__ void PackWeights(const GatherArgs& args, Divisor stage_blocks,
+                                            int block) {
   constexpr int kValues = kUnitBytes / sizeof(Bits);
   const Problem& p = args.p;
   const GatherPlan& plan = args.plan;
+  const GatherShape shape = plan.shape;
   const bool transposed = args.g.transposed;
 
   int stage = block;
@@ -23,7 +24,7 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, GatherShape 
   rest /= plan.tiling.chunks;
   int run = plan.slices.Peel(rest);
   const int set = rest, within = plan.bundle_slices.Peel(run);
-  const int column = unit % shape.columns(), bundle_columns = 8 * shape.fragments;
+  const int column = shape.Channel(unit % shape.columns()), bundle_columns = 8 * shape.fragments;
   const int bundle = run * shape.bundles + column / bundle_columns;
   int chunk_tap = unit / shape.columns();
   const int first_src =
@@ -55,7 +56,8 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, GatherShape 
 }
 
 template <typename T>
-__device__ __forceinline__ void PackBias(const GatherArgs& args, GatherShape shape, int block) {
+__device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
+  const GatherShape shape = args.plan.shape;
   int set = block;
   const int number = args.plan.slices.Peel(set);
   if (threadIdx.x >= shape.columns()) return;
@@ -106,7 +108,7 @@ struct Tasks {
     weight_blocks = slices * plan.stages() * stage_blocks;
     Arena<size_t> arena;
     weights = arena.Take(slices * plan.slice_weight_bytes());
-    biases = arena.Take(bias_blocks * kGatherShapes[plan.shape].columns() * sizeof(uint32_t));
+    biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(uint32_t));
     terms = arena.Take(2 * plan.steps * kTermBytes);
     slot_chart = arena.Take(plan.tiling.slots() * kChartBytes);
     row_chart = arena.Take(kGatherRows * kChartBytes);
@@ -117,23 +119,34 @@ struct Tasks {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ GatherArgs args, GatherShape shape, Tasks tasks) {
+    PrepareKernel(const __grid_constant__ GatherArgs args, Tasks tasks) {
   using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
   int block = blockIdx.x;
   if (block < tasks.chart_blocks) return DrawCharts(args, block * kThreads + threadIdx.x);
   block -= tasks.chart_blocks;
-  if (block < tasks.bias_blocks) return PackBias<T>(args, shape, block);
-  PackWeights<Bits>(args, shape, tasks.stage_blocks, block - tasks.bias_blocks);
+  if (block < tasks.bias_blocks) return PackBias<T>(args, block);
+  PackWeights<Bits>(args, tasks.stage_blocks, block - tasks.bias_blocks);
 }
 
 }  // namespace
 
-size_t PreparationBytes(const Problem& p, const GatherPlan& plan) { return Tasks(p, plan).size; }
+size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan) {
+  return Tasks(p, plan).size + SurveyBytes(p, plan.tiling);
+}
 
-cudaError_t LaunchPreparation(GatherArgs& args, void* scratch, cudaStream_t stream) {
-  const Tasks tasks(args.p, args.plan);
-  char* bytes = static_cast<char*>(scratch);
+cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
+                          cudaStream_t stream, GatherArgs& args) {
+  const Gather g(p, b, p.direction == Direction::kInputGrad);
+  args = {p, b, g, plan};
+  args.src_set_bytes = g.src.first_value(1, 0) * plan.src.pixel_bytes;
+  args.dst_set_bytes =
+      p.images * (p.pooled() ? p.pooling.pixels() : g.dst.pixels()) * plan.dst.pixel_bytes;
+  args.pools_sums = p.pooling.kind == Pool::kMax && p.pooling.taps() == 4 && !plan.pool_is_padded &&
+                    !p.pooling.has_winners && !p.has_residual &&
+                    (p.activation == Activation::kNone || p.activation == Activation::kRelu);
+  const Tasks tasks(p, plan);
+  char* bytes = static_cast<char*>(b.scratch);
   args.weights = bytes + tasks.weights;
   args.biases = reinterpret_cast<uint32_t*>(bytes + tasks.biases);
   args.terms = bytes + tasks.terms;
@@ -143,9 +156,10 @@ cudaError_t LaunchPreparation(GatherArgs& args, void* scratch, cudaStream_t stre
   const auto launch = [&](auto zero) {
     return Enqueue(PrepareKernel<decltype(zero)>,
                    tasks.chart_blocks + tasks.bias_blocks + tasks.weight_blocks, kThreads, 0,
-                   stream, args, kGatherShapes[args.plan.shape], tasks);
+                   stream, args, tasks);
   };
-  return args.p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(args.p.type, launch);
+  RR_RETURN_IF_ERROR(p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(p.type, launch));
+  return LaunchSurvey(p, g, plan.tiling, bytes + tasks.size, stream, args.survey);
 }
 
 }  // namespace rrconv::gemm

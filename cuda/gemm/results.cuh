@@ -78,7 +78,6 @@ __device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice&
 template <typename T, typename RowOf>
 __device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slice, int staged,
                                        int count, RowOf row) {
-  const Gather& g = args.g;
   T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
   for (int c = 0, column; (column = SumColumn(c / 2, c % 2)) < slice.channels; ++c) {
     if (!isnan(static_cast<float>(results[column]))) continue;
@@ -87,14 +86,8 @@ __device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slic
     for (int i = 0; i < count; ++i) {
       const int pixel = Shared<Place>(args.plan.shared.rows)[row(i)].pixel;
       if (pixel < 0) return;
-      const int line = pixel / g.dst.width, plane = line / g.dst.height;
-      const auto value = [&](auto transposed) {
-        return ElementValue<T, transposed>(args.p, args.b, g, slice.set, plane / g.dst.depth,
-                                           plane % g.dst.depth, line % g.dst.height,
-                                           pixel % g.dst.width, slice.first_channel + column);
-      };
-      maximum =
-          MaxOrNan(maximum, g.transposed ? value(std::true_type()) : value(std::false_type()));
+      maximum = MaxOrNan(maximum, ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
+                                                  slice.first_channel + column));
     }
     results[column] = static_cast<T>(maximum);
   }

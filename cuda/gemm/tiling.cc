@@ -116,14 +116,19 @@ std::vector<Walks> FindWalks(const Problem& p) {
   return all;
 }
 
+Extents ChunkShape(const Walks& walks, int most) {
+  Extents shape;
+  for (int i = 2; i >= 0; --i) {
+    shape[i] = Balanced(walks[i].taps, most);
+    most /= shape[i];
+  }
+  return shape;
+}
+
 std::vector<Extents> ChunkShapes(const Walks& walks) {
   std::vector<Extents> shapes;
   for (int most : {kMaxChunkTaps, 18, 9, 5, 1}) {
-    Extents shape;
-    for (int i = 2; i >= 0; --i) {
-      shape[i] = Balanced(walks[i].taps, most);
-      most /= shape[i];
-    }
+    const Extents shape = ChunkShape(walks, most);
     if (shapes.empty() || shape != shapes.back()) shapes.push_back(shape);
   }
   return shapes;

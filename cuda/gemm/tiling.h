@@ -61,6 +61,9 @@ struct Tiling {
 
 using Extents = std::array<int, 3>;
 
+// A chunk of at most `most` taps.
+Extents ChunkShape(const Walks& walks, int most);
+
 // Shapes of chunks that are worth trying, the largest first.
 std::vector<Extents> ChunkShapes(const Walks& walks);
 

@@ -1,6 +1,6 @@
-// Hopper's matrix instruction, which a block's four warps issue together and which runs beside
+// Hopper's matrix instruction, which four warps issue together and which runs beside
 // their other work. Its left operand and its sums lie in registers as those of `Mma` do, 16 rows to
-// a warp; its right operand, of 64 columns, stays in shared memory. Only sm_90a has it.
+// a warp; its right operand, of 64 or 128 columns, stays in shared memory. Only sm_90a has it.
 #pragma once
 
 #include "cuda/gemm/instructions.cuh"
@@ -20,14 +20,15 @@ __device__ __forceinline__ uint64_t Describe(int offset, int leading_bytes, int 
          static_cast<uint64_t>(leading_bytes / 16) << 16 | (SharedAddress(offset) & 0x3ffff) / 16;
 }
 
-// Two units, each of 64 columns side by side.
-__device__ __forceinline__ uint64_t DescribeColumns(int offset) {
-  return Describe(offset, 1024, 128, false);
+// Two units, each of all columns side by side.
+__device__ __forceinline__ uint64_t DescribeColumns(int offset, int columns = 64) {
+  return Describe(offset, 16 * columns, 128, false);
 }
 
-// 16 swizzled rows of 64 half values, from a multiple of 1024 bytes.
-__device__ __forceinline__ uint64_t DescribeRows(int offset) {
-  return Describe(offset, 1024, 1024, true);
+// 16 swizzled rows of 64 half values, from a multiple of 1024 bytes. Columns from 64 on lie
+// `plane_bytes` further.
+__device__ __forceinline__ uint64_t DescribeRows(int offset, int plane_bytes = 1024) {
+  return Describe(offset, plane_bytes, 1024, true);
 }
 
 #define RR_FOUR(sum, f) sum(c[f][0]), sum(c[f][1]), sum(c[f][2]), sum(c[f][3])
@@ -54,6 +55,31 @@ __device__ __forceinline__ void StartProduct(Sum (&c)[8][4], const uint32_t* a, 
   }
 }
 #undef RR_WARPGROUP_MMA
+
+#define RR_SIXTEEN(f) \
+  RR_FOUR("+f", f), RR_FOUR("+f", f + 1), RR_FOUR("+f", f + 2), RR_FOUR("+f", f + 3)
+#define RR_WARPGROUP_MMA(type)                                                             \
+  asm volatile(                                                                            \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                         \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"       \
+      "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"       \
+      "  %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"  \
+      "  %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
+      " {%64, %65, %66, %67}, %68, 1, 1, 1, %69;"                                          \
+      : RR_SIXTEEN(0), RR_SIXTEEN(4), RR_SIXTEEN(8), RR_SIXTEEN(12)                        \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}))
+
+// The same with 128 columns, for half types.
+template <typename T, bool kRows>
+__device__ __forceinline__ void StartProduct(float (&c)[16][4], const uint32_t* a, uint64_t b) {
+  if constexpr (std::is_same_v<T, __half>) {
+    RR_WARPGROUP_MMA("f16");
+  } else {
+    RR_WARPGROUP_MMA("bf16");
+  }
+}
+#undef RR_WARPGROUP_MMA
+#undef RR_SIXTEEN
 #undef RR_FOUR
 
 // A group of products starts after their registers are written, and ends after its last.
@@ -71,14 +97,14 @@ __device__ __forceinline__ void AwaitProducts() {
 }
 
 // Keeps the compiler from moving other uses of the sums past this point.
-template <typename Sum, int kM>
-__device__ __forceinline__ void Hold(Sum (&c)[kM][8][4]) {
+template <typename Sum, int kM, int kN>
+__device__ __forceinline__ void Hold(Sum (&c)[kM][kN][4]) {
 #pragma unroll
-  for (int i = 0; i < 32 * kM; ++i) {
+  for (int i = 0; i < 4 * kM * kN; ++i) {
     if constexpr (std::is_same_v<Sum, int>) {
-      asm volatile("" : "+r"(c[i / 32][i / 4 % 8][i % 4])::"memory");
+      asm volatile("" : "+r"(c[i / 4 / kN][i / 4 % kN][i % 4])::"memory");
     } else {
-      asm volatile("" : "+f"(c[i / 32][i / 4 % 8][i % 4])::"memory");
+      asm volatile("" : "+f"(c[i / 4 / kN][i / 4 % kN][i % 4])::"memory");
     }
   }
 }
