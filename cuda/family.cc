@@ -2,13 +2,13 @@
 
 namespace rrconv {
 
-extern const Family kSequenceFamily, kSmallFamily, kBandedFamily, kStripFamily, kWideFamily,
-    kGemmFamily, kGeneralFamily;
+extern const Family kSequenceFamily, kTinyFamily, kSmallFamily, kBandedFamily, kStripFamily,
+    kWideFamily, kGemmFamily, kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kSequenceFamily, &kSmallFamily, &kBandedFamily, &kStripFamily,
-      &kWideFamily,     &kGemmFamily,  &kGeneralFamily};
+      &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily,
+      &kStripFamily,    &kWideFamily, &kGemmFamily,  &kGeneralFamily};
   return families;
 }
 

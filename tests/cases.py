@@ -138,7 +138,7 @@ def in_types(cases, *dtypes):
     }
 
 
-_3X3, _1D, _2D = "small strip", "sequence strip", "banded strip"
+_3X3, _1D, _2D = "tiny small strip", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 DEPTHWISE = {
@@ -159,8 +159,12 @@ DEPTHWISE = {
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
     "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "strip", labels="cells"),
     "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "strip", padding="REFLECT", strides=(1, 2)),
+    "5x4-unequal": Case((2, 9, 11, 20), (5, 4), "tiny strip", strides=(3, 2), dilation=(2, 3)),
+    "2x7-cropped": Case(
+        (3, 21, 23, 4), (2, 7), "tiny strip", padding=((-2, 3), (9, -1)), pad_label=0
+    ),
     "7x7": Case((2, 14, 17, 130), (7, 7), _2D, labels="cells", pad_label=2),
-    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), _2D, labels=None),
+    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), f"tiny {_2D}", labels=None),
     "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), _2D, labels="many"),
     "11x11-extreme-labels": Case((1, 12, 20, 4), (11, 11), _2D, labels="extremes", pad_label=-1),
     "13x13": Case((1, 15, 35, 66), (13, 13), _2D),

@@ -48,6 +48,9 @@ def cases(draw, family):
     groups, ins, outs = draw(_sizes(1, 9) | _sizes(10, 140)), 1, 1
     if family == "sequence":
         geometry = _geometry(1, _sizes(1, 4) | _sizes(5, 32), strides=1)
+    elif family == "tiny":
+        geometry = _geometry(min(rank, 2), _sizes(1, 7))
+        groups = 4 * math.ceil(groups / 4)
     elif family == "small":
         geometry = _geometry(2, st.just(3), draw(_sizes(1, 2)), dilation=1)
         groups = 4 * math.ceil(groups / 4)

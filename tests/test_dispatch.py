@@ -45,11 +45,12 @@ def test_the_shared_suite_covers_every_family():
 @pytest.mark.parametrize(
     ("arguments", "kernel"),
     [
-        (((8, 32, 32, 64), (3, 3)), "cuda:small"),
+        (((1, 14, 14, 64), (7, 7)), "cuda:tiny"),
+        (((32, 32, 32, 64), (3, 3)), "cuda:small"),
         (((8, 32, 32, 3), (3, 3)), "cuda:strip"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
-        (((8, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
+        (((32, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
         (((8, 1024, 64), (4,)), "cuda:sequence"),
         (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "float32", 1), "cuda:gemm"),
@@ -117,11 +118,13 @@ def test_relu_stays_fused_in_training():
 
 @needs_cuda_build
 def test_explain_gives_the_reason_for_each_refusal():
-    report = rr.explain(*problem((8, 32, 32, 64), (5, 5)), platform="cuda")
+    report = rr.explain(*problem((32, 32, 32, 64), (5, 5)), platform="cuda")
     assert report[0].refusals["small"] == "needs a 3x3 window"
-    assert "runs cuda:strip" in str(report) and "float32 (8, 32, 32, 64), window 5x5" in str(report)
+    assert "runs cuda:strip" in str(report) and "float32 (32, 32, 32, 64), window 5x5" in str(
+        report
+    )
     with pytest.raises(ValueError, match="small needs a 3x3 window"):
-        cuda_text(*problem((8, 32, 32, 64), (5, 5), implementation=ForcedFamily("small")))
+        cuda_text(*problem((32, 32, 32, 64), (5, 5), implementation=ForcedFamily("small")))
 
 
 def test_explain_looks_inside_control_flow_and_takes_static_arguments():

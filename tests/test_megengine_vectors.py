@@ -31,6 +31,8 @@ def paths_of(case):
         w, channels = arrays["w"], arrays["x"].shape[1]
         if w.shape[-4:-2] == (1, 1):
             paths += ["strip", *cpu_paths("depthwise")]
+            if max(w.shape[-2:]) <= 7 and channels % 4 == 0:
+                paths.append("tiny")
             if (
                 w.shape[-2:] == (3, 3)
                 and channels % 4 == 0

@@ -15,7 +15,7 @@ from tests import reference, strategies
 from tests.paths import ON_GPU, compile_on
 from tests.tolerance import assert_close, assert_same_bits
 
-FAMILIES = ("sequence", "small", "banded", "strip", "wide", "gemm", "general")
+FAMILIES = ("sequence", "tiny", "small", "banded", "strip", "wide", "gemm", "general")
 CASES, SEED = int(os.environ.get("RRCONV_CASES", 90)), int(os.environ.get("RRCONV_SEED", 0))
 # Runs are short so that workers can share them, and because compiled programs pile up in one.
 RUNS = math.ceil(CASES / len(FAMILIES) / 25)

@@ -81,7 +81,7 @@ _WIDE = {
     "65536-channels-1d": half((2, 4, 65536), (4,), _1D, padding="CAUSAL"),
     "65536-channels": half((2, 4, 4, 65536), (3, 3), _2D),
     "65536-images-1d": half((65536, 6, 4), (4,), _1D, padding="CAUSAL"),
-    "65536-images": half((65536, 3, 4, 4), (3, 3), "small strip gemm"),
+    "65536-images": half((65536, 3, 4, 4), (3, 3), "tiny small strip gemm"),
     "65536-short-images": half((65536, 3, 4, 4), (3, 3), _2D, labels=None),
     "65536-images-dense": grouped((65536, 3, 4, 4), (3, 3), 1),
     "65536-images-wide": wide((65536, 3, 4, 8), (3, 3), 1, only_tuned=True),
@@ -104,8 +104,8 @@ _SPREAD = {
     "1d": Case((2, 5, 8), (4,), _1D, dilation=2**18, padding="CAUSAL"),
     "2d": Case((2, 5, 6, 8), (3, 3), "strip gemm", dilation=(2**18, 2**17)),
     "dense": wide((2, 5, 6, 8), (3, 3), 1, dilation=(2**18, 2**17), only_tuned=True),
-    "2d-near-the-limit": Case((2, 5, 6, 8), (3, 3), dilation=(2**28, 2)),
-    "strides": Case((2, 5, 6, 8), (3, 3), strides=(2**29, 2)),
+    "2d-near-the-limit": Case((2, 5, 6, 8), (3, 3), "tiny", dilation=(2**28, 2)),
+    "strides": Case((2, 5, 6, 8), (3, 3), "tiny", strides=(2**29, 2)),
 }
 
 
