@@ -36,8 +36,9 @@ SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
 sanitize-cuda: $(INSTALLED)
 	set -e; for tool in $(SANITIZER_TOOLS); do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform RRCONV_REQUIRE=gpu \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    $(BIN)/python -m pytest -q tests/test_memory.py $(ARGS); \
+	    compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
+	    --report-api-errors no \
+	    $(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_memory.py $(ARGS); \
 	done
 
 benchmark: $(INSTALLED)

@@ -57,6 +57,17 @@ def test_nothing_under_the_pad_label_reaches_a_result(path, case, options):
     assert not np.float32(results[1])[inputs].any()
 
 
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+def test_no_cotangent_passes_a_closed_relu(path, case):
+    x, kernel, dy, regions = case.operands(integers=True)
+    closed = case.reference.products(x, kernel, regions=regions)[0] <= 0
+    step = compile_on(path, case.step(path, activation="relu"), x, kernel, dy, regions)
+    results = step(x, kernel, np.where(closed, np.nan, dy), regions)
+    wanted = case.reference.products(x, kernel, np.where(closed, 0, dy), regions)
+    for gradient, sums in zip(results[1:], wanted[1:], strict=True):
+        np.testing.assert_array_equal(gradient, sums)
+
+
 _SKIPPING = _CASES | {
     name: GEOMETRY[name]
     for name in ("3x3-no-labels", "3x3-stride-2", "7x7-no-labels", "1d-dilated")

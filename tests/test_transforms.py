@@ -199,12 +199,6 @@ def test_scan_checkpoint_and_eager(path, case):
         assert_trees_close(value_and_gradients(conv, a), wanted)
 
 
-def automatic_conv(case, a):
-    groups = case.groups or a["x"].shape[-1]
-    options = {"strides": case.strides, "padding": case.padding, "activation": "silu"}
-    return rr.region_conv(**a, feature_group_count=groups, **options)
-
-
 def test_transposing_through_an_activation_is_an_error():
     x, kernel = jnp.ones((1, 5, 1)), jnp.ones((3, 1, 1))
     with pytest.raises(TypeError, match="without an activation"):

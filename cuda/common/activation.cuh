@@ -44,9 +44,14 @@ __device__ __forceinline__ void Activate(Activation activation, A* values) {
   }
 }
 
-// Replaces each pre-activation with the activation's slope there. Kinks are as in jax.nn.
-template <int N>
-__device__ __forceinline__ void Differentiate(Activation activation, float* values) {
+// Replaces each pre-activation with its cotangent, given `dy(i)`, that of the activated value. As
+// in jax.nn, ReLU has the slope 0 at 0, and where it is closed not even NaN passes.
+template <int N, typename Dy>
+__device__ __forceinline__ void PullBack(Activation activation, float* values, Dy dy) {
+  const auto times = [&](auto slope) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = slope(values[i]) * dy(i);
+  };
   // The slope of v * sigmoid(u(v)), given u and v * u'.
   const auto gated = [](float u, float scaled_slope) {
     const float gate = Sigmoid(u);
@@ -54,19 +59,19 @@ __device__ __forceinline__ void Differentiate(Activation activation, float* valu
   };
   switch (activation) {
     case Activation::kNone:
-      return Transform<N>(values, [](float) { return 1.f; });
+      return times([](float) { return 1.f; });
     case Activation::kRelu:
-      return Transform<N>(values, [](float v) { return v > 0 ? 1.f : 0.f; });
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = values[i] > 0 ? dy(i) : 0.f;
+      return;
     case Activation::kSigmoid:
-      return Transform<N>(values, [](float v) { return Sigmoid(v) * Sigmoid(-v); });
+      return times([](float v) { return Sigmoid(v) * Sigmoid(-v); });
     case Activation::kHardSwish:
-      return Transform<N>(values, [](float v) {
-        return v <= -3 ? 0.f : v >= 3 ? 1.f : fmaf(v, 1.f / 3, 0.5f);
-      });
+      return times([](float v) { return v <= -3 ? 0.f : v >= 3 ? 1.f : fmaf(v, 1.f / 3, 0.5f); });
     case Activation::kSilu:
-      return Transform<N>(values, [&](float v) { return gated(v, v); });
+      return times([&](float v) { return gated(v, v); });
     case Activation::kGelu:
-      return Transform<N>(values, [&](float v) {
+      return times([&](float v) {
         const float linear = float(kGeluLinear) * v, cubic = float(kGeluCubic) * v * v * v;
         return gated(linear + cubic, linear + 3 * cubic);
       });

@@ -45,10 +45,8 @@ __global__ void __launch_bounds__(kThreads, kWindow == 32           ? 2
       if (activated) {
         Fill(bias, dz);
         Convolve(run, matches, weights, dz);
-        Differentiate<kBatch * kVector>(p.activation, &dz[0][0]);
-#pragma unroll
-        for (int i = 0; i < kBatch * kVector; ++i)
-          dz[i / kVector][i % kVector] *= dy[i / kVector][i % kVector];
+        PullBack<kBatch * kVector>(p.activation, &dz[0][0],
+                                   [&](int i) { return dy[i / kVector][i % kVector]; });
       } else {
         Widen(dy, dz);
       }
