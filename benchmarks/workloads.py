@@ -226,6 +226,28 @@ NEIGHBOURS = {
     "conformer": _PACKED.but(shape=(64, 1000, 512), window=(32,), padding="SAME"),
 }
 
+
+def _tenfold(name: str) -> dict[str, Workload]:
+    w = (DEPTHWISE | GROUPED)[name]
+    batch, *spatial, channels = w.shape
+    larger = [10 * spatial[0]] if len(spatial) == 1 else [5 * spatial[0], 2 * spatial[1]]
+    return {
+        f"{name}-tenfold-batch": w.but(shape=(10 * batch, *spatial, channels)),
+        f"{name}-tenfold-area": w.but(shape=(batch, *larger, channels)),
+    }
+
+
+# A workload for each family that takes large problems.
+_SCALED = (
+    "packed",
+    "mge-k3-bfloat16",
+    "mge-k7-bfloat16",
+    "mge-k13-bfloat16",
+    "resnext-8",
+    "dense-region",
+)
+SCALING = {title: w for name in _SCALED for title, w in _tenfold(name).items()}
+
 SUITES = {
     "mge": MGE,
     "depthwise": DEPTHWISE,
@@ -239,5 +261,6 @@ SUITES = {
     "density": DENSITY,
     "int8": INT8,
     "matmul": MATMUL,
+    "scaling": SCALING,
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
