@@ -33,6 +33,7 @@ sanitize:
 # Every CUDA family under each tool of compute-sanitizer. The platform allocator has no pool, so each
 # buffer gets exactly its size. XLA probes the driver with calls that fail, which are not reported.
 # pytest-xdist's workers do not start under the sanitizer, so `split` deals out the tests.
+SANITIZER ?= compute-sanitizer
 SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
 sanitize-cuda: $(INSTALLED)
 	mkdir -p build && rm -f build/sanitize-cuda-*
@@ -40,8 +41,8 @@ sanitize-cuda: $(INSTALLED)
 	grep :: build/collected | split -e -n r/$$(nproc) - build/sanitize-cuda-
 	set -e; for tool in $(SANITIZER_TOOLS); do \
 	  ls build/sanitize-cuda-* | XLA_PYTHON_CLIENT_ALLOCATOR=platform RRCONV_REQUIRE=gpu \
-	    xargs -P 0 -I % compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    --target-processes application-only $(BIN)/python -m pytest -q @%; \
+	    xargs -P 0 -I % $(SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no \
+	    --show-backtrace device --target-processes application-only $(BIN)/python -m pytest -q @%; \
 	done
 
 benchmark: $(INSTALLED)

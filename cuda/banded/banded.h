@@ -59,7 +59,8 @@ struct alignas(4) Job {
 };
 
 struct alignas(16) LabelRecord {
-  Job jobs[kPlaneSize / 16 + 1];  // the last is always none
+  // At most kPlaneSize / 16, and then none. They leave no padding, which would be copied unwritten.
+  Job jobs[8];
   // The destination pixels with this label, a word a lane. For the kernel gradient a lane is a
   // column and a bit a row. Otherwise they are the lane's sums, by `SumBit`.
   uint32_t dst[32];

@@ -195,7 +195,8 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
                  const __grid_constant__ GatherLayout layout) {
   if constexpr (kHasWarpgroups) {
     if (threadIdx.x < kThreads) ClearZeros();
-    if (threadIdx.x == 0) Ring::Start(layout.boxes, kThreads), Ring::Start(layout.weights, 1);
+    if (threadIdx.x == 0)
+      Ring::Start(layout.boxes, Ring::kLoaderArrivals), Ring::Start(layout.weights, 1);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {

@@ -30,13 +30,13 @@ __device__ __forceinline__ void SyncLoaders() {
 // One thread's way round a ring.
 class Ring {
  public:
-  // One thread calls this, before a barrier of the block. `fillers` threads fill each buffer.
-  static __device__ __forceinline__ void Start(const RingLayout& layout, int fillers) {
+  // One thread calls this, before a barrier of the block. `arrivals` make a buffer full.
+  static __device__ __forceinline__ void Start(const RingLayout& layout, int arrivals) {
     for (int i = 0; i < 2 * layout.count; ++i) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                    :
                    : "r"(SharedAddress(layout.barriers + i * kBarrierBytes)),
-                     "r"(i % 2 ? kMultipliers * kWarps : fillers)
+                     "r"(i % 2 ? kMultipliers * kWarps : arrivals)
                    : "memory");
     }
     PublishToProducts();  // and to bulk copies
@@ -52,13 +52,15 @@ class Ring {
   __device__ __forceinline__ void AwaitEmpty() const { Await(empty(), lap_ ^ 1); }
   __device__ __forceinline__ void AwaitFull() const { Await(full(), lap_); }
 
-  // The buffer is full once every filler has called this and its copies have landed.
+  // For a ring that the first warpgroup fills. Each thread arrives now, for its stores, and again
+  // when its copies have landed.
+  static constexpr int kLoaderArrivals = 2 * kThreads;
   __device__ __forceinline__ void Filled() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(full()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full()) : "memory");
     Arrive(full());
   }
 
-  // For a ring with one filler.
+  // For a ring that one thread fills, with one arrival.
   __device__ __forceinline__ void Fill(const char* source) const {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
