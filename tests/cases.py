@@ -222,6 +222,9 @@ GROUPED = {
     "dense-72": wide((2, 9, 17, 72), (3, 3), 1, pad_label=0),
     "dense-64-to-136-no-labels": wide((2, 11, 12, 64), (3, 3), 1, 136, labels=None, strides=2),
     "groups-136-to-264": wide((1, 6, 7, 272), (2, 3), 2, 528, pad_label=1, only_tuned=True),
+    "140-groups": wide(
+        (1, 30, 32, 1120), (1, 2), 140, labels="cells", pad_label=1, only_tuned=True
+    ),
     "dense-3-to-64": grouped((2, 18, 33, 3), (3, 3), 1, 64, labels=None),
     "dense-stem-7x7": grouped((1, 33, 35, 3), (7, 7), 1, 64, strides=2, labels="cells"),
     "dense-33-to-17": grouped((1, 17, 18, 33), (2, 3), 1, 17, padding=((-1, 3), (4, 0))),

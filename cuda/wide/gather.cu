@@ -170,7 +170,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
             StartProduct<T, false>(sums.values[m], a[step % 2][m], b + 2 * step * kColumns);
           }
           EndProducts();
-          if (step == 1 && stage + tap > 0) used_weights.Release(), used_weights.Next();
+          if (step == 1 && stage + tap > 0) used_weights.ReleaseByWarp(), used_weights.Next();
         }
       }
     }
@@ -184,7 +184,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     boxes.Release(), boxes.Next();
     AwaitProducts<0>();
     Hold(sums.values);
-    used_weights.Release(), used_weights.Next();
+    used_weights.ReleaseByWarp(), used_weights.Next();
     sums.Store(args, slice, pixels, live);
   });
 }
@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
   if constexpr (kHasWarpgroups) {
     if (threadIdx.x < kThreads) ClearZeros();
     if (threadIdx.x == 0)
-      Ring::Start(layout.boxes, Ring::kLoaderArrivals), Ring::Start(layout.weights, 1);
+      Ring::Start(layout.boxes, Ring::kByThreads), Ring::Start(layout.weights, Ring::kInBulk);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {

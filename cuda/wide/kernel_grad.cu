@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     const Tiling& t = args.plan.tiling;
     const Job job(args.plan, first_block + blockIdx.x, threadIdx.x / 32 % kWarps);
     if (threadIdx.x < kThreads) ClearZeros();
-    if (threadIdx.x == 0) Ring::Start(layout.stages, Ring::kLoaderArrivals);
+    if (threadIdx.x == 0) Ring::Start(layout.stages, Ring::kByThreads);
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < t.slots(); slot += kBlockThreads) {
       Shared<ChartEntry>(layout.slot_chart)[slot] = ChartSlot(t, slot);

@@ -30,13 +30,21 @@ __device__ __forceinline__ void SyncLoaders() {
 // One thread's way round a ring.
 class Ring {
  public:
-  // One thread calls this, before a barrier of the block. `arrivals` make a buffer full.
-  static __device__ __forceinline__ void Start(const RingLayout& layout, int arrivals) {
+  // The arrivals that make a buffer full and empty: by `Filled` and `Release`, or by `Fill` and
+  // `ReleaseByWarp`.
+  struct Arrivals {
+    int full, empty;
+  };
+  static constexpr Arrivals kByThreads = {2 * kThreads, kMultipliers * kThreads},
+                            kInBulk = {1, kMultipliers * kWarps};
+
+  // One thread calls this, before a barrier of the block.
+  static __device__ __forceinline__ void Start(const RingLayout& layout, Arrivals arrivals) {
     for (int i = 0; i < 2 * layout.count; ++i) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                    :
                    : "r"(SharedAddress(layout.barriers + i * kBarrierBytes)),
-                     "r"(i % 2 ? kMultipliers * kWarps : arrivals)
+                     "r"(i % 2 ? arrivals.empty : arrivals.full)
                    : "memory");
     }
     PublishToProducts();  // and to bulk copies
@@ -52,15 +60,13 @@ class Ring {
   __device__ __forceinline__ void AwaitEmpty() const { Await(empty(), lap_ ^ 1); }
   __device__ __forceinline__ void AwaitFull() const { Await(full(), lap_); }
 
-  // For a ring that the first warpgroup fills. Each thread arrives now, for its stores, and again
-  // when its copies have landed.
-  static constexpr int kLoaderArrivals = 2 * kThreads;
+  // Each loading thread arrives now, for its stores, and again when its copies have landed.
   __device__ __forceinline__ void Filled() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full()) : "memory");
     Arrive(full());
   }
 
-  // For a ring that one thread fills, with one arrival.
+  // One thread starts a copy of the whole buffer.
   __device__ __forceinline__ void Fill(const char* source) const {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -70,8 +76,10 @@ class Ring {
         : "memory");
   }
 
-  // Each multiplying warp calls this when it has done with the buffer.
-  __device__ __forceinline__ void Release() const {
+  // Each multiplying thread calls one of these when it has done with the buffer. The second is for
+  // a buffer that only the products read.
+  __device__ __forceinline__ void Release() const { Arrive(empty()); }
+  __device__ __forceinline__ void ReleaseByWarp() const {
     __syncwarp();
     if (threadIdx.x % 32 == 0) Arrive(empty());
   }
