@@ -9,10 +9,11 @@ import matplotlib.figure
 from benchmarks.workloads import WINDOWS
 
 CURVES = {
-    "jax_rrconv": ["ours"],
-    "plain JAX": ["shifted", "per-label"],
-    "lax, ignoring labels": ["lax"],
-    "copy": ["copy"],
+    "ours": "jax_rrconv",
+    "shifted": "shifted sums",
+    "per-label": "lax, once for each label",
+    "lax": "lax, ignoring labels",
+    "copy": "copy",
 }
 
 
@@ -32,14 +33,12 @@ def main() -> None:
             for name, w in WINDOWS.items()
             if w.dtype == dtype and name in rows
         }
-        for label, names in CURVES.items():
-            best = {
-                size: min(row[name][0]["microseconds"] for name in names if name in row)
-                for size, row in timed.items()
-                if row.keys() & names
+        for name, label in CURVES.items():
+            times = {
+                size: row[name][0]["microseconds"] for size, row in timed.items() if name in row
             }
-            if best:
-                axes.plot(list(best), list(best.values()), marker="o", markersize=4, label=label)
+            if times:
+                axes.plot(list(times), list(times.values()), marker="o", markersize=4, label=label)
         axes.set(title=dtype, xlabel="window size", xticks=list(timed), yscale="log")
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("forward pass, microseconds")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jax_rrconv import _xla
 from jax_rrconv._spec import Direction, Shaped, Spec, channels
 
-# From this many channels a group, in and out, XLA's own convolution beats the gemm family.
+# From this many channels a group, in and out, XLA's own convolution beats the CUDA families.
 _WIDE_GROUP = 64
 
 
