@@ -8,8 +8,7 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_rrconv import _native
-from jax_rrconv._explain import explain, platform_of
+from jax_rrconv._explain import planned_calls, platform_of
 from jax_rrconv._lowering import warn_once
 from jax_rrconv._ops import grouped_conv
 
@@ -66,13 +65,14 @@ def conv_general_dilated(
         dimension_numbers=lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers),
         precision=precision,
     )
+    platform = platform_of((lhs, rhs))
     try:
-        choices = explain(ours, lhs, rhs)
+        _, chosen = next(planned_calls(jax.make_jaxpr(ours)(lhs, rhs).jaxpr, platform))
     except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
         return theirs(lhs, rhs)
-    if choices[0].kernel.startswith("xla:"):
-        if choices[0].reason == _native.kernels(platform_of((lhs, rhs)))[1]:
-            warn_once(choices[0].reason)
+    if chosen.lacks_build:
+        warn_once(chosen.reason)
+    if chosen.family is None:
         return theirs(lhs, rhs)
     y = ours(lhs, rhs)
     return jax.reshard(y, wanted.sharding) if wanted.sharding.mesh.explicit_axes else y

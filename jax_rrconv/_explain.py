@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from jax_rrconv import _xla
 from jax_rrconv._arguments import check_choice, names_errors
-from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, plan
+from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, Plan, plan
 from jax_rrconv._primitives import PRIMITIVES
 from jax_rrconv._spec import Op, Shaped, channels, value_dtype
 
@@ -68,11 +68,12 @@ def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
     return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
 
 
-def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
+def planned_calls(jaxpr: core.Jaxpr, platform: str) -> Iterator[tuple[KernelChoice, Plan]]:
+    """Each convolution in program order, as a user is told of it and as it is lowered."""
     for eqn in jaxpr.eqns:
         if eqn.primitive not in PRIMITIVES:
             for inner in core.jaxprs_in_params(eqn.params):
-                yield from _walk(inner, platform)
+                yield from planned_calls(inner, platform)
             continue
         op = eqn.params["op"]
         avals: list[Any] = [var.aval for var in eqn.invars]
@@ -83,10 +84,10 @@ def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
         chosen = plan(eqn.primitive, op, arrays, platform)
         if chosen.family is None and eqn.primitive in EXPANSIONS:
             expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
-            yield from _walk(expansion.jaxpr, platform)
+            yield from planned_calls(expansion.jaxpr, platform)
             continue
         owner = platform if chosen.family else "xla"
-        yield KernelChoice(
+        choice = KernelChoice(
             DIRECTIONS[eqn.primitive],
             _describe(op, arrays),
             f"{owner}:{chosen.family or _xla.method(op.spec, arrays)}",
@@ -94,6 +95,7 @@ def _walk(jaxpr: core.Jaxpr, platform: str) -> Iterator[KernelChoice]:
             chosen.refusals,
             chosen.scratch_bytes,
         )
+        yield choice, chosen
 
 
 def platform_of(args: Any) -> str:
@@ -131,4 +133,4 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_walk(jaxpr, platform or platform_of(args)))
+    return Explanation(choice for choice, _ in planned_calls(jaxpr, platform or platform_of(args)))
