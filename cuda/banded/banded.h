@@ -61,6 +61,7 @@ struct alignas(4) Job {
 struct alignas(16) LabelRecord {
   // At most kPlaneSize / 16, and then none. They leave no padding, which would be copied unwritten.
   Job jobs[8];
+  static_assert(sizeof(jobs) / sizeof(Job) > kPlaneSize / 16 && sizeof(jobs) % 16 == 0);
   // The destination pixels with this label, a word a lane. For the kernel gradient a lane is a
   // column and a bit a row. Otherwise they are the lane's sums, by `SumBit`.
   uint32_t dst[32];
