@@ -67,7 +67,7 @@ def conv_general_dilated(
     )
     platform = platform_of((lhs, rhs))
     try:
-        _, chosen = next(planned_calls(jax.make_jaxpr(ours)(lhs, rhs).jaxpr, platform))
+        chosen = next(planned_calls(jax.make_jaxpr(ours)(lhs, rhs).jaxpr, platform)).plan
     except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
         return theirs(lhs, rhs)
     if chosen.lacks_build:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jax_rrconv import _xla
 from jax_rrconv._arguments import check_choice, names_errors
 from jax_rrconv._plan import DIRECTIONS, EXPANSIONS, Plan, plan
 from jax_rrconv._primitives import PRIMITIVES
-from jax_rrconv._spec import Op, Shaped, channels, value_dtype
+from jax_rrconv._spec import Direction, Op, Shaped, channels, value_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,15 @@ def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
     return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
 
 
-def planned_calls(jaxpr: core.Jaxpr, platform: str) -> Iterator[tuple[KernelChoice, Plan]]:
-    """Each convolution in program order, as a user is told of it and as it is lowered."""
+class PlannedCall(NamedTuple):
+    direction: Direction
+    op: Op
+    arrays: Mapping[str, Shaped]
+    plan: Plan
+
+
+def planned_calls(jaxpr: core.Jaxpr, platform: str) -> Iterator[PlannedCall]:
+    """Each convolution in program order, as it will be lowered."""
     for eqn in jaxpr.eqns:
         if eqn.primitive not in PRIMITIVES:
             for inner in core.jaxprs_in_params(eqn.params):
@@ -86,16 +93,20 @@ def planned_calls(jaxpr: core.Jaxpr, platform: str) -> Iterator[tuple[KernelChoi
             expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
             yield from planned_calls(expansion.jaxpr, platform)
             continue
-        owner = platform if chosen.family else "xla"
-        choice = KernelChoice(
-            DIRECTIONS[eqn.primitive],
-            _describe(op, arrays),
-            f"{owner}:{chosen.family or _xla.method(op.spec, arrays)}",
-            chosen.reason,
-            chosen.refusals,
-            chosen.scratch_bytes,
-        )
-        yield choice, chosen
+        yield PlannedCall(DIRECTIONS[eqn.primitive], op, arrays, chosen)
+
+
+def _report(call: PlannedCall, platform: str) -> KernelChoice:
+    direction, op, arrays, chosen = call
+    owner = platform if chosen.family else "xla"
+    return KernelChoice(
+        direction,
+        _describe(op, arrays),
+        f"{owner}:{chosen.family or _xla.method(op.spec, arrays)}",
+        chosen.reason,
+        chosen.refusals,
+        chosen.scratch_bytes,
+    )
 
 
 def platform_of(args: Any) -> str:
@@ -133,4 +144,5 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(choice for choice, _ in planned_calls(jaxpr, platform or platform_of(args)))
+    platform = platform or platform_of(args)
+    return Explanation(_report(call, platform) for call in planned_calls(jaxpr, platform))
