@@ -3,12 +3,12 @@
 namespace rrconv {
 
 extern const Family kSequenceFamily, kTinyFamily, kSmallFamily, kBandedFamily, kStripFamily,
-    kWideFamily, kGemmFamily, kGeneralFamily;
+    kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily,
-      &kStripFamily,    &kWideFamily, &kGemmFamily,  &kGeneralFamily};
+      &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily, &kStripFamily,
+      &kStemFamily,     &kWideFamily, &kGemmFamily,  &kGeneralFamily};
   return families;
 }
 

@@ -57,6 +57,10 @@ def cases(draw, family):
     elif family == "banded":
         geometry = _geometry(2, _sizes(1, 31), strides=1, dilation=1)
         groups, dtype = 2 * (groups % 12 + 1), draw(st.sampled_from(_FLOATS[1:]))
+    elif family == "stem":
+        geometry = _geometry(min(rank, 2), _sizes(1, 6))
+        groups, ins, outs = 1, draw(_sizes(1, 4)), 8 * draw(_sizes(1, 20))
+        dtype = draw(st.sampled_from(_FLOATS[1:]))
     else:
         geometry = _geometry(rank)
     if family in ("gemm", "general"):
@@ -68,7 +72,7 @@ def cases(draw, family):
         ins, outs = (8 * draw(_sizes(1, 20)) for _ in range(2))
         groups, dtype = draw(_sizes(1, 160 // max(ins, outs))), draw(st.sampled_from(_FLOATS[1:]))
     spatial, fields = draw(geometry)
-    labels = draw(st.sampled_from(_LABELS))
+    labels = None if family == "stem" else draw(st.sampled_from(_LABELS))
     return Case(
         (draw(_sizes(1, 3)), *spatial, groups * ins),
         groups=groups,

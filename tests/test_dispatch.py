@@ -38,7 +38,7 @@ def training(conv, argnums=(0, 1)):
 def test_the_shared_suite_covers_every_family():
     for cases in (GEOMETRY, TYPICAL):
         paths = {path for case in cases.values() for path in case.paths}
-        assert paths == {"xla", *_native.cuda.families()}
+        assert paths | {"stem"} == {"xla", *_native.cuda.families()}  # see test_stem.py
 
 
 @needs_cuda_build

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import test_fused_gradients, test_pool, test_quantized
+from tests import test_fused_gradients, test_pool, test_quantized, test_stem
 from tests.cases import GEOMETRY, TYPICAL, in_types, on_all_paths
-from tests.paths import native, on_path, run_on
+from tests.paths import native, needs_gpu, on_path, run_on
 
 
 def check_without_jit(path, fn, *args):
@@ -66,6 +66,18 @@ def test_gradients_from_outputs(path, case, pool, activation):
 def test_pools(path, case, pool, activation):
     pooled = partial(test_pool.pooled, path, case, pool, activation=activation)
     check_without_jit(path, pooled, test_pool.operands_of(case, integers=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("pool", [None, "max"])
+@pytest.mark.parametrize("case", test_stem.CASES.values(), ids=test_stem.CASES)
+def test_first_layers(case, pool):
+    layer = partial(test_stem.layer, "stem", case, pool, "relu")
+    operands = test_stem.operands_of(case, integers=True)
+    operands["x"].flat[-1] = np.inf  # reaches the code that recomputes NaN
+    check_without_jit("stem", layer, operands)
+    if pool is not None:  # writes the winners
+        jax.block_until_ready(jax.vjp(layer, operands))
 
 
 @pytest.mark.parametrize(("path", "case"), native(on_all_paths(test_quantized.CASES, cpu=False)))

@@ -279,8 +279,9 @@ def test_winners_are_written_only_for_a_gradient():
 @pytest.mark.parametrize(
     ("options", "kernel", "fused"),
     [
-        ({}, "cuda:gemm", True),
-        ({"pool_window": 3, "pool_strides": 2}, "cuda:gemm", False),
+        ({}, "cuda:stem", True),
+        ({"pool_window": 3}, "cuda:gemm", True),
+        ({"pool_window": 3, "pool_strides": 2}, "cuda:stem", False),
     ],
 )
 def test_a_pool_that_no_tuned_kernel_takes_follows_its_convolution(options, kernel, fused):
