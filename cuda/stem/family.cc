@@ -7,7 +7,11 @@ namespace rrconv {
 namespace stem {
 namespace {
 
-constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 40 << 10;
+constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxTileWidth = 16;
+constexpr int kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 48 << 10;
+// Halves of one row always fit.
+static_assert((kMaxStride + kMaxSpan) * (2 * kMaxTileWidth * kMaxStride + kMaxSpan) * kSlotBytes <=
+              kMaxBoxBytes);
 
 // The input positions that this many cells read.
 int BoxSize(const Axis& axis, int cells) {
@@ -22,23 +26,20 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.window_width = p.width.taps;
   plan.steps = CeilDiv(p.taps(), kStepTaps);
   plan.slices = CeilDiv(p.out_channels(), kSliceChannels);
-  plan.tiles_across = CeilDiv(plan.cells_across, kJobCells);
+  plan.tiles_across = CeilDiv(plan.cells_across, kMaxTileWidth);
   plan.tile_width = CeilDiv(plan.cells_across, plan.tiles_across);
   plan.box_width = BoxSize(p.width, plan.tile_width);
-  // The tallest tile that fits and leaves enough blocks to fill the GPU. Two rows always fit.
+  // The tallest tile that fits and leaves enough blocks to fill the GPU.
   for (int rows = 16; rows >= 2; rows /= 2) {
     plan.tiles_down = CeilDiv(plan.cells_down, rows);
-    plan.tile_height = CeilDiv(plan.cells_down, plan.tiles_down);
-    plan.box_pixels = BoxSize(p.height, plan.tile_height) * plan.box_width;
-    if (plan.box_pixels * kPixelBytes <= kMaxBoxBytes &&
-        plan.blocks() >= kMultiprocessors * kResidency) {
+    plan.half_height = CeilDiv(plan.cells_down, 2 * plan.tiles_down);
+    plan.slots = BoxSize(p.height, plan.half_height) * plan.box_width;
+    if (plan.slots * kSlotBytes <= kMaxBoxBytes && plan.blocks() >= kMultiprocessors * kResidency) {
       break;
     }
   }
   return plan;
 }
-static_assert((3 * kMaxStride + kMaxSpan) * (2 * kJobCells * kMaxStride + kMaxSpan) * kPixelBytes <=
-              kMaxBoxBytes);
 
 bool PoolsCells(const Pooling& pooling) {
   const auto halves = [](const Axis& a) {
@@ -66,8 +67,10 @@ const char* Refusal(const Problem& p) {
       kMaxWeightBytes) {
     return "cannot keep this many weights in shared memory";
   }
-  if (p.out_pixels() > (1 << 30) / p.batch()) return "takes at most 2^30 pixels in a batch";
-  if (!p.forced && std::min(p.height.out, p.width.out) < 16) {
+  if (std::max(p.in_pixels(), p.out_pixels()) > (1 << 30) / p.batch()) {
+    return "takes at most 2^30 pixels in a batch";
+  }
+  if (!p.forced && std::min(p.height.out, p.width.out) < 8) {
     return "leaves small images, which would not fill its tiles, to gemm";
   }
   return nullptr;

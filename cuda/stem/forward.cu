@@ -7,23 +7,28 @@
 namespace rrconv::stem {
 namespace {
 
-// Element [position][f][2 * h + e] belongs to the thread's cell h and its channel 2 * f + e.
+// Element [position][f][2 * h + e] belongs to the thread's cell in half h and its channel 2 * f +
+// e.
 using Sums = float[4][4][4];
 
-struct Cell {
-  int y, x;
-  int offset;  // of the pixel in the box that its first tap reads
-  bool exists;
+// The calling thread's cells: one in each half of the tile.
+struct Cells {
+  int y[2], x;
+  int offset;  // of the slot that their first tap reads
+  bool exist[2];
 
-  // An index past the tile's end reads what its last cell reads.
-  __device__ __forceinline__ Cell(const Plan& plan, const Tile& tile, int index) {
-    int row = Min(index, plan.tile_cells() - 1);
+  // An index past the end of a half reads what its last cell reads.
+  __device__ __forceinline__ Cells(const Plan& plan, const Tile& tile, int index) {
+    int row = Min(index, plan.half_cells() - 1);
     const int column = plan.tile_width.Peel(row);
-    y = tile.top + row;
+    const int slot = row * plan.p.height.stride * plan.box_width + column * plan.p.width.stride;
+    offset = plan.box_offset() + 2 * slot * kSlotBytes;
     x = tile.left + column;
-    const int pixel = row * plan.p.height.stride * plan.box_width + column * plan.p.width.stride;
-    offset = plan.box_offset() + 2 * pixel * kPixelBytes;
-    exists = index < plan.tile_cells() && y < plan.cells_down && x < plan.cells_across;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      y[h] = tile.top + h * plan.half_height + row;
+      exist[h] = index < plan.half_cells() && y[h] < plan.cells_down && x < plan.cells_across;
+    }
   }
 };
 
@@ -45,26 +50,26 @@ __device__ __forceinline__ void StartFromBias(const Plan& plan, const Tile& tile
 
 // Of the 16 terms of an `mma`, a lane supplies the four channels of one tap.
 template <typename T>
-__device__ __forceinline__ void AddSteps(const Plan& plan, const Cell (&cells)[2], int slice,
+__device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, int slice,
                                          Sums& sums) {
-  const int across = plan.p.width.stride * kPixelBytes;
-  const int down = plan.p.height.stride * plan.box_width * kPixelBytes;
-  const int* tap = Shared<int>(plan.taps_offset()) + threadIdx.x % 4;
+  const int across = plan.p.width.stride * kSlotBytes;
+  const int down = plan.p.height.stride * plan.box_width * kSlotBytes;
+  const int* taps = Shared<int>(plan.taps_offset()) + threadIdx.x % 4;
   const uint4* weights = Shared<uint4>(slice * plan.steps * kStepBytes) + threadIdx.x % 32;
+  int step = 0;
 #pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, tap += kStepTaps, weights += 64) {
-    const uint4 low = weights[0], high = weights[32];
+  do {  // A loop that may not run would have the bias copied into the sums twice.
+    const uint4 low = weights[64 * step], high = weights[64 * step + 32];
     const uint32_t b[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const int corner = cells.offset + taps[kStepTaps * step];
 #pragma unroll
     for (int position = 0; position < 4; ++position) {
-      const int offset = *tap + position / 2 * down + position % 2 * across;
-      const uint2 first = *Shared<uint2>(cells[0].offset + offset);
-      const uint2 second = *Shared<uint2>(cells[1].offset + offset);
-      const uint32_t a[4] = {first.x, second.x, first.y, second.y};
+      const uint4 slot = *Shared<uint4>(corner + position / 2 * down + position % 2 * across);
+      const uint32_t a[4] = {slot.x, slot.y, slot.z, slot.w};
 #pragma unroll
       for (int f = 0; f < 4; ++f) gemm::Mma(T(), sums[position][f], a, b + 2 * f);
     }
-  }
+  } while (++step < plan.steps);
 }
 
 // Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
@@ -86,7 +91,7 @@ __device__ __noinline__ Run<T> Repaired(const Plan& plan, Run<T> run, int y, int
 
 // Activates and rounds the sums.
 template <typename T>
-__device__ __forceinline__ void Finish(const Plan& plan, const Cell (&cells)[2], int channel,
+__device__ __forceinline__ void Finish(const Plan& plan, const Cells& cells, int channel,
                                        Sums& sums, Run<T> (&results)[2][4]) {
   // Rounding commutes with ReLU, which then takes one instruction for two values.
   const bool relu = plan.p.activation == Activation::kRelu;
@@ -104,15 +109,14 @@ __device__ __forceinline__ void Finish(const Plan& plan, const Cell (&cells)[2],
   if (!isnan(totals[0] + totals[1])) return;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const Cell& cell = cells[i / 4];
     Run<T>& run = results[i / 4][i % 4];
-    run = Repaired<T>(plan, run, 2 * cell.y + i / 2 % 2, 2 * cell.x + i % 2, channel);
+    run = Repaired<T>(plan, run, 2 * cells.y[i / 4] + i / 2 % 2, 2 * cells.x + i % 2, channel);
   }
 }
 
 template <typename T>
-__device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, const Cell& cell,
-                                          int channel, const Run<T> (&results)[4]) {
+__device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, int cell_y,
+                                          int cell_x, int channel, const Run<T> (&results)[4]) {
   const Problem& p = plan.p;
   const auto element = [&](int y, int height, int x, int width) {
     const int pixel = ((tile.set * p.images + tile.image) * height + y) * width + x;
@@ -121,7 +125,7 @@ __device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, co
   const auto pool = [&](auto reduction) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) reduction.Add(results[i], i);
-    const int64_t first = element(cell.y, plan.cells_down, cell.x, plan.cells_across);
+    const int64_t first = element(cell_y, plan.cells_down, cell_x, plan.cells_across);
     reduction.Store(p, plan.b, first * sizeof(T), gemm::kUnitBytes, gemm::kUnitBytes);
   };
   if (p.pooling.kind == Pool::kAvg) return pool(gemm::Average<T>());
@@ -129,7 +133,7 @@ __device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, co
   if (p.pooled()) return pool(gemm::Maximum<T, false>());
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int y = 2 * cell.y + i / 2, x = 2 * cell.x + i % 2;
+    const int y = 2 * cell_y + i / 2, x = 2 * cell_x + i % 2;
     if (y >= p.height.out || x >= p.width.out) continue;
     results[i].Store(static_cast<T*>(plan.b.y) + element(y, p.height.out, x, p.width.out));
   }
@@ -144,12 +148,12 @@ __global__ void __launch_bounds__(kThreads, kResidency)
   LoadBox(plan, tile);
   __syncthreads();
 
-  const int jobs = (plan.tile_cells() + kJobCells - 1) / kJobCells * plan.slices;
+  const int jobs = (plan.half_cells() + kJobCells - 1) / kJobCells * plan.slices;
   for (int job = threadIdx.x / 32; job < jobs; job += kWarps) {
     int run = job;
-    const int slice = plan.slices.Peel(run), first_cell = run * kJobCells + threadIdx.x % 32 / 4;
+    const int slice = plan.slices.Peel(run);
     const int channel = slice * kSliceChannels + threadIdx.x % 4 * kThreadChannels;
-    const Cell cells[2] = {{plan, tile, first_cell}, {plan, tile, first_cell + 8}};
+    const Cells cells(plan, tile, run * kJobCells + threadIdx.x % 32 / 4);
     Sums sums;
     StartFromBias<T>(plan, tile, channel, sums);
     AddSteps<T>(plan, cells, slice, sums);
@@ -158,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
       Finish<T>(plan, cells, channel, sums, results);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (cells[h].exists) StoreCell<T>(plan, tile, cells[h], channel, results[h]);
+        if (cells.exist[h]) StoreCell<T>(plan, tile, cells.y[h], cells.x, channel, results[h]);
       }
     }
     __syncwarp();  // The next job's `mma` needs the whole warp.

@@ -17,7 +17,7 @@ struct Tile {
 
   __device__ __forceinline__ explicit Tile(const Plan& plan) : set(blockIdx.x) {
     left = plan.tiles_across.Peel(set) * plan.tile_width;
-    top = plan.tiles_down.Peel(set) * plan.tile_height;
+    top = plan.tiles_down.Peel(set) * 2 * plan.half_height;
     image = plan.images.Peel(set);
   }
 };
@@ -62,35 +62,42 @@ __device__ __forceinline__ void ListTaps(const Plan& plan) {
     int y = tap < p.taps() ? tap : 0;
     const int x = plan.window_width.Peel(y);
     Shared<int>(plan.taps_offset())[tap] =
-        (y * p.height.dilation * plan.box_width + x * p.width.dilation) * kPixelBytes;
+        (y * p.height.dilation * plan.box_width + x * p.width.dilation) * kSlotBytes;
   }
 }
 
 // What lies outside the image becomes zeros.
 __device__ __forceinline__ void LoadBox(const Plan& plan, const Tile& tile) {
-  constexpr int kBatch = 5;  // pixels that a thread has in flight
+  constexpr int kBatch = 3;  // slots that a thread has in flight
   const Problem& p = plan.p;
   const uint16_t* image = static_cast<const uint16_t*>(plan.b.x) +
                           plan.g.src.first_value(tile.set, tile.image) * p.in_per_group;
   const int top = 2 * tile.top * p.height.stride - p.height.pad;
   const int left = 2 * tile.left * p.width.stride - p.width.pad;
+  const int lower = 2 * plan.half_height * p.height.stride;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < plan.box_pixels; first += kBatch * kThreads) {
-    uint32_t values[kBatch][kPixelChannels];
+  for (int first = threadIdx.x; first < plan.slots; first += kBatch * kThreads) {
+    uint32_t values[kBatch][2][kPixelChannels];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      int row = Min(first + i * kThreads, plan.box_pixels - 1);
-      const int x = left + plan.box_width.Peel(row), y = top + row;
-      const int channels = InRange(y, p.height.in) && InRange(x, p.width.in) ? p.in_per_group : 0;
-      const uint16_t* pixel = Pinned(image + (int64_t{y} * p.width.in + x) * p.in_per_group);
+      int row = Min(first + i * kThreads, plan.slots - 1);
+      const int x = left + plan.box_width.Peel(row);
 #pragma unroll
-      for (int c = 0; c < kPixelChannels; ++c) values[i][c] = c < channels ? __ldg(pixel + c) : 0;
+      for (int h = 0; h < 2; ++h) {
+        const int y = top + row + h * lower;
+        const bool inside = InRange(y, p.height.in) && InRange(x, p.width.in);
+        const uint16_t* pixel = Advance(image, inside ? y * p.width.in + x : 0, 2 * p.in_per_group);
+#pragma unroll
+        for (int c = 0; c < kPixelChannels; ++c) {
+          values[i][h][c] = inside && c < p.in_per_group ? __ldg(pixel + c) : 0;
+        }
+      }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t* v = values[i];
-      if (const int slot = first + i * kThreads; slot < plan.box_pixels) {
-        Shared<uint2>(plan.box_offset())[slot] = {v[0] | v[1] << 16, v[2] | v[3] << 16};
+      const auto pair = [&](int h, int c) { return values[i][h][c] | values[i][h][c + 1] << 16; };
+      if (const int slot = first + i * kThreads; slot < plan.slots) {
+        Shared<uint4>(plan.box_offset())[slot] = {pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)};
       }
     }
   }
