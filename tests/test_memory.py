@@ -75,7 +75,7 @@ def test_first_layers(case, pool):
     layer = partial(test_stem.layer, "stem", case, pool, "relu")
     operands = test_stem.operands_of(case, integers=True)
     operands["x"].flat[-1] = np.inf  # reaches the code that recomputes NaN
-    check_without_jit("stem", layer, operands)
+    check_without_jit("stem", lambda a: layer(a).astype("float32"), operands)
     if pool is not None:  # writes the winners
         jax.block_until_ready(jax.vjp(layer, operands))
 
