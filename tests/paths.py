@@ -67,11 +67,11 @@ def cuda_text(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def compile_on(path, fn, *args, helpers=False):
-    """Jits ``fn`` and runs it once. ``helpers`` allows other families beside the path's."""
+def run_on(path, fn, *args, helpers=False):
+    """The result of ``fn`` under jit. ``helpers`` allows other families beside the path's."""
     choices = rr.explain(fn, *args)
-    before, jitted = launch_counts(), jax.jit(fn)
-    jax.block_until_ready(jitted(*args))
+    before = launch_counts()
+    result = jax.block_until_ready(jax.jit(fn)(*args))
     launched = {key for key, count in launch_counts().items() if count > before.get(key, 0)}
 
     kernels = {choice.kernel for choice in choices}
@@ -83,8 +83,10 @@ def compile_on(path, fn, *args, helpers=False):
         assert prefix + path in kernels
         assert helpers or len(kernels) == 1
         assert launched == {(c.kernel.removeprefix(prefix), c.direction) for c in choices}
-    return jitted
+    return result
 
 
-def run_on(path, fn, *args, helpers=False):
-    return jax.block_until_ready(compile_on(path, fn, *args, helpers=helpers)(*args))
+def compile_on(path, fn, *args, helpers=False):
+    """Jits ``fn``, after a run on the path."""
+    run_on(path, fn, *args, helpers=helpers)
+    return jax.jit(fn)
