@@ -14,7 +14,7 @@ from jax import lax
 
 from tests.cases import Case, grouped, on_all_paths, wide
 from tests.checks import check_exact
-from tests.paths import compile_on, native
+from tests.paths import native, run_on
 
 needs_memory = pytest.mark.skipif(
     os.environ.get("RRCONV_HUGE") != "1", reason="takes up to 40 GB; set RRCONV_HUGE=1"
@@ -56,8 +56,7 @@ def check_corners(path, case):
         return values(case.shape, 1), values(case.kernel_shape, 2), dy, regions
 
     x, kernel, dy, regions = operands = make()
-    step = compile_on(path, case.step(path), *operands)
-    y, dx, dkernel = step(*operands)
+    y, dx, dkernel = run_on(path, case.step(path), *operands)
 
     wanted_dkernel, nonzero = 0, 0
     for inputs, outputs in corners(case):
