@@ -20,6 +20,7 @@ from jax_rrconv._packing import (
     regions_from_positions,
 )
 from jax_rrconv._streaming import CausalState, causal_conv_step
+from jax_rrconv._version import __version__ as __version__
 
 __all__ = [
     "CausalState",

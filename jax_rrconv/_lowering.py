@@ -46,7 +46,7 @@ def _needs_partition_rule(
     """XLA splits its own operations in more ways than ours, but gathers groups and folded axes."""
     if chosen.family is not None:
         return True
-    if op.spec.implementation == "xla" or primitive in EXPANSIONS:
+    if op.spec.implementation == "xla" or op.spec.replaces_lax or primitive in EXPANSIONS:
         return False
     is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
     return is_folded or (channels(avals)[1] > 1 and _xla.method(op.spec, avals) == "conv")
@@ -63,7 +63,8 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
     if chosen.lacks_build:
         warn_once(chosen.reason)
     if _partition.applies(ctx) and _needs_partition_rule(primitive, op, avals, chosen):
-        return _partition.lower(primitive, op, ctx, operands)  # each shard comes back here
+        # Each shard comes back here.
+        return _partition.lower(primitive, op, chosen.family, ctx, operands)
     run = functools.partial(_run, primitive, op, chosen, _partition.is_pending(ctx))
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 

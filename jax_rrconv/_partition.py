@@ -14,11 +14,13 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_rrconv._spec import LABELS, Op, Shape
+from jax_rrconv._version import __version__
 
 # For each axis of an array: the independent axis of the problem that it runs along, if any.
 Factors = list[str | None]
@@ -143,7 +145,10 @@ def applies(ctx: Any) -> bool:
     )
 
 
-def lower(primitive: Primitive, op: Op, ctx: Any, operands: Sequence[Any]) -> Any:
+def lower(
+    primitive: Primitive, op: Op, family: str | None, ctx: Any, operands: Sequence[Any]
+) -> Any:
+    """``family`` is that of the whole call, which tells builds with and without kernels apart."""
     # custom_partitioning wants devices, which JAX gives only to primitives that rule out abstract
     # meshes and second meshes in the whole program. It only numbers them, so any will do.
     module = ctx.module_context
@@ -161,4 +166,11 @@ def lower(primitive: Primitive, op: Op, ctx: Any, operands: Sequence[Any]) -> An
         decode_shardings=False,
         sharding_rule=_rule(factors, len(operands)),
     )
-    return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
+
+    def described(*arrays: jax.Array) -> Any:
+        # The program holds only the address of the callback, so the persistent cache would give
+        # one executable to calls that differ in an option. This text puts them in its key.
+        with set_xla_metadata(jax_rrconv=f"{__version__} {primitive} {family} {op}"):
+            return call(*arrays)
+
+    return mlir.lower_fun(described, multiple_results=True)(ctx, *operands)

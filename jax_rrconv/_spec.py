@@ -27,6 +27,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rrconv._compat import MAXIMUM_DROPS_NAN
 from jax_rrconv._window import Pool, Window
 
 Shape = tuple[int, ...]
@@ -37,8 +38,14 @@ LABELS = ("regions", "out_regions")
 OUTPUTS = ("output", "output_winners")
 PER_CHANNEL = ("bias", "dbias", "scale", "out_scale")
 
+
+def _relu_by_selection(z: jax.Array) -> jax.Array:
+    """``jax.nn.relu``, with its slope of 0 at NaN, but without a maximum."""
+    return jnp.where(z > 0, z, jnp.where(jnp.isnan(z), jnp.nan, 0).astype(z.dtype))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
+    "relu": _relu_by_selection if MAXIMUM_DROPS_NAN else jax.nn.relu,
     "sigmoid": jax.nn.sigmoid,
     "hard_swish": jax.nn.hard_swish,
     "silu": jax.nn.silu,
@@ -71,6 +78,8 @@ class Spec:
     precision: tuple[lax.Precision, lax.Precision]
     implementation: str | ForcedFamily | None
     pool: Pool | None = None
+    # Whether the call stands in for lax's convolution, which then runs wherever no kernel does.
+    replaces_lax: bool = False
 
     def linear(self) -> "Spec":
         return dataclasses.replace(self, activation=None, pool=None)
