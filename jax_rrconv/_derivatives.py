@@ -80,6 +80,15 @@ def broadcast_bias(spec: Spec, bias: jax.Array, shape: Shape) -> jax.Array:
     return jnp.broadcast_to(wide, shape).astype(bias.dtype)
 
 
+def _with_tangents(arrays: Arrays, tangents: Arrays) -> Arrays:
+    return {**arrays, **{f"d{role}": tangent for role, tangent in tangents.items()}}
+
+
+def _result_shape(spec: Spec, arrays: Arrays, tangents: Arrays) -> Shape:
+    """After vmap, a tangent may have a batch axis that no primal has."""
+    return Op(spec, (), ("y",)).result_shapes(_with_tangents(arrays, tangents))["y"]
+
+
 def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
     """The tangent of a forward call before its activation."""
     products = _select(tangents, "x", "kernel")
@@ -87,7 +96,7 @@ def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> 
         terms = [_tangent(spec.linear(), _select(arrays, "x", "kernel", *LABELS), products)]
     else:
         terms = [_side("dy", spec, {**arrays, role: t}) for role, t in products.items()]
-    (shape,) = Op(spec, (), ("y",)).result_shapes(arrays).values()
+    shape = _result_shape(spec.unpooled(), arrays, tangents)
     if "bias" in tangents:
         terms.append(zero_padding(spec, arrays, broadcast_bias(spec, tangents["bias"], shape)))
     if "residual" in tangents:
@@ -96,8 +105,7 @@ def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> 
 
 
 def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
-    operands = {**arrays, **{f"d{role}": tangent for role, tangent in tangents.items()}}
-    return bind(tangent_p, spec, operands, ("y",))[0]
+    return bind(tangent_p, spec, _with_tangents(arrays, tangents), ("y",))[0]
 
 
 def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
@@ -114,7 +122,7 @@ def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
         dz = linear_tangent(spec.linear(), inputs, before, fuse=False)
         terms.append(Tiles(spec.pool.window).select(dz, arrays["output_winners"]))
     if "bias" in tangents:
-        terms.append(broadcast_bias(spec, tangents["bias"], arrays["output_winners"].shape))
+        terms.append(broadcast_bias(spec, tangents["bias"], _result_shape(spec, arrays, tangents)))
     return _gate(spec, arrays, sum(terms[1:], terms[0]))
 
 
@@ -135,7 +143,6 @@ def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     """`tangent_p` in plain primitives."""
     spec, arrays = op.spec, _select(operands, "x", "kernel", "bias", *LABELS)
     tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
-    # After vmap, a tangent may have a batch axis that no primal has.
     shape = op.result_shapes(operands)["y"]
     arrays["x"] = jnp.broadcast_to(
         arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
@@ -159,12 +166,12 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     elif spec.activation is not None:
         z = jnp.broadcast_to(convolve(spec.linear(), arrays), dz.shape)
         (dz,) = jax.vjp(partial(activate, spec, arrays), z)[1](dz)
-    dbias = _bias_grad(spec, arrays, dz, kept)
+    known = {"dbias": _bias_grad(spec, arrays, dz, kept)} if "dbias" in op.results else {}
     if spec.pool is not None:
         select = partial(Tiles(spec.pool.window).select, winners=operands["output_winners"])
         shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
         (dz,) = jax.linear_transpose(select, jax.typeof(dz).update(shape=shape))(dz)
-    known = {"dz": dz, "dbias": dbias}
+    known["dz"] = dz
     return [
         known[result]
         if result in known

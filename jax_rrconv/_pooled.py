@@ -22,8 +22,9 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     """`pool_p` as a convolution and a separate pool."""
     assert op.spec.pool is not None
     z = convolve(op.spec.unpooled(), arrays)
-    y = reduce_windows(op.spec.pool, z)
-    return [y, Tiles(op.spec.pool.window).winners(z, y)] if "winners" in op.results else [y]
+    if "winners" in op.results:
+        return list(Tiles(op.spec.pool.window).maxima(z))
+    return [reduce_windows(op.spec.pool, z)]
 
 
 def _recomputed_tangent(

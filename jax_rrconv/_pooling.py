@@ -1,12 +1,15 @@
 """Pooling in JAX operations, on values of shape ``(*batch, *spatial, groups, channels)``."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rrconv._compat import MAXIMUM_DROPS_NAN
 from jax_rrconv._spec import Shape, accumulator
 from jax_rrconv._window import Pool, Window
 
@@ -28,19 +31,30 @@ def reduce_windows(pool: Pool, z: jax.Array) -> jax.Array:
     window, batch = pool.window, z.shape[: -2 - pool.window.rank]
     if 0 in window.out_shape:
         return jnp.zeros(batch + window.out_shape + z.shape[-2:], z.dtype)
-    identity, operation = (-np.inf, lax.max) if pool.kind == "max" else (0, lax.add)
-    values = z if pool.kind == "max" else z.astype(accumulator(z.dtype))
-    values = _pad(values, [(min(low, 0), min(high, 0)) for low, high in window.padding])
+    values = _pad(z, [(min(low, 0), min(high, 0)) for low, high in window.padding])
     padding = [(max(low, 0), max(high, 0)) for low, high in window.padding]
-    pooled = lax.reduce_window(
-        values,
-        np.array(identity, values.dtype),
-        operation,
-        (1,) * len(batch) + window.shape + (1, 1),
-        (1,) * len(batch) + window.strides + (1, 1),
-        [(0, 0)] * len(batch) + padding + [(0, 0)] * 2,
+
+    def reduce(values: jax.Array, identity: float, operation: Callable[..., Any]) -> jax.Array:
+        return lax.reduce_window(
+            values,
+            np.array(identity, values.dtype),
+            operation,
+            (1,) * len(batch) + window.shape + (1, 1),
+            (1,) * len(batch) + window.strides + (1, 1),
+            [(0, 0)] * len(batch) + padding + [(0, 0)] * 2,
+        )
+
+    if pool.kind == "avg":
+        sums = reduce(values.astype(accumulator(z.dtype)), 0, lax.add)
+        return (sums / window.taps).astype(z.dtype)
+    maxima = reduce(values, -np.inf, lax.max)
+    if not MAXIMUM_DROPS_NAN:
+        return maxima
+    has_nan = lax.platform_dependent(
+        cpu=lambda: reduce(jnp.isnan(values), False, lax.bitwise_or),
+        default=lambda: jnp.zeros_like(maxima, bool),
     )
-    return pooled if pool.kind == "max" else (pooled / window.taps).astype(z.dtype)
+    return jnp.where(has_nan, np.nan, maxima)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,13 +112,25 @@ class Tiles:
     def _sum(self, keep: jax.Array, tiles: jax.Array) -> jax.Array:
         return jnp.where(keep, tiles, 0).sum(self._axes, dtype=tiles.dtype)
 
-    def winners(self, z: jax.Array, maxima: jax.Array) -> jax.Array:
-        """The first position in each window that holds its maximum, or a NaN."""
+    def maxima(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each window's maximum, and the first position that holds it or a NaN.
+
+        One reduction finds both. XLA may compute ``z`` anew, with other roundings, for each of its
+        uses, so a search for a maximum that was found earlier could find nothing.
+        """
         tiles = self._split(z)
         positions = self._positions(tiles.shape)
         present = self._split(jnp.ones(z.shape, bool)) & (positions >= 0)
-        wins = present & ((tiles == jnp.expand_dims(maxima, self._axes)) | jnp.isnan(tiles))
-        return jnp.where(wins, positions, _MOST_POSITIONS - 1).min(self._axes).astype(jnp.uint8)
+        nothing = np.array(-np.inf, z.dtype), np.int32(_MOST_POSITIONS)
+
+        def better(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            is_tie = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
+            first = jnp.where(is_tie, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
+            return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+        entries = jnp.where(present, tiles, nothing[0]), jnp.where(present, positions, nothing[1])
+        maxima, winners = lax.reduce(entries, nothing, better, [tiles.ndim + a for a in self._axes])
+        return maxima, winners.astype(jnp.uint8)
 
     def select(self, z: jax.Array, winners: jax.Array) -> jax.Array:
         tiles = self._split(z)

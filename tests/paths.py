@@ -67,11 +67,15 @@ def cuda_text(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def run_on(path, fn, *args, helpers=False):
-    """The result of ``fn`` under jit. ``helpers`` allows other families beside the path's."""
-    choices = rr.explain(fn, *args)
+def run_on(path, fn, *args, helpers=False, optimized=False):
+    """The result of ``fn`` under jit. ``helpers`` allows other families beside the path's.
+
+    The suite compiles with few optimisations. ``optimized`` gives those that users have.
+    """
+    fn = jax.jit(fn, compiler_options={"xla_backend_optimization_level": 3} if optimized else None)
+    choices = rr.explain(fn.__wrapped__, *args)
     before = launch_counts()
-    result = jax.block_until_ready(jax.jit(fn)(*args))
+    result = jax.block_until_ready(fn(*args))
     launched = {key for key, count in launch_counts().items() if count > before.get(key, 0)}
 
     kernels = {choice.kernel for choice in choices}

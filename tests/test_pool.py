@@ -151,6 +151,58 @@ def test_a_maximum_keeps_nan_and_skips_padding_beside_minus_infinity(path):
     np.testing.assert_array_equal(np.asarray(gradient)[[0, 5, 6]], [1, 1, 0])
 
 
+@pytest.mark.parametrize(
+    ("pool", "activation"),
+    [(("max", 2), None), (("max", 2), "relu"), (("max", 3, 2), None), (("avg", 2), "relu")],
+    ids=str,
+)
+@pytest.mark.parametrize("path", [on_path(path) for path in FLOAT_PATHS])
+def test_one_nan_survives_the_reductions_that_xla_fuses(path, pool, activation):
+    """XLA's CPU backend hands only large reductions to the library that ignored NaN."""
+    case = Case((2, 32, 32, 16), (1, 1))
+    a = {"x": np.ones(case.shape, np.float32), "kernel": np.ones(case.kernel_shape, np.float32)}
+    a["x"][1, 5, 7, 3] = np.nan
+    conv = partial(pooled, path, case, pool, activation=activation)
+
+    def results(a):
+        unpooled = case.conv(path, **a, regions=None, activation=activation)
+        return conv(a), jax.vjp(conv, a)[0], unpooled.sum(-1)
+
+    *ys, sums = run_on(path, results, a)
+    assert [np.argwhere(np.isnan(y)).tolist() for y in ys] == [[[1, 2, 3, 3]]] * 2
+    assert np.isnan(sums).sum() == 1
+
+
+_REAL = {
+    "depthwise-1d": (Case((2, 64, 4), (3,), "gemm"), ("max", 2), None),
+    "depthwise-relu": (Case((2, 8, 12, 4), (3, 3), "gemm"), ("max", 2), "relu"),
+    "multiplier-gelu": (grouped((2, 64, 2), (3,), None, 8), ("max", 4), "gelu"),
+    "depthwise-overlapping": (Case((2, 64, 4), (3,), "gemm"), ("max", 3, 2), None),
+    "dense-same": (grouped((2, 9, 8, 4), (3, 3), 1), ("max", 2, None, "SAME"), None),
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "case", "pool", "activation"),
+    [
+        on_path(path, *row, name=name)
+        for name, row in _REAL.items()
+        for path in row[0].paths + row[0].cpu_paths()
+    ],
+)
+def test_every_window_of_real_values_passes_its_gradient(path, case, pool, activation):
+    """Small integers would hide sums that XLA computes twice and rounds differently."""
+    x, kernel, _, _ = case.operands()
+    z = case.reference.products(x, kernel)[0]
+    activated = reference.ACTIVATIONS[activation](z)
+    dy = np.ones_like(reference.pool(activated, None, *pool)[0])
+    dz = reference.pool(activated, dy, *pool)[1] * reference.slope(activation, z)
+    _, dx, dkernel = case.reference.products(x, kernel, dz)
+    loss = lambda a: pooled(path, case, pool, a, activation).sum()
+    gradients = run_on(path, jax.grad(loss), {"x": x, "kernel": kernel}, optimized=True)
+    assert_trees_close(gradients, {"x": dx, "kernel": dkernel})
+
+
 _RULES = pytest.mark.parametrize(
     ("pool", "activation"),
     [(("max", 2), "relu"), (("max", 2), "sigmoid"), (("avg", 2), "silu"), (("max", 3, 2), None)],
