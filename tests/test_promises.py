@@ -7,6 +7,7 @@ import pytest
 
 from tests.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
 from tests.paths import compile_on, run_on, skip_normalize_on
+from tests.reference import ACTIVATIONS
 from tests.tolerance import assert_same_bits
 
 _CASES = in_types(TYPICAL | {"13x13": GEOMETRY["13x13"]}, "float32", "bfloat16")
@@ -16,20 +17,41 @@ def poisoned(values, where, poison):
     return np.where(where[..., None], np.array(poison, values.dtype), values)
 
 
-@pytest.mark.parametrize("activation", [None, "silu"])
+def check_isolation(path, case, activation, regions):
+    """Returns the other regions' outputs. Large values activate to zeros of both signs."""
+    x, kernel, dy, _ = case.operands()
+    x = x * np.array(32, x.dtype)
+    inputs, outputs = regions == 0, case.reference.propagate(regions) == 0
+
+    def step(x, dy):
+        conv = lambda x: case.conv(path, x, kernel, regions, activation=activation)
+        # Under a gradient most activations leave the kernel, so y is also computed alone.
+        return conv(x), *case.step(path, activation=activation)(x, kernel, dy, regions)[:2]
+
+    step = compile_on(path, step, x, dy)
+    clean = jax.device_get(step(x, dy))
+    for poison in (np.nan, np.inf, jnp.finfo(x.dtype).max / 4):
+        results = jax.device_get(step(poisoned(x, inputs, poison), poisoned(dy, outputs, poison)))
+        for result, wanted, spoiled in zip(results, clean, (outputs, outputs, inputs), strict=True):
+            assert_same_bits(result[~spoiled], wanted[~spoiled])
+        assert not np.array_equal(results[0], clean[0])
+    return np.float32(clean[0][~outputs])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_CASES))
 def test_a_region_changes_no_bit_of_another(path, case, activation):
-    x, kernel, dy, regions = case.operands()
-    inputs, outputs = regions == 0, case.reference.propagate(regions) == 0
-    step = compile_on(path, case.step(path, activation=activation), x, kernel, dy, regions)
-    y, dx, _ = step(x, kernel, dy, regions)
-    for poison in (np.nan, np.inf, jnp.finfo(x.dtype).max / 4):
-        y2, dx2, _ = step(
-            poisoned(x, inputs, poison), kernel, poisoned(dy, outputs, poison), regions
-        )
-        assert_same_bits(np.asarray(y2)[~outputs], np.asarray(y)[~outputs])
-        assert_same_bits(np.asarray(dx2)[~inputs], np.asarray(dx)[~inputs])
-        assert not np.array_equal(y2, y)
+    check_isolation(path, case, activation, case.regions())
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    on_all_paths({"15x15": Case((1, 48, 32, 6), (15, 15), "banded strip", dtype="bfloat16")}),
+)
+def test_repairing_one_region_keeps_the_negative_zeros_of_others(path, case):
+    blocks = np.int32(np.indices(case.shape[:-1])[1:].T // 12 @ [3, 1]).T
+    y = check_isolation(path, case, "hard_swish", blocks)
+    assert ((y == 0) & np.signbit(y)).any()
 
 
 @pytest.mark.parametrize(

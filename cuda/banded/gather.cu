@@ -94,8 +94,9 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
     results.Take({}, ~live);
   }
   if (!results.HasNan()) return;
-  Sums<kBands> sums = {};
-  results.AddTo(sums);
+  Sums<kBands> sums;
+  ForEachSum<kBands>([&](int band, int group, int i) { sums[band][group][i] = -0.f; });
+  results.AddTo(sums);  // Only -0 leaves every result as it is: 0 + -0 is 0.
   Mend(sums, [&](int y, int x) {
     const Tile tile = block.TileAt(index);
     float sum = ExactGather<T>(plan, tile, block.first_channel + channel, y, x) + bias;
