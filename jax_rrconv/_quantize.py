@@ -6,6 +6,9 @@ from jax import lax
 
 from jax_rrconv._spec import ACTIVATIONS, Arrays, Spec, spread_bias
 
+# From this many products of int8 values, a sum can leave int32.
+PRODUCTS_THAT_WRAP = 2**31 // 128**2
+
 _FRACTION_BITS = 23
 _ONE = 1 << _FRACTION_BITS
 _EXPONENT_BIAS = 127
@@ -37,11 +40,20 @@ def divide_exactly(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(applies, jnp.where((a < 0) == (b < 0), exact, -exact), a / b)
 
 
-def requantize(spec: Spec, arrays: Arrays, sums: jax.Array) -> jax.Array:
-    """From int32 sums, without the bias, to int8 results."""
-    if "bias" in arrays:
-        sums = sums + spread_bias(spec, arrays["bias"])
-    real = sums.astype(jnp.float32) * spread_bias(spec, arrays["scale"])
+def requantize(
+    spec: Spec, arrays: Arrays, sums: jax.Array, estimates: jax.Array | None = None
+) -> jax.Array:
+    """From int32 sums, without the bias, to int8 results.
+
+    Sums that may have wrapped come with float32 ``estimates``, which tell how often they did.
+    """
+    bias = spread_bias(spec, arrays["bias"]) if "bias" in arrays else 0
+    # Halves of 16 bits cannot overflow and are exact in float32, so the total is rounded once.
+    high = ((sums >> 16) + (bias >> 16)).astype(jnp.float32)
+    low = ((sums & 0xFFFF) + (bias & 0xFFFF)).astype(jnp.float32)
+    if estimates is not None:
+        high += jnp.round((estimates - sums.astype(jnp.float32)) / 2.0**32) * 2.0**16
+    real = (high * 2.0**16 + low) * spread_bias(spec, arrays["scale"])
     if spec.activation == "hard_swish":
         # This equals clip(real + 3, 0, 6), whose sum XLA would fuse with the product above.
         real = divide_exactly(real * (jnp.clip(real, -3, 3) + 3), jnp.float32(6))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._quantize import requantize
+from jax_rrconv._quantize import PRODUCTS_THAT_WRAP, requantize
 from jax_rrconv._spec import (
     Arrays,
     Direction,
@@ -30,14 +30,21 @@ from jax_rrconv._spec import (
 _UNROLL = 9
 
 
-def method(spec: Spec, arrays: Mapping[str, Shaped]) -> Literal["taps", "conv", "dot"]:
-    """The loop over taps, XLA's own convolution, or one matrix product.
+def has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether XLA has an operation for this call that beats the loop over taps.
 
-    XLA's convolution knows no labels and cannot give int32 sums on a GPU, and with one channel a
+    Its convolution knows no labels and cannot give int32 sums on a GPU, and with one channel a
     group the loop is faster.
     """
-    window, (ins, groups, _) = spec.window, channels(arrays)
-    if "regions" in arrays or is_quantized(arrays) or ins == 1:
+    return not ("regions" in arrays or is_quantized(arrays) or channels(arrays)[0] == 1)
+
+
+def method(spec: Spec, arrays: Mapping[str, Shaped]) -> Literal["taps", "conv", "dot"]:
+    """The loop over taps, XLA's own convolution, or one matrix product."""
+    window, groups = spec.window, channels(arrays)[1]
+    if spec.replaces_lax:
+        return "conv"
+    if not has_own_operation(spec, arrays):
         return "taps"
     pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
     return "dot" if pointwise and groups == 1 else "conv"
@@ -199,17 +206,29 @@ def _by_lax(direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
     return jax.vmap(one_set, (axes,), axis_size=max(map(len, factors.values())))(operands)
 
 
+def _estimates(spec: Spec, arrays: Arrays) -> jax.Array | None:
+    """The sums of an int8 call in float32, if there are enough products to wrap them in int32."""
+    if spec.window.taps * channels(arrays)[0] < PRODUCTS_THAT_WRAP or arrays["x"].size == 0:
+        return None
+    factors = {role: arrays[role].astype(jnp.float32) for role in ("x", "kernel")}
+    return _by_taps("forward", spec, factors)
+
+
 def compute(
     direction: Direction, spec: Spec, arrays: Arrays, shape: tuple[int, ...], sharded: bool
 ) -> jax.Array:
     """``sharded`` says that XLA will partition this, and it gathers for its grouped convolution."""
     dtype = value_dtype(arrays)
-    if 0 in shape or any(array.size == 0 for array in arrays.values()):
+    if 0 in shape:
+        return jnp.zeros(shape, dtype)
+    if any(array.size == 0 for array in arrays.values()):
         sums = jnp.zeros(shape, dtype)
     else:
-        loops = method(spec, arrays) == "taps" or (sharded and channels(arrays)[1] > 1)
+        would_gather = sharded and channels(arrays)[1] > 1 and not spec.replaces_lax
+        loops = would_gather or method(spec, arrays) == "taps"
         sums = (_by_taps if loops else _by_lax)(direction, spec, arrays)
-    if direction == "forward":
-        finish = requantize if is_quantized(arrays) else epilogue
-        sums = finish(spec, arrays, sums.astype(accumulator(dtype)))
+    if is_quantized(arrays):
+        sums = requantize(spec, arrays, sums.astype(jnp.int32), _estimates(spec, arrays))
+    elif direction == "forward":
+        sums = epilogue(spec, arrays, sums.astype(accumulator(dtype)))
     return jnp.broadcast_to(sums.astype(dtype), shape)

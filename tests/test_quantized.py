@@ -115,6 +115,37 @@ def test_sums_past_24_bits_stay_exact(path):
 
 
 @every_path
+def test_a_bias_at_the_limit_of_int32_does_not_wrap(path):
+    case = grouped((1, 3, 1), (1,), 1, 3)
+    a = {
+        "x": np.int8([1, -1, 127]).reshape(case.shape),
+        "kernel": np.int8([[[1, 127, 1]]]),
+        "bias": np.int32([2**31 - 1, -(2**31), 5]),
+    } | dict(zip(SCALES, np.float32([1, 2**-31, 0.01]), strict=True))
+    assert run_on(path, partial(quantized, path, case), a)[0].tolist() == [[100, -100, 0]] * 3
+
+
+@pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
+def test_sums_and_biases_past_32_bits_are_exact(path):
+    """The gemm family, which sums in 32 bits, gets the longest sum that cannot leave them."""
+    case = grouped((1, 1, 2**17 - 1 if path == "gemm" else 3 * 2**17), (1,), 1, 3)
+    a = {
+        "x": np.full(case.shape, -128, np.int8),
+        "kernel": np.broadcast_to(np.int8([-128, 127, -128]), case.kernel_shape),
+        "bias": np.int32([2**31 - 1, -(2**31), -7]),
+    } | dict(zip(SCALES, np.float32([1, 2**-31, 0.04]), strict=True))
+    y = run_on(path, partial(quantized, path, case), a)
+    assert y.ravel().tolist() == ([50, -50, 25] if path == "gemm" else [100, -99, 75])
+
+
+@needs_cuda_build
+def test_a_sum_that_could_wrap_is_kept_from_the_gemm_family():
+    case = grouped((1, 1, 2**17), (1,), 1, 2)
+    (choice,) = rr.explain(partial(quantized, None, case), operands_of(case), platform="cuda")
+    assert choice.kernel == "xla:taps" and "could leave int32" in choice.refusals["gemm"]
+
+
+@every_path
 def test_a_traced_nan_scale_gives_zeros(path):
     case = TYPICAL["grouped"]
     a = operands_of(case) | {"x_scale": np.array(np.nan, np.float32)}

@@ -13,9 +13,10 @@ __device__ __forceinline__ void ActivateExactly(Activation activation, float* va
   });
 }
 
-// `sum` includes the bias.
-__device__ __forceinline__ float Dequantize(int sum, float scale) {
-  return __fmul_rn(__int2float_rn(sum), scale);
+// `sum` includes the bias, and is an int or an int64_t.
+template <typename Sum>
+__device__ __forceinline__ float Dequantize(Sum sum, float scale) {
+  return __fmul_rn(static_cast<float>(sum), scale);
 }
 
 // Halves round away from zero, and NaN gives 0.

@@ -81,6 +81,9 @@ const char* Refusal(const Problem& p) {
     return "needs one bias and scale for all images that share a kernel";
   }
   if (const char* refusal = ShapeRefusal(p)) return refusal;
+  if (p.type == ValueType::kI8 && LargestInt8Sum(p) > INT_MAX) {
+    return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
+  }
   const auto& plans = PlansFor(p);
   const bool gathers = !p.sums_over_batch();
   if (plans.gathers.empty() && !plans.grad) return "cannot fit a pooling window in a tile";

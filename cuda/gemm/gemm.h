@@ -53,6 +53,11 @@ size_t SurveyBytes(const Problem& p, const Tiling& tiling);
 cudaError_t LaunchSurvey(const Problem& p, const Gather& g, const Tiling& tiling, void* scratch,
                          cudaStream_t stream, Survey& survey);
 
+// The most that the products of one int8 result can add up to.
+RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {
+  return 128 * 128 * p.taps() * p.in_per_group;
+}
+
 inline bool UsesTensorCores(const Problem& p) { return p.type != ValueType::kF32 || p.tf32; }
 
 // Cycles that a warp's 16 x 8 x 32-byte product takes on an H100.

@@ -203,9 +203,19 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
     for (int e = 0; e < 2; ++e) {
       const float scale = slice.Read(p, args.b.scale, p.steps.scale, SumColumn(f, e), 1.f);
       out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, SumColumn(f, e), 1.f);
+      const int bias =
+          p.has_bias ? slice.Read(p, args.b.bias, p.steps.bias, SumColumn(f, e), 0) : 0;
+      const auto dequantize = [&](auto total_of) {
 #pragma unroll
-      for (int r = 0; r < 8; ++r) {
-        values[2 * r + e] = Dequantize(sums.values[r / 2][f][2 * (r % 2) + e], scale);
+        for (int r = 0; r < 8; ++r) {
+          values[2 * r + e] = Dequantize(total_of(sums.values[r / 2][f][2 * (r % 2) + e]), scale);
+        }
+      };
+      // The sums started from the bias and wrap at 32 bits, which their products alone never reach.
+      if (abs(int64_t{bias}) + LargestInt8Sum(p) <= INT_MAX) {
+        dequantize([](int total) { return total; });
+      } else {
+        dequantize([&](uint32_t total) { return int64_t{static_cast<int>(total - bias)} + bias; });
       }
     }
     ActivateExactly<16>(p.activation, values);
