@@ -50,6 +50,9 @@ class Conv:
             y = normalized_conv(spec, arrays, normalize)
         return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
+    def replacing_lax(self) -> "Conv":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, replaces_lax=True))
+
     def with_labels(self, regions: Any, out_regions: Any, pad_label: Any) -> "Conv":
         def arrange(name: str, value: Any, spatial: Shape) -> _labels.Labels:
             labels = _labels.as_labels(name, value)
@@ -108,6 +111,25 @@ class Conv:
         return dataclasses.replace(self, arrays=self.arrays | arrays)
 
 
+def _check_layout(x: Shape, kernel: Shape, groups: int) -> None:
+    """Names the cause where channels do not fit the default layout, but fit a common other one."""
+    rank = len(kernel) - 2
+    spatial = ("W", "HW", "DHW")[rank - 1]
+    ins = {f"N{spatial}C": x[-1], f"NC{spatial}": x[-1 - rank]}
+    per_group = {f"{spatial}IO": kernel[-2], f"OI{spatial}": kernel[1]}
+    fitting = [(a, b) for b in per_group for a in ins if ins[a] == groups * per_group[b]]
+    if fitting and x[-1] != groups * kernel[-2]:
+        lhs, rhs = fitting[0]
+        hint = (
+            f" For a depthwise kernel pass feature_group_count={x[-1]}." if kernel[-2] == 1 else ""
+        )
+        raise ValueError(
+            f"x has shape {x} and kernel has shape {kernel}, whose channels do not fit the default "
+            f"layouts, N{spatial}C and {spatial}IO, with feature_group_count={groups}. If they are "
+            f"{lhs} and {rhs}, pass dimension_numbers={(lhs, rhs, lhs)}.{hint}"
+        )
+
+
 def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -> None:
     x, kernel = values["x"].shape, values["kernel"].shape
     ins, per_group, outs = x[layout.x[-1]], kernel[layout.kernel[-2]], kernel[layout.kernel[-1]]
@@ -149,7 +171,7 @@ def parse_conv(
     activation: str | None,
     strides: IntsLike,
     padding: PaddingLike,
-    kernel_dilation: IntsLike,
+    kernel_dilation: IntsLike | None,
     feature_group_count: int,
     dimension_numbers: DimensionNumbers,
     precision: lax.PrecisionLike,
@@ -160,6 +182,8 @@ def parse_conv(
         check_choice("implementation", implementation, ("native", "xla"))
     layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
     groups = parse_int("feature_group_count", feature_group_count)
+    if dimension_numbers is None:
+        _check_layout(values["x"].shape, values["kernel"].shape, groups)
     _check_channels(values, layout, groups)
 
     arrays = {

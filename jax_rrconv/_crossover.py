@@ -10,7 +10,7 @@ _WIDE_GROUP = 64
 
 
 def xla_is_fastest(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
-    if spec.pool is not None or _xla.method(spec, arrays) == "taps":
+    if spec.pool is not None or not _xla.has_own_operation(spec, arrays):
         return False
     ins, groups, outs = channels(arrays)
     return min(ins, outs) >= _WIDE_GROUP or (groups == 1 and spec.window.taps == 1)

@@ -1,6 +1,6 @@
 """`jax.lax.conv_general_dilated` on our kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,9 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_rrconv._explain import planned_calls, platform_of
-from jax_rrconv._lowering import warn_once
-from jax_rrconv._ops import grouped_conv
+from jax_rrconv._call import float_values, parse_conv
+from jax_rrconv._explain import planned_calls
+from jax_rrconv._plan import NATIVE_PLATFORMS
 
 
 def conv_general_dilated(
@@ -31,7 +31,8 @@ def conv_general_dilated(
 
     A call that `grouped_conv` would run on a native kernel runs there. Every other call is
     ``lax``'s own: wide groups, transposed convolution, batch groups, integer and complex types, a
-    wider result type, and every call on a device without native kernels. To speed up a Flax model::
+    wider result type, and every call on a device without native kernels. The device counts when
+    the program is lowered, not when it is traced. To speed up a Flax model::
 
         nnx.Conv(..., conv_general_dilated=rr.conv_general_dilated)
 
@@ -56,23 +57,22 @@ def conv_general_dilated(
     if is_transposed or batch_group_count != 1 or wanted.weak_type or not same_type:
         return theirs(lhs, rhs)
 
-    ours = partial(
-        grouped_conv,
-        strides=window_strides,
-        padding=padding,
-        kernel_dilation=rhs_dilation,  # type: ignore[arg-type]
-        feature_group_count=feature_group_count,
-        dimension_numbers=lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers),
-        precision=precision,
-    )
-    platform = platform_of((lhs, rhs))
+    def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+        conv = parse_conv(
+            float_values(lhs, rhs, None, None), None, window_strides, padding, rhs_dilation,
+            feature_group_count, numbers, precision, None,
+        )  # fmt: skip
+        return conv.replacing_lax().run()
+
+    call: Callable[..., jax.Array] = ours
+    if explicit_axes := wanted.sharding.mesh.explicit_axes:
+        call = jax.sharding.auto_axes(ours, axes=explicit_axes, out_sharding=wanted.sharding)
     try:
-        chosen = next(planned_calls(jax.make_jaxpr(ours)(lhs, rhs).jaxpr, platform)).plan
+        jaxpr = jax.make_jaxpr(call)(lhs, rhs).jaxpr
     except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
         return theirs(lhs, rhs)
-    if chosen.lacks_build:
-        warn_once(chosen.reason)
-    if chosen.family is None:
-        return theirs(lhs, rhs)
-    y = ours(lhs, rhs)
-    return jax.reshard(y, wanted.sharding) if wanted.sharding.mesh.explicit_axes else y
+    # The platform is not known yet. If any may run a kernel, the lowering chooses.
+    plans = (next(planned_calls(jaxpr, platform)).plan for platform in NATIVE_PLATFORMS)
+    is_taken = any(plan.family is not None or plan.lacks_build for plan in plans)
+    return (call if is_taken else theirs)(lhs, rhs)

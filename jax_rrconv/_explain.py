@@ -1,5 +1,6 @@
 """Says which kernels a function will run, without compiling or running it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -44,10 +45,18 @@ class KernelChoice:
 
 
 class Explanation(tuple[KernelChoice, ...]):
-    """The `KernelChoice` of each convolution, in program order. It prints as a report."""
+    """The `KernelChoice` of each convolution, in program order.
+
+    It prints as a report, in which equal choices stand once with their number.
+    """
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no jax_rrconv convolutions"
+        counts = collections.Counter(map(str, self))
+        entries = (
+            text if count == 1 else text.replace("\n", f" ({count} calls)\n", 1)
+            for text, count in counts.items()
+        )
+        return "\n".join(entries) or "no jax_rrconv convolutions"
 
 
 def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
@@ -109,7 +118,7 @@ def _report(call: PlannedCall, platform: str) -> KernelChoice:
     )
 
 
-def platform_of(args: Any) -> str:
+def _platform_of(args: Any) -> str:
     """Where JAX would run a function of these arguments."""
     devices = [
         device
@@ -133,6 +142,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         fn: A function of ``args``.
         *args: Pytrees of arrays or ``jax.ShapeDtypeStruct``. Other leaves are passed as they are.
         platform: ``"cpu"``, ``"cuda"``, ``"rocm"`` or ``"tpu"``; that device need not be present.
+            The answer is for this build, so without the CUDA kernels ``"cuda"`` gives the XLA path.
             The default is where JAX would run ``fn``.
     """
     check_choice("platform", platform, ("cpu", "cuda", "rocm", "tpu"))
@@ -144,5 +154,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    platform = platform or platform_of(args)
-    return Explanation(_report(call, platform) for call in planned_calls(jaxpr, platform))
+    platform = platform or _platform_of(args)
+    is_ours = lambda call: call.plan.family is not None or not call.op.spec.replaces_lax
+    calls = filter(is_ours, planned_calls(jaxpr, platform))
+    return Explanation(_report(call, platform) for call in calls)

@@ -44,7 +44,8 @@ EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
     pool_p: expand_pool,
 }
 
-# The platforms with native kernels, and for each the calls that are better left to XLA.
+NATIVE_PLATFORMS = ("cpu", "cuda")
+# For each, the calls that are better left to XLA.
 _XLA_IS_FASTEST = {"cuda": _crossover.xla_is_fastest, "cpu": _cpu_crossover.xla_is_fastest}
 
 # From this many weights a tap and group, a matrix product per tap beats the general kernel.
@@ -82,7 +83,7 @@ def _plan_native(direction: Direction, op: Op, arrays: Mapping[str, Shaped], pla
         return Plan(None, "no tuned kernel fuses this pool", refusals)
     if family == "general" and op.spec.implementation is None:
         ins, _, outs = channels(arrays)
-        if _xla.method(op.spec, arrays) != "taps" or ins * outs >= _MANY_WEIGHTS:
+        if _xla.has_own_operation(op.spec, arrays) or ins * outs >= _MANY_WEIGHTS:
             reason = "no tuned kernel takes this call, and XLA is faster than the general one"
             return Plan(None, reason, refusals)
     return Plan(family, "the fastest family that takes this call", refusals, scratch_bytes)
@@ -100,7 +101,7 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: s
         return Plan(None, "an array is empty, so there is nothing to sum")
 
     module, unavailable_reason = _native.kernels(platform)
-    if platform not in _XLA_IS_FASTEST:
+    if platform not in NATIVE_PLATFORMS:
         chosen = Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
     elif implementation is None and _XLA_IS_FASTEST[platform](
         DIRECTIONS[primitive], op.spec, arrays

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jax_rrconv as rr
 from jax_rrconv import _lowering, _native
-from tests.paths import ON_CPU, ON_GPU, needs_cpu
+from tests.paths import ON_CPU, ON_GPU, needs_cpu, needs_cuda_build
 
 
 def random_call(rng):
@@ -90,6 +92,34 @@ def test_what_is_handed_back_is_the_program_of_lax(changes):
     assert str(jax.make_jaxpr(ours)(*operands)) == str(jax.make_jaxpr(theirs)(*operands))
 
 
+@pytest.mark.parametrize("mesh_type", [None, AxisType.Auto, AxisType.Explicit])
+def test_a_platform_without_kernels_gets_the_convolutions_of_lax(mesh_type):
+    operands, options = depthwise()
+    if mesh_type is not None:
+        mesh = jax.make_mesh((2,), ("data",), (mesh_type,), devices=jax.devices("cpu")[:2])
+        operands = jax.device_put(operands, tuple(NamedSharding(mesh, s) for s in (P("data"), P())))
+    ours, theirs = (partial(m.conv_general_dilated, **options) for m in (rr, lax))
+    assert not rr.explain(ours, *operands, platform="tpu")
+
+    def operations(conv):
+        traced = jax.jit(partial(with_gradients, conv)).trace(*operands)
+        return re.findall(r"stablehlo\.(\w+)", traced.lower(lowering_platforms=("tpu",)).as_text())
+
+    found, wanted = operations(ours), operations(theirs)
+    assert found.count("convolution") == wanted.count("convolution") == 3
+    assert set(found) - set(wanted) <= {"reshape", "transpose", "broadcast_in_dim"}
+
+
+@needs_cuda_build
+def test_one_trace_serves_every_platform():
+    """With one channel, the CPU leaves the call to lax and a GPU does not."""
+    conv = partial(rr.conv_general_dilated, window_strides=(1, 1), padding="SAME")
+    traced = jax.jit(conv).trace(jnp.ones((2, 1, 8, 8)), jnp.ones((1, 1, 3, 3)))
+    for platform in ("cpu", "cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert (_native.TARGET in text) == (platform == "cuda") != ("convolution" in text)
+
+
 def test_a_wide_convolution_is_handed_back():
     conv = partial(rr.conv_general_dilated, window_strides=(1, 1), padding="SAME")
     assert not rr.explain(conv, jnp.ones((1, 64, 8, 8)), jnp.ones((64, 64, 3, 3)))
@@ -119,6 +149,7 @@ def test_a_missing_build_gets_a_warning(monkeypatch):
     monkeypatch.setattr(_native, "cpu", None)
     monkeypatch.setattr(_native, "cpu_unavailable_reason", "built without CPU kernels")
     _lowering.warn_once.cache_clear()
+    jax.clear_caches()
     operands, options = depthwise()
     with pytest.warns(RuntimeWarning, match="built without CPU kernels"):
         assert (rr.conv_general_dilated(*operands, **options) == 9).all()
