@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_rrconv._arguments import ArrayInput, as_array, names_errors
 from jax_rrconv._explicit import like_batch_of
@@ -97,11 +98,17 @@ def regions_from_positions(positions: ArrayInput) -> jax.Array:
     """Labels from each token's position in its document: 0, 1, 2, 0, 1 gives 0, 0, 0, 1, 1.
 
     Args:
-        positions: ``(*batch, size)``. A document starts wherever the position does not increase.
+        positions: ``(*batch, size)``. A negative position is padding, and gets the label -1. Among
+            the others, a document starts wherever the position does not increase, as at every 0.
 
     Returns:
         int32, ``(*batch, size)``.
     """
     rows = _as_rows("positions", positions)
-    starts = jnp.concatenate([rows[..., :1] != rows[..., :1], rows[..., 1:] <= rows[..., :-1]], -1)
-    return jnp.cumsum(starts, -1, jnp.int32)
+    xp = np if isinstance(rows, np.ndarray) else jnp
+    is_token, index = rows >= 0, xp.broadcast_to(xp.arange(rows.shape[-1]), rows.shape)
+    # For each place, the last token before it, or -1.
+    before = xp.where(xp.roll(is_token, 1, -1), index - 1, -1)
+    before = np.maximum.accumulate(before, -1) if xp is np else lax.cummax(before, rows.ndim - 1)
+    starts = is_token & ((before < 0) | (rows <= xp.take_along_axis(rows, before, -1)))
+    return jnp.where(is_token, jnp.cumsum(starts, -1, jnp.int32) - 1, -1)

@@ -40,6 +40,23 @@ def test_positions(transform):
     assert labels.tolist() == [[0, 0, 1, 1, 2, 3], [0, 0, 0, 1, 2, 2]]
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(
+    ("positions", "labels"),
+    [
+        ([-1, -1, 0, 1], [-1, -1, 0, 0]),
+        ([-3, -2, -1, 4], [-1, -1, -1, 0]),
+        ([0, 1, -1, 0, 1, -1], [0, 0, -1, 1, 1, -1]),
+        ([0, -1, 1, -1, -1, 1], [0, -1, 0, -1, -1, 1]),
+        ([], []),
+    ],
+    ids=str,
+)
+def test_padding_joins_no_document(positions, labels, transform):
+    result = transform(rr.regions_from_positions)(np.array(positions, np.int8))
+    assert result.dtype == jnp.int32 and result.tolist() == labels
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
