@@ -1,6 +1,7 @@
 """Checks of the public functions' values and options."""
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -33,10 +34,24 @@ def names_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
+def warn(message: str) -> None:
+    """For a check that a public function calls. The warning points at that function's caller."""
+    warnings.warn(message, stacklevel=6)
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if value is not None and not (isinstance(value, str) and value in choices):
         raise ValueError(
             f"{name}={value!r} must be None or one of {', '.join(map(repr, choices))}."
+        )
+
+
+def check_no_channel_axis(name: str, shape: tuple[int, ...], window: tuple[int, ...]) -> None:
+    """Warns of a last axis that looks like one of channels. A lone token in each row does not."""
+    if shape[-1] == 1 and len(shape) > max(len(window), 2) and max(window) > 1:
+        warn(
+            f"{name} has shape {shape}, so the window {window} runs over its last axes, "
+            f"{shape[-len(window) :]}. If the last is an axis of channels, pass {name}[..., 0]."
         )
 
 
@@ -46,10 +61,28 @@ def parse_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def _refuse_containers(name: str, value: Any, contents: str) -> None:
+    """NumPy would take these for one object, and JAX for the description of a type."""
+    if isinstance(value, Collection) and not (
+        isinstance(value, Sequence) or hasattr(value, "shape") or hasattr(value, "__array__")
+    ):
+        raise TypeError(f"{name} must be an array of {contents}; got a {type(value).__name__}.")
+
+
+def known_values(value: Any) -> np.ndarray | None:
+    """An array's values, unless it is traced or partly in another process."""
+    is_hidden = lambda leaf: (
+        isinstance(leaf, jax.core.Tracer)
+        or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable)
+    )
+    return None if any(map(is_hidden, jax.tree.leaves(value))) else np.asarray(value)
+
+
 def as_array(name: str, value: Any, contents: str) -> jax.Array | np.ndarray:
     """Host data stays a NumPy array, so that it can be checked before JAX narrows it."""
     if isinstance(value, jax.Array):
         return value
+    _refuse_containers(name, value, contents)
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
     try:
         return jnp.asarray(value) if on_device else np.asarray(value)
@@ -94,6 +127,7 @@ def as_scale(name: str, value: Any, channels: int | None = None) -> jax.Array | 
 
 
 def as_numbers(name: str, value: Any) -> jax.Array:
+    _refuse_containers(name, value, "numbers")
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
@@ -118,14 +152,15 @@ def parse_precision(precision: Any) -> tuple[lax.Precision, lax.Precision]:
     """Reads ``jax.default_matmul_precision`` now: the lowering may run outside its scope."""
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
-        if precision in lax.DotAlgorithmPreset.__members__:
-            precision = "highest"  # Convolutions have no algorithm presets.
+    is_preset = isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
+    if is_preset or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        precision = "default"  # lax's convolution takes an algorithm for dot products so too
     pair = precision if isinstance(precision, tuple | list) else (precision, precision)
     try:
         lhs, rhs = (lax.Precision(entry) for entry in pair)
     except (TypeError, ValueError):
         raise ValueError(
             f"precision={precision!r} must be None, a lax.Precision, its name ('default', 'high', "
-            "'highest') or a pair of these."
+            "'highest'), a pair of these, or a dot algorithm."
         ) from None
     return lhs, rhs

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._arguments import ArrayInput, as_array, names_errors
+from jax_rrconv._arguments import ArrayInput, as_array, check_no_channel_axis, names_errors
 from jax_rrconv._explicit import like_batch_of
 from jax_rrconv._window import IntsLike, PaddingLike, Window, parse_int, parse_window_over
 
@@ -132,9 +132,10 @@ def propagate_regions(
     Along each axis, output ``o`` takes the label at
     ``clip(o * stride + (dilated_window - 1 - total_padding) // 2, 0, size - 1)``. That is
     ``regions`` itself for SAME and CAUSAL padding at stride 1, and the window's centre for VALID.
+    With SAME and strides it may be another tap: the first, for window 3, stride 2 and an even size.
 
     Args:
-        regions: Integer or bool labels, ``(*batch, *spatial)``.
+        regions: Integer or bool labels, ``(*batch, *spatial)``, with no channel axis.
         kernel_size: The window, one size per spatial axis. As in Flax, an int means one axis.
         strides: As in `region_conv`.
         padding: As in `region_conv`.
@@ -148,5 +149,6 @@ def propagate_regions(
     window = parse_window_over(
         "regions", labels.shape, kernel_size, strides, padding, kernel_dilation
     )
+    check_no_channel_axis("regions", labels.shape, window.shape)
     result = propagate(labels, window)
     return cast(jax.Array, result) if too_wide(result) else jnp.asarray(result)

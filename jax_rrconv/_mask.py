@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._arguments import ArrayInput, as_array, names_errors
+from jax_rrconv._arguments import ArrayInput, as_array, check_no_channel_axis, names_errors
 from jax_rrconv._explicit import like_batch_of
 from jax_rrconv._window import IntsLike, PaddingLike, copy_mode, parse_window_over
 
@@ -32,8 +32,13 @@ def propagate_mask(
 ) -> jax.Array:
     """The outputs that a mask of the inputs reaches: 1 where any tap of the window is nonzero.
 
+    The window runs over the last axes of the mask, one for each entry of ``kernel_size``::
+
+        propagate_mask(image_mask, (3, 3))  # (height, width): spreads along both
+        propagate_mask(image_mask, 3)       # a batch of rows: spreads along the width alone
+
     Args:
-        mask: Bool or integer, ``(*batch, *spatial)``.
+        mask: Bool or integer, ``(*batch, *spatial)``, with no channel axis.
         kernel_size: The window, one size per spatial axis. As in Flax, an int means one axis.
         strides: As in `region_conv`.
         padding: As in `region_conv`.
@@ -44,6 +49,7 @@ def propagate_mask(
     """
     mask = as_mask(mask)
     window = parse_window_over("mask", mask.shape, kernel_size, strides, padding, kernel_dilation)
+    check_no_channel_axis("mask", mask.shape, window.shape)
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
     if 0 in window.out_shape:
         return jnp.zeros(batch + window.out_shape, dtype)

@@ -6,6 +6,7 @@ from jax import lax
 from jax_rrconv._arguments import ArrayInput, as_values, check_choice, names_errors, parse_flag
 from jax_rrconv._call import float_values, int8_values, parse_conv
 from jax_rrconv._layout import DimensionNumbers
+from jax_rrconv._normalize import check_weight_sums
 from jax_rrconv._result_sharding import sharded_conv, sharded_matmul
 from jax_rrconv._window import IntsLike, PaddingLike
 
@@ -56,6 +57,7 @@ def region_conv(
         normalize: Applied before the bias. ``"count"`` multiplies by window size / taps kept, as a
             partial convolution does. ``"weight"`` divides by the sum of the weights kept, as a
             smoothing filter does. Where the divisor is 0 the quotient and its gradients are 0.
+            A kernel whose weights cancel gets a warning, unless it is traced.
         bias: ``(out_channels,)``.
         residual: Added before the activation; it has the output's shape.
         activation: ``"relu"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` or ``"gelu"``, as in
@@ -70,7 +72,8 @@ def region_conv(
             ``("NCHW", "OIHW", "NCHW")``. Labels still have the batch first and no channel axis;
             their spatial axes come in the same order as those of the values they label.
         precision: As in ``lax``. Below ``"highest"``, a GPU may round float32 operands to TF32.
-            Depthwise convolution always keeps float32 accuracy.
+            A dot algorithm counts as ``"default"``, as it does for ``lax``'s convolution. Depthwise
+            convolution always keeps float32 accuracy.
         implementation: None for the fastest path, ``"native"`` for our CUDA or CPU kernels or an
             error that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
 
@@ -85,6 +88,7 @@ def region_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
         feature_group_count, dimension_numbers, precision, implementation,
     )  # fmt: skip
+    check_weight_sums(normalize, kernel, conv.layout)
     return conv.with_labels(regions, out_regions, pad_label).run(normalize)
 
 
@@ -215,8 +219,8 @@ def quantized_conv(
 ) -> jax.Array:
     """A grouped convolution of int8 values, for inference.
 
-    An integer ``q`` with scale ``s`` stands for ``q * s``; there are no zero points. The sums are
-    int32, and each later step is one float32 operation::
+    An integer ``q`` with scale ``s`` stands for ``q * s``; there are no zero points. The sum and
+    its bias are added exactly, and each later step is one float32 operation::
 
         real = (conv(x, kernel) + bias) * (x_scale * kernel_scale)
         y = clip(round(activation(real) / out_scale), -128, 127)

@@ -11,10 +11,11 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_rrconv import _labels
-from jax_rrconv._arguments import ArrayInput, as_array, check_choice, names_errors
+from jax_rrconv._arguments import ArrayInput, as_array, check_choice, names_errors, warn
 from jax_rrconv._call import float_values, parse_conv
 from jax_rrconv._explicit import Arguments, entries, on_explicit_meshes
 from jax_rrconv._layout import parse_layout
+from jax_rrconv._normalize import check_weight_sums
 from jax_rrconv._result_sharding import CONV_ARRAYS, conv_spec
 from jax_rrconv._window import IntsLike, parse_int, parse_kernel_size, parse_window
 
@@ -139,6 +140,14 @@ def _unused_label(labels: jax.Array) -> jax.Array:
     return jnp.where((step != 0) & (step != 1), used, lowest).max(-1, keepdims=True) + 1
 
 
+def _check_implied_label(regions: Any, pad_label: Any) -> None:
+    if regions is None and _labels.parse_pad_label(pad_label) == 0:
+        warn(
+            "regions=None gives every token the label 0, which is the pad_label, so all outputs "
+            "are 0. Pass the tokens' labels as regions, such as jnp.ones(length, int)."
+        )
+
+
 def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:
     return conv_spec(mesh, arguments), _state_specs(arguments["state"])
 
@@ -172,7 +181,8 @@ def causal_conv_step(
         state: From `CausalState.empty`, or from the previous step.
         x: ``(*batch, length, in_channels)``. A single token has length 1.
         kernel: ``(window, in_channels // feature_group_count, out_channels)``.
-        regions: The chunk's labels, ``(*batch, length)`` or ``(length,)``. None is label 0.
+        regions: The chunk's labels, ``(*batch, length)`` or ``(length,)``. None is label 0,
+            which with ``pad_label=0`` gets a warning.
         reset: Bool, ``(*batch)``: the streams that start anew with this chunk.
 
     Returns:
@@ -183,6 +193,7 @@ def causal_conv_step(
     chunk = values["x"]
     layout = parse_layout(chunk.shape, values["kernel"].shape, None)
     _check_state(state, jnp.asarray(x), values["kernel"], kernel_dilation)
+    _check_implied_label(regions, pad_label)
     if reset is not None:
         state = _reset(state, "reset", reset)
 
@@ -203,6 +214,7 @@ def causal_conv_step(
         values | {"x": joined.values}, activation, 1, "VALID", kernel_dilation,
         feature_group_count, None, precision, implementation,
     )  # fmt: skip
+    check_weight_sums(normalize, kernel, layout)
     y = conv.with_labels(joined.regions, labels, pad_label).run(normalize)
     last = lambda new, old: lax.slice_in_dim(new, length, None, axis=len(batch)).astype(old.dtype)
     return y, jax.tree.map(last, joined, state)

@@ -164,7 +164,10 @@ def parse_window(
 ) -> Window:
     rank = len(shape)
     if any(jax.export.is_symbolic_dim(size) for size in (*in_shape, *shape)):
-        raise ValueError(f"spatial sizes must not be symbolic; got {in_shape} and window {shape}.")
+        raise ValueError(
+            "spatial sizes must not be symbolic, though batch sizes may be; "
+            f"got {in_shape} and window {shape}."
+        )
     window = Window(
         tuple(in_shape),
         tuple(shape),

@@ -1,7 +1,8 @@
 """Layers for Flax NNX.
 
 Each is an ``nnx.Conv``, with its constructor arguments, initialisers and parameters, so checkpoints
-load either way. Each also takes ``activation`` and ``implementation``, as `region_conv` does.
+load either way. Each also takes ``activation`` and ``implementation``, as `region_conv` does, and
+``out_sharding`` when it is called, as ``nnx.Conv`` does.
 ``input_dilation`` is for the layers without labels, a custom ``conv_general_dilated`` is an error,
 and ``preferred_element_type`` becomes the type of the operands.
 """
@@ -32,6 +33,13 @@ class _Conv(nnx.Conv):
         super().__init__(*args, **kwargs)
         self.activation = activation
         self.implementation = implementation
+
+    def _sharded(self, y: jax.Array, out_sharding: Any) -> jax.Array:
+        """As in ``nnx.Conv``, the sharding describes the output with exactly one batch axis."""
+        if out_sharding is None:
+            return y
+        flat = y.reshape(-1, *y.shape[-1 - len(self.kernel_size) :])
+        return jax.reshard(flat, out_sharding).reshape(y.shape)
 
     def _operands(self, x: jax.Array) -> Sequence[Any]:
         kernel = _layers.masked_kernel(self, self.kernel[...])
@@ -64,9 +72,13 @@ class RegionConv(_StreamingConv):
         self.normalize = normalize
 
     def __call__(  # type: ignore[override]
-        self, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None = None
+        self,
+        x: ArrayInput,
+        regions: ArrayInput,
+        out_regions: ArrayInput | None = None,
+        out_sharding: Any = None,
     ) -> jax.Array:
-        return _layers.region(self, x, regions, out_regions)
+        return self._sharded(_layers.region(self, x, regions, out_regions), out_sharding)
 
     def step(
         self,
@@ -83,8 +95,8 @@ class RegionConv(_StreamingConv):
 class GroupedConv(_StreamingConv):
     """`grouped_conv` as a layer: ``nnx.Conv`` with the bias and activation fused."""
 
-    def __call__(self, x: ArrayInput) -> jax.Array:  # type: ignore[override]
-        return _layers.grouped(self, x)
+    def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
+        return self._sharded(_layers.grouped(self, x), out_sharding)
 
     def step(
         self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
@@ -96,8 +108,10 @@ class GroupedConv(_StreamingConv):
 class MaskedConv(_Conv):
     """`masked_conv` as a layer. The constructor's ``mask`` is Flax's, and masks the kernel."""
 
-    def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
-        return _layers.masked(self, x, mask)
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
+    ) -> jax.Array:
+        return self._sharded(_layers.masked(self, x, mask), out_sharding)
 
 
 class ConvPool(_Conv):
@@ -120,5 +134,5 @@ class ConvPool(_Conv):
         self.pool_padding = pool_padding
         self.pool = pool
 
-    def __call__(self, x: ArrayInput) -> jax.Array:  # type: ignore[override]
-        return _layers.pooled(self, x)
+    def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
+        return self._sharded(_layers.pooled(self, x), out_sharding)

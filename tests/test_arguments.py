@@ -1,5 +1,6 @@
 """The ordinary variations of each argument just work."""
 
+import re
 from functools import partial
 
 import jax
@@ -132,3 +133,25 @@ def test_precision_follows_the_setting_at_the_call(setting, wanted):
 
     text = jax.jit(f).lower(X).as_text()
     assert f"precision = [{wanted}, {wanted}]" in text
+
+
+@pytest.mark.parametrize(
+    ("precision", "setting"),
+    [
+        (lax.DotAlgorithmPreset.F32_F32_F32, None),
+        ("BF16_BF16_F32_X3", "highest"),
+        (lax.DotAlgorithm(np.float32, np.float32, np.float32), None),
+        (None, "TF32_TF32_F32"),
+        (("highest", "default"), "F32_F32_F32"),
+    ],
+    ids=str,
+)
+def test_precision_is_that_of_the_convolution_of_lax(precision, setting):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    options = {"feature_group_count": 2, "precision": precision, "dimension_numbers": numbers}
+    ours = partial(rr.grouped_conv, implementation="xla", **options)
+    theirs = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", **options)
+    with jax.default_matmul_precision(setting):
+        texts = [jax.jit(f).lower(X, KERNEL).as_text() for f in (ours, theirs)]
+    (found,), (wanted,) = (re.findall(r"precision_config = \[.*?\]", text) for text in texts)
+    assert found == wanted

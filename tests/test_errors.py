@@ -15,6 +15,16 @@ GOOD = {"x": ones(2, 8, 9, 6), "kernel": ones(3, 3, 6, 4), "regions": ones(2, 8,
 BAD = [
     ({"x": ones(9, 6)}, ValueError, "x has shape (9, 6) ... 2 spatial axes"),
     ({"x": "image"}, TypeError, "x must be an array of numbers"),
+    ({"x": {"image": GOOD["x"]}}, TypeError, "x must be an array of numbers; got a dict"),
+    ({"kernel": {"w": GOOD["kernel"]}}, TypeError, "kernel must be an array ... got a dict"),
+    ({"regions": {0, 1}}, TypeError, "regions must be an array of labels; got a set"),
+    ({"x": ones(2, 6, 8, 9)}, ValueError, "pass dimension_numbers=('NCHW', 'HWIO', 'NCHW')"),
+    (
+        {"x": ones(2, 6, 8, 9), "kernel": ones(4, 3, 5, 5), "feature_group_count": 2},
+        ValueError,
+        "If they are NCHW and OIHW, pass dimension_numbers=('NCHW', 'OIHW', 'NCHW')",
+    ),
+    ({"kernel": ones(4, 6, 3, 3)}, ValueError, "pass dimension_numbers=('NHWC', 'OIHW', 'NHWC')"),
     ({"x": None}, TypeError, "x must be an array of numbers"),
     ({"x": ones(2, 8, 9, 6, dtype=np.complex64)}, TypeError, "one of float32 ... x is complex64"),
     (

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
+import jax_rrconv as rr
 from tests.test_sharding import (
     MESH_TYPES,
     OPERATIONS,
@@ -40,6 +41,16 @@ def test_a_symbolic_batch(name):
     for size in (1, 3):
         some = {role: a if role in WEIGHTS else a[:size] for role, a in arrays.items()}
         assert_trees_close(jax.jit(step_of(loaded))(some), jax.jit(step_of(conv))(some))
+
+
+@pytest.mark.parametrize(("x", "kernel"), [("2, n, 4", "3, 4, 4"), ("2, 9, 4", "n, 4, 4")])
+def test_a_symbolic_length_or_window_is_an_error(x, kernel):
+    scope = jax.export.SymbolicScope()
+    shapes = [jax.export.symbolic_shape(shape, scope=scope) for shape in (x, kernel)]
+    with pytest.raises(
+        ValueError, match=r"grouped_conv: .*must not be symbolic, though batch sizes may"
+    ):
+        jax.eval_shape(rr.grouped_conv, *(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
 
 
 @pytest.mark.parametrize("types", ["auto", "explicit"])

@@ -1,6 +1,7 @@
 """The NNX and Linen layers against Flax's Conv."""
 
 import importlib
+import inspect
 import subprocess
 import sys
 from functools import partial
@@ -182,6 +183,38 @@ def test_nnx_sharding_metadata(axis_type):
     assert layer.bias[...].sharding.spec == P("model")
     assert y.sharding.spec == P("data", None, None, "model")
     assert_trees_close(y, wanted)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("batch", [(2,), (2, 1)], ids=str)
+def test_out_sharding_is_that_of_nnx_conv(name, batch):
+    own, labels, _ = LAYERS[name]
+    x, *labels = (a.reshape(*batch, *a.shape[1:]) for a in (X, *labels))
+    layer, theirs = Nnx(getattr(rr.nnx, name), (), **own).layer, Nnx(nnx.Conv, ()).layer
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    wanted, spec = layer(x, *labels), P("a", None, None, "b")
+    with jax.set_mesh(mesh):
+        y = jax.jit(lambda x: layer(x, *labels, out_sharding=spec))(x)
+        assert y.sharding.spec == jax.jit(lambda x: theirs(x, spec))(x).sharding.spec
+    assert_trees_close(y, wanted)
+
+
+@both
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_call_takes_every_argument_that_flax_has_after_the_input(api, name):
+    ours, theirs = (
+        list(inspect.signature(cls.__call__).parameters)[2:]
+        for cls in (getattr(api.ours, name), api.flax.Conv)
+    )
+    assert ours[len(ours) - len(theirs) :] == theirs
+
+
+@both
+def test_a_step_without_labels_warns_of_the_pad_label_0(api):
+    x = X[:, 0]
+    model = api(api.ours.RegionConv, (x, REGIONS[:, 0]), 3, padding="CAUSAL", pad_label=0)
+    with pytest.warns(UserWarning, match="label 0, which is the pad_label"):
+        model.apply(model.params, model.layer.empty_state(x.shape), x, method="step")
 
 
 def test_linen_sharding_metadata():

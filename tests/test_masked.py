@@ -128,3 +128,19 @@ def test_propagate_mask(window, options, dtype):
     counts = reference.products(mask[..., None], np.ones((*window, 1, 1)))[0][..., 0]
     reached = jax.jit(lambda mask: rr.propagate_mask(mask, window, **options))(mask)
     np.testing.assert_array_equal(reached, (counts != 0).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("propagate", [rr.propagate_mask, rr.propagate_regions])
+def test_a_trailing_channel_axis_gets_a_warning(propagate):
+    for shape, window in [((2, 5, 6, 1), (3, 3)), ((5, 6, 1), (3, 3)), ((2, 5, 1), 3)]:
+        with pytest.warns(UserWarning, match=r"axis of channels, pass \w+\[\.\.\., 0\]") as caught:
+            propagate(np.ones(shape, bool), window)
+        assert caught[0].filename == __file__
+    one_token = np.ones((2, 1), bool)
+    assert propagate(one_token, 4, padding="CAUSAL").shape == (2, 1)
+
+
+def test_an_int_window_spreads_a_mask_along_its_last_axis_alone():
+    mask = np.arange(25).reshape(5, 5) == 12
+    assert np.argwhere(rr.propagate_mask(mask, 3)).tolist() == [[2, 1], [2, 2], [2, 3]]
+    assert rr.propagate_mask(mask, (3, 3)).sum() == 9

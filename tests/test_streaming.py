@@ -161,6 +161,15 @@ def test_vmap_and_second_derivatives():
         check_grads(jax.jit(partial(run, regions=regions[:, :6])), operands, order=2)
 
 
+def test_an_implied_label_that_is_the_pad_label_gets_a_warning():
+    x, kernel, _ = problem(groups=1)
+    step = partial(rr.causal_conv_step, rr.CausalState.empty(2, TAPS, CHANNELS), x, kernel)
+    with pytest.warns(UserWarning, match="label 0, which is the pad_label.*Pass") as caught:
+        assert not step(pad_label=0)[0].any()
+    assert caught[0].filename == __file__
+    assert step(pad_label=-1)[0].any()
+
+
 def test_a_wider_state_leaves_the_type_of_the_result():
     x, kernel, _ = problem(groups=1, dtype="bfloat16")
     y, state = rr.causal_conv_step(rr.CausalState.empty(2, TAPS, CHANNELS), x, kernel)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.cases import GEOMETRY, GROUPED, TYPICAL, Case, in_types, on_all_paths
-from tests.paths import needs_gpu, on_path, run_on, skip_normalize_on
+from tests.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
+from tests.paths import needs_gpu, on_path, run_on
 from tests.reference import ACTIVATIONS, slope
 from tests.tolerance import assert_close
 
@@ -137,38 +137,3 @@ def test_bias_residual_activation(path, case, dtype, activation, with_residual):
     for gradient, wanted, size in zip(gradients, backward(x, kernel, dz), sizes, strict=True):
         if gradient is not None:
             assert_close(gradient, wanted, size, terms, roundings=3)
-
-
-@pytest.mark.parametrize("normalize", ["count", "weight"])
-@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
-def test_normalize(path, case, normalize):
-    skip_normalize_on(path)
-    x, kernel, dy, regions = case.operands()
-    kernel, bias = abs(kernel) + 0.1, case.values(case.out_shape[-1:], 8)
-    out_regions = case.rng(9).integers(4, size=case.out_shape[:-1])  # label 3 has no inputs
-    products = lambda *values: case.reference.products(
-        *values, regions=regions, out_regions=out_regions
-    )
-
-    ones = np.ones_like(x)
-    if normalize == "count":
-        divisor = products(ones, np.ones_like(kernel))[0] / kernel[..., 0].size
-    else:
-        divisor = products(ones, kernel)[0]
-    assert (divisor == 0).any()
-    scale = np.divide(1, divisor, out=np.zeros_like(divisor), where=divisor != 0)
-    sums, dx, dkernel = products(x, kernel, dy * scale)
-    if normalize == "weight":
-        dkernel -= products(ones, kernel, dy * sums * scale**2)[2]
-
-    step = case.step(path, out_regions=out_regions, normalize=normalize, bias=bias)
-    results = run_on(path, step, x, kernel, dy, regions, helpers=True)
-    for result, wanted in zip(results, (sums * scale + bias, dx, dkernel), strict=True):
-        np.testing.assert_allclose(result, wanted, atol=2e-5 * abs(wanted).max())
-
-
-def test_normalized_sums_may_exceed_float16():
-    case = Case((1, 9, 9, 2), (9, 9), dtype="float16")
-    x, kernel = np.full(case.shape, 5000, np.float16), np.ones(case.kernel_shape, np.float16)
-    y = case.conv("xla", x, kernel, np.zeros((9, 9), int), normalize="weight")
-    np.testing.assert_array_equal(y, x, strict=True)
