@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

@@ -1,7 +1,7 @@
 // The activations of jax.nn, applied to values in registers.
 #pragma once
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

@@ -2,7 +2,7 @@
 // a destination gathers from a source through the kernel. This file names the sides.
 #pragma once
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

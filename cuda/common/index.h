@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

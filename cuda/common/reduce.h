@@ -1,7 +1,7 @@
 // The second stage of a kernel gradient.
 #pragma once
 
-#include "cuda/problem.h"
+#include "cuda/common/problem.h"
 
 namespace rrconv {
 

@@ -1,0 +1,194 @@
+// Plans the banded family's launches.
+#include "cuda/family.h"
+
+#include "cuda/common/reduce.h"
+#include "cuda/depthwise/banded/banded.h"
+#include "cuda/depthwise/limits.h"
+#include "cuda/depthwise/strip/leftovers.h"
+
+namespace rrconv {
+namespace banded {
+namespace {
+
+// The split of a set's tiles that ends soonest, given that blocks run in waves.
+int64_t ChooseSplits(const Plan& plan) {
+  const Problem& p = plan.p;
+  const int64_t blocks = int64_t{p.sets} * plan.slices, wave = kMultiprocessors * kResidency;
+  int64_t most = std::min<int64_t>(plan.tiles_per_set, CeilDiv(8 * wave, blocks));
+  if (plan.kernel_grad()) {
+    most = std::min<int64_t>(most, kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)));
+  }
+  // A block's start and end cost about a third of a tile.
+  const auto time = [&](int64_t splits) {
+    return CeilDiv(blocks * splits, wave) * (3 * CeilDiv(plan.tiles_per_set, splits) + 1);
+  };
+  int64_t best = 1;
+  for (int64_t splits = 2; splits <= most; ++splits) {
+    if (time(splits) < time(best)) best = splits;
+  }
+  return best;
+}
+
+// What sm_86, sm_89 and sm_120 give a block, and what lets two blocks share an H100's
+// multiprocessor.
+constexpr int kLeastSharedBytes = 99 << 10, kMostSharedBytes = 113 << 10;
+
+void LayOutShared(Plan& plan) {
+  const Problem& p = plan.p;
+  int pairs = 0, columns = 0;
+  for (int i = 0; i < std::max<int>(plan.tiles_down, plan.tiles_across); ++i) {
+    const int down = std::min(i, plan.tiles_down - 1), across = std::min(i, plan.tiles_across - 1);
+    const Box box = Tile(plan, down * plan.tiles_across + across).Source(plan);
+    pairs = std::max(pairs, (box.bottom + 1) / 2 - box.top / 4 * 2);
+    columns = std::max(columns, box.right - box.left / 8 * 8);
+  }
+  plan.plane_pitch = RoundUp(std::max(columns, 1), 16);
+  // The sums leave through the plane's memory: the kernel gradient's in float32, others as pairs.
+  const int sums = plan.kernel_grad() ? plan.bands * kBandRows * kTileWidth
+                                      : PlanePair(plan.bands, kTileWidth, plan.tile_height / 2);
+  // Reads may start 8 words before the pairs, and end 16 after them.
+  plan.plane_words = std::max(PlanePair(plan.bands, plan.plane_pitch, pairs) + 24, sums);
+  const int filter_pairs = (plan.kernel_grad() ? plan.tile_height : p.height.taps) / 2 + 1;
+  plan.channel_words = RoundUp(plan.plane_words + FilterPair(filter_pairs), 32);
+
+  plan.rounds = 1;
+  const int room = (kLeastSharedBytes - plan.shared_bytes()) / sizeof(LabelRecord);
+  plan.label_limit = p.labelled() ? std::min(kMaxLabels, room) : 1;
+}
+
+// Gives each warp a second channel if there are registers and shared memory for it.
+void CutChannels(Plan& plan, int shared_bytes) {
+  plan.shared_limit = std::min(shared_bytes, kMostSharedBytes);
+  plan.rounds = 2;
+  if (plan.p.groups <= kWarps || plan.p.has_residual || plan.kernel_grad() ||
+      plan.shared_bytes() > plan.shared_limit) {
+    plan.rounds = 1;
+  }
+  plan.slices = CeilDiv(plan.p.groups, plan.rounds * kWarps);
+}
+
+Plan MakePlan(const Problem& p, const Buffers& b) {
+  Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad)};
+  const Side& dst = plan.g.dst;
+  plan.bands = (plan.kernel_grad() ? p.height.taps : dst.height) > kBandRows ? 2 : 1;
+  plan.tile_height = kBandRows * (plan.kernel_grad() ? 2 : plan.bands);
+
+  const auto lead = [&](const Axis& a) { return plan.g.transposed ? a.taps - 1 - a.pad : a.pad; };
+  const int taps = p.width.taps, shift = -lead(p.width) & 7;
+  const bool widens_band = (shift + taps + 6) / 8 > (taps + 6) / 8;
+  plan.shift = shift + taps > kTileWidth || (widens_band && dst.width > kTileWidth) ? 0 : shift;
+  plan.above = lead(p.height);
+  plan.before = lead(p.width) + plan.shift;
+
+  plan.tiles_across = CeilDiv(dst.width, kTileWidth);
+  plan.tiles_down = CeilDiv(dst.height, plan.tile_height);
+  plan.images = p.images;
+  plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
+  plan.surveyed = p.labelled() ? p.sets * plan.tiles_per_set : plan.tiles_down * plan.tiles_across;
+  LayOutShared(plan);
+  CutChannels(plan, kMostSharedBytes);
+  plan.splits = ChooseSplits(plan);
+  plan.shortest_run = plan.tiles_per_set / plan.splits;
+  plan.longer_runs = plan.tiles_per_set % plan.splits;
+  // This serves per-example gradients. Every block then reads the whole survey, which must be
+  // short.
+  plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
+                plan.tiles_per_set <= kTilesPerRun && plan.surveyed <= 16 * kThreads;
+  return plan;
+}
+
+// For each weight of each set.
+int PartialSums(const Plan& plan) {
+  return plan.kernel_grad() && !plan.direct ? int{plan.splits} : 0;
+}
+
+// The records come first, and the strip family's scratch memory follows `end`.
+struct ScratchLayout {
+  size_t partials, label_counts, gains, left, end;
+
+  explicit ScratchLayout(const Plan& plan) {
+    const size_t sums = plan.p.kernel_size() * plan.p.sets * PartialSums(plan);
+    partials = sizeof(LabelRecord) * plan.surveyed * plan.label_limit;
+    label_counts = partials + sums * sizeof(float);
+    gains = label_counts + plan.surveyed * sizeof(int);
+    left = gains + plan.surveyed * sizeof(int);
+    end = RoundUp(left + sizeof(strip::Share), 256);
+  }
+};
+
+strip::Leftovers LeftoversOf(const Plan& plan) {
+  return {plan.left,     plan.label_counts, plan.tile_height,
+          kTileWidth,    plan.tiles_down,   plan.tiles_across,
+          plan.partials, PartialSums(plan), static_cast<int64_t>(ScratchLayout(plan).end)};
+}
+
+const char* Refusal(const Problem& p) {
+  if (p.direction == Direction::kBackward) return "has no fused backward pass";
+  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+  if (p.type == ValueType::kF32) return "needs bfloat16 or float16";
+  if (!p.depth.trivial() || p.height.taps > kMaxWindow || p.width.taps > kMaxWindow) {
+    return "needs a window of at most 31x31";
+  }
+  for (const Axis& axis : {p.height, p.width}) {
+    if (axis.stride != 1 || axis.dilation != 1) return "has no strides or dilation";
+  }
+  if (p.groups % 2 != 0) return "needs an even number of channels";
+  if (int64_t{std::max({p.width.in, p.width.out, kPlaneSize * kPlaneSize})} * p.groups > 1 << 28) {
+    return "takes at most 2^16 channels, and 2^28 elements in an image row";
+  }
+
+  const Plan plan = MakePlan(p, {});
+  const int64_t pixels = plan.g.dst.pixels();
+  if (static_cast<int64_t>(ScratchLayout(plan).end) > p.batch() * pixels * p.groups + (28 << 20)) {
+    return "would need too much scratch memory";
+  }
+  if (p.forced) return nullptr;
+  // The strip family's work for each pixel of whole tiles, against where the two were measured to
+  // break even. With labels, the survey has the last word.
+  const Side& dst = plan.g.dst;
+  const int64_t work = pixels * std::min(p.height.taps, plan.g.src.height) * (p.width.taps + 2);
+  const int64_t area = RoundUp(dst.height, kBandRows) * RoundUp(dst.width, kTileWidth);
+  return work < area * (p.labelled() ? 80 : 40) ? "is slower on a window or image this small"
+                                                : nullptr;
+}
+
+size_t ScratchBytes(const Problem& p) {
+  const Plan plan = MakePlan(p, {});
+  return ScratchLayout(plan).end + (p.labelled() ? strip::ScratchBytes(p, LeftoversOf(plan)) : 0);
+}
+
+cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  Plan plan = MakePlan(p, b);
+  const ScratchLayout layout(plan);
+  char* scratch = static_cast<char*>(b.scratch);
+  plan.records = reinterpret_cast<LabelRecord*>(scratch);
+  plan.partials = reinterpret_cast<float*>(scratch + layout.partials);
+  plan.label_counts = reinterpret_cast<int*>(scratch + layout.label_counts);
+  plan.gains = reinterpret_cast<int*>(scratch + layout.gains);
+  plan.left = reinterpret_cast<strip::Share*>(scratch + layout.left);
+
+  int device, shared_bytes;
+  RR_RETURN_IF_ERROR(cudaGetDevice(&device));
+  RR_RETURN_IF_ERROR(
+      cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  CutChannels(plan, shared_bytes);
+
+  RR_RETURN_IF_ERROR(LaunchSurvey(plan, stream));
+  RR_RETURN_IF_ERROR((plan.kernel_grad() ? LaunchKernelGrad : LaunchGather)(plan, stream));
+  if (p.labelled()) {
+    Buffers rest = b;
+    rest.scratch = scratch + layout.end;
+    return strip::Launch(p, rest, LeftoversOf(plan), stream);
+  }
+  if (PartialSums(plan) == 0) return cudaSuccess;
+  return ReducePartials({p.type, plan.partials, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
+                        nullptr, stream);
+}
+
+}  // namespace
+}  // namespace banded
+
+extern const Family kBandedFamily = {"banded", banded::Refusal, banded::ScratchBytes,
+                                     banded::Launch};
+
+}  // namespace rrconv

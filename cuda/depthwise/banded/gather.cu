@@ -1,0 +1,162 @@
+// The banded family's forward pass and input gradient. The kernel is the filter.
+#include "cuda/common/activation.cuh"
+#include "cuda/depthwise/banded/exact.cuh"
+#include "cuda/depthwise/banded/product.cuh"
+
+namespace rrconv::banded {
+namespace {
+
+// A lane's results, rounded, as pairs of rows: elements i and i + 2 of its sums share a word. They
+// start as the residual.
+template <typename T, int kBands>
+class Results {
+  using Pair = Packed<T, 2>;
+
+ public:
+  __device__ __forceinline__ void Read(const uint32_t* staged) {
+    ForEachPair(
+        [&](Pair& pair, int band, int group, int i) { pair = {staged[Offset(band, group, i)]}; });
+  }
+  __device__ __forceinline__ void Write(uint32_t* staged) {
+    ForEachPair([&](Pair& pair, int band, int group, int i) {
+      staged[Offset(band, group, i)] = pair.words[0];
+    });
+  }
+
+  __device__ __forceinline__ void AddTo(Sums<kBands>& sums) {
+    ForEachPair([&](Pair& pair, int band, int group, int i) {
+      sums[band][group][i] += pair[0];
+      sums[band][group][i + 2] += pair[1];
+    });
+  }
+
+  // Takes the sums that have a bit in `taken`.
+  __device__ __forceinline__ void Take(const Sums<kBands>& sums, uint32_t taken) {
+    ForEachPair([&](Pair& pair, int band, int group, int i) {
+      const float rows[2] = {sums[band][group][i], sums[band][group][i + 2]};
+      const uint32_t mask = PairMasks(taken, SumBit(kBands, band, group, i));
+      pair.words[0] = Pair::Round(rows).words[0] & mask | pair.words[0] & ~mask;
+    });
+  }
+
+  __device__ __forceinline__ bool HasNan() {
+    using Native = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    Native largest = {};
+    ForEachPair([&](Pair& pair, int, int, int) {
+      largest = __hmax2_nan(largest, reinterpret_cast<Native&>(pair));
+    });
+    return !__hbeq2(largest, largest);
+  }
+
+ private:
+  static __device__ __forceinline__ int Offset(int band, int group, int i) {
+    const SumPlace at(kBands, 0, 0, 0);
+    return PlanePair(kBands, kTileWidth, at.row / 2) + at.column +
+           PlanePair(kBands, kTileWidth, SumRow(kBands, band, i) / 2) + 8 * group;
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void ForEachPair(F f) {
+    ForEachSum<kBands>([&](int band, int group, int i) {
+      if (i < 2) f(pairs_[band][group][i], band, group, i);
+    });
+  }
+
+  Pair pairs_[kBands][kTileGroups][2] = {};
+};
+
+template <typename T, int kBands>
+__device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, int index,
+                                         int channel, int labels, Results<T, kBands>& results) {
+  const Problem& p = plan.p;
+  const int lane = threadIdx.x % 32;
+  float bias = 0;
+  if (p.has_bias) {
+    const int64_t row = p.steps.bias(block.set, block.TileAt(index).image);
+    bias = static_cast<const T*>(plan.b.bias)[row * p.groups + block.first_channel + channel];
+  }
+  const Operands<kBands> operands(plan, block, index, channel);
+#pragma unroll 1
+  for (const LabelRecord* label = block.Records(); label < block.Records() + labels; ++label) {
+    Sums<kBands> sums = {};
+    AddProduct<T>(operands, *label, sums);
+    if (p.has_bias)
+      ForEachSum<kBands>([&](int band, int group, int i) { sums[band][group][i] += bias; });
+    if (p.has_residual) results.AddTo(sums);
+    Activate<kBands * kTileGroups * 4>(p.activation, &sums[0][0][0]);
+    results.Take(sums, label->dst[lane]);
+  }
+
+  if (p.has_residual) {  // it must not stay where no label did
+    uint32_t live = 0;
+#pragma unroll 1
+    for (int i = 0; i < labels; ++i) live |= block.Records()[i].dst[lane];
+    results.Take({}, ~live);
+  }
+  if (!results.HasNan()) return;
+  Sums<kBands> sums;
+  ForEachSum<kBands>([&](int band, int group, int i) { sums[band][group][i] = -0.f; });
+  results.AddTo(sums);  // Only -0 leaves every result as it is: 0 + -0 is 0.
+  Mend(sums, [&](int y, int x) {
+    const Tile tile = block.TileAt(index);
+    float sum = ExactGather<T>(plan, tile, block.first_channel + channel, y, x) + bias;
+    if (p.has_residual)
+      sum += float(*block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual, tile)
+                        .At(y, x, channel));
+    Activate<1>(p.activation, &sum);
+    return sum;
+  });
+  results.Take(sums, ~0u);
+}
+
+template <typename T, int kBands>
+__global__ void __launch_bounds__(kThreads, kResidency)
+    GatherKernel(const __grid_constant__ Plan plan) {
+  const Problem& p = plan.p;
+  const Block block(plan);
+  if (!block.Start()) return;
+  block.Load<4>(KernelAsFilter<T>(plan, block.set, block.first_channel),
+                [&](int channel, int pair, int column) {
+                  return block.Filter(channel) + FilterPair(pair) + column;
+                });
+
+  // The residual comes in and the results leave through the planes' memory.
+  const auto staged = [&](int channel, int pair, int column) {
+    return block.PlaneWords(channel) + PlanePair(kBands, kTileWidth, pair) + column;
+  };
+  block.ForEachTile(block.FirstTile(0), block.FirstTile(1), [&](int index, int labels) {
+    Results<T, kBands> results;
+    if (p.has_residual) {  // there is one round
+      block.Load<2>(block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual,
+                                 block.TileAt(index)),
+                    staged);
+      __syncthreads();
+      results.Read(block.PlaneWords(threadIdx.x / 32));
+      __syncthreads();
+    }
+    block.LoadTile<5, T>(block.TileAt(index), labels);
+    __syncthreads();
+#pragma unroll 1
+    for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
+      if (block.first_channel + channel >= p.groups) break;
+      Convolve(plan, block, index, channel, labels, results);
+      __syncwarp();
+      results.Write(block.PlaneWords(channel));
+      results = {};
+    }
+    __syncthreads();
+    block.Store(block.TileOf(static_cast<T*>(plan.g.result), p.dense_steps(), block.TileAt(index)),
+                staged);
+    __syncthreads();
+  });
+}
+
+}  // namespace
+
+cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
+  return EnqueueBlocks(plan, stream, [](auto zero, auto bands) {
+    return GatherKernel<decltype(zero), decltype(bands)::value>;
+  });
+}
+
+}  // namespace rrconv::banded

@@ -1,0 +1,22 @@
+// The conditions that all tuned depthwise families share.
+#pragma once
+
+#include "cuda/common/problem.h"
+
+namespace rrconv {
+
+inline const char* DepthwiseRefusal(const Problem& p) {
+  if (!p.depthwise()) return "needs one input and one output channel per group";
+  if (p.has_output) return "has no backward pass from the output";
+  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.type == ValueType::kI8) return "has no int8 kernels";
+  if (p.pooled()) return "has no pooling";
+  // Threads are numbered with 32-bit integers. Element offsets are 64 bits wide.
+  constexpr int64_t kMaxPixels = int64_t{1} << 30;
+  if (p.in_pixels() > kMaxPixels / p.batch() || p.out_pixels() > kMaxPixels / p.batch()) {
+    return "takes at most 2^30 pixels in a batch";
+  }
+  return nullptr;
+}
+
+}  // namespace rrconv

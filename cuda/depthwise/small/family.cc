@@ -1,0 +1,77 @@
+// Plans the small family's launches.
+#include "cuda/family.h"
+
+#include "cuda/common/reduce.h"
+#include "cuda/depthwise/limits.h"
+#include "cuda/depthwise/small/small.h"
+
+namespace rrconv {
+namespace small {
+namespace {
+
+Plan MakePlan(const Problem& p, const Buffers& b) {
+  Plan plan = {p, b, Gather(p, b, p.direction != Direction::kForward)};
+  plan.split = ChannelSplit(p.groups / kVector, 32, kThreads);
+  if (plan.g.transposed && p.width.stride == 2) {
+    plan.top = -(p.height.pad & 1);
+    plan.left = -(p.width.pad & 1);
+  }
+  plan.tiles_across = CeilDiv(plan.g.dst.width - plan.left, kTileWidth);
+  plan.tiles_down = CeilDiv(plan.g.dst.height - plan.top, kTileHeight);
+  plan.images = p.images;
+  plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
+  const int64_t threads = int64_t{p.sets} * plan.tiles_per_set * plan.split.vectors;
+  const int64_t most = SeveralSlices(SizeOf(p.type), p.width.stride)
+                           ? std::clamp<int64_t>(threads / kThreadsToFillDevice, 1, 4)
+                           : 1;
+  plan.slice_groups = CeilDiv(plan.split.slices, most);
+  plan.slices_per_block = CeilDiv(plan.split.slices, plan.slice_groups);
+  // The backward blocks loop over tiles, and exactly one wave of them is fastest.
+  const int64_t blocks = int64_t{p.sets} * plan.split.slices;
+  const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
+  plan.splits = std::max<int64_t>(
+      std::min({kMultiprocessors * BackwardResidency(SizeOf(p.type), p.width.stride) / blocks,
+                kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
+      1);
+  return plan;
+}
+
+const char* Refusal(const Problem& p) {
+  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+  if (!p.depth.trivial() || p.height.taps != kWindow || p.width.taps != kWindow) {
+    return "needs a 3x3 window";
+  }
+  if (p.height.dilation != 1 || p.width.dilation != 1) return "has no dilation";
+  if (p.height.stride != p.width.stride || p.width.stride > 2) {
+    return "needs both strides 1 or both 2";
+  }
+  if (p.groups % kVector != 0) return "needs a multiple of 4 channels";
+  if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
+  if (int64_t{std::max(p.width.in, p.width.out)} * p.groups > 1 << 26) {
+    return "takes at most 2^26 elements in an image row";
+  }
+  if (p.direction == Direction::kBackward && (p.has_bias || p.activation != Activation::kNone)) {
+    return "has no fused backward pass through a bias or an activation";
+  }
+  return nullptr;
+}
+
+size_t ScratchBytes(const Problem& p) {
+  return p.sums_over_batch() ? p.sets * p.kernel_size() * MakePlan(p, {}).splits * sizeof(float)
+                             : 0;
+}
+
+cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const Plan plan = MakePlan(p, b);
+  if (!p.sums_over_batch()) return LaunchGather(plan, stream);
+  RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
+  return ReducePartials({p.type, b.scratch, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
+                        nullptr, stream);
+}
+
+}  // namespace
+}  // namespace small
+
+extern const Family kSmallFamily = {"small", small::Refusal, small::ScratchBytes, small::Launch};
+
+}  // namespace rrconv

@@ -1,7 +1,0 @@
-#include "cuda/gemm/gather.cuh"
-
-namespace rrconv::gemm {
-
-template cudaError_t LaunchGather<float, true>(const GatherArgs&, cudaStream_t);
-
-}  // namespace rrconv::gemm

@@ -1,0 +1,166 @@
+// Plans the gemm family's launches.
+#include "cuda/family.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/common/reduce.h"
+#include "cuda/grouped/gemm/gather_plan.h"
+#include "cuda/grouped/gemm/grad_plan.h"
+#include "cuda/grouped/gemm/plans.h"
+
+namespace rrconv {
+namespace gemm {
+namespace {
+
+const Plans<GatherPlan, GradPlan>& PlansFor(const Problem& p) {
+  return FindPlans(p, PlanGather, PlanKernelGrad);
+}
+
+const char* ShapeRefusal(const Problem& p) {
+  constexpr int64_t kMaxPixels = int64_t{1} << 30;
+  if (std::max(p.in_pixels(), p.out_pixels()) > kMaxPixels / p.batch()) {
+    return "takes at most 2^30 pixels in a batch";
+  }
+  if (std::max(p.in_channels(), p.out_channels()) > 1 << 20 || p.kernel_size() > 1 << 30) {
+    return "takes at most 2^20 channels and 2^30 weights";
+  }
+  int64_t remainders = 1;
+  for (const Axis& axis : {p.depth, p.height, p.width}) {
+    if (std::max(axis.stride, axis.dilation) > 1 << 18) {
+      return "takes strides and dilation up to 2^18";
+    }
+    if (int64_t{axis.taps} * axis.dilation > 1 << 28) {
+      return "takes windows that span at most 2^28 positions";
+    }
+    remainders *= std::min(axis.stride, axis.in);
+  }
+  if (p.direction == Direction::kInputGrad && remainders > 256) {
+    return "takes strides whose product is at most 256 in an input gradient";
+  }
+  int64_t cell_rows = 1;
+  for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
+    if (pool.stride < pool.taps) return "cannot fuse pooling windows that overlap";
+    cell_rows *= p.has_output ? pool.stride : pool.taps;
+    if (cell_rows > kMaxPoolTaps) return "fuses pooling windows of at most 64 positions";
+    if (!InRange(pool.pad, pool.taps) || (pool.out - 1) * pool.stride - pool.pad >= pool.in) {
+      return "cannot fuse pooling windows that lie in the padding";
+    }
+  }
+  return nullptr;
+}
+
+const char* GateRefusal(const Problem& p) {
+  if (p.has_pad_label) return "has no fused backward pass with a pad label";
+  const bool relu = p.activation == Activation::kRelu;
+  for (const BatchSteps& steps : {p.steps.dy, relu ? p.steps.output : p.steps.dy,
+                                  p.pooled() ? p.steps.winners : p.steps.dy}) {
+    if (steps(p.sets - 1, p.images - 1) != p.batch() - 1) {
+      return "needs an output and a cotangent for each image in a fused backward pass";
+    }
+  }
+  const GradPlan& plan = *PlansFor(p).grad;
+  if (plan.dy.alignment != kUnitBytes) {
+    return "needs output channels in runs of 16 bytes in a fused backward pass";
+  }
+  if (plan.shape.shares_columns()) {
+    return "has no fused backward pass for groups this wide";
+  }
+  return nullptr;
+}
+
+const char* Refusal(const Problem& p) {
+  if (p.direction == Direction::kBackward && !p.has_output) {
+    return "has no backward pass that recomputes the output";
+  }
+  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.depthwise() && p.type != ValueType::kI8 && !p.pooled() && !p.forced) {
+    return "leaves depthwise convolution to the families made for it";
+  }
+  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
+    return "needs one bias and scale for all images that share a kernel";
+  }
+  if (const char* refusal = ShapeRefusal(p)) return refusal;
+  if (p.type == ValueType::kI8 && LargestInt8Sum(p) > INT_MAX) {
+    return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
+  }
+  const auto& plans = PlansFor(p);
+  const bool gathers = !p.sums_over_batch();
+  if (plans.gathers.empty() && !plans.grad) return "cannot fit a pooling window in a tile";
+  const size_t activation =
+      p.batch() * SizeOf(p.type) *
+      std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
+  if (SurveyBytes(p, gathers ? plans.gathers[0].tiling : plans.grad->tiling) >
+      activation + (32 << 20)) {
+    return "would need more memory for the labels of so large a window than for the values";
+  }
+  return p.has_output ? GateRefusal(p) : nullptr;
+}
+
+size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
+  return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
+}
+
+size_t ScratchBytes(const Problem& p) {
+  const auto& plans = PlansFor(p);
+  if (p.sums_over_batch()) {
+    return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
+           SurveyBytes(p, plans.grad->tiling);
+  }
+  size_t bytes = 0;
+  for (const GatherPlan& plan : plans.gathers) {
+    bytes = std::max(bytes, GatherScratchBytes(p, plan));
+  }
+  return bytes;
+}
+
+cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
+  switch (args.p.type) {
+    case ValueType::kF16:
+      return LaunchGather<__half, true>(args, stream);
+    case ValueType::kBF16:
+      return LaunchGather<__nv_bfloat16, true>(args, stream);
+    case ValueType::kI8:
+      return LaunchGather<int8_t, true>(args, stream);
+    default:
+      return args.p.tf32 ? LaunchGather<float, true>(args, stream)
+                         : LaunchGather<float, false>(args, stream);
+  }
+}
+
+cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
+                       cudaStream_t stream) {
+  char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
+  GradArgs args = {p, b, {}, plan, {}, static_cast<float4*>(b.scratch)};
+  if (p.has_output) {
+    const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
+    args.gate = {b.dy, b.output, p.images * pixels * p.out_channels(),
+                 reinterpret_cast<float*>(rest)};
+    args.b.dy = b.dz;
+  }
+  args.g = Gather(args.p, args.b, false);
+  RR_RETURN_IF_ERROR(
+      LaunchSurvey(p, args.g, plan.tiling, rest + BiasPartialBytes(p, plan), stream, args.survey));
+  RR_RETURN_IF_ERROR(LaunchKernelGrad(args, stream));
+  if (b.dbias == nullptr) return cudaSuccess;
+  return ReducePartials({p.type, rest, p.sets, plan.splits, p.out_channels()}, b.dbias, nullptr,
+                        stream);
+}
+
+cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const auto& plans = PlansFor(p);
+  if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
+  for (const GatherPlan& plan : plans.gathers) {
+    GatherArgs args;
+    RR_RETURN_IF_ERROR(PrepareGather(p, b, plan, stream, args));
+    RR_RETURN_IF_ERROR(LaunchTypedGather(args, stream));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace gemm
+
+extern const Family kGemmFamily = {"gemm", gemm::Refusal, gemm::ScratchBytes, gemm::Launch};
+
+}  // namespace rrconv

@@ -1,0 +1,115 @@
+// Plans the forward pass and the input gradient: tries each shape, chunk, part and patch against an
+// estimate of the cycles that they take.
+#include "cuda/grouped/gemm/gather_plan.h"
+
+namespace rrconv::gemm {
+namespace {
+
+void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
+  plan.tiling = tiling;
+  plan.tiles = tiling.tiles();
+  plan.cells = p.pooled() ? tiling.cells() : 0;
+  plan.pool_is_padded = false;
+  for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
+    plan.pool_is_padded |= pool.pad > 0 || (pool.out - 1) * pool.stride + pool.taps > pool.in;
+  }
+  for (int position = 0; position < p.pooling.taps(); ++position) {
+    const int line = position / p.pooling.width.taps, height = p.pooling.height.taps;
+    plan.pool_rows[position] =
+        (line / height * tiling.axes[1].patch + line % height) * tiling.axes[2].patch +
+        position % p.pooling.width.taps;
+  }
+  Arena<int> arena = {kZeroBytes};
+  auto& shared = plan.shared;
+  shared.terms = arena.Take(2 * plan.steps * kTermBytes);
+  shared.patches = arena.Take(tiling.tile_patches * kPatchBytes);
+  shared.rows = arena.Take(kGatherRows * kPlaceBytes);
+  shared.cells = arena.Take(plan.cells * kPlaceBytes);
+  shared.bits = arena.Take(p.labelled() ? 2 * kGatherRows * sizeof(uint32_t) : 0);
+  // The epilogue reuses the slots' table for the residual, and the stages for the results.
+  shared.slots = arena.Take(std::max(tiling.slots(), kGatherRows) * kPlaceBytes);
+  shared.stage_bytes = plan.weight_bytes + RoundUp(tiling.box_bytes(), 128);
+  shared.stages = arena.Take(std::max(std::min(plan.stages(), 2) * shared.stage_bytes,
+                                      kGatherRows * Pitch(plan.dst.per_slot)));
+  shared.size = arena.size;
+}
+
+double Cycles(const Problem& p, const GatherPlan& plan) {
+  const GatherShape shape = plan.shape;
+  const Tiling& t = plan.tiling;
+  const int fragments = shape.bundles * shape.fragments;
+  const double products = 4 * fragments * ProductCycles(p, fragments == 8);
+  const double shared_reads = kWarps * (16 * shape.bundles + 2 * fragments);
+  // Memory moves in sectors of 32 bytes.
+  const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kUnitBytes + plan.weight_bytes;
+  const double stage = plan.steps * std::max(products, shared_reads) + bytes / 64 + 150;
+  const double block = plan.stages() * stage + t.chunks * t.slots() / 2. + 300 + 40 * fragments;
+  const double blocks = static_cast<double>(p.sets) * plan.tiles * plan.slices;
+
+  return std::max<double>(blocks, kMultiprocessors) * block *
+         Crowding(shape.Residency(SizeOf(p.type), UsesTensorCores(p)), plan.shared.size) *
+         Coarseness(p, t);
+}
+
+}  // namespace
+
+GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
+                         int taps) {
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const int size = SizeOf(p.type);
+  GatherPlan plan = {};
+  plan.bundling = bundling;
+  plan.shape = shape;
+  plan.bundle_slices = CeilDiv(bundling.dst, 8 * shape.fragments);
+  plan.slices = CeilDiv(bundling.bundles, shape.bundles) * plan.bundle_slices;
+  plan.parts = CeilDiv(bundling.src * size, units * kUnitBytes);
+  plan.src = Units(shape.bundles, units, bundling.src * size,
+                   (transposed ? p.out_channels() : p.in_channels()) * size);
+  plan.src.PreferSwizzle();
+  plan.channels = transposed ? p.in_channels() : p.out_channels();
+  plan.dst = Units(1, shape.columns() * size / kUnitBytes, shape.bundles * bundling.dst * size,
+                   plan.channels * size);
+  plan.steps = CeilDiv(taps * units, 2);
+  plan.weight_bytes = 2 * plan.steps * shape.columns() * kUnitBytes;
+  return plan;
+}
+
+std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks) {
+  const int size = SizeOf(p.type);
+  const Bundling bundling = Bundle(p, p.direction == Direction::kInputGrad, kUnitBytes / size);
+  const int bundle_units = CeilDiv(bundling.src * size, kUnitBytes);
+  std::optional<GatherPlan> best;
+  double least = 0;
+  for (const GatherShape shape : kGatherShapes) {
+    // A block's columns must be neighbouring channels.
+    if (!shape.Suits(size, UsesTensorCores(p)) ||
+        (shape.bundles > 1 && bundling.dst != 8 * shape.fragments))
+      continue;
+    for (const Extents& chunk : ChunkShapes(walks)) {
+      for (int units = 1; units <= std::min(bundle_units, 8 / shape.bundles); ++units) {
+        // The kernel finds a later bundle's units by flipping bits of the first one's offset.
+        const bool power_of_two = (units & (units - 1)) == 0;
+        if (!power_of_two &&
+            (shape.bundles > 1 || units != CeilDiv(bundle_units, CeilDiv(bundle_units, units))))
+          continue;
+        GatherPlan plan = OutlineGather(p, bundling, shape, units, chunk[0] * chunk[1] * chunk[2]);
+        const bool one_stage = plan.parts == 1 && chunk[0] == walks[0].taps &&
+                               chunk[1] == walks[1].taps && chunk[2] == walks[2].taps;
+        const int copies = one_stage ? 1 : 2;
+        constexpr int kTableBytes = 8 << 10;
+        const int bytes = kMaxSharedBytes - kTableBytes - copies * plan.weight_bytes;
+        for (const Tiling& tiling :
+             Tilings(p, walks, chunk, plan.src, {kGatherRows, copies, kPlaceBytes, bytes})) {
+          Complete(p, tiling, plan);
+          const double cycles = Cycles(p, plan);
+          if (plan.shared.size > kMaxSharedBytes || (best && cycles >= least)) continue;
+          best = plan;
+          least = cycles;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace rrconv::gemm

@@ -1,0 +1,88 @@
+// The forward pass and the input gradient. A block computes 256 rows of a *slice* of the columns:
+// `fragments` x 8 channels of each of `bundles` bundles. It goes through the chunks, and in each
+// through the *parts* of a bundle's source channels; a box and its weights make a *stage*.
+#pragma once
+
+#include <optional>
+
+#include "cuda/grouped/gemm/gemm.h"
+
+namespace rrconv::gemm {
+
+constexpr int kGatherRows = kMaxTileRows;
+
+struct GatherShape {
+  int bundles, fragments;
+
+  RR_HOST_DEVICE constexpr int columns() const { return 8 * bundles * fragments; }
+  RR_HOST_DEVICE constexpr bool Suits(size_t value_bytes, bool tensor_cores) const {
+    return columns() * value_bytes % kUnitBytes == 0 && (tensor_cores || columns() <= 32);
+  }
+  RR_HOST_DEVICE constexpr int Residency(size_t value_bytes, bool tensor_cores,
+                                         bool warpgroups = true) const {
+    if (columns() > 32) return warpgroups && value_bytes < 4 ? 3 : 2;
+    return tensor_cores ? 4 : 3;
+  }
+  // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
+  // thread's sums make whole units.
+  RR_HOST_DEVICE constexpr int Channel(int column) const {
+    if (columns() < 128) return column;
+    return column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
+  }
+  constexpr bool operator==(GatherShape other) const {
+    return bundles == other.bundles && fragments == other.fragments;
+  }
+};
+constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 8}, {2, 2}, {4, 1}};
+
+struct GatherPlan {
+  Tiling tiling;
+  Bundling bundling;
+  GatherShape shape;
+  Divisor slices, bundle_slices, parts, tiles;
+  Units src, dst;
+  int channels;      // of the destination
+  int steps;         // in a stage; a step multiplies two units
+  int weight_bytes;  // of a stage: (units, fragments, 8 columns, a unit)
+  int cells;         // pooling windows in a tile
+  bool pool_is_padded;
+  int pool_rows[kMaxPoolTaps];  // of a window's positions, from its first
+  struct {
+    int terms, patches, rows, cells, bits, slots, stages, stage_bytes, size;
+  } shared;
+
+  RR_HOST_DEVICE int stages() const { return tiling.chunks * parts; }
+  RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
+};
+
+// Everything but the tiling and what follows from it, for stages of `units` units and `taps` taps.
+GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
+                         int taps);
+
+// Null if the pooling windows do not fit a tile.
+std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks);
+
+struct GatherArgs {
+  Problem p;
+  Buffers b;
+  Gather g;
+  GatherPlan plan;
+  Survey survey;
+  int64_t src_set_bytes, dst_set_bytes;  // from one set to the next
+  // Whether each thread holds whole pooling windows, and takes their maxima before anything else.
+  bool pools_sums;
+  // In scratch memory.
+  char* weights;     // (kernels, slices, stages, weight_bytes)
+  uint32_t* biases;  // (biases, slices, columns), in the type of the sums
+  char* terms;
+  ChartEntry *slot_chart, *row_chart, *cell_chart;
+};
+
+size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan);
+// Fills in `args`, and enqueues the kernels that write what it points to.
+cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
+                          cudaStream_t stream, GatherArgs& args);
+template <typename T, bool kTensorCores>
+cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream);
+
+}  // namespace rrconv::gemm

@@ -1,0 +1,68 @@
+// The gemm family: convolution as a matrix product that is never written out, for any groups.
+// tiling.h has the terms. A tap that does not count reads zeros in place of its slot, so labels
+// cost no arithmetic. Zeros times an infinity or a NaN would spoil sums that should not have seen
+// it, so every NaN result is computed again, tap by tap.
+#pragma once
+
+#include "cuda/common/gather.h"
+#include "cuda/grouped/gemm/tiling.h"
+
+namespace rrconv::gemm {
+
+// Shared memory starts with zeros, and a block takes no more than every GPU from sm_80 can give it.
+constexpr int kZeroBytes = 256, kMaxSharedBytes = 99 << 10;
+
+// The tables of tile.cuh, and the size of their entries.
+struct ChartEntry;
+constexpr int kPatchBytes = 64, kChartBytes = 16, kPlaceBytes = 8, kTermBytes = 8;
+
+// How many blocks of this size run on a multiprocessor, if their registers allow `most`.
+constexpr int Resident(int most, int shared_bytes) {
+  return Min(most, (228 << 10) / (shared_bytes + 1024));
+}
+
+// How much slower blocks are for there being too few of them to hide each other's waits.
+constexpr double Crowding(int most, int shared_bytes) {
+  return 0.6 + 0.4 * most / Max(Resident(most, shared_bytes), 1);
+}
+
+// Hands out offsets in shared or scratch memory.
+template <typename Offset>
+struct Arena {
+  Offset size = 0;
+
+  Offset Take(int64_t bytes, int alignment = 128) {
+    const Offset offset = RoundUp(size, alignment);
+    size = offset + RoundUp(bytes, alignment);
+    return offset;
+  }
+};
+
+// What the labels say, in scratch memory. Null without labels.
+struct Survey {
+  // (sets, chunks, patches, rows of a patch). Bit t says that tap t of the chunk counts for the
+  // row, and kLiveBit that the row's label is not the pad label.
+  uint32_t* bits = nullptr;
+  // Only with a pad label: each set's patches, first those with work to do, and how many they are.
+  int *order = nullptr, *busy = nullptr;
+  uint8_t* is_busy = nullptr;
+};
+constexpr uint32_t kLiveBit = 1u << kMaxChunkTaps;
+
+size_t SurveyBytes(const Problem& p, const Tiling& tiling);
+cudaError_t LaunchSurvey(const Problem& p, const Gather& g, const Tiling& tiling, void* scratch,
+                         cudaStream_t stream, Survey& survey);
+
+// The most that the products of one int8 result can add up to.
+RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {
+  return 128 * 128 * p.taps() * p.in_per_group;
+}
+
+inline bool UsesTensorCores(const Problem& p) { return p.type != ValueType::kF32 || p.tf32; }
+
+// Cycles that a warp's 16 x 8 x 32-byte product takes on an H100.
+inline double ProductCycles(const Problem& p, bool warpgroup) {
+  return !UsesTensorCores(p) ? 40 : warpgroup ? 4 : 7;
+}
+
+}  // namespace rrconv::gemm

@@ -1,0 +1,78 @@
+// Turns the partial sums of a wave of blocks into kernel gradients.
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/grouped/gemm/grad_product.cuh"
+#include "cuda/grouped/gemm/job.cuh"
+
+namespace rrconv::gemm {
+namespace {
+
+constexpr int kMaxFinishWarps = 16;
+
+// A block adds up one fragment of one warp of a job; its own warps share out the splits. It keeps
+// the sums whose input and output channels are in the same group. A NaN is computed again, without
+// the products that do not count.
+template <typename T>
+__global__ void __launch_bounds__(32 * kMaxFinishWarps)
+    FinishKernel(const __grid_constant__ GradArgs args, int first_block) {
+  __shared__ float4 shares[32 * kMaxFinishWarps];
+  const Problem& p = args.p;
+  const GradPlan& plan = args.plan;
+  const GradShape shape = plan.shape;
+  const int fragments = shape.m * shape.n, fragment = blockIdx.x / kWarps % fragments;
+  const int block = blockIdx.x / kWarps / fragments * plan.splits, warp = blockIdx.x % kWarps;
+  const Job job(plan, first_block + block, warp);
+  if (job.warp_bundle >= plan.block_bundles) return;
+
+  float sums[4] = {};
+  const auto add = [&](float4 v) {
+    sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
+  };
+  const float4* partials = args.partials + fragment * kThreads + 32 * warp + threadIdx.x % 32;
+#pragma unroll 8
+  for (int split = threadIdx.x / 32; split < plan.splits; split += blockDim.x / 32) {
+    add(partials[(block + split) * fragments * kThreads]);
+  }
+  shares[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  for (int i = threadIdx.x + 32; i < blockDim.x; i += 32) add(shares[i]);
+
+  const int bundle = job.first_bundle + job.warp_bundle;
+  const int first_out =
+      bundle * plan.bundling.dst + threadIdx.x % 4 * 2 +
+      8 * ((job.slice * plan.n_warps + job.n_warp) * shape.n + fragment % shape.n);
+#pragma unroll 1
+  for (int h = 0; h < 2; ++h) {
+    int chunk_tap = 2 * (job.m_warp * shape.m + fragment / shape.n) + GradFragment<T>::Strand(h);
+    const int octet = job.part * plan.octets + plan.octets.Peel(chunk_tap);
+    const int tap = Chunk(plan.tiling, job.chunk).KernelTap(p, plan.tiling, chunk_tap);
+    const int in_bundle = 8 * octet + GradFragment<T>::Channel(h);
+    const int in = bundle * plan.bundling.src + in_bundle, group = in / p.in_per_group;
+    if (tap < 0 || in_bundle >= plan.bundling.src || group >= p.groups) continue;
+#pragma unroll 1
+    for (int e = 0; e < 2; ++e) {
+      if (!InRange(first_out + e - group * p.out_per_group, p.out_per_group)) continue;
+      const int weight = ((tap - group) * p.in_per_group + in) * p.out_channels() + first_out + e;
+      float sum = h ? (e ? sums[3] : sums[2]) : (e ? sums[1] : sums[0]);
+      if (isnan(sum)) {
+        sum = WeightGradient<T>(p, args.b, args.g, job.set, weight, 0, p.images * p.out_pixels());
+      }
+      static_cast<T*>(args.b.dkernel)[job.set * p.kernel_size() + weight] = static_cast<T>(sum);
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream) {
+  const GradPlan& plan = args.plan;
+  const GradShape shape = plan.shape;
+  return WithTunedType(args.p.type, [&](auto zero) {
+    return Enqueue(FinishKernel<decltype(zero)>, blocks / plan.splits * shape.m * shape.n * kWarps,
+                   32 * Min(CeilDiv(plan.splits, 9), kMaxFinishWarps), 0, stream, args,
+                   first_block);
+  });
+}
+
+}  // namespace rrconv::gemm

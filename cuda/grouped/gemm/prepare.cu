@@ -1,0 +1,165 @@
+// Prepares what all blocks of a forward pass or an input gradient share: the weights and the bias
+// as the blocks read them, and the charts.
+#include "cuda/common/dispatch.cuh"
+#include "cuda/grouped/gemm/pool.cuh"
+
+namespace rrconv::gemm {
+namespace {
+
+// A thread writes one unit. `Bits` is an unsigned integer as wide as a value.
+template <typename Bits>
+__device__ __forceinline__ void PackWeights(const GatherArgs& args, Divisor stage_blocks,
+                                            int block) {
+  constexpr int kValues = kUnitBytes / sizeof(Bits);
+  const Problem& p = args.p;
+  const GatherPlan& plan = args.plan;
+  const GatherShape shape = plan.shape;
+  const bool transposed = args.g.transposed;
+
+  int stage = block;
+  const int unit = stage_blocks.Peel(stage) * kThreads + threadIdx.x;
+  if (unit * kUnitBytes >= plan.weight_bytes) return;
+  int rest = stage;
+  const int part = plan.parts.Peel(rest), chunk = rest % plan.tiling.chunks;
+  rest /= plan.tiling.chunks;
+  int run = plan.slices.Peel(rest);
+  const int set = rest, within = plan.bundle_slices.Peel(run);
+  const int column = shape.Channel(unit % shape.columns()), bundle_columns = 8 * shape.fragments;
+  const int bundle = run * shape.bundles + column / bundle_columns;
+  int chunk_tap = unit / shape.columns();
+  const int first_src =
+      (part * plan.src.per_bundle + plan.src.per_bundle.Peel(chunk_tap)) * kValues;
+  const int tap = Chunk(plan.tiling, chunk).KernelTap(p, plan.tiling, chunk_tap);
+
+  const int src_per_group = transposed ? p.out_per_group : p.in_per_group;
+  const int dst_per_group = transposed ? p.in_per_group : p.out_per_group;
+  const int dst_in_bundle = within * bundle_columns + column % bundle_columns;
+  const int dst = bundle * plan.bundling.dst + dst_in_bundle, group = dst / dst_per_group;
+  const bool exists = tap >= 0 && dst_in_bundle < plan.bundling.dst && group < p.groups;
+  const int first = bundle * plan.bundling.src + first_src - group * src_per_group;
+  const Bits* kernel = static_cast<const Bits*>(args.b.kernel) + set * p.kernel_size() +
+                       int64_t{tap} * p.in_per_group * p.out_channels();
+
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    const int src = first + i;  // in the group
+    if (!exists || !InRange(src, src_per_group)) continue;
+    const int in = transposed ? dst - group * dst_per_group : src;
+    const int out = transposed ? group * src_per_group + src : dst;
+    uint32_t bits = __ldg(kernel + in * p.out_channels() + out);
+    if (sizeof(Bits) == 4 && p.tf32) bits = RoundToTf32(bits);
+    words[i * sizeof(Bits) / 4] |= bits << 8 * (i * sizeof(Bits) % 4);
+  }
+  reinterpret_cast<uint4*>(args.weights + int64_t{stage} * plan.weight_bytes)[unit] = {
+      words[0], words[1], words[2], words[3]};
+}
+
+template <typename T>
+__device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
+  const GatherShape shape = args.plan.shape;
+  int set = block;
+  const int number = args.plan.slices.Peel(set);
+  if (threadIdx.x >= shape.columns()) return;
+  using Bias = std::conditional_t<std::is_same_v<T, int8_t>, int, T>;
+  const Bias bias = Slice(args.plan, shape, set, number)
+                        .Read(args.p, args.b.bias, args.p.steps.bias, threadIdx.x, Bias(0.f));
+  uint32_t& packed = args.biases[int64_t{block} * shape.columns() + threadIdx.x];
+  if constexpr (std::is_same_v<T, int8_t>) {
+    packed = bias;
+  } else {
+    packed = __float_as_uint(static_cast<float>(bias));
+  }
+}
+
+__device__ __forceinline__ void DrawCharts(const GatherArgs& args, int i) {
+  const GatherPlan& plan = args.plan;
+  const Tiling& t = plan.tiling;
+  if (i < t.slots()) args.slot_chart[i] = ChartSlot(t, i);
+  if (i < kGatherRows) {
+    ChartEntry entry = Row(t, i).Chart(t);
+    if (args.pools_sums) {
+      entry.offset = Row(t, RowInPoolOrder(plan, args.p.pooling, i)).Chart(t).offset;
+    }
+    args.row_chart[i] = entry;
+  }
+  if (i < plan.cells) args.cell_chart[i] = ChartCell(t, args.p.pooling, i);
+  if (i < 2 * plan.steps) {
+    int tap = i;
+    const int unit = plan.src.per_bundle.Peel(tap);
+    reinterpret_cast<Term*>(args.terms)[i] =
+        tap < t.chunk_taps
+            ? Term{plan.weight_bytes + t.tap_offsets[tap] + unit * kUnitBytes, 1u << tap}
+            : Term{};
+  }
+}
+
+// The blocks and the scratch memory of each task.
+struct Tasks {
+  Divisor stage_blocks;
+  int64_t chart_blocks, bias_blocks, weight_blocks;
+  size_t weights, biases, terms, slot_chart, row_chart, cell_chart, size;
+
+  Tasks(const Problem& p, const GatherPlan& plan) {
+    const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
+    stage_blocks = CeilDiv(plan.weight_bytes, kThreads * kUnitBytes);
+    chart_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kThreads);
+    bias_blocks = p.has_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
+    weight_blocks = slices * plan.stages() * stage_blocks;
+    Arena<size_t> arena;
+    weights = arena.Take(slices * plan.slice_weight_bytes());
+    biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(uint32_t));
+    terms = arena.Take(2 * plan.steps * kTermBytes);
+    slot_chart = arena.Take(plan.tiling.slots() * kChartBytes);
+    row_chart = arena.Take(kGatherRows * kChartBytes);
+    cell_chart = arena.Take(plan.cells * kChartBytes);
+    size = arena.size;
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    PrepareKernel(const __grid_constant__ GatherArgs args, Tasks tasks) {
+  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
+                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+  int block = blockIdx.x;
+  if (block < tasks.chart_blocks) return DrawCharts(args, block * kThreads + threadIdx.x);
+  block -= tasks.chart_blocks;
+  if (block < tasks.bias_blocks) return PackBias<T>(args, block);
+  PackWeights<Bits>(args, tasks.stage_blocks, block - tasks.bias_blocks);
+}
+
+}  // namespace
+
+size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan) {
+  return Tasks(p, plan).size + SurveyBytes(p, plan.tiling);
+}
+
+cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
+                          cudaStream_t stream, GatherArgs& args) {
+  const Gather g(p, b, p.direction == Direction::kInputGrad);
+  args = {p, b, g, plan};
+  args.src_set_bytes = g.src.first_value(1, 0) * plan.src.pixel_bytes;
+  args.dst_set_bytes =
+      p.images * (p.pooled() ? p.pooling.pixels() : g.dst.pixels()) * plan.dst.pixel_bytes;
+  args.pools_sums = p.pooling.kind == Pool::kMax && p.pooling.taps() == 4 && !plan.pool_is_padded &&
+                    !p.pooling.has_winners && !p.has_residual &&
+                    (p.activation == Activation::kNone || p.activation == Activation::kRelu);
+  const Tasks tasks(p, plan);
+  char* bytes = static_cast<char*>(b.scratch);
+  args.weights = bytes + tasks.weights;
+  args.biases = reinterpret_cast<uint32_t*>(bytes + tasks.biases);
+  args.terms = bytes + tasks.terms;
+  args.slot_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.slot_chart);
+  args.row_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.row_chart);
+  args.cell_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.cell_chart);
+  const auto launch = [&](auto zero) {
+    return Enqueue(PrepareKernel<decltype(zero)>,
+                   tasks.chart_blocks + tasks.bias_blocks + tasks.weight_blocks, kThreads, 0,
+                   stream, args, tasks);
+  };
+  RR_RETURN_IF_ERROR(p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(p.type, launch));
+  return LaunchSurvey(p, g, plan.tiling, bytes + tasks.size, stream, args.survey);
+}
+
+}  // namespace rrconv::gemm

@@ -1,0 +1,231 @@
+// Turns a block's sums into finished values, laid out row by row in shared memory.
+#pragma once
+
+#include "cuda/common/element.cuh"
+#include "cuda/common/quantize.cuh"
+#include "cuda/grouped/gemm/gather_product.cuh"
+#include "cuda/grouped/gemm/slice.cuh"
+
+namespace rrconv::gemm {
+
+__device__ __forceinline__ float MaxOrNan(float a, float b) {
+  return __uint_as_float(MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
+}
+
+// The bias of the calling thread's columns, which its sums start from.
+template <int kAll>
+struct ThreadBias {
+  uint2 pairs[kAll] = {};
+
+  __device__ __forceinline__ ThreadBias(const GatherArgs& args, const Slice& slice) {
+    if (!args.p.has_bias) return;
+    const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
+    const uint2* mine =
+        reinterpret_cast<const uint2*>(args.biases) + number * 4 * kAll + threadIdx.x % 4;
+#pragma unroll
+    for (int f = 0; f < kAll; ++f) pairs[f] = __ldg(mine + 4 * f);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void Fill(Sums<T, kAll>& sums) const {
+#pragma unroll
+    for (int i = 0; i < 16 * kAll; ++i) {
+      const uint32_t bits = i % 2 ? pairs[i / 16].y : pairs[i / 16].x;
+      sums.values[i / 4 % 4][i / 16][i % 4] =
+          reinterpret_cast<const typename Sums<T, kAll>::Sum&>(bits);
+    }
+  }
+};
+
+// Where the calling thread's two results in a row and fragment go.
+template <typename T, int kAll>
+__device__ __forceinline__ T* ResultPair(const GatherPlan& plan, int row, int fragment) {
+  constexpr int kPitch = Pitch(8 * kAll * sizeof(T) / kUnitBytes);
+  return Shared<T>(plan.shared.stages + row * kPitch) + SumColumn(fragment, 0);
+}
+
+template <typename T, int kAll>
+__device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice& slice,
+                                            Sums<T, kAll>& sums) {
+  const GatherPlan& plan = args.plan;
+  const BatchSteps steps = args.p.steps.residual;
+  const Grid grid = Grid::Destination(plan.tiling, steps.per_image);
+  Place* rows = Shared<Place>(plan.shared.slots);
+  ChartShare<2>(args.row_chart, kGatherRows).Find(rows, [&](const ChartEntry& entry, int row) {
+    return Place{grid.Pixel(Shared<Patch>(plan.shared.patches)[entry.patch].dst, entry.at),
+                 row * plan.dst.pitch};
+  });
+  __syncthreads();
+  const T* residual = static_cast<const T*>(args.b.residual) +
+                      steps(slice.set, 0) * args.p.out_pixels() * args.p.out_channels();
+  LoadUnits(plan.dst, slice.Unit(plan), residual, rows, kGatherRows, plan.shared.stages);
+  AwaitCopies();
+  __syncthreads();
+#pragma unroll
+  for (int r = 0; r < 8; ++r) {
+#pragma unroll
+    for (int f = 0; f < kAll; ++f) {
+      const auto pair =
+          Packed<T, 2>::template Load<true>(ResultPair<T, kAll>(plan, SumRow(r / 2, r % 2), f));
+      sums.values[r / 2][f][2 * (r % 2)] += pair[0];
+      sums.values[r / 2][f][2 * (r % 2) + 1] += pair[1];
+    }
+  }
+}
+
+// Computes the calling thread's NaN results in one staged row again, without the products that do
+// not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
+template <typename T, typename RowOf>
+__device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slice, int staged,
+                                       int count, RowOf row) {
+  T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
+  for (int c = 0, column; (column = SumColumn(c / 2, c % 2)) < slice.channels; ++c) {
+    if (!isnan(static_cast<float>(results[column]))) continue;
+    float maximum = -INFINITY;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const int pixel = Shared<Place>(args.plan.shared.rows)[row(i)].pixel;
+      if (pixel < 0) return;
+      maximum = MaxOrNan(maximum, ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
+                                                  slice.first_channel + column));
+    }
+    results[column] = static_cast<T>(maximum);
+  }
+}
+
+// Stages a row for each cell. Rounding and ReLU commute with the maximum, so they wait for it.
+template <typename T, int kAll>
+__device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice& slice,
+                                            const Sums<T, kAll>& sums) {
+  const GatherPlan& plan = args.plan;
+  const float floor = args.p.activation == Activation::kRelu ? 0 : -INFINITY;
+  const float floors[2] = {floor, floor};
+  const uint32_t packed_floor = Packed<T, 2>::Round(floors).words[0];
+  const int first_cell = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  float total = 0;  // NaN if any maximum is
+#pragma unroll
+  for (int i = 0; i < 2 * kAll; ++i) {
+    const int f = i / 2, h = i % 2;
+    float pair[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const auto at = [&](int m) { return sums.values[m][f][2 * h + e]; };
+      pair[e] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
+    }
+    total = fmaf(pair[0], pair[1], total);
+    auto packed = Packed<T, 2>::Round(pair);
+    for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, packed_floor);
+    packed.Store(ResultPair<T, kAll>(plan, first_cell + 8 * h, f));
+  }
+  if (!isnan(total)) return;
+#pragma unroll 1
+  for (int cell = first_cell; cell < min(first_cell + 16, plan.cells); cell += 8) {
+    const int corner = Shared<Place>(plan.shared.cells)[cell].offset;
+    Repair<T>(args, slice, cell, 4, [&](int i) { return corner + plan.pool_rows[i]; });
+  }
+}
+
+template <typename T, int kAll>
+__device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
+                                             Sums<T, kAll>& sums) {
+  if (args.p.has_residual) AddResidual(args, slice, sums);
+  float* values = &sums.values[0][0][0];
+  float totals[4] = {};  // NaN if any sum is
+#pragma unroll
+  for (int i = 0; i < 8 * kAll; ++i) {
+    totals[i % 4] = fmaf(values[2 * i], values[2 * i + 1], totals[i % 4]);
+  }
+  // Each activation has its own loop, in which a pair goes straight to memory and frees its
+  // registers.
+  const auto finish = [&](Activation activation) {
+#pragma unroll
+    for (int i = 0; i < 8 * kAll; ++i) {
+      float* pair = values + 2 * i;
+      // Rounding commutes with ReLU, which then takes one instruction for two half values.
+      if (activation != Activation::kRelu) Activate<2>(activation, pair);
+      auto packed = Packed<T, 2>::Round(pair);
+      if (activation == Activation::kRelu) {
+        for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, 0);
+      }
+      packed.Store(ResultPair<T, kAll>(args.plan, SumRow(i / 2 / kAll, i % 2), i / 2 % kAll));
+    }
+  };
+  switch (args.p.activation) {
+    case Activation::kNone:
+      finish(Activation::kNone);
+      break;
+    case Activation::kRelu:
+      finish(Activation::kRelu);
+      break;
+    case Activation::kSigmoid:
+      finish(Activation::kSigmoid);
+      break;
+    case Activation::kHardSwish:
+      finish(Activation::kHardSwish);
+      break;
+    case Activation::kSilu:
+      finish(Activation::kSilu);
+      break;
+    case Activation::kGelu:
+      finish(Activation::kGelu);
+      break;
+  }
+  if (!isnan(totals[0] + totals[1] + totals[2] + totals[3])) return;
+#pragma unroll 1
+  for (int r = 0; r < 8; ++r) {
+    const int row = SumRow(r / 2, r % 2);
+    Repair<T>(args, slice, row, 1, [&](int) { return row; });
+  }
+}
+
+// Replaces the calling thread's results under the pad label.
+template <typename T, int kAll>
+__device__ __forceinline__ void ZeroPadded(const GatherPlan& plan, const uint32_t* bits) {
+  const float zeros[2] = {};
+#pragma unroll 1
+  for (int r = 0; r < 8; ++r) {
+    if (bits[SumRow(r / 2, r % 2)] & kLiveBit) continue;
+#pragma unroll
+    for (int f = 0; f < kAll; ++f) {
+      Packed<T, 2>::Round(zeros).Store(ResultPair<T, kAll>(plan, SumRow(r / 2, r % 2), f));
+    }
+  }
+}
+
+template <int kAll>
+__device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
+                                             Sums<int8_t, kAll>& sums) {
+  const Problem& p = args.p;
+#pragma unroll
+  for (int f = 0; f < kAll; ++f) {
+    float values[16], out_scales[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const float scale = slice.Read(p, args.b.scale, p.steps.scale, SumColumn(f, e), 1.f);
+      out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, SumColumn(f, e), 1.f);
+      const int bias =
+          p.has_bias ? slice.Read(p, args.b.bias, p.steps.bias, SumColumn(f, e), 0) : 0;
+      const auto dequantize = [&](auto total_of) {
+#pragma unroll
+        for (int r = 0; r < 8; ++r) {
+          values[2 * r + e] = Dequantize(total_of(sums.values[r / 2][f][2 * (r % 2) + e]), scale);
+        }
+      };
+      // The sums started from the bias and wrap at 32 bits, which their products alone never reach.
+      if (abs(int64_t{bias}) + LargestInt8Sum(p) <= INT_MAX) {
+        dequantize([](int total) { return total; });
+      } else {
+        dequantize([&](uint32_t total) { return int64_t{static_cast<int>(total - bias)} + bias; });
+      }
+    }
+    ActivateExactly<16>(p.activation, values);
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, SumRow(r / 2, r % 2), f)) =
+          __byte_perm(Quantize(values[2 * r], out_scales[0]),
+                      Quantize(values[2 * r + 1], out_scales[1]), 0x40);
+    }
+  }
+}
+
+}  // namespace rrconv::gemm

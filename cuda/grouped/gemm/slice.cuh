@@ -1,0 +1,35 @@
+// The columns of a block of the forward pass or the input gradient.
+#pragma once
+
+#include "cuda/grouped/gemm/gather_plan.h"
+#include "cuda/grouped/gemm/transfer.cuh"
+
+namespace rrconv::gemm {
+
+struct Slice {
+  int set, number;
+  int run, within;  // the run of bundles, and the slice within a bundle
+  int first_channel, channels;
+
+  __device__ __forceinline__ Slice(const GatherPlan& plan, GatherShape shape, int set, int number)
+      : set(set), number(number), run(number) {
+    within = plan.bundle_slices.Peel(run);
+    const int run_channels = shape.bundles * plan.bundling.dst, skipped = within * shape.columns();
+    first_channel = run * run_channels + skipped;
+    channels = min(min(shape.columns(), run_channels - skipped), plan.channels - first_channel);
+  }
+
+  __device__ __forceinline__ ThreadUnit Unit(const GatherPlan& plan) const {
+    return ThreadUnit(plan.dst, run, within * plan.dst.per_slot * kUnitBytes);
+  }
+
+  // The entry of a bias or a scale for a column; `otherwise` if the column does not exist.
+  template <typename V>
+  __device__ __forceinline__ V Read(const Problem& p, const void* values, BatchSteps steps,
+                                    int column, V otherwise) const {
+    const V* mine = static_cast<const V*>(values) + steps(set, 0) * p.out_channels();
+    return column < channels ? mine[first_channel + column] : otherwise;
+  }
+};
+
+}  // namespace rrconv::gemm

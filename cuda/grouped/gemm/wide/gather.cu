@@ -1,0 +1,240 @@
+// The forward pass and the input gradient. A block takes every gridDim.x-th *item*: a slice of a
+// tile. In its second warpgroup one thread copies the weights, so that they never wait for a box,
+// and three warps write the zeros of idle tiles.
+#include "cuda/common/dispatch.cuh"
+#include "cuda/grouped/gemm/wide/gather_sums.cuh"
+#include "cuda/grouped/gemm/wide/planes.cuh"
+#include "cuda/grouped/gemm/wide/ring.cuh"
+
+namespace rrconv::wide {
+namespace {
+
+constexpr int kBlockThreads = (2 + kMultipliers) * kThreads;
+
+// Calls `visit(slice, first patch, whether the tile has no work)`.
+template <typename Visit>
+__device__ __forceinline__ void ForEachItem(const GatherArgs& args, Visit visit) {
+  const GatherPlan& plan = args.plan;
+#pragma unroll 1
+  for (int item = blockIdx.x; item < args.p.sets * plan.tiles * plan.slices; item += gridDim.x) {
+    int set = item;
+    const int number = plan.slices.Peel(set);
+    const int first_patch = plan.tiles.Peel(set) * plan.tiling.tile_patches;
+    visit(Slice(plan, kGatherShape, set, number), first_patch,
+          args.p.has_pad_label && first_patch >= __ldg(args.survey.busy + set));
+  }
+}
+
+// The list of a set's patches, or null if they are in their own order.
+__device__ __forceinline__ const int* Order(const GatherArgs& args, int set) {
+  if (!args.p.has_pad_label) return nullptr;
+  return args.survey.order + int64_t{set} * args.plan.tiling.set_patches;
+}
+
+__device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLayout& layout) {
+  const GatherPlan& plan = args.plan;
+  const Tiling& t = plan.tiling;
+  Patch* patches = Shared<Patch>(layout.patches);
+  Place* slots = Shared<Place>(layout.slots);
+  Ring boxes(layout.boxes);
+  ForEachItem(args, [&](const Slice& slice, int first_patch, bool idle) {
+    if (idle) return;
+    SyncLoaders();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
+      patches[i] = FindPatch(t, Order(args, slice.set), first_patch + i, t.set_patches);
+    }
+    const char* source =
+        static_cast<const char*>(args.g.src.values) + slice.set * args.src_set_bytes;
+    const int begin = slice.run * plan.src.bundle_bytes;
+#pragma unroll 1
+    for (int chunk = 0; chunk < t.chunks; ++chunk) {
+      SyncLoaders();
+      ChartShare<2>(args.slot_chart, t.slots())
+          .Find(slots, patches, &Patch::src,
+                Grid::Source(t, Chunk(t, chunk), args.g.src.value_steps.per_image));
+      SyncLoaders();
+#pragma unroll 1
+      for (int part = 0; part < plan.parts; ++part, boxes.Next()) {
+        boxes.AwaitEmpty();
+        LoadPlanes<1>(plan.src, source, begin + part * plan.src.pitch,
+                      begin + plan.src.bundle_bytes, slots, t.slots(), boxes.buffer());
+        if (args.p.labelled()) {
+          LoadBits(t, patches,
+                   args.survey.bits + (int64_t{slice.set} * t.chunks + chunk) * t.set_rows(),
+                   kGatherRows, boxes.buffer() + layout.bits);
+        }
+        if (chunk == t.chunks - 1 && part == plan.parts - 1) {
+          ChartShare<2>(args.row_chart, kGatherRows)
+              .Find(Shared<Place>(boxes.buffer() + layout.rows), patches, &Patch::dst,
+                    Grid::Destination(t, 1));
+        }
+        boxes.Filled();
+      }
+    }
+  });
+  AwaitCopies();
+}
+
+__device__ __forceinline__ void LoadWeights(const GatherArgs& args, const GatherLayout& layout) {
+  const GatherPlan& plan = args.plan;
+  Ring weights(layout.weights);
+  ForEachItem(args, [&](const Slice& slice, int, bool idle) {
+    if (idle) return;
+    const char* piece =
+        args.weights + (args.p.steps.kernel(slice.set, 0) * plan.slices + slice.number) *
+                           plan.slice_weight_bytes();
+#pragma unroll 1
+    for (int i = plan.stages() * plan.tiling.chunk_taps; i > 0; --i, piece += kPieceBytes) {
+      weights.AwaitEmpty();
+      weights.Fill(piece);
+      weights.Next();
+    }
+  });
+}
+
+// A lane finds one row, and half a warp clears it.
+template <typename T>
+__device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
+  const Tiling& t = args.plan.tiling;
+  const int lane = threadIdx.x % 32, channel = lane % 16 * 8;
+  ForEachItem(args, [&](const Slice& slice, int first_patch, bool idle) {
+    if (!idle) return;
+    T* result =
+        reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
+        slice.first_channel + channel;
+#pragma unroll 1
+    for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
+      const ChartEntry entry = args.row_chart[row];
+      const Patch patch =
+          FindPatch(t, Order(args, slice.set), first_patch + entry.patch, t.set_patches);
+      const int mine = Grid::Destination(t, 1).Pixel(patch.dst, entry.at);
+#pragma unroll 4
+      for (int i = lane / 16; i < 32; i += 2) {
+        const int pixel = __shfl_sync(kAllLanes, mine, i);
+        Packed<T, 8>{}.StoreIf(pixel >= 0 && channel < slice.channels,
+                               Advance(result, pixel, args.plan.dst.pixel_bytes));
+      }
+    }
+  });
+}
+
+// Left operands take turns with two sets of registers: one is loaded while the other is multiplied.
+template <typename T>
+__device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLayout& layout) {
+  using Sums = GatherSums<T>;
+  constexpr int kM = Sums::kM;
+  const GatherPlan& plan = args.plan;
+  const int lane = threadIdx.x % 32;
+  int offsets[kM];
+#pragma unroll
+  for (int m = 0; m < kM; ++m) {
+    offsets[m] = args.row_chart[Sums::WarpRow(m) + lane % 16].offset + lane / 16 * kUnitBytes;
+  }
+  // A piece of weights is in use until the products after its own have started.
+  Ring boxes(layout.boxes), weights(layout.weights), used_weights(layout.weights);
+  const auto bits_of = [&](int row) {
+    return args.p.labelled() ? Shared<uint32_t>(boxes.buffer() + layout.bits)[row] : ~0u;
+  };
+  ForEachItem(args, [&](const Slice& slice, int, bool idle) {
+    if (idle) return;
+    Sums sums(args, slice);
+    Hold(sums.values);
+    uint32_t a[2][kM][4];
+#pragma unroll 1
+    for (int stage = 0; stage < plan.stages(); ++stage) {
+      if (stage > 0) boxes.Release(), boxes.Next();
+      boxes.AwaitFull();
+      uint32_t bits[kM];
+#pragma unroll
+      for (int m = 0; m < kM; ++m) bits[m] = bits_of(Sums::WarpRow(m) + lane % 16);
+#pragma unroll 1
+      for (int tap = 0; tap < plan.tiling.chunk_taps; ++tap, weights.Next()) {
+        int at[kM];
+#pragma unroll
+        for (int m = 0; m < kM; ++m) {
+          const int slot = boxes.buffer() + offsets[m] + plan.tiling.tap_offsets[tap];
+          at[m] = OrZeros(plan.src.Swizzled(slot), bits[m] >> tap & 1);
+        }
+        weights.AwaitFull();
+        const uint64_t b = DescribeColumns(weights.buffer(), kColumns);
+#pragma unroll
+        for (int step = 0; step < kPlaneUnits / 2; ++step) {
+          AwaitProducts<1>();
+#pragma unroll
+          for (int m = 0; m < kM; ++m)
+            LoadMatrices<4>(a[step % 2][m], at[m] ^ 2 * step * kUnitBytes);
+          BeginProducts();
+#pragma unroll
+          for (int m = 0; m < kM; ++m) {
+            StartProduct<T, false>(sums.values[m], a[step % 2][m], b + 2 * step * kColumns);
+          }
+          EndProducts();
+          if (step == 1 && stage + tap > 0) used_weights.ReleaseByWarp(), used_weights.Next();
+        }
+      }
+    }
+    int pixels[Sums::kRows];
+    uint32_t live = 0;
+#pragma unroll
+    for (int r = 0; r < Sums::kRows; ++r) {
+      pixels[r] = Shared<Place>(boxes.buffer() + layout.rows)[Sums::Row(r)].pixel;
+      live |= uint32_t{(bits_of(Sums::Row(r)) & kLiveBit) != 0} << r;
+    }
+    boxes.Release(), boxes.Next();
+    AwaitProducts<0>();
+    Hold(sums.values);
+    used_weights.ReleaseByWarp(), used_weights.Next();
+    sums.Store(args, slice, pixels, live);
+  });
+}
+
+template <typename T>
+__global__ void __launch_bounds__(Bound(kBlockThreads), 1)
+    GatherKernel(const __grid_constant__ GatherArgs args,
+                 const __grid_constant__ GatherLayout layout) {
+  if constexpr (kHasWarpgroups) {
+    if (threadIdx.x < kThreads) ClearZeros();
+    if (threadIdx.x == 0)
+      Ring::Start(layout.boxes, Ring::kByThreads), Ring::Start(layout.weights, Ring::kInBulk);
+    __syncthreads();
+    const int warpgroup = Warpgroup();
+    if (warpgroup == 0) {
+      KeepRegisters<72>();
+      LoadBoxes(args, layout);
+    } else if (warpgroup == 1) {
+      KeepRegisters<40>();
+      if (threadIdx.x == kThreads) LoadWeights(args, layout);
+      if (threadIdx.x >= kThreads + 32 && args.p.has_pad_label) ClearIdleTiles<T>(args);
+    } else {
+      ClaimRegisters<200>();
+      Multiply<T>(args, layout);
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t CanRun(bool& can) {
+  cudaFuncAttributes attributes = {};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, GatherKernel<__nv_bfloat16>);
+  can = attributes.maxThreadsPerBlock == kBlockThreads;
+  return error;
+}
+
+cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout,
+                             cudaStream_t stream) {
+  const auto kernel =
+      args.p.type == ValueType::kF16 ? GatherKernel<__half> : GatherKernel<__nv_bfloat16>;
+  RR_RETURN_IF_ERROR(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  int device, multiprocessors;
+  RR_RETURN_IF_ERROR(cudaGetDevice(&device));
+  RR_RETURN_IF_ERROR(
+      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  const int items = args.p.sets * args.plan.tiles * args.plan.slices;
+  return Enqueue(kernel, Min(items, multiprocessors), kBlockThreads, layout.size, stream, args,
+                 layout);
+}
+
+}  // namespace rrconv::wide

@@ -1,0 +1,67 @@
+// The wide family: the gemm family's product for wide groups of half values, on Hopper. It shares
+// that family's terms, tilings, survey and repairs.
+//
+// One block stays on each multiprocessor, and its warpgroups have roles. The first finds the tiles
+// and copies them into *rings* of buffers. The last two only multiply, 128 columns at a time, so a
+// tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of 64:
+// swizzled slots of 128 bytes, from a multiple of 1024.
+#pragma once
+
+#include "cuda/grouped/gemm/gather_plan.h"
+#include "cuda/grouped/gemm/grad_plan.h"
+
+namespace rrconv::wide {
+
+using namespace gemm;
+
+constexpr int kColumns = 128, kPlaneChannels = 64, kPlaneUnits = 8, kPlaneAlignment = 1024;
+constexpr int kMultipliers = 2, kSharedBytes = 227 << 10;
+
+constexpr GatherShape kGatherShape = {1, kColumns / 8};
+constexpr GradShape kGradShape = {6, kColumns / 8};
+
+// The weights of one tap and one plane.
+constexpr int kPieceBytes = kPlaneUnits * kColumns * kUnitBytes;
+
+// Offsets in shared memory. Each buffer has two barriers, one for being full and one for being
+// empty.
+struct RingLayout {
+  int barriers, first, bytes, count;
+};
+constexpr int kMaxBuffers = 8, kBarrierBytes = 8;
+
+// A stage is a plane of a chunk's box, and has a piece of weights for each tap.
+struct GatherLayout {
+  RingLayout boxes, weights;
+  int bits, rows;  // in a box's buffer
+  int patches, slots, size;
+};
+
+// A stage is a tile: the planes of its box, the two planes of dy, and the rows' bits.
+struct GradLayout {
+  RingLayout stages;
+  int x_planes, x_plane_bytes;
+  int dy, bits;  // in a stage
+  int slot_chart, row_chart, offsets, patches, slots, rows, size;
+};
+
+// `shared` of the plan is unused. `cycles` is an estimate of the time on an H100.
+template <typename Plan, typename Layout>
+struct Laid {
+  Plan plan;
+  Layout layout;
+  double cycles;
+};
+using WideGather = Laid<GatherPlan, GatherLayout>;
+using WideGrad = Laid<GradPlan, GradLayout>;
+
+std::optional<WideGather> PlanWideGather(const Problem& p, const Walks& walks);
+std::optional<WideGrad> PlanWideGrad(const Problem& p, const Walks& walks);
+
+// Whether the current device runs code that was compiled for sm_90a.
+cudaError_t CanRun(bool& can);
+cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout,
+                             cudaStream_t stream);
+cudaError_t LaunchWideGrad(const GradArgs& args, const GradLayout& layout, cudaStream_t stream);
+
+}  // namespace rrconv::wide

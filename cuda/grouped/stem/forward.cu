@@ -1,0 +1,182 @@
+// The stem family's kernel.
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/grouped/gemm/reductions.cuh"
+#include "cuda/grouped/stem/load.cuh"
+
+namespace rrconv::stem {
+namespace {
+
+// Element [position][f][2 * h + e] belongs to the thread's cell in half h and its channel 2 * f +
+// e.
+using Sums = float[4][4][4];
+
+// The calling thread's cells: one in each half of the tile.
+struct Cells {
+  int y[2], x;
+  int offset;  // of the slot that their first tap reads
+  bool exist[2];
+
+  // An index past the end of a half reads what its last cell reads.
+  __device__ __forceinline__ Cells(const Plan& plan, const Tile& tile, int index) {
+    int row = Min(index, plan.half_cells() - 1);
+    const int column = plan.tile_width.Peel(row);
+    const int slot = row * plan.p.height.stride * plan.box_width + column * plan.p.width.stride;
+    offset = plan.box_offset() + 2 * slot * kSlotBytes;
+    x = tile.left + column;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      y[h] = tile.top + h * plan.half_height + row;
+      exist[h] = index < plan.half_cells() && y[h] < plan.cells_down && x < plan.cells_across;
+    }
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ void StartFromBias(const Plan& plan, const Tile& tile, int channel,
+                                              Sums& sums) {
+  const Problem& p = plan.p;
+  const T* all = static_cast<const T*>(plan.b.bias);
+  const auto bias =
+      Run<T>::LoadIf(p.has_bias && channel < p.out_per_group,
+                     all + p.steps.bias(tile.set, tile.image) * p.out_per_group + channel);
+#pragma unroll
+  for (int c = 0; c < kThreadChannels; ++c) {
+    const float value = bias[c];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i / 2][c / 2][i % 2 * 2 + c % 2] = value;
+  }
+}
+
+// Of the 16 terms of an `mma`, a lane supplies the four channels of one tap.
+template <typename T>
+__device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, int slice,
+                                         Sums& sums) {
+  const int across = plan.p.width.stride * kSlotBytes;
+  const int down = plan.p.height.stride * plan.box_width * kSlotBytes;
+  const int* taps = Shared<int>(plan.taps_offset()) + threadIdx.x % 4;
+  const uint4* weights = Shared<uint4>(slice * plan.steps * kStepBytes) + threadIdx.x % 32;
+  int step = 0;
+#pragma unroll 1
+  do {  // A loop that may not run would have the bias copied into the sums twice.
+    const uint4 low = weights[64 * step], high = weights[64 * step + 32];
+    const uint32_t b[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const int corner = cells.offset + taps[kStepTaps * step];
+#pragma unroll
+    for (int position = 0; position < 4; ++position) {
+      const uint4 slot = *Shared<uint4>(corner + position / 2 * down + position % 2 * across);
+      const uint32_t a[4] = {slot.x, slot.y, slot.z, slot.w};
+#pragma unroll
+      for (int f = 0; f < 4; ++f) gemm::Mma(T(), sums[position][f], a, b + 2 * f);
+    }
+  } while (++step < plan.steps);
+}
+
+// Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
+// so each NaN is computed again, tap by tap.
+template <typename T>
+__device__ __noinline__ Run<T> Repaired(const Plan& plan, Run<T> run, int y, int x, int channel) {
+  const Tile tile(plan);
+  T values[kThreadChannels];
+  memcpy(values, &run, sizeof(run));
+#pragma unroll 1
+  for (int c = 0; c < kThreadChannels; ++c) {
+    if (!isnan(static_cast<float>(values[c]))) continue;
+    values[c] = static_cast<T>(
+        ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0, y, x, channel + c));
+  }
+  memcpy(&run, values, sizeof(run));
+  return run;
+}
+
+// Activates and rounds the sums.
+template <typename T>
+__device__ __forceinline__ void Finish(const Plan& plan, const Cells& cells, int channel,
+                                       Sums& sums, Run<T> (&results)[2][4]) {
+  // Rounding commutes with ReLU, which then takes one instruction for two values.
+  const bool relu = plan.p.activation == Activation::kRelu;
+  if (!relu) Activate<64>(plan.p.activation, &sums[0][0][0]);
+  const float floors[2] = {relu ? 0 : -INFINITY, relu ? 0 : -INFINITY};
+  const uint32_t floor = Packed<T, 2>::Round(floors).words[0];
+  float totals[2] = {};  // NaN if any sum is
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int position = i / 8, f = i / 2 % 4, h = i % 2;
+    const float* pair = sums[position][f] + 2 * h;
+    totals[h] = fmaf(pair[0], pair[1], totals[h]);
+    results[h][position].words[f] = gemm::MaxOrNan(T(), Packed<T, 2>::Round(pair).words[0], floor);
+  }
+  if (!isnan(totals[0] + totals[1])) return;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    Run<T>& run = results[i / 4][i % 4];
+    run = Repaired<T>(plan, run, 2 * cells.y[i / 4] + i / 2 % 2, 2 * cells.x + i % 2, channel);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, int cell_y,
+                                          int cell_x, int channel, const Run<T> (&results)[4]) {
+  const Problem& p = plan.p;
+  const auto element = [&](int y, int height, int x, int width) {
+    const int pixel = ((tile.set * p.images + tile.image) * height + y) * width + x;
+    return int64_t{pixel} * p.out_per_group + channel;
+  };
+  const auto pool = [&](auto reduction) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) reduction.Add(results[i], i);
+    const int64_t first = element(cell_y, plan.cells_down, cell_x, plan.cells_across);
+    reduction.Store(p, plan.b, first * sizeof(T), gemm::kUnitBytes, gemm::kUnitBytes);
+  };
+  if (p.pooling.kind == Pool::kAvg) return pool(gemm::Average<T>());
+  if (p.pooling.has_winners) return pool(gemm::Maximum<T, true>());
+  if (p.pooled()) return pool(gemm::Maximum<T, false>());
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int y = 2 * cell_y + i / 2, x = 2 * cell_x + i % 2;
+    if (y >= p.height.out || x >= p.width.out) continue;
+    results[i].Store(static_cast<T*>(plan.b.y) + element(y, p.height.out, x, p.width.out));
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kResidency)
+    ForwardKernel(const __grid_constant__ Plan plan) {
+  const Tile tile(plan);
+  LoadWeights<T>(plan, tile.set);
+  ListTaps(plan);
+  LoadBox(plan, tile);
+  __syncthreads();
+
+  const int jobs = (plan.half_cells() + kJobCells - 1) / kJobCells * plan.slices;
+  for (int job = threadIdx.x / 32; job < jobs; job += kWarps) {
+    int run = job;
+    const int slice = plan.slices.Peel(run);
+    const int channel = slice * kSliceChannels + threadIdx.x % 4 * kThreadChannels;
+    const Cells cells(plan, tile, run * kJobCells + threadIdx.x % 32 / 4);
+    Sums sums;
+    StartFromBias<T>(plan, tile, channel, sums);
+    AddSteps<T>(plan, cells, slice, sums);
+    if (channel < plan.p.out_per_group) {
+      Run<T> results[2][4];
+      Finish<T>(plan, cells, channel, sums, results);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        if (cells.exist[h]) StoreCell<T>(plan, tile, cells.y[h], cells.x, channel, results[h]);
+      }
+    }
+    __syncwarp();  // The next job's `mma` needs the whole warp.
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchForward(const Plan& plan, cudaStream_t stream) {
+  const auto kernel =
+      plan.p.type == ValueType::kF16 ? ForwardKernel<__half> : ForwardKernel<__nv_bfloat16>;
+  RR_RETURN_IF_ERROR(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
+  return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+}
+
+}  // namespace rrconv::stem
