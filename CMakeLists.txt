@@ -64,6 +64,9 @@ find_package(CUDAToolkit REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
 add_kernel_module(_cuda_kernels ffi/cuda_module.cc ${sources})
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  set_property(SOURCE cuda/common/gpu.cc PROPERTY COMPILE_DEFINITIONS RRCONV_HAS_SM90A)
+endif()
 target_link_libraries(_cuda_kernels PRIVATE CUDA::cudart_static)
 set_target_properties(
   _cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -83,14 +83,14 @@ struct Problem {
   bool has_output = false;
 
   // Operands only: results are never shared.
-  struct {
+  struct Steps {
     BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale, output,
         winners;
   } steps;
 
   // The most scratch memory that a family may ask for.
   size_t scratch_limit = SIZE_MAX;
-  // Whether the family was asked for by name. It then takes work that another would do faster.
+  // Whether the family was asked for by name. It then hands none of the work to a faster one.
   bool forced = false;
 
   RR_HOST_DEVICE bool labelled() const { return labels != LabelType::kNone; }

@@ -18,13 +18,40 @@ extern const InstructionSet kInstructions;
 
 namespace {
 
-const Family kBaseline[] = {{"depthwise-baseline", Method::kDepthwise, &baseline::kInstructions},
-                            {"grouped-baseline", Method::kGrouped, &baseline::kInstructions}};
+const char* Limits(const Problem& p, Method method) {
+  if (p.type == ValueType::kI8) return "has no int8 kernel";
+  if (p.pooled()) return "does not fuse a pool";
+  if (p.has_output) return "has no backward pass from the output";
+  const auto too_many = [&](int Axis::* size) {
+    return 1. * (p.depth.*size) * (p.height.*size) * (p.width.*size) > INT_MAX / 2 + 1;
+  };
+  if (too_many(&Axis::in) || too_many(&Axis::out) || too_many(&Axis::taps)) {
+    return "needs images and windows of at most 2^30 positions";
+  }
+  if (method == Method::kGrouped) {
+    return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
+  }
+  if (!p.depthwise()) return "needs one channel a group, in and out";
+  static_assert(TapsByPixel::kCapacity == 8192);
+  return p.taps() > TapsByPixel::kCapacity ? "needs a window of at most 8192 taps" : nullptr;
+}
+
+auto Offers(Method method, const InstructionSet& instructions) {
+  return [method, &instructions](const Problem& p, const Processor&) -> Family::Offer {
+    if (const char* limit = Limits(p, method)) return Family::Offer::Cannot(limit);
+    return {ScratchBytes(p, method),
+            [=, &instructions](const Buffers& b) { return MakeJob(p, b, method, instructions); }};
+  };
+}
+
+const Family kBaseline[] = {
+    {"depthwise-baseline", Offers(Method::kDepthwise, baseline::kInstructions)},
+    {"grouped-baseline", Offers(Method::kGrouped, baseline::kInstructions)}};
 #ifdef RRCONV_X86
-const Family kAvx2[] = {{"depthwise-avx2", Method::kDepthwise, &avx2::kInstructions},
-                        {"grouped-avx2", Method::kGrouped, &avx2::kInstructions}};
-const Family kAvx512[] = {{"depthwise-avx512", Method::kDepthwise, &avx512::kInstructions},
-                          {"grouped-avx512", Method::kGrouped, &avx512::kInstructions}};
+const Family kAvx2[] = {{"depthwise-avx2", Offers(Method::kDepthwise, avx2::kInstructions)},
+                        {"grouped-avx2", Offers(Method::kGrouped, avx2::kInstructions)}};
+const Family kAvx512[] = {{"depthwise-avx512", Offers(Method::kDepthwise, avx512::kInstructions)},
+                          {"grouped-avx512", Offers(Method::kGrouped, avx512::kInstructions)}};
 #endif
 
 std::vector<const Family*> SupportedFamilies() {
@@ -43,24 +70,6 @@ std::vector<const Family*> SupportedFamilies() {
   return families;
 }
 
-const char* Refusal(const Problem& p, Method method) {
-  if (p.type == ValueType::kI8) return "has no int8 kernel";
-  if (p.pooled()) return "does not fuse a pool";
-  if (p.has_output) return "has no backward pass from the output";
-  const auto too_many = [&](int Axis::* size) {
-    return 1. * (p.depth.*size) * (p.height.*size) * (p.width.*size) > INT_MAX / 2 + 1;
-  };
-  if (too_many(&Axis::in) || too_many(&Axis::out) || too_many(&Axis::taps)) {
-    return "needs images and windows of at most 2^30 positions";
-  }
-  if (method == Method::kGrouped) {
-    return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
-  }
-  if (!p.depthwise()) return "needs one channel a group, in and out";
-  static_assert(TapsByPixel::kCapacity == 8192);
-  return p.taps() > TapsByPixel::kCapacity ? "needs a window of at most 8192 taps" : nullptr;
-}
-
 }  // namespace
 
 const std::vector<const Family*>& Families() {
@@ -69,25 +78,10 @@ const std::vector<const Family*>& Families() {
 }
 
 Choice Choose(const Problem& problem, std::string_view only) {
-  Choice choice;
-  for (const Family* family : Families()) {
-    // Every instruction set takes the same problems, so only the best one is asked.
-    if (only.empty() ? family->instructions != Families()[0]->instructions : only != family->name) {
-      continue;
-    }
-    const char* refusal = Refusal(problem, family->method);
-    if (refusal == nullptr) {
-      const size_t bytes = ScratchBytes(problem, family->method);
-      if (bytes <= problem.scratch_limit) {
-        choice.family = family;
-        choice.scratch_bytes = bytes;
-        break;
-      }
-      refusal = "needs more scratch memory than the program reserved";
-    }
-    choice.refusals.emplace_back(family->name, refusal);
-  }
-  return choice;
+  // Every instruction set takes the same problems, so only the best one is asked.
+  std::vector<const Family*> candidates = Families();
+  if (only.empty()) candidates.resize(std::size(kBaseline));
+  return ChooseAmong(candidates, problem, Processor{}, only);
 }
 
 }  // namespace rrconv::cpu

@@ -12,23 +12,24 @@ const std::vector<const Family*>& Families() {
   return families;
 }
 
-Choice Choose(const Problem& problem, std::string_view only) {
-  Choice choice;
-  for (const Family* family : Families()) {
-    if (!only.empty() && only != family->name) continue;
-    const char* refusal = family->refusal(problem);
-    if (refusal == nullptr) {
-      const size_t bytes = family->scratch_bytes(problem);
-      if (bytes <= problem.scratch_limit) {
-        choice.family = family;
-        choice.scratch_bytes = bytes;
-        break;
-      }
-      refusal = "needs more scratch memory than the program reserved";
-    }
-    choice.refusals.emplace_back(family->name, refusal);
+Choice Choose(const Problem& problem, const Gpu& gpu, std::string_view only) {
+  Choice choice = ChooseAmong(Families(), problem, gpu, only);
+  const auto lacks_scratch = [](const Refusal& r) { return r.kind == Refusal::kNoScratch; };
+  if (std::none_of(choice.refusals.begin(), choice.refusals.end(), lacks_scratch)) return choice;
+  // The program was exported before this GPU was known. Every release reserves what a plan for the
+  // H100 needs, and such a plan is right here too.
+  Gpu like_h100 = kH100;
+  like_h100.shared_per_block = gpu.shared_per_block;
+  like_h100.runs_wgmma = gpu.runs_wgmma;
+  return ChooseAmong(Families(), problem, like_h100, only);
+}
+
+size_t WorstScratchBytes(const Problem& problem, std::string_view only) {
+  size_t bytes = 0;
+  for (const Gpu& gpu : KnownGpus()) {
+    bytes = std::max(bytes, Choose(problem, gpu, only).offer.scratch_bytes);
   }
-  return choice;
+  return bytes;
 }
 
 }  // namespace rrconv

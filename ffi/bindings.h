@@ -10,46 +10,60 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/call.h"
-#include "ffi/launch_counts.h"
-#include "xla/ffi/api/c_api.h"
+#include "ffi/call_site.h"
 
 namespace rrconv {
 
-using Ints = std::vector<int64_t>;
+using Arrays = std::map<std::string, std::pair<std::string, std::vector<int64_t>>>;
 
-template <auto kChoose>
-auto ChooseFor(const std::map<std::string, std::pair<std::string, Ints>>& arrays,
-               const std::string& direction, const Ints& strides, const Ints& dilation,
-               const Ints& padding, const Ints& pad_label, const std::string& activation,
-               const std::string& family, const std::string& precision, const std::string& pool,
-               const Ints& pool_input, const Ints& pool_window, const Ints& pool_strides,
-               const Ints& pool_padding) {
-  Call call = {direction, activation, family, strides,    dilation,    padding,      pad_label,
-               {},        precision,  pool,   pool_input, pool_window, pool_strides, pool_padding};
+// From the NumPy name of each role's type and its shape, and the attributes of the custom call.
+inline Call MakeCall(const Arrays& arrays, const nanobind::dict& attributes) {
+  Call call;
   for (const auto& [role, array] : arrays) call.arrays[role] = {array.first, array.second};
-  const auto choice = kChoose(Describe(call), family);
-  std::optional<std::string> name;
-  if (choice.family != nullptr) name = choice.family->name;
-  return std::make_tuple(name, choice.scratch_bytes, choice.refusals);
+  ForEachAttribute(call, [&](const char* name, auto& value, bool /*required*/) {
+    using Value = std::decay_t<decltype(value)>;
+    if (attributes.contains(name)) value = nanobind::cast<Value>(attributes[name]);
+  });
+  return call;
 }
 
-template <auto kFamilies, auto kChoose>
-void DefineModule(nanobind::module_& m, XLA_FFI_Handler* handler) {
-  using namespace nanobind::literals;
+// The family or None, whether it is tuned, its scratch bytes, and for each candidate before it the
+// name, the reason, and whether that is only a matter of speed.
+template <typename Choice>
+auto Report(const Choice& choice) {
+  std::vector<std::tuple<const char*, const char*, bool>> refusals;
+  for (const Refusal& r : choice.refusals) {
+    refusals.emplace_back(r.family, r.reason, r.kind == Refusal::kSlower);
+  }
+  std::optional<std::string> name;
+  if (choice.family != nullptr) name = choice.family->name;
+  return std::make_tuple(name, name && choice.family->tuned, choice.offer.scratch_bytes, refusals);
+}
+
+// What both modules have. Each adds its own `choose`.
+template <auto kFamilies, typename Choice>
+void DefineModule(nanobind::module_& m, XLA_FFI_Handler* execute) {
+  using Site = CallSite<Choice>;
+  XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate,
+                         xla::ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
+  static XLA_FFI_TypeInfo type_info = xla::ffi::MakeTypeInfo<Site>();
+  using Capsules = std::map<std::string, nanobind::capsule>;
+  const auto capsule = [](auto* p) { return nanobind::capsule(reinterpret_cast<void*>(p)); };
+
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.def("handler", [handler] { return nanobind::capsule(reinterpret_cast<void*>(handler)); });
-  const Ints none;
-  m.def("choose", ChooseFor<kChoose>, "arrays"_a, "direction"_a, "strides"_a, "dilation"_a,
-        "padding"_a, "pad_label"_a, "activation"_a, "family"_a, "precision"_a = "", "pool"_a = "",
-        "pool_input"_a = none, "pool_window"_a = none, "pool_strides"_a = none,
-        "pool_padding"_a = none,
-        "Returns the family (None if all refuse), its scratch bytes, and the refusals before it.");
+  m.def("handlers", [=] {
+    return Capsules{{"instantiate", capsule(kInstantiate)}, {"execute", capsule(execute)}};
+  });
+  m.def("state_type", [=] {
+    return Capsules{{"type_id", capsule(&Site::id)}, {"type_info", capsule(&type_info)}};
+  });
   m.def("families", [] {
     std::vector<std::string> names;
     for (const auto* family : kFamilies()) names.emplace_back(family->name);
     return names;
   });
   m.def("launch_counts", CountedLaunches);
+  m.def("plan_count", CountedPlans);
 }
 
 }  // namespace rrconv

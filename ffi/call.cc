@@ -1,8 +1,9 @@
 #include "ffi/call.h"
 
 #include <algorithm>
-#include <set>
 #include <stdexcept>
+
+#include "ffi/roles.h"
 
 namespace rrconv {
 namespace {
@@ -42,22 +43,11 @@ bool ProductAtMost(const std::vector<int64_t>& factors, int64_t limit) {
   return limit > 0;
 }
 
-struct Signature {
-  Direction direction;
-  std::set<std::string> required, optional;
-};
-
-const std::map<std::string, Signature> kSignatures = {
-    {"forward",
-     {Direction::kForward,
-      {"x", "kernel", "y"},
-      {"bias", "residual", "scale", "out_scale", "winners"}}},
-    {"input_grad", {Direction::kInputGrad, {"dy", "kernel", "dx"}, {}}},
-    {"kernel_grad", {Direction::kKernelGrad, {"x", "dy", "dkernel"}, {}}},
-    {"backward",
-     {Direction::kBackward,
-      {"x", "kernel", "dy"},
-      {"bias", "output", "output_winners", "dx", "dz", "dkernel", "dbias"}}},
+const std::map<std::string, Direction> kDirections = {
+    {"forward", Direction::kForward},
+    {"input_grad", Direction::kInputGrad},
+    {"kernel_grad", Direction::kKernelGrad},
+    {"backward", Direction::kBackward},
 };
 const std::map<std::string, Activation> kActivations = {
     {"", Activation::kNone},           {"relu", Activation::kRelu},
@@ -102,12 +92,17 @@ class Describer {
   }
 
   void ReadRoles() {
-    const Signature& signature = Lookup(kSignatures, call_.direction, "direction");
-    p_.direction = signature.direction;
-    for (const std::string& role : signature.required) Require(Has(role), role + " is missing");
+    p_.direction = Lookup(kDirections, call_.direction, "direction");
+    const auto lists = [&](std::string_view letters) {
+      return letters.find(call_.direction[0]) != letters.npos;
+    };
+    for (const Role& role : kRoles) {
+      const std::string name(role.name);
+      Require(Has(name) || !lists(role.required), name + " is missing");
+    }
     for (const auto& [role, array] : call_.arrays) {
-      Require(signature.required.count(role) || signature.optional.count(role) ||
-                  role == "regions" || role == "out_regions",
+      const Role* known = FindRole(role);
+      Require(known && (lists(known->required) || lists(known->optional)),
               call_.direction + " takes no " + role);
       for (const int64_t size : array.shape) {
         Require(0 < size && size <= kMaxExtent,
@@ -210,54 +205,64 @@ class Describer {
             "int8 takes no labels, residual or pooling");
   }
 
-  // Checks a role's type and shape, and returns its batch steps. Only operands may be shared.
-  BatchSteps Check(const std::string& role, const std::string& dtype, std::vector<int64_t> shape,
-                   size_t batch_axes, bool operand) const {
-    if (!Has(role)) return {};
-    const ArrayType& array = call_.arrays.at(role);
-    Require(array.dtype == dtype, role + " must be " + dtype);
-    for (size_t i = 0; operand && i < std::min(batch_axes, array.shape.size()); ++i) {
-      if (array.shape[i] == 1) shape[i] = 1;
+  std::string ElementOf(const Role& role) const {
+    const std::string& value = Either("x", "dx").dtype;
+    switch (role.element) {
+      case Role::kValueOrInt32:
+        return p_.type == ValueType::kI8 ? "int32" : value;
+      case Role::kLabel:
+        return p_.labels == LabelType::kInt64 ? "int64" : "int32";
+      case Role::kFloat32:
+        return "float32";
+      case Role::kUint8:
+        return "uint8";
+      default:
+        return value;
     }
-    Require(array.shape == shape, "the shape of " + role + " disagrees with the other arrays");
-    const int images = batch_axes == 2 ? shape[1] : 1;
-    return {shape[0] > 1 ? images : 0, images > 1 ? 1 : 0};
   }
 
-  void CheckShapes() {
-    using Shape = std::vector<int64_t>;
-    const Axis &d = p_.depth, &h = p_.height, &w = p_.width;
-    const Shape in = {p_.sets, p_.images, d.in, h.in, w.in, p_.groups, p_.in_per_group};
-    const Shape out = {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
-    const Shape kernel = {p_.sets,         d.taps,    h.taps,          w.taps,
-                          p_.in_per_group, p_.groups, p_.out_per_group};
-    const Shape bias = {p_.sets, p_.images, p_.groups, p_.out_per_group};
-    Shape result = out;
-    if (p_.pooled()) {
-      result[2] = p_.pooling.depth.out;
-      result[3] = p_.pooling.height.out;
-      result[4] = p_.pooling.width.out;
+  // If it is not shared along the batch.
+  std::vector<int64_t> ShapeOf(const Role& role) const {
+    const bool pooled = role.shape == Role::kOutput && p_.pooled();
+    const Axis &d = pooled ? p_.pooling.depth : p_.depth,
+               &h = pooled ? p_.pooling.height : p_.height,
+               &w = pooled ? p_.pooling.width : p_.width;
+    switch (role.shape) {
+      case Role::kInput:
+        return {p_.sets, p_.images, d.in, h.in, w.in, p_.groups, p_.in_per_group};
+      case Role::kKernel:
+        return {p_.sets, d.taps, h.taps, w.taps, p_.in_per_group, p_.groups, p_.out_per_group};
+      case Role::kChannels:
+        return {p_.sets, p_.images, p_.groups, p_.out_per_group};
+      case Role::kSetChannels:
+        return {p_.sets, 1, p_.groups, p_.out_per_group};
+      case Role::kInputPixels:
+        return {p_.sets, p_.images, d.in, h.in, w.in};
+      case Role::kOutputPixels:
+        return {p_.sets, p_.images, d.out, h.out, w.out};
+      default:
+        return {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
     }
-    const std::string& value = Either("x", "dx").dtype;
-    const std::string label = p_.labels == LabelType::kInt64 ? "int64" : "int32";
+  }
 
-    p_.steps.x = Check("x", value, in, 2, true);
-    p_.steps.dy = Check("dy", value, result, 2, true);
-    p_.steps.output = Check("output", value, result, 2, true);
-    p_.steps.winners = Check("output_winners", "uint8", result, 2, true);
-    Check("dz", value, out, 2, false);
-    p_.steps.residual = Check("residual", value, out, 2, true);
-    p_.steps.kernel = Check("kernel", value, kernel, 1, true);
-    p_.steps.bias = Check("bias", p_.type == ValueType::kI8 ? "int32" : value, bias, 2, true);
-    p_.steps.scale = Check("scale", "float32", bias, 2, true);
-    p_.steps.out_scale = Check("out_scale", "float32", bias, 2, true);
-    p_.steps.regions = Check("regions", label, {in.begin(), in.end() - 2}, 2, true);
-    p_.steps.out_regions = Check("out_regions", label, {out.begin(), out.end() - 2}, 2, true);
-    Check("y", value, result, 2, false);
-    Check("winners", "uint8", result, 2, false);
-    Check("dx", value, in, 2, false);
-    Check("dkernel", value, kernel, 1, false);
-    Check("dbias", value, {p_.sets, 1, p_.groups, p_.out_per_group}, 2, false);
+  // Checks each array's type and shape, and finds the batch steps of the operands, which alone may
+  // be shared.
+  void CheckShapes() {
+    for (const Role& role : kRoles) {
+      const std::string name(role.name);
+      if (!Has(name) || role.shape == Role::kBytes) continue;
+      const ArrayType& array = call_.arrays.at(name);
+      Require(array.dtype == ElementOf(role), name + " must be " + ElementOf(role));
+      const bool is_operand = role.access == Role::kOperand;
+      const size_t batch_axes = role.shape == Role::kKernel ? 1 : 2;
+      std::vector<int64_t> shape = ShapeOf(role);
+      for (size_t i = 0; is_operand && i < std::min(batch_axes, array.shape.size()); ++i) {
+        if (array.shape[i] == 1) shape[i] = 1;
+      }
+      Require(array.shape == shape, "the shape of " + name + " disagrees with the other arrays");
+      const int images = batch_axes == 2 ? shape[1] : 1;
+      if (is_operand) p_.steps.*role.steps = {shape[0] > 1 ? images : 0, images > 1 ? 1 : 0};
+    }
   }
 
   const Call& call_;

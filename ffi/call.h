@@ -28,6 +28,24 @@ struct Call {
       pool_padding;  // three each, if pooled
 };
 
+// Calls `f(name, field, whether a program must have it)` for each attribute.
+template <typename F>
+void ForEachAttribute(Call& call, F f) {
+  f("direction", call.direction, true);
+  f("activation", call.activation, true);
+  f("family", call.family, true);
+  f("strides", call.strides, true);
+  f("dilation", call.dilation, true);
+  f("padding", call.padding, true);
+  f("pad_label", call.pad_label, true);
+  f("precision", call.precision, false);
+  f("pool", call.pool, false);
+  f("pool_input", call.pool_input, false);
+  f("pool_window", call.pool_window, false);
+  f("pool_strides", call.pool_strides, false);
+  f("pool_padding", call.pool_padding, false);
+}
+
 // Throws std::invalid_argument unless the arrays and attributes agree with each other, so that a
 // kernel given the result stays inside its buffers.
 Problem Describe(const Call& call);

@@ -1,29 +1,23 @@
 // jax_rrconv._cpu_kernels: the FFI handler behind every native CPU convolution.
-#include <stdexcept>
-
 #include "cpu/family.h"
 #include "ffi/bindings.h"
 #include "ffi/cpu_threads.h"
-#include "ffi/request.h"
 
 namespace rrconv::cpu {
 namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                ffi::Dictionary attributes) {
+ffi::Future Run(CallSite<Choice>* site, ffi::ThreadPool pool, ffi::RemainingArgs args,
+                ffi::RemainingRets rets, ffi::Dictionary attributes) {
   ffi::Promise promise;
   ffi::Future future(promise);
   Job job;
   try {
-    const Request request = ReadRequest(args, rets, attributes, /*alignment=*/1);
-    const Choice choice = Choose(request.problem, request.family);
-    if (choice.family == nullptr)
-      throw std::invalid_argument(NoKernelMessage("CPU", choice.refusals));
-    job = MakeJob(request.problem, request.buffers, choice.family->method,
-                  *choice.family->instructions);
-    CountLaunch(choice.family->name, request.direction);
+    const auto& [request, choice, launches] = site->On(
+        0, args, rets, attributes, [](const Request& r) { return Choose(r.problem, r.family); });
+    job = choice.offer.launch(ReadBuffers(request, args, rets, /*alignment=*/1));
+    ++launches;
   } catch (const std::exception& error) {
     promise.SetError(ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what()));
     return future;
@@ -32,13 +26,22 @@ ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRet
   return future;
 }
 
+XLA_FFI_DEFINE_HANDLER(kExecute, Run,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::State<CallSite<Choice>>>()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs());
+
 }  // namespace
 }  // namespace rrconv::cpu
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    RrconvCpuHandler, rrconv::cpu::Run,
-    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
-
 NB_MODULE(_cpu_kernels, m) {
-  rrconv::DefineModule<rrconv::cpu::Families, rrconv::cpu::Choose>(m, RrconvCpuHandler);
+  using namespace rrconv;
+  DefineModule<cpu::Families, cpu::Choice>(m, cpu::kExecute);
+  m.def("choose", [](const Arrays& arrays, const nanobind::dict& attributes) {
+    const Call call = MakeCall(arrays, attributes);
+    return Report(cpu::Choose(Describe(call), call.family));
+  });
 }

@@ -1,43 +1,64 @@
-// jax_rrconv._cuda_kernels: the FFI handler behind every CUDA convolution. Only the handler touches
-// the driver, so the module imports on a machine without one.
-#include <stdexcept>
-
+// jax_rrconv._cuda_kernels: the FFI handler behind every CUDA convolution. Only the handler and
+// `query_gpu` touch the driver, so the module imports, and plans, on a machine without one.
 #include "cuda/family.h"
 #include "ffi/bindings.h"
-#include "ffi/request.h"
 
 namespace rrconv {
 namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-               ffi::Dictionary attributes) try {
-  const Request request = ReadRequest(args, rets, attributes, /*alignment=*/16);
-  const Choice choice = Choose(request.problem, request.family);
-  if (choice.family == nullptr)
-    throw std::invalid_argument(NoKernelMessage("CUDA", choice.refusals));
-  if (const cudaError_t error = choice.family->launch(request.problem, request.buffers, stream)) {
+ffi::Error Run(CallSite<Choice>* site, cudaStream_t stream, ffi::RemainingArgs args,
+               ffi::RemainingRets rets, ffi::Dictionary attributes) try {
+  int device = -1;  // which QueryGpu refuses
+  cudaGetDevice(&device);
+  const auto& [request, choice, launches] =
+      site->On(device, args, rets, attributes,
+               [&](const Request& r) { return Choose(r.problem, QueryGpu(device), r.family); });
+  const Buffers buffers = ReadBuffers(request, args, rets, /*alignment=*/16);
+  if (const cudaError_t error = choice.offer.launch(buffers, stream)) {
     return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
                                 " kernels failed to launch: " + cudaGetErrorString(error));
   }
-  CountLaunch(choice.family->name, request.direction);
+  ++launches;
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what());
 }
 
+XLA_FFI_DEFINE_HANDLER(kExecute, Run,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::State<CallSite<Choice>>>()
+                           .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
 }  // namespace
 }  // namespace rrconv
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(RrconvCudaHandler, rrconv::Run,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attrs(),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
-
 NB_MODULE(_cuda_kernels, m) {
-  rrconv::DefineModule<rrconv::Families, rrconv::Choose>(m, RrconvCudaHandler);
+  using namespace rrconv;
+  using namespace nanobind::literals;
+  DefineModule<Families, Choice>(m, kExecute);
+  nanobind::class_<Gpu>(m, "Gpu").def_ro("name", &Gpu::name).def("facts", [](const Gpu& g) {
+    return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
+                           g.shared_per_multiprocessor, g.shared_per_block, g.runs_wgmma);
+  });
+  m.def("known_gpus", KnownGpus);
+  m.def("query_gpu", QueryGpu);
+  m.def(
+      "choose",
+      [](const Arrays& arrays, const nanobind::dict& attributes, const Gpu& gpu, size_t limit) {
+        const Call call = MakeCall(arrays, attributes);
+        Problem problem = Describe(call);
+        problem.scratch_limit = limit;
+        return Report(Choose(problem, gpu, call.family));
+      },
+      "arrays"_a, "attributes"_a, "gpu"_a, "scratch_limit"_a = SIZE_MAX);
+  m.def("worst_scratch_bytes", [](const Arrays& arrays, const nanobind::dict& attributes) {
+    const Call call = MakeCall(arrays, attributes);
+    return WorstScratchBytes(Describe(call), call.family);
+  });
 }

@@ -6,18 +6,25 @@ namespace rrconv {
 namespace {
 
 std::mutex mutex;
-LaunchCounts counts;
+int64_t plans = 0;
+std::map<std::pair<std::string, std::string>, std::atomic<int64_t>> launches;
 
 }  // namespace
 
-void CountLaunch(const std::string& family, const std::string& direction) {
+std::atomic<int64_t>& CountPlan(const std::string& family, const std::string& direction) {
   const std::lock_guard lock(mutex);
-  ++counts[{family, direction}];
+  ++plans;
+  return launches[{family, direction}];
 }
 
-LaunchCounts CountedLaunches() {
+int64_t CountedPlans() {
   const std::lock_guard lock(mutex);
-  return counts;
+  return plans;
+}
+
+std::map<std::pair<std::string, std::string>, int64_t> CountedLaunches() {
+  const std::lock_guard lock(mutex);
+  return {launches.begin(), launches.end()};
 }
 
 }  // namespace rrconv

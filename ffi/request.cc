@@ -1,5 +1,6 @@
 #include "ffi/request.h"
 
+#include <algorithm>
 #include <sstream>
 #include <stdexcept>
 
@@ -34,41 +35,33 @@ const char* DtypeName(ffi::DataType type) {
   }
 }
 
-constexpr char kRolesRule[] = "roles must name each operand and then each result once";
+// Operands are counted first, and then results.
+ffi::AnyBuffer BufferAt(size_t i, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return i < args.size() ? args.get<ffi::AnyBuffer>(i).value()
+                         : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
+}
 
-// `roles` names the operands and then the results, separated by spaces.
-std::map<std::string, ffi::AnyBuffer> NameBuffers(std::string_view roles, ffi::RemainingArgs args,
-                                                  ffi::RemainingRets rets, size_t alignment) {
-  std::map<std::string, ffi::AnyBuffer> buffers;
-  std::istringstream words{std::string(roles)};
-  for (size_t i = 0; i < args.size() + rets.size(); ++i) {
-    std::string role;
-    words >> role;
-    const ffi::AnyBuffer buffer = i < args.size()
-                                      ? args.get<ffi::AnyBuffer>(i).value()
-                                      : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
-    const bool written = role == "y" || role == "dx" || role == "dkernel" || role == "dbias" ||
-                         role == "dz" || role == "winners" || role == "scratch";
-    if (written != (i >= args.size()) || !buffers.emplace(role, buffer).second) {
-      throw std::invalid_argument(kRolesRule);
-    }
-    if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment != 0) {
-      throw std::invalid_argument(role + " must be aligned to " + std::to_string(alignment) +
-                                  " bytes");
-    }
+// `names` has the operands' roles and then the results', separated by spaces.
+std::vector<const Role*> ReadRoles(std::string_view names, size_t operands, size_t results) {
+  std::vector<const Role*> roles;
+  std::istringstream words{std::string(names)};
+  bool valid = true;
+  for (std::string name; valid && words >> name;) {
+    const Role* role = FindRole(name);
+    valid = role && (role->access == Role::kOperand) == (roles.size() < operands) &&
+            std::count(roles.begin(), roles.end(), role) == 0;
+    roles.push_back(role);
   }
-  if (std::string extra; words >> extra) throw std::invalid_argument(kRolesRule);
-  return buffers;
+  if (!valid || roles.size() != operands + results) {
+    throw std::invalid_argument("roles must name each operand and then each result once");
+  }
+  return roles;
 }
 
 std::vector<int64_t> List(Ints span) { return {span.begin(), span.end()}; }
 
-enum Presence { kRequired, kOptional };
-
-// An optional attribute that is absent is empty.
 template <typename T>
-T Attribute(const ffi::Dictionary& attributes, const char* name, Presence presence) {
-  if (presence == kOptional && !attributes.contains(name)) return {};
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
   const auto value = attributes.get<T>(name);
   if (!value.has_value()) {
     throw std::invalid_argument(std::string("the attribute ") + name +
@@ -78,29 +71,17 @@ T Attribute(const ffi::Dictionary& attributes, const char* name, Presence presen
 }
 
 Call ReadAttributes(const ffi::Dictionary& attributes) {
-  size_t known = 1;  // roles
-  const auto text = [&](const char* name, Presence presence = kRequired) {
-    known += attributes.contains(name);
-    return std::string(Attribute<std::string_view>(attributes, name, presence));
-  };
-  const auto ints = [&](const char* name, Presence presence = kRequired) {
-    known += attributes.contains(name);
-    return List(Attribute<Ints>(attributes, name, presence));
-  };
   Call call;
-  call.direction = text("direction");
-  call.activation = text("activation");
-  call.family = text("family");
-  call.strides = ints("strides");
-  call.dilation = ints("dilation");
-  call.padding = ints("padding");
-  call.pad_label = ints("pad_label");
-  call.precision = text("precision", kOptional);
-  call.pool = text("pool", kOptional);
-  call.pool_input = ints("pool_input", kOptional);
-  call.pool_window = ints("pool_window", kOptional);
-  call.pool_strides = ints("pool_strides", kOptional);
-  call.pool_padding = ints("pool_padding", kOptional);
+  size_t known = 1;  // roles
+  ForEachAttribute(call, [&](const char* name, auto& value, bool required) {
+    if (!required && !attributes.contains(name)) return;
+    ++known;
+    if constexpr (std::is_same_v<decltype(value), std::string&>) {
+      value = Attribute<std::string_view>(attributes, name);
+    } else {
+      value = List(Attribute<Ints>(attributes, name));
+    }
+  });
   // To ignore an attribute from a later release would be to compute something else.
   if (attributes.size() > known) {
     throw std::invalid_argument("the call has an attribute that this release does not know");
@@ -111,47 +92,45 @@ Call ReadAttributes(const ffi::Dictionary& attributes) {
 }  // namespace
 
 Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    const ffi::Dictionary& attributes, size_t alignment) {
-  const auto buffers = NameBuffers(Attribute<std::string_view>(attributes, "roles", kRequired),
-                                   args, rets, alignment);
+                    const ffi::Dictionary& attributes) {
+  const auto roles =
+      ReadRoles(Attribute<std::string_view>(attributes, "roles"), args.size(), rets.size());
   Call call = ReadAttributes(attributes);
-  for (const auto& [role, buffer] : buffers) {
-    if (role == "scratch") continue;
-    call.arrays[role] = {DtypeName(buffer.element_type()), List(buffer.dimensions())};
+  size_t scratch_bytes = 0;
+  for (size_t i = 0; i < roles.size(); ++i) {
+    const ffi::AnyBuffer buffer = BufferAt(i, args, rets);
+    if (roles[i]->shape == Role::kBytes) {
+      scratch_bytes = buffer.size_bytes();
+    } else {
+      call.arrays[std::string(roles[i]->name)] = {DtypeName(buffer.element_type()),
+                                                  List(buffer.dimensions())};
+    }
   }
   Problem problem = Describe(call);
-
-  // The family is chosen here, to fit the scratch memory at hand, so that a program exported by one
-  // release runs on the kernels of another.
-  problem.scratch_limit = buffers.count("scratch") ? buffers.at("scratch").size_bytes() : 0;
-
-  const auto data = [&](const char* role) {
-    return buffers.count(role) ? buffers.at(role).untyped_data() : nullptr;
-  };
-  const Buffers pointers = {
-      data("x"),
-      data("kernel"),
-      data("dy"),
-      data("regions"),
-      data("out_regions"),
-      data("bias"),
-      data("residual"),
-      data("y"),
-      data("dx"),
-      data("dkernel"),
-      data("dbias"),
-      data("scratch"),
-      static_cast<const float*>(data("scale")),
-      static_cast<const float*>(data("out_scale")),
-      static_cast<uint8_t*>(data(problem.has_output ? "output_winners" : "winners")),
-      data("output"),
-      data("dz")};
-  return {problem, pointers, call.direction, call.family};
+  // The handler chooses a family that fits the scratch memory at hand, so that a program exported
+  // by one release runs on the kernels of another.
+  problem.scratch_limit = scratch_bytes;
+  return {problem, roles, call.direction, call.family};
 }
 
-std::string NoKernelMessage(const char* platform, const Refusals& refusals) {
-  std::string message = std::string("no ") + platform + " kernel takes this call";
-  for (const auto& [name, reason] : refusals) message += std::string("; ") + name + " " + reason;
+Buffers ReadBuffers(const Request& request, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    size_t alignment) {
+  Buffers buffers;
+  for (size_t i = 0; i < request.roles.size(); ++i) {
+    const Role& role = *request.roles[i];
+    void* data = BufferAt(i, args, rets).untyped_data();
+    if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+      throw std::invalid_argument(std::string(role.name) + " must be aligned to " +
+                                  std::to_string(alignment) + " bytes");
+    }
+    role.bind(buffers, data);
+  }
+  return buffers;
+}
+
+std::string NoKernelMessage(const std::vector<Refusal>& refusals) {
+  std::string message = "no kernel takes this call";
+  for (const Refusal& r : refusals) message += std::string("; ") + r.family + " " + r.reason;
   return message;
 }
 

@@ -2,25 +2,29 @@
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "core/problem.h"
+#include "core/choice.h"
+#include "ffi/roles.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace rrconv {
 
+// All that stays the same from one execution of a custom call to the next.
 struct Request {
   Problem problem;
-  Buffers buffers;
-  std::string direction, family;  // the attributes
+  std::vector<const Role*> roles;  // of the operands and then the results
+  std::string direction, family;   // the attributes
 };
 
-// Throws std::invalid_argument if the call is malformed, or a buffer lacks the alignment.
+// Throws std::invalid_argument if the call is malformed.
 Request ReadRequest(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                    const xla::ffi::Dictionary& attributes, size_t alignment);
+                    const xla::ffi::Dictionary& attributes);
 
-using Refusals = std::vector<std::pair<const char*, const char*>>;
-std::string NoKernelMessage(const char* platform, const Refusals& refusals);
+// Throws std::invalid_argument if a buffer lacks the alignment.
+Buffers ReadBuffers(const Request& request, xla::ffi::RemainingArgs args,
+                    xla::ffi::RemainingRets rets, size_t alignment);
+
+std::string NoKernelMessage(const std::vector<Refusal>& refusals);
 
 }  // namespace rrconv

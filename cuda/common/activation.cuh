@@ -44,6 +44,25 @@ __device__ __forceinline__ void Activate(Activation activation, A* values) {
   }
 }
 
+// Calls `f(activation)` from a branch of its own, in which the compiler knows the value.
+template <typename F>
+__device__ __forceinline__ void WithActivation(Activation activation, F f) {
+  switch (activation) {
+    case Activation::kNone:
+      return f(Activation::kNone);
+    case Activation::kRelu:
+      return f(Activation::kRelu);
+    case Activation::kSigmoid:
+      return f(Activation::kSigmoid);
+    case Activation::kHardSwish:
+      return f(Activation::kHardSwish);
+    case Activation::kSilu:
+      return f(Activation::kSilu);
+    case Activation::kGelu:
+      return f(Activation::kGelu);
+  }
+}
+
 // Replaces each pre-activation with its cotangent, given `dy(i)`, that of the activated value. As
 // in jax.nn, ReLU has the slope 0 at 0, and where it is closed not even NaN passes.
 template <int N, typename Dy>

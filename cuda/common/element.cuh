@@ -2,7 +2,7 @@
 // pixels that belong in a sum are read, so NaN and infinity go exactly where they should.
 #pragma once
 
-#include "cuda/common/activation.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/gather.h"
 #include "cuda/common/index.h"
 #include "cuda/common/vector.cuh"
@@ -70,38 +70,64 @@ __device__ __forceinline__ A ElementSum(const Problem& p, const Buffers& b, cons
   return sum;
 }
 
-// An element of y, or of dx if kTransposed, before rounding: the sum, the bias and the residual,
-// activated. It is 0 under the pad label.
+// The epilogue's view of one element of y.
+template <typename T>
+struct ElementOutput : BasicOutputs {
+  struct Vector {
+    T value;
+
+    static __device__ __forceinline__ Vector Round(const Accumulator<T>* sum) { return {T(*sum)}; }
+  };
+
+  const Problem& p;
+  int set, image, channel;
+  int64_t pixel;
+  T& result;
+
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand& bias, F f) const {
+    f(0, 0, Read(bias, bias.steps(set, image)));
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
+    f(0, 0, Read(residual, residual.steps(set, image) * p.out_pixels() + pixel));
+  }
+  __device__ __forceinline__ void Store(int, const Vector& vector) const { result = vector.value; }
+
+  __device__ __forceinline__ Accumulator<T> Read(const Operand& operand, int64_t row) const {
+    return static_cast<const T*>(operand.data)[row * p.out_channels() + channel];
+  }
+};
+
+// The result of an element's sum, given that its label is not the pad label.
+template <typename T>
+__device__ __forceinline__ T FinishElement(const Problem& p, const Buffers& b, int set, int image,
+                                           int64_t pixel, int channel, Accumulator<T> sum) {
+  Accumulator<T> sums[1][1] = {{sum}};
+  T result;
+  Finish(Epilogue::Of(p, b), ElementOutput<T>{{}, p, set, image, channel, pixel, result}, sums);
+  return result;
+}
+
+// An element of y, or of dx if kTransposed.
 template <typename T, bool kTransposed>
-__device__ Accumulator<T> ElementValue(const Problem& p, const Buffers& b, const Gather& g, int set,
-                                       int image, int z, int y, int x, int channel) {
+__device__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g, int set, int image,
+                          int z, int y, int x, int channel) {
   using A = Accumulator<T>;
   const int64_t pixel = (int64_t{z} * g.dst.height + y) * g.dst.width + x;
   int64_t label = 0;
   if (p.labelled())
     label = LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + pixel);
-  if (IsPad(p, label)) return 0;
+  if (IsPad(p, label)) return T(0.f);
 
-  A sum = ElementSum<T, A, kTransposed>(p, b, g, set, image, z, y, x, channel, label);
-  if constexpr (!kTransposed) {
-    const int channels = p.out_channels();
-    if (p.has_bias) {
-      sum += A(static_cast<const T*>(b.bias)[p.steps.bias(set, image) * channels + channel]);
-    }
-    if (p.has_residual) {
-      const int64_t at = p.steps.residual(set, image) * g.dst.pixels() + pixel;
-      sum += A(static_cast<const T*>(b.residual)[at * channels + channel]);
-    }
-    Activate<1>(p.activation, &sum);
-  }
-  return sum;
+  const A sum = ElementSum<T, A, kTransposed>(p, b, g, set, image, z, y, x, channel, label);
+  return kTransposed ? T(sum) : FinishElement<T>(p, b, set, image, pixel, channel, sum);
 }
 
 // The same, for a pixel that is counted from the first of its set.
 template <typename T>
-__device__ __forceinline__ Accumulator<T> ElementValue(const Problem& p, const Buffers& b,
-                                                       const Gather& g, int set, int pixel,
-                                                       int channel) {
+__device__ __forceinline__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g,
+                                          int set, int pixel, int channel) {
   const int line = pixel / g.dst.width, plane = line / g.dst.height;
   const auto value = [&](auto transposed) {
     return ElementValue<T, transposed>(p, b, g, set, plane / g.dst.depth, plane % g.dst.depth,

@@ -1,68 +1,95 @@
-// What happens between a depthwise kernel's sums and memory.
+// The one epilogue of all families. It takes the sums in a thread's registers through these stages:
+//
+//   sums -> + bias -> + residual -> activation -> 0 under the pad label -> round -> store
+//
+// The arithmetic and its order are here. Where a thread's sums lie in the arrays differs from
+// family to family, so each describes that with an `Outputs` type. A new stage, such as a divisor
+// before the bias or a gate after the activation, is a line in `Finish`, an operand in `Epilogue`,
+// and a reader like `ReadResidual` in the families that take it.
 #pragma once
 
 #include "cuda/common/activation.cuh"
-#include "cuda/common/gather.h"
+#include "cuda/common/epilogue.h"
+#include "cuda/common/ptx/packed_math.cuh"
 #include "cuda/common/vector.cuh"
 
 namespace rrconv {
 
-// Zeros if the problem has no bias.
-template <typename T, int kVector>
-__device__ __forceinline__ Packed<T, kVector> LoadBias(const Problem& p, const Buffers& b, int set,
-                                                       int image, int channel) {
-  const T* bias = static_cast<const T*>(b.bias) + p.steps.bias(set, image) * p.groups + channel;
-  return Packed<T, kVector>::LoadIf(p.has_bias, bias);
-}
+// The base of an `Outputs` type, with the defaults. A thread's sums are [i][c]: vectors i, of
+// values c that are stored together. The derived type adds:
+//
+//   Vector                       the rounded form of a vector, with a static Round(sums)
+//   ReadBias(operand, f)         calls f(i, c, value) for each sum; only if kAddsBias
+//   ReadResidual(operand, f)     likewise; only if kAddsResidual
+//   Store(i, vector)
+struct BasicOutputs {
+  // False where the sums started from the bias, or the family refuses the operand.
+  static constexpr bool kAddsBias = true, kAddsResidual = true;
+  // For the many sums of a tensor-core kernel. Each activation then has its own loop, in which a
+  // vector is stored, and frees its registers, before the next is activated.
+  static constexpr bool kOneAtATime = false;
 
-template <typename T, int kPixels, int kVector>
-__device__ __forceinline__ void Fill(const Packed<T, kVector>& value,
-                                     float (&sums)[kPixels][kVector]) {
-#pragma unroll
-  for (int c = 0; c < kVector; ++c) {
-    const float widened = value[c];
-#pragma unroll
-    for (int i = 0; i < kPixels; ++i) sums[i][c] = widened;
-  }
-}
+  // Whether no vector, and whether not vector i, lies under the pad label.
+  __device__ __forceinline__ bool AllLive() const { return true; }
+  __device__ __forceinline__ bool Live(int) const { return true; }
+};
 
-// Adds the residual to the sums of kPixels pixels x kVector channels, applies the activation
-// and stores the result. `first` is the index of pixel 0's element within its image, and
-// `pixel(address of pixel 0, i)` the address of pixel i. Bit i of `stored` says that the pixel
-// exists, and bit i of `live` that its label is not the pad label.
-template <typename T, int kPixels, int kVector, typename Pixel>
-__device__ __forceinline__ void FinishPixels(const Problem& p, const Buffers& b, const Gather& g,
-                                             int set, int image, int64_t first, uint32_t stored,
-                                             uint32_t live, Pixel pixel,
-                                             float (&sums)[kPixels][kVector]) {
-  using Vector = Packed<T, kVector>;
-  const int64_t image_size = g.dst.pixels() * p.groups;
-  if (p.has_residual) {
-    const T* residual =
-        static_cast<const T*>(b.residual) + p.steps.residual(set, image) * image_size + first;
-    Vector values[kPixels];
+// Returns true if any sum was NaN before the activation, and rarely otherwise. Tensor-core kernels
+// multiply some values by zero, and must then compute those sums again.
+template <typename Outputs, typename A, int kCount, int kWidth>
+__device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
+                                       A (&sums)[kCount][kWidth]) {
+  using Traits = std::decay_t<Outputs>;
+  using Vector = typename Traits::Vector;
+  const auto add = [&](int i, int c, A value) { sums[i][c] += value; };
+  if constexpr (Traits::kAddsBias) {
+    if (e.bias.data) outputs.ReadBias(e.bias, add);
+  }
+  if constexpr (Traits::kAddsResidual) {
+    if (e.residual.data) outputs.ReadResidual(e.residual, add);
+  }
+
+  // One multiply-add looks at two sums. Callers that ignore the answer do not pay for it.
+  A probes[4] = {};
+  constexpr int kSums = kCount * kWidth;
 #pragma unroll
-    for (int i = 0; i < kPixels; ++i)
-      values[i] = Vector::LoadIf(TestBit(stored, i), pixel(residual, i));
+  for (int i = 0; i < kSums; i += 2) {
+    const int j = i + 1 < kSums ? i + 1 : i;
+    A& probe = probes[i / 2 % 4];
+    probe = fma(sums[i / kWidth][i % kWidth], sums[j / kWidth][j % kWidth], probe);
+  }
+
+  const auto finish = [&](Activation activation) {
+    constexpr int kAtOnce = Traits::kOneAtATime ? 1 : kCount;
+    // Rounding commutes with ReLU, which then takes one instruction for two half values.
+    const bool relu_last = Traits::kOneAtATime && activation == Activation::kRelu;
 #pragma unroll
-    for (int i = 0; i < kPixels; ++i) {
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      if (!relu_last) Activate<kAtOnce * kWidth>(activation, sums[first]);
+      if (!outputs.AllLive()) {
 #pragma unroll
-      for (int c = 0; c < kVector; ++c) sums[i][c] += values[i][c];
+        for (int i = first; i < first + kAtOnce; ++i) {
+          Transform<kWidth>(sums[i], [&](A sum) { return outputs.Live(i) ? sum : A(0); });
+        }
+      }
+#pragma unroll
+      for (int i = first; i < first + kAtOnce; ++i) {
+        Vector vector = Vector::Round(sums[i]);
+        if constexpr (Traits::kOneAtATime) {
+          if (relu_last) {
+            for (uint32_t& word : vector.words) word = MaxOrNan(typename Vector::Value(), word, 0);
+          }
+        }
+        outputs.Store(i, vector);
+      }
     }
+  };
+  if constexpr (Traits::kOneAtATime) {
+    WithActivation(e.activation, finish);
+  } else {
+    finish(e.activation);
   }
-  Activate<kPixels * kVector>(p.activation, &sums[0][0]);
-  if (live != stored) {
-#pragma unroll
-    for (int i = 0; i < kPixels; ++i) {
-#pragma unroll
-      for (int c = 0; c < kVector; ++c) sums[i][c] = TestBit(live, i) ? sums[i][c] : 0.f;
-    }
-  }
-  T* result = static_cast<T*>(g.result) + (int64_t{set} * p.images + image) * image_size + first;
-#pragma unroll
-  for (int i = 0; i < kPixels; ++i) {
-    Vector::Round(sums[i]).StoreIf(TestBit(stored, i), pixel(result, i));
-  }
+  return isnan(probes[0] + probes[1] + probes[2] + probes[3]);
 }
 
 }  // namespace rrconv

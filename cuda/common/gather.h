@@ -38,6 +38,14 @@ struct Gather {
   }
 };
 
+// Points a plan, which is made without buffers, at those of a launch.
+template <typename Plan>
+Plan WithBuffers(Plan plan, const Buffers& b) {
+  plan.b = b;
+  plan.g = Gather(plan.p, b, plan.g.transposed);
+  return plan;
+}
+
 #ifdef __CUDACC__
 __device__ __forceinline__ int64_t LoadLabel(LabelType type, const void* labels, int64_t index) {
   if (type == LabelType::kInt64) return __ldg(static_cast<const int64_t*>(labels) + index);

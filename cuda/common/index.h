@@ -59,10 +59,6 @@ struct ChannelSplit {
   int threads() const { return lanes * rows; }
 };
 
-// Work is split to suit an H100. These are constants, and not read off the device, so that scratch
-// sizes can be fixed when a program is lowered.
-constexpr int64_t kMultiprocessors = 132, kThreadsToFillDevice = kMultiprocessors * 2048;
-
 // The most scratch memory that partial sums may take.
 constexpr int64_t kPartialSumBytes = 24 << 20;
 

@@ -1,4 +1,5 @@
-// The rounding rule of quantized_conv. Every step is one correctly rounded float32 operation.
+// The epilogue of quantized_conv, from integer sums to int8. Every step is one correctly rounded
+// float32 operation.
 #pragma once
 
 #include "cuda/common/activation.cuh"

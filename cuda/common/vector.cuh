@@ -17,6 +17,7 @@ using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>
 // N values as they lie in memory. Half types stay packed, two to a register, until they are used.
 template <typename T, int N>
 struct Packed {
+  using Value = T;
   static constexpr int kBytes = sizeof(T) * N;
   using Bits = std::conditional_t<
       kBytes == 16, uint4,
@@ -101,6 +102,32 @@ __device__ __forceinline__ void Widen(const Packed<T, kVector> (&line)[N],
   for (int i = 0; i < N; ++i) {
 #pragma unroll
     for (int c = 0; c < kVector; ++c) values[i][c] = line[i][c];
+  }
+}
+
+// Stores the first `valid` bytes of kWords words, at an address with the given alignment.
+template <int kElementBytes, int kWords>
+__device__ __forceinline__ void StoreWords(char* address, const uint32_t (&words)[kWords],
+                                           int alignment, int valid) {
+  if (alignment >= 4 * kWords) {
+    if constexpr (kWords == 4) {
+      *reinterpret_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
+    } else if constexpr (kWords == 2) {
+      *reinterpret_cast<uint2*>(address) = {words[0], words[1]};
+    } else {
+      *reinterpret_cast<uint32_t*>(address) = words[0];
+    }
+  } else if (kElementBytes == 4 || alignment >= 4) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if (4 * i < valid) reinterpret_cast<uint32_t*>(address)[i] = words[i];
+    }
+  } else {
+    using Piece = std::conditional_t<kElementBytes == 1, uint8_t, uint16_t>;
+#pragma unroll
+    for (int i = 0; i < 4 * kWords; i += sizeof(Piece)) {
+      if (i < valid) *reinterpret_cast<Piece*>(address + i) = words[i / 4] >> 8 * (i % 4);
+    }
   }
 }
 

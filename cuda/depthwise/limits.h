@@ -1,11 +1,12 @@
-// The conditions that all tuned depthwise families share.
+// What none of the depthwise families can run.
 #pragma once
 
 #include "cuda/common/problem.h"
 
 namespace rrconv {
 
-inline const char* DepthwiseRefusal(const Problem& p) {
+// The reason, or null.
+inline const char* DepthwiseLimits(const Problem& p) {
   if (!p.depthwise()) return "needs one input and one output channel per group";
   if (p.has_output) return "has no backward pass from the output";
   if (p.type == ValueType::kF64) return "has no float64 kernels";

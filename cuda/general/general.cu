@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kThreads) GatherKernel(Problem p, Buffers b, G
   const Element e(p, g.dst.depth, g.dst.height, g.dst.width,
                   kTransposed ? p.in_channels() : p.out_channels());
   if (!e.exists) return;
-  static_cast<T*>(g.result)[e.index] = static_cast<T>(
-      ElementValue<T, kTransposed>(p, b, g, e.set, e.image, e.z, e.y, e.x, e.channel));
+  static_cast<T*>(g.result)[e.index] =
+      ElementValue<T, kTransposed>(p, b, g, e.set, e.image, e.z, e.y, e.x, e.channel);
 }
 
 __global__ void __launch_bounds__(kThreads) QuantizedKernel(Problem p, Buffers b, Gather g) {
@@ -78,8 +78,7 @@ __global__ void __launch_bounds__(kThreads) PoolKernel(Problem p, Buffers b, Gat
   for (int z = depth.begin; z < depth.end; ++z) {
     for (int y = height.begin; y < height.end; ++y) {
       for (int x = width.begin; x < width.end; ++x) {
-        const A value =
-            A(static_cast<T>(ElementValue<T, false>(p, b, g, e.set, e.image, z, y, x, e.channel)));
+        const A value = A(ElementValue<T, false>(p, b, g, e.set, e.image, z, y, x, e.channel));
         sum += value;
         // The first NaN wins, and nothing replaces it.
         if (winner < 0 || (best == best && !(value <= best))) {
@@ -119,24 +118,16 @@ int64_t BytesPerSplit(const Problem& p) {
   return p.sets * p.kernel_size() * std::max(SizeOf(p.type), sizeof(float));
 }
 
-int Splits(const Problem& p) {
+int Splits(const Problem& p, const Gpu& gpu) {
   constexpr int kShortestRun = 16;
   const int64_t budget = std::min<size_t>(p.scratch_limit, kPartialSumBytes);
   const int64_t splits =
-      std::min({CeilDiv(4 * kThreadsToFillDevice, p.sets * p.kernel_size()),
+      std::min({CeilDiv(4 * gpu.threads(), p.sets * p.kernel_size()),
                 p.images * p.out_pixels() / kShortestRun, budget / BytesPerSplit(p)});
   return static_cast<int>(std::max<int64_t>(splits, 1));
 }
 
-const char* Refusal(const Problem& p) {
-  return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
-}
-
-size_t ScratchBytes(const Problem& p) {
-  return p.direction == Direction::kKernelGrad && Splits(p) > 1 ? Splits(p) * BytesPerSplit(p) : 0;
-}
-
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
+cudaError_t Launch(const Problem& p, int splits, const Buffers& b, cudaStream_t stream) {
   const Gather g(p, b, p.direction == Direction::kInputGrad);
   const auto for_each_element = [&](auto kernel) {
     const int64_t pixels = p.pooled() ? p.pooling.pixels() : g.dst.pixels();
@@ -151,7 +142,6 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
     if (p.direction != Direction::kKernelGrad) {
       return for_each_element(g.transposed ? GatherKernel<T, true> : GatherKernel<T, false>);
     }
-    const int splits = Splits(p);
     const int64_t blocks = CeilDiv(p.sets * p.kernel_size() * splits, kThreads);
     RR_RETURN_IF_ERROR(Enqueue(KernelGradKernel<T>, blocks, kThreads, 0, stream, p, b, g, splits));
     if (splits == 1) return cudaSuccess;
@@ -160,8 +150,17 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   });
 }
 
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (p.direction == Direction::kBackward) return Offer::Cannot("has no fused backward pass");
+  const int splits = p.direction == Direction::kKernelGrad ? Splits(p, gpu) : 1;
+  const auto launch = [p, splits](const Buffers& b, cudaStream_t stream) {
+    return Launch(p, splits, b, stream);
+  };
+  return {static_cast<size_t>(splits > 1 ? splits * BytesPerSplit(p) : 0), launch};
+}
+
 }  // namespace
 
-extern const Family kGeneralFamily = {"general", Refusal, ScratchBytes, Launch};
+extern const Family kGeneralFamily = {"general", MakeOffer, /*tuned=*/false};
 
 }  // namespace rrconv

@@ -2,9 +2,8 @@
 // channels-last arrays.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "cuda/common/dispatch.cuh"
+#include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/depthwise/banded/banded.h"
 
@@ -175,9 +174,8 @@ class Block {
     const uint4* records =
         reinterpret_cast<const uint4*>(plan_.records + int64_t{tile.record} * plan_.label_limit);
     for (int i = threadIdx.x; i < labels * int{sizeof(LabelRecord) / 16}; i += kThreads) {
-      __pipeline_memcpy_async(Memory() + 4 * i, records + i, 16);
+      CopyAsync<16>(16 * i, records + i, true);
     }
-    __pipeline_commit();
     const Side& src = plan_.g.src;
     const Box box = tile.Source(plan_);
     const int origin = PlaneOrigin(plan_, box);
@@ -187,7 +185,7 @@ class Block {
                     return PlaneWords(channel) + origin +
                            PlanePair(plan_.bands, plan_.plane_pitch, pair) + column;
                   });
-    __pipeline_wait_prior(0);
+    AwaitCopies();
   }
 
  private:
@@ -197,10 +195,7 @@ class Block {
     bool exists;
   };
 
-  static __device__ __forceinline__ uint32_t* Memory() {
-    extern __shared__ uint4 memory[];
-    return reinterpret_cast<uint32_t*>(memory);
-  }
+  static __device__ __forceinline__ uint32_t* Memory() { return Shared<uint32_t>(0); }
 
   static __device__ __forceinline__ uint32_t Interleave(uint32_t a, uint32_t b, int half) {
     return __byte_perm(a, b, half ? 0x7632 : 0x5410);

@@ -11,9 +11,10 @@ namespace banded {
 namespace {
 
 // The split of a set's tiles that ends soonest, given that blocks run in waves.
-int64_t ChooseSplits(const Plan& plan) {
+int64_t ChooseSplits(const Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
-  const int64_t blocks = int64_t{p.sets} * plan.slices, wave = kMultiprocessors * kResidency;
+  const int64_t blocks = int64_t{p.sets} * plan.slices;
+  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kResidency, plan.shared_bytes());
   int64_t most = std::min<int64_t>(plan.tiles_per_set, CeilDiv(8 * wave, blocks));
   if (plan.kernel_grad()) {
     most = std::min<int64_t>(most, kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)));
@@ -29,9 +30,8 @@ int64_t ChooseSplits(const Plan& plan) {
   return best;
 }
 
-// What sm_86, sm_89 and sm_120 give a block, and what lets two blocks share an H100's
-// multiprocessor.
-constexpr int kLeastSharedBytes = 99 << 10, kMostSharedBytes = 113 << 10;
+// The most shared memory that lets two blocks share a multiprocessor of an H100.
+constexpr int kMostSharedBytes = 113 << 10;
 
 void LayOutShared(Plan& plan) {
   const Problem& p = plan.p;
@@ -52,13 +52,13 @@ void LayOutShared(Plan& plan) {
   plan.channel_words = RoundUp(plan.plane_words + FilterPair(filter_pairs), 32);
 
   plan.rounds = 1;
-  const int room = (kLeastSharedBytes - plan.shared_bytes()) / sizeof(LabelRecord);
+  const int room = (kPortableSharedBytes - plan.shared_bytes()) / sizeof(LabelRecord);
   plan.label_limit = p.labelled() ? std::min(kMaxLabels, room) : 1;
 }
 
 // Gives each warp a second channel if there are registers and shared memory for it.
-void CutChannels(Plan& plan, int shared_bytes) {
-  plan.shared_limit = std::min(shared_bytes, kMostSharedBytes);
+void CutChannels(Plan& plan, const Gpu& gpu) {
+  plan.shared_limit = std::min(gpu.shared_per_block, kMostSharedBytes);
   plan.rounds = 2;
   if (plan.p.groups <= kWarps || plan.p.has_residual || plan.kernel_grad() ||
       plan.shared_bytes() > plan.shared_limit) {
@@ -67,8 +67,8 @@ void CutChannels(Plan& plan, int shared_bytes) {
   plan.slices = CeilDiv(plan.p.groups, plan.rounds * kWarps);
 }
 
-Plan MakePlan(const Problem& p, const Buffers& b) {
-  Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad)};
+Plan MakePlan(const Problem& p, const Gpu& gpu) {
+  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
   const Side& dst = plan.g.dst;
   plan.bands = (plan.kernel_grad() ? p.height.taps : dst.height) > kBandRows ? 2 : 1;
   plan.tile_height = kBandRows * (plan.kernel_grad() ? 2 : plan.bands);
@@ -86,12 +86,12 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
   plan.surveyed = p.labelled() ? p.sets * plan.tiles_per_set : plan.tiles_down * plan.tiles_across;
   LayOutShared(plan);
-  CutChannels(plan, kMostSharedBytes);
-  plan.splits = ChooseSplits(plan);
+  CutChannels(plan, gpu);
+  plan.splits = ChooseSplits(plan, gpu);
   plan.shortest_run = plan.tiles_per_set / plan.splits;
   plan.longer_runs = plan.tiles_per_set % plan.splits;
-  // This serves per-example gradients. Every block then reads the whole survey, which must be
-  // short.
+  // Per-example gradients can be too large for partial sums. A block that stores its result
+  // directly must check every tile for one that is left to the strip family, so tiles must be few.
   plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
                 plan.tiles_per_set <= kTilesPerRun && plan.surveyed <= 16 * kThreads;
   return plan;
@@ -122,9 +122,9 @@ strip::Leftovers LeftoversOf(const Plan& plan) {
           plan.partials, PartialSums(plan), static_cast<int64_t>(ScratchLayout(plan).end)};
 }
 
-const char* Refusal(const Problem& p) {
+const char* Limits(const Problem& p) {
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
-  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+  if (const char* limit = DepthwiseLimits(p)) return limit;
   if (p.type == ValueType::kF32) return "needs bfloat16 or float16";
   if (!p.depth.trivial() || p.height.taps > kMaxWindow || p.width.taps > kMaxWindow) {
     return "needs a window of at most 31x31";
@@ -136,29 +136,24 @@ const char* Refusal(const Problem& p) {
   if (int64_t{std::max({p.width.in, p.width.out, kPlaneSize * kPlaneSize})} * p.groups > 1 << 28) {
     return "takes at most 2^16 channels, and 2^28 elements in an image row";
   }
+  return nullptr;
+}
 
-  const Plan plan = MakePlan(p, {});
-  const int64_t pixels = plan.g.dst.pixels();
-  if (static_cast<int64_t>(ScratchLayout(plan).end) > p.batch() * pixels * p.groups + (28 << 20)) {
-    return "would need too much scratch memory";
-  }
-  if (p.forced) return nullptr;
-  // The strip family's work for each pixel of whole tiles, against where the two were measured to
-  // break even. With labels, the survey has the last word.
+// Compares the strip family's work for each pixel of whole tiles with the amount at which the two
+// families were measured to break even. With labels, the scan decides again on the device.
+const char* Slower(const Plan& plan) {
+  const Problem& p = plan.p;
   const Side& dst = plan.g.dst;
-  const int64_t work = pixels * std::min(p.height.taps, plan.g.src.height) * (p.width.taps + 2);
+  const int64_t work =
+      dst.pixels() * std::min(p.height.taps, plan.g.src.height) * (p.width.taps + 2);
   const int64_t area = RoundUp(dst.height, kBandRows) * RoundUp(dst.width, kTileWidth);
-  return work < area * (p.labelled() ? 80 : 40) ? "is slower on a window or image this small"
-                                                : nullptr;
+  if (work >= area * (p.labelled() ? 80 : 40)) return nullptr;
+  return "is slower on a window or image this small";
 }
 
-size_t ScratchBytes(const Problem& p) {
-  const Plan plan = MakePlan(p, {});
-  return ScratchLayout(plan).end + (p.labelled() ? strip::ScratchBytes(p, LeftoversOf(plan)) : 0);
-}
-
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  Plan plan = MakePlan(p, b);
+cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t stream) {
+  const Problem& p = plan.p;
+  const Buffers& b = plan.b;
   const ScratchLayout layout(plan);
   char* scratch = static_cast<char*>(b.scratch);
   plan.records = reinterpret_cast<LabelRecord*>(scratch);
@@ -167,28 +162,36 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   plan.gains = reinterpret_cast<int*>(scratch + layout.gains);
   plan.left = reinterpret_cast<strip::Share*>(scratch + layout.left);
 
-  int device, shared_bytes;
-  RR_RETURN_IF_ERROR(cudaGetDevice(&device));
-  RR_RETURN_IF_ERROR(
-      cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  CutChannels(plan, shared_bytes);
-
   RR_RETURN_IF_ERROR(LaunchSurvey(plan, stream));
   RR_RETURN_IF_ERROR((plan.kernel_grad() ? LaunchKernelGrad : LaunchGather)(plan, stream));
   if (p.labelled()) {
     Buffers rest = b;
     rest.scratch = scratch + layout.end;
-    return strip::Launch(p, rest, LeftoversOf(plan), stream);
+    return fallback.launch(rest, LeftoversOf(plan), stream);
   }
   if (PartialSums(plan) == 0) return cudaSuccess;
   return ReducePartials({p.type, plan.partials, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
                         nullptr, stream);
 }
 
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const Plan plan = MakePlan(p, gpu);
+  const int64_t bytes = ScratchLayout(plan).end;
+  if (bytes > p.batch() * plan.g.dst.pixels() * p.groups + (28 << 20)) {
+    return Offer::Cannot("would need too much scratch memory");
+  }
+  const auto fallback =
+      p.labelled() ? strip::PlanLeftovers(p, gpu, LeftoversOf(plan)) : strip::LeftoverPlan{};
+  const auto launch = [plan, fallback](const Buffers& b, cudaStream_t stream) {
+    return Launch(WithBuffers(plan, b), fallback, stream);
+  };
+  return {bytes + fallback.scratch_bytes, launch, Slower(plan)};
+}
+
 }  // namespace
 }  // namespace banded
 
-extern const Family kBandedFamily = {"banded", banded::Refusal, banded::ScratchBytes,
-                                     banded::Launch};
+extern const Family kBandedFamily = {"banded", banded::MakeOffer};
 
 }  // namespace rrconv

@@ -1,5 +1,5 @@
 // The banded family's forward pass and input gradient. The kernel is the filter.
-#include "cuda/common/activation.cuh"
+#include "cuda/common/element.cuh"
 #include "cuda/depthwise/banded/exact.cuh"
 #include "cuda/depthwise/banded/product.cuh"
 
@@ -10,9 +10,21 @@ namespace {
 // start as the residual.
 template <typename T, int kBands>
 class Results {
-  using Pair = Packed<T, 2>;
-
  public:
+  using Pair = Packed<T, 2>;
+  static constexpr int kPairs = kBands * kTileGroups * 2;
+
+  // Pair (band, group, i), by its index in the order of `ForEachPair`.
+  __device__ __forceinline__ Pair& operator[](int index) { return (&pairs_[0][0][0])[index]; }
+
+  // Replaces the values of that pair which have a bit in `taken`.
+  __device__ __forceinline__ void Take(int index, const Pair& values, uint32_t taken) {
+    const int bit = SumBit(kBands, index / 2 / kTileGroups, index / 2 % kTileGroups, index % 2);
+    const uint32_t mask = PairMasks(taken, bit);
+    uint32_t& word = (*this)[index].words[0];
+    word = values.words[0] & mask | word & ~mask;
+  }
+
   __device__ __forceinline__ void Read(const uint32_t* staged) {
     ForEachPair(
         [&](Pair& pair, int band, int group, int i) { pair = {staged[Offset(band, group, i)]}; });
@@ -23,19 +35,18 @@ class Results {
     });
   }
 
-  __device__ __forceinline__ void AddTo(Sums<kBands>& sums) {
+  __device__ __forceinline__ void CopyTo(Sums<kBands>& sums) {
     ForEachPair([&](Pair& pair, int band, int group, int i) {
-      sums[band][group][i] += pair[0];
-      sums[band][group][i + 2] += pair[1];
+      sums[band][group][i] = pair[0];
+      sums[band][group][i + 2] = pair[1];
     });
   }
 
   // Takes the sums that have a bit in `taken`.
   __device__ __forceinline__ void Take(const Sums<kBands>& sums, uint32_t taken) {
-    ForEachPair([&](Pair& pair, int band, int group, int i) {
+    ForEachPair([&](Pair&, int band, int group, int i) {
       const float rows[2] = {sums[band][group][i], sums[band][group][i + 2]};
-      const uint32_t mask = PairMasks(taken, SumBit(kBands, band, group, i));
-      pair.words[0] = Pair::Round(rows).words[0] & mask | pair.words[0] & ~mask;
+      Take((band * kTileGroups + group) * 2 + i, Pair::Round(rows), taken);
     });
   }
 
@@ -65,6 +76,31 @@ class Results {
   Pair pairs_[kBands][kTileGroups][2] = {};
 };
 
+// The epilogue's view of one label's sums, of which those with a bit in `*taken` have that label.
+template <typename T, int kBands>
+struct Outputs : BasicOutputs {
+  using Vector = Packed<T, 2>;
+  static constexpr int kPairs = Results<T, kBands>::kPairs;
+
+  Results<T, kBands>& results;
+  float bias;
+  const uint32_t* taken;
+
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) f(i / 2, i % 2, bias);
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadResidual(const Operand&, F f) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) f(i / 2, i % 2, results[i / 2][i % 2]);
+  }
+  __device__ __forceinline__ void Store(int i, const Vector& v) const {
+    results.Take(i, v, *taken);
+  }
+};
+
 template <typename T, int kBands>
 __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, int index,
                                          int channel, int labels, Results<T, kBands>& results) {
@@ -80,14 +116,15 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
   for (const LabelRecord* label = block.Records(); label < block.Records() + labels; ++label) {
     Sums<kBands> sums = {};
     AddProduct<T>(operands, *label, sums);
-    if (p.has_bias)
-      ForEachSum<kBands>([&](int band, int group, int i) { sums[band][group][i] += bias; });
-    if (p.has_residual) results.AddTo(sums);
-    Activate<kBands * kTileGroups * 4>(p.activation, &sums[0][0][0]);
-    results.Take(sums, label->dst[lane]);
+    float pairs[Results<T, kBands>::kPairs][2];
+    ForEachSum<kBands>([&](int band, int group, int i) {
+      pairs[(band * kTileGroups + group) * 2 + i % 2][i / 2] = sums[band][group][i];
+    });
+    Finish(Epilogue::Of(p, plan.b), Outputs<T, kBands>{{}, results, bias, label->dst + lane},
+           pairs);
   }
 
-  if (p.has_residual) {  // it must not stay where no label did
+  if (p.has_residual) {  // No label has replaced the residual of a pixel under the pad label.
     uint32_t live = 0;
 #pragma unroll 1
     for (int i = 0; i < labels; ++i) live |= block.Records()[i].dst[lane];
@@ -95,16 +132,13 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
   }
   if (!results.HasNan()) return;
   Sums<kBands> sums;
-  ForEachSum<kBands>([&](int band, int group, int i) { sums[band][group][i] = -0.f; });
-  results.AddTo(sums);  // Only -0 leaves every result as it is: 0 + -0 is 0.
+  results.CopyTo(sums);
   Mend(sums, [&](int y, int x) {
     const Tile tile = block.TileAt(index);
-    float sum = ExactGather<T>(plan, tile, block.first_channel + channel, y, x) + bias;
-    if (p.has_residual)
-      sum += float(*block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual, tile)
-                        .At(y, x, channel));
-    Activate<1>(p.activation, &sum);
-    return sum;
+    const int own = block.first_channel + channel;
+    const int64_t pixel = tile.FirstDestination(plan) + int64_t{y} * plan.g.dst.width + x;
+    return float(FinishElement<T>(p, plan.b, tile.set, tile.image, pixel, own,
+                                  ExactGather<T>(plan, tile, own, y, x)));
   });
   results.Take(sums, ~0u);
 }
@@ -126,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
   };
   block.ForEachTile(block.FirstTile(0), block.FirstTile(1), [&](int index, int labels) {
     Results<T, kBands> results;
-    if (p.has_residual) {  // there is one round
+    if (p.has_residual) {  // With a residual, a warp has only one channel.
       block.Load<2>(block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual,
                                  block.TileAt(index)),
                     staged);

@@ -1,27 +1,10 @@
 // One warp's product of a filter and a plane: the inner loop of the banded family.
 #pragma once
 
+#include "cuda/common/ptx/mma.cuh"
 #include "cuda/depthwise/banded/block.cuh"
 
 namespace rrconv::banded {
-
-// `sums += a * b`, for a of 16x16 and b of 16x8.
-template <typename T>
-__device__ __forceinline__ void Mma(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
-                                    float (&sums)[4]) {
-#define RR_MMA(type)                                                             \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
-               ".f32 "                                                           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, __half>) {
-    RR_MMA("f16");
-  } else {
-    RR_MMA("bf16");
-  }
-#undef RR_MMA
-}
 
 // Ones in the low half if the top bit of byte `low_byte` is set, and likewise in the high half.
 // Bytes 0 to 3 are those of `a`, and 4 to 7 those of `b`.
@@ -96,11 +79,7 @@ class PlaneReader {
     // do.
     const uint32_t address = start_ + (offset_ < bytes_ ? offset_ : offset_ % 128);
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(address + 16 * i));
-    }
+    for (int i = 0; i < 2 * kGroups; i += 4) LoadMatricesAt<4>(words + i, address + 16 * i);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i)
       words[i] &= HalfMasks(bits << i / 2, 0, i % 2 * 2, i % 2 * 2 + 1);
@@ -147,7 +126,7 @@ __device__ __forceinline__ void RunJob(const Operands<kBands>& operands, const L
       for (int i = 0; i < kBands * kShape.groups; ++i) {
         const int band = i / kShape.groups, v = i % kShape.groups, u = v - kShape.low - d;
         const uint32_t* sources = band == kBands - 1 ? fresh : old;
-        if (kShape.Has(v, u)) Mma<T>(weights, sources[2 * v], sources[2 * v + 1], sums[band][u]);
+        if (kShape.Has(v, u)) Mma</*kOrdered=*/true>(T(), sums[band][u], weights, sources + 2 * v);
       }
     }
     filter += kFilterPitch;

@@ -9,8 +9,8 @@ namespace rrconv {
 namespace sequence {
 namespace {
 
-Plan MakePlan(const Problem& p, const Buffers& b) {
-  Plan plan = {p, b, Gather(p, b, false)};
+Plan MakePlan(const Problem& p, const Gpu& gpu) {
+  Plan plan = {p, {}, Gather(p, {}, false)};
   const Axis& axis = p.width;
   const bool forward = p.direction == Direction::kForward;
   for (plan.window = 4; plan.window < axis.taps;) plan.window *= 2;
@@ -30,7 +30,7 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
 
   // Long runs spread the cost of filling the window; short ones fill the device.
   const int64_t threads_per_block = p.batch() * plan.phases * plan.split.slices * 32;
-  const int64_t wanted = CeilDiv(length, CeilDiv(kThreadsToFillDevice / 2, threads_per_block));
+  const int64_t wanted = CeilDiv(length, CeilDiv(gpu.threads() / 2, threads_per_block));
   const int64_t longest = (forward ? 16 : 32) * plan.window;
   plan.blocks = CeilDiv(length, std::clamp<int64_t>(wanted, 2 * plan.window, longest));
   plan.run_length = RoundUp(CeilDiv(length, plan.blocks), kBatch);
@@ -46,8 +46,8 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   return plan;
 }
 
-const char* Refusal(const Problem& p) {
-  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+const char* Limits(const Problem& p) {
+  if (const char* limit = DepthwiseLimits(p)) return limit;
   if (!p.depth.trivial() || !p.height.trivial()) return "needs one spatial axis";
   if (p.width.taps > kMaxTaps) return "takes at most 32 taps";
   if (p.width.stride != 1) return "has no strides";
@@ -56,32 +56,38 @@ const char* Refusal(const Problem& p) {
       p.batch() * (int64_t{p.width.in} + p.width.out + std::abs(p.width.pad)) > INT32_MAX) {
     return "has a dilation or padding too large for its 32-bit steps";
   }
-  // With pairs of channels, the strip family does a long window's products in fewer instructions.
-  const bool recomputes = p.direction == Direction::kBackward && p.activation != Activation::kNone;
-  if (!p.forced && p.width.taps > kMaxVectorTaps && p.groups % 2 == 0 && !recomputes) {
-    return "is slower on more than 8 taps, except backward through an activation";
-  }
   return nullptr;
 }
 
-size_t ScratchBytes(const Problem& p) {
-  return p.sums_over_batch() ? p.sets * SumsPerSplit(p) * MakePlan(p, {}).splits * sizeof(float)
-                             : 0;
+// With pairs of channels, the strip family does a long window's products in fewer instructions.
+const char* Slower(const Problem& p) {
+  const bool recomputes = p.direction == Direction::kBackward && p.activation != Activation::kNone;
+  if (p.width.taps <= kMaxVectorTaps || p.groups % 2 != 0 || recomputes) return nullptr;
+  return "is slower on more than 8 taps, except backward through an activation";
 }
 
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  const Plan plan = MakePlan(p, b);
+cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
+  const Problem& p = plan.p;
   if (p.direction == Direction::kForward) return LaunchForward(plan, stream);
   RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
   if (!WantsSums(plan)) return cudaSuccess;
-  return ReducePartials({p.type, b.scratch, p.sets, plan.splits, p.kernel_size(), p.groups},
-                        b.dkernel, b.dbias, stream);
+  return ReducePartials({p.type, plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.groups},
+                        plan.b.dkernel, plan.b.dbias, stream);
+}
+
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const Plan plan = MakePlan(p, gpu);
+  const size_t sums = p.sums_over_batch() ? p.sets * SumsPerSplit(p) * plan.splits : 0;
+  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
+    return Launch(WithBuffers(plan, b), stream);
+  };
+  return {sums * sizeof(float), launch, Slower(p)};
 }
 
 }  // namespace
 }  // namespace sequence
 
-extern const Family kSequenceFamily = {"sequence", sequence::Refusal, sequence::ScratchBytes,
-                                       sequence::Launch};
+extern const Family kSequenceFamily = {"sequence", sequence::MakeOffer};
 
 }  // namespace rrconv

@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(kThreads, kVector* kWindow > 16 ? 3 : 4)
     Convolve(run, matches, weights, sums);
     const uint32_t stored = run.Inside(run.Output(t), p.width.out);
     if (!thread.active) continue;
-    FinishPixels<T>(
-        p, plan.b, plan.g, thread.set, run.image,
-        int64_t{run.Output(t)} * p.groups + thread.channel, stored, matches.live,
+    const int64_t first = int64_t{run.Output(t)} * p.groups + thread.channel;
+    FinishPixels<T, /*kStartedFromBias=*/true>(
+        plan, {thread.set, run.image, thread.channel, first, stored, matches.live},
         [&](auto* base, int i) { return run.Step(base, i); }, sums);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/epilogue.cuh"
+#include "cuda/depthwise/outputs.cuh"
 #include "cuda/depthwise/sequence/sequence.h"
 
 namespace rrconv::sequence {

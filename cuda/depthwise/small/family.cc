@@ -9,8 +9,8 @@ namespace rrconv {
 namespace small {
 namespace {
 
-Plan MakePlan(const Problem& p, const Buffers& b) {
-  Plan plan = {p, b, Gather(p, b, p.direction != Direction::kForward)};
+Plan MakePlan(const Problem& p, const Gpu& gpu) {
+  Plan plan = {p, {}, Gather(p, {}, p.direction != Direction::kForward)};
   plan.split = ChannelSplit(p.groups / kVector, 32, kThreads);
   if (plan.g.transposed && p.width.stride == 2) {
     plan.top = -(p.height.pad & 1);
@@ -22,7 +22,7 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
   const int64_t threads = int64_t{p.sets} * plan.tiles_per_set * plan.split.vectors;
   const int64_t most = SeveralSlices(SizeOf(p.type), p.width.stride)
-                           ? std::clamp<int64_t>(threads / kThreadsToFillDevice, 1, 4)
+                           ? std::clamp<int64_t>(threads / gpu.threads(), 1, 4)
                            : 1;
   plan.slice_groups = CeilDiv(plan.split.slices, most);
   plan.slices_per_block = CeilDiv(plan.split.slices, plan.slice_groups);
@@ -30,14 +30,14 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({kMultiprocessors * BackwardResidency(SizeOf(p.type), p.width.stride) / blocks,
+      std::min({gpu.multiprocessors * BackwardResidency(SizeOf(p.type), p.width.stride) / blocks,
                 kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;
 }
 
-const char* Refusal(const Problem& p) {
-  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+const char* Limits(const Problem& p) {
+  if (const char* limit = DepthwiseLimits(p)) return limit;
   if (!p.depth.trivial() || p.height.taps != kWindow || p.width.taps != kWindow) {
     return "needs a 3x3 window";
   }
@@ -56,22 +56,27 @@ const char* Refusal(const Problem& p) {
   return nullptr;
 }
 
-size_t ScratchBytes(const Problem& p) {
-  return p.sums_over_batch() ? p.sets * p.kernel_size() * MakePlan(p, {}).splits * sizeof(float)
-                             : 0;
-}
-
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  const Plan plan = MakePlan(p, b);
+cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
+  const Problem& p = plan.p;
   if (!p.sums_over_batch()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  return ReducePartials({p.type, b.scratch, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
-                        nullptr, stream);
+  return ReducePartials({p.type, plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
+                        plan.b.dkernel, nullptr, stream);
+}
+
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const Plan plan = MakePlan(p, gpu);
+  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * plan.splits : 0;
+  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
+    return Launch(WithBuffers(plan, b), stream);
+  };
+  return {sums * sizeof(float), launch};
 }
 
 }  // namespace
 }  // namespace small
 
-extern const Family kSmallFamily = {"small", small::Refusal, small::ScratchBytes, small::Launch};
+extern const Family kSmallFamily = {"small", small::MakeOffer};
 
 }  // namespace rrconv

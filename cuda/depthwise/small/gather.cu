@@ -1,5 +1,5 @@
 // The small family's forward pass and input gradient: one tile a thread.
-#include "cuda/common/epilogue.cuh"
+#include "cuda/depthwise/outputs.cuh"
 #include "cuda/depthwise/small/tile.cuh"
 
 namespace rrconv::small {
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, Residency(sizeof(T), kStride, kLabel
     tile.template ForEachMatch<false>([&](int i, int tap, int c, float value) {
       sums[i][c] = fmaf(value, weights[tap][c], sums[i][c]);
     });
-    FinishPixels<T>(
-        plan.p, plan.b, plan.g, tile.set, tile.image, tile.first, tile.stored, tile.live,
+    FinishPixels<T, /*kStartedFromBias=*/true>(
+        plan, {tile.set, tile.image, vector * kVector, tile.first, tile.stored, tile.live},
         [&](auto* base, int i) { return tile.Pixel(base, i); }, sums);
     vector += lanes;
     if (!SeveralSlices(sizeof(T), kStride) || vector >= end) return;

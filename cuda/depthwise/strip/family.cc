@@ -95,12 +95,13 @@ void CutKernelGrad(Plan& plan) {
   const Problem& p = plan.p;
   const int64_t chunk_rows = plan.chunks * plan.rows;
   const auto splits_for = [&](int blocks_per_multiprocessor) {
-    const int64_t blocks = kMultiprocessors * blocks_per_multiprocessor;
+    const int64_t blocks = int64_t{plan.multiprocessors} * blocks_per_multiprocessor;
     return blocks / (int64_t{plan.sets_per_pass} * plan.split.slices) * plan.split.rows /
            chunk_rows;
   };
-  // Several waves even out the work that labels skip, but each adds partial sums, so short runs go
-  // in one wave if they can fill it. Twelve blocks are whole waves at either residency.
+  // Labels make some blocks finish early, and several waves of blocks even that out. But each block
+  // writes partial sums, so where its run of strips would be short, one full wave is better. A
+  // multiprocessor runs 3 or 4 blocks at once, so giving it 12 makes whole waves in both cases.
   const int residency = Residency(SizeOf(p.type) * plan.vector, plan.chunk_width);
   const int64_t one_wave = splits_for(residency), several = splits_for(12);
   const bool fills_wave = 12 * one_wave >= 0.9 * residency * several && one_wave > 0;
@@ -115,8 +116,9 @@ void CutKernelGrad(Plan& plan) {
       plan.splits == 1 && plan.leftovers.splits == 0 && plan.strips_per_pass == plan.strips_per_set;
 }
 
-Plan MakePlan(const Problem& p, const Buffers& b, const Leftovers& leftovers) {
-  Plan plan = {p, b, Gather(p, b, p.direction == Direction::kInputGrad), leftovers};
+Plan MakePlan(const Problem& p, const Gpu& gpu, const Leftovers& leftovers) {
+  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), leftovers};
+  plan.multiprocessors = gpu.multiprocessors;
   const bool kernel_grad = p.direction == Direction::kKernelGrad;
   plan.vector = p.groups % 2 == 0 ? 2 : 1;
   plan.split =
@@ -143,9 +145,9 @@ struct ScratchLayout {
   }
 };
 
-const char* Refusal(const Problem& p) {
+const char* Limits(const Problem& p) {
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
-  if (const char* refusal = DepthwiseRefusal(p)) return refusal;
+  if (const char* limit = DepthwiseLimits(p)) return limit;
   if (p.height.taps > UINT16_MAX || p.taps() > 1 << 24) {
     return "takes at most 65535 kernel rows and 2^24 taps";
   }
@@ -156,20 +158,13 @@ const char* Refusal(const Problem& p) {
       return "has strides or dilations too large for its 32-bit steps";
     }
   }
-  if (MakePlan(p, {}, {}).weights_per_set > 1 << 26)
-    return "would need over 1 GiB for its copy of the kernel";
   return nullptr;
 }
 
-}  // namespace
-
-size_t ScratchBytes(const Problem& p, const Leftovers& leftovers) {
-  return ScratchLayout(MakePlan(p, {}, leftovers)).end;
-}
-
-cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftovers,
-                   cudaStream_t stream) {
-  Plan plan = MakePlan(p, b, leftovers);
+cudaError_t Launch(Plan plan, cudaStream_t stream) {
+  const Problem& p = plan.p;
+  const Buffers& b = plan.b;
+  const Leftovers& leftovers = plan.leftovers;
   const ScratchLayout layout(plan);
   char* scratch = static_cast<char*>(b.scratch);
   plan.entries = reinterpret_cast<Entry*>(scratch);
@@ -197,12 +192,32 @@ cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftover
   return cudaSuccess;
 }
 
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const Plan plan = MakePlan(p, gpu, {});
+  if (plan.weights_per_set > 1 << 26) {
+    return Offer::Cannot("would need over 1 GiB for its copy of the kernel");
+  }
+  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
+    return Launch(WithBuffers(plan, b), stream);
+  };
+  return {ScratchLayout(plan).end, launch};
+}
+
+}  // namespace
+
+LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& layout) {
+  const Plan plan = MakePlan(p, gpu, layout);
+  const auto launch = [plan](const Buffers& b, const Leftovers& leftovers, cudaStream_t stream) {
+    Plan bound = WithBuffers(plan, b);
+    bound.leftovers = leftovers;
+    return Launch(bound, stream);
+  };
+  return {ScratchLayout(plan).end, launch};
+}
+
 }  // namespace strip
 
-extern const Family kStripFamily = {"strip", strip::Refusal,
-                                    [](const Problem& p) { return strip::ScratchBytes(p, {}); },
-                                    [](const Problem& p, const Buffers& b, cudaStream_t stream) {
-                                      return strip::Launch(p, b, {}, stream);
-                                    }};
+extern const Family kStripFamily = {"strip", strip::MakeOffer};
 
 }  // namespace rrconv

@@ -1,5 +1,5 @@
 // The strip family's forward pass and input gradient.
-#include "cuda/common/epilogue.cuh"
+#include "cuda/depthwise/outputs.cuh"
 #include "cuda/depthwise/strip/row.cuh"
 #include "cuda/depthwise/strip/weights.cuh"
 
@@ -51,22 +51,13 @@ __global__ void __launch_bounds__(kGatherThreads, Residency(sizeof(T) * kVector,
     };
     AllWhole(entry) ? add_rows(std::true_type{}) : add_rows(std::false_type{});
   } while (++index < (strip + 1) * plan.chunks);
-  if (p.has_bias) {
-    const auto bias = LoadBias<T, kVector>(p, plan.b, at.set, at.image, channel);
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) {
-      const float widened = bias[c];
-#pragma unroll
-      for (int t = 0; t < kStrip; ++t) sums[t][c] += widened;
-    }
-  }
 
   const Side& dst = plan.g.dst;
   const int pixels = min(kStrip, (dst.width - at.x + plan.across.dst - 1) / plan.across.dst);
   const int64_t first = int64_t{(at.z * dst.height + at.y) * dst.width + at.x} * p.groups + channel;
   const int dst_step = plan.across.dst * pixel_bytes;
-  FinishPixels<T>(
-      p, plan.b, plan.g, at.set, at.image, first, (1u << pixels) - 1, live,
+  FinishPixels<T, /*kStartedFromBias=*/false>(
+      plan, {at.set, at.image, channel, first, (1u << pixels) - 1, live},
       [&](auto* base, int t) { return Advance(base, t, dst_step); }, sums);
 }
 

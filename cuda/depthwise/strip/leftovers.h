@@ -1,6 +1,9 @@
 // How another family hands the strip family the tiles of a 2-D problem that it did not take.
 #pragma once
 
+#include <functional>
+
+#include "cuda/common/gpu.h"
 #include "cuda/common/index.h"
 
 namespace rrconv::strip {
@@ -32,8 +35,12 @@ struct Leftovers {
   }
 };
 
-size_t ScratchBytes(const Problem& p, const Leftovers& leftovers);
-cudaError_t Launch(const Problem& p, const Buffers& b, const Leftovers& leftovers,
-                   cudaStream_t stream);
+struct LeftoverPlan {
+  size_t scratch_bytes = 0;
+  std::function<cudaError_t(const Buffers&, const Leftovers&, cudaStream_t)> launch;
+};
+
+// `layout` is what the launch will be given, without the pointers.
+LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& layout);
 
 }  // namespace rrconv::strip

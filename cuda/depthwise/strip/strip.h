@@ -113,6 +113,8 @@ struct Plan {
   Entry* entries;
   uint4 *masks, *weights;
   float* partials;
+
+  int multiprocessors;
 };
 
 // Where a strip lies: pixel t is at (z, y, x + t * across.dst) of the image.

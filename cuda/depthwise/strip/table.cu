@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 cudaError_t LaunchTable(const Plan& plan, const Pass& pass, cudaStream_t stream) {
   // Many entries a warp share the cost of outlining them, and few fill the device.
   const int64_t entries = int64_t{pass.sets} * pass.strips * plan.chunks;
-  const int per_warp = std::min<int64_t>(CeilDiv(entries, kMultiprocessors * 32), kMostPerWarp);
+  const int per_warp = std::min<int64_t>(CeilDiv(entries, plan.multiprocessors * 32), kMostPerWarp);
   const int copiers = CeilDiv(pass.sets * plan.weights_per_set, 32 * kWarps);
   return Enqueue(plan.p.labels == LabelType::kInt64 ? TableKernel<int64_t> : TableKernel<int32_t>,
                  copiers + CeilDiv(entries, kWarps * per_warp), 32 * kWarps, 0, stream, plan, pass,

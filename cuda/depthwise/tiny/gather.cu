@@ -1,6 +1,6 @@
 // The tiny family's forward pass and input gradient. No load depends on another.
-#include "cuda/common/activation.cuh"
 #include "cuda/common/dispatch.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/depthwise/tiny/pixel.cuh"
 
 namespace rrconv::tiny {
@@ -11,6 +11,30 @@ constexpr int kThreads = 128;
 // Even an epilogue that does nothing would add a tenth to the shortest launches.
 enum Pass { kForward, kForwardWithEpilogue, kInputGrad };
 
+// The bias and the residual are loaded with the taps, so that no load waits for the sums.
+template <typename T>
+struct Outputs : BasicOutputs {
+  using Vector = Packed<T, kVector>;
+
+  Vector bias, residual;
+  bool live, exists;
+  T* result;
+
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) f(0, c, bias[c]);
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadResidual(const Operand&, F f) const {
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) f(0, c, residual[c]);
+  }
+  __device__ __forceinline__ bool AllLive() const { return live; }
+  __device__ __forceinline__ bool Live(int) const { return live; }
+  __device__ __forceinline__ void Store(int, const Vector& v) const { v.StoreIf(exists, result); }
+};
+
 template <typename T, int kSpan, bool kLabelled, int kPass>
 __global__ void __launch_bounds__(kThreads, 1) GatherKernel(const __grid_constant__ Args args) {
   using Vector = Packed<T, kVector>;
@@ -20,17 +44,18 @@ __global__ void __launch_bounds__(kThreads, 1) GatherKernel(const __grid_constan
   const int vector = args.vectors.Peel(index);
   const Pixel pixel(args, index);
 
+  const Epilogue e = kEpilogue ? args.epilogue : Epilogue{};
   Vector bias = {}, residual = {};
-  if (kEpilogue && args.bias.data)
-    bias = LoadVector<T>(args, args.bias, pixel.Image(args.bias), vector);
-  if (kEpilogue && args.residual.data)
-    residual = LoadVector<T>(args, args.residual, pixel.Own(args, args.residual), vector);
+  if (e.bias.data) bias = LoadVector<T>(args, e.bias, pixel.Image(e.bias), vector);
+  if (e.residual.data) {
+    residual = LoadVector<T>(args, e.residual, pixel.Own(args, e.residual), vector);
+  }
   const int label = kLabelled ? LoadLabel(args.dst_labels, pixel.Own(args, args.dst_labels)) : 0;
   const int first_weight_row = pixel.set * args.kernel.steps.per_set * args.height.taps;
 
   // Every load of kRows rows is in flight before the first is used.
   constexpr int kRows = Min(kSpan, (sizeof(T) == 2 ? 28 : 15) / kSpan);
-  float sums[kVector] = {};
+  float all_sums[1][kVector] = {}, *sums = all_sums[0];
 #pragma unroll 1
   for (int top = 0; top < kSpan; top += kRows) {
     Vector values[kRows][kSpan], weights[kRows][kSpan];
@@ -69,13 +94,9 @@ __global__ void __launch_bounds__(kThreads, 1) GatherKernel(const __grid_constan
       }
     }
   }
-  if (kEpilogue) {
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) sums[c] = sums[c] + bias[c] + residual[c];
-    Activate<kVector>(args.activation, sums);
-  }
-  const Vector result = kLabelled && label == args.pad_label ? Vector{} : Vector::Round(sums);
-  result.StoreIf(thread < args.threads, static_cast<T*>(args.result) + thread * kVector);
+  const bool live = !kLabelled || label != args.pad_label;
+  T* result = static_cast<T*>(args.result) + thread * kVector;
+  Finish(e, Outputs<T>{{}, bias, residual, live, thread < args.threads, result}, all_sums);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 // both are kept short: indices have 32 bits, and `Args` stands in for the whole problem.
 #pragma once
 
+#include "cuda/common/epilogue.h"
 #include "cuda/common/index.h"
 
 namespace rrconv::tiny {
@@ -14,12 +15,6 @@ constexpr int kVector = 4;
 // A kernel visits a square of 3, 5 or 7 taps a side that covers the window.
 constexpr int kMaxSpan = 7;
 inline int Span(const Problem& p) { return std::max({p.height.taps, p.width.taps, 3}) | 1; }
-
-// `data` is null if the call has no such operand.
-struct Operand {
-  const void* data;
-  BatchSteps steps;
-};
 
 struct Line {
   Divisor dst_size, stride;
@@ -33,8 +28,8 @@ struct Args {
   Divisor vectors, images;
   Line height, width;
   int threads;  // the destination's vectors
-  Activation activation;
-  Operand bias, residual, src_labels, dst_labels, dy;
+  Epilogue epilogue;
+  Operand src_labels, dst_labels, dy;
   int64_t pad_label;  // outside the range of int if there is none
 };
 

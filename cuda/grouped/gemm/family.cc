@@ -13,11 +13,9 @@ namespace rrconv {
 namespace gemm {
 namespace {
 
-const Plans<GatherPlan, GradPlan>& PlansFor(const Problem& p) {
-  return FindPlans(p, PlanGather, PlanKernelGrad);
-}
+using GemmPlans = Plans<GatherPlan, GradPlan>;
 
-const char* ShapeRefusal(const Problem& p) {
+const char* ShapeLimits(const Problem& p) {
   constexpr int64_t kMaxPixels = int64_t{1} << 30;
   if (std::max(p.in_pixels(), p.out_pixels()) > kMaxPixels / p.batch()) {
     return "takes at most 2^30 pixels in a batch";
@@ -50,7 +48,7 @@ const char* ShapeRefusal(const Problem& p) {
   return nullptr;
 }
 
-const char* GateRefusal(const Problem& p) {
+const char* BackwardLimits(const Problem& p, const GradPlan& plan) {
   if (p.has_pad_label) return "has no fused backward pass with a pad label";
   const bool relu = p.activation == Activation::kRelu;
   for (const BatchSteps& steps : {p.steps.dy, relu ? p.steps.output : p.steps.dy,
@@ -59,7 +57,6 @@ const char* GateRefusal(const Problem& p) {
       return "needs an output and a cotangent for each image in a fused backward pass";
     }
   }
-  const GradPlan& plan = *PlansFor(p).grad;
   if (plan.dy.alignment != kUnitBytes) {
     return "needs output channels in runs of 16 bytes in a fused backward pass";
   }
@@ -69,40 +66,11 @@ const char* GateRefusal(const Problem& p) {
   return nullptr;
 }
 
-const char* Refusal(const Problem& p) {
-  if (p.direction == Direction::kBackward && !p.has_output) {
-    return "has no backward pass that recomputes the output";
-  }
-  if (p.type == ValueType::kF64) return "has no float64 kernels";
-  if (p.depthwise() && p.type != ValueType::kI8 && !p.pooled() && !p.forced) {
-    return "leaves depthwise convolution to the families made for it";
-  }
-  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
-    return "needs one bias and scale for all images that share a kernel";
-  }
-  if (const char* refusal = ShapeRefusal(p)) return refusal;
-  if (p.type == ValueType::kI8 && LargestInt8Sum(p) > INT_MAX) {
-    return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
-  }
-  const auto& plans = PlansFor(p);
-  const bool gathers = !p.sums_over_batch();
-  if (plans.gathers.empty() && !plans.grad) return "cannot fit a pooling window in a tile";
-  const size_t activation =
-      p.batch() * SizeOf(p.type) *
-      std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
-  if (SurveyBytes(p, gathers ? plans.gathers[0].tiling : plans.grad->tiling) >
-      activation + (32 << 20)) {
-    return "would need more memory for the labels of so large a window than for the values";
-  }
-  return p.has_output ? GateRefusal(p) : nullptr;
-}
-
 size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
   return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
 }
 
-size_t ScratchBytes(const Problem& p) {
-  const auto& plans = PlansFor(p);
+size_t ScratchBytes(const Problem& p, const GemmPlans& plans) {
   if (p.sums_over_batch()) {
     return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
            SurveyBytes(p, plans.grad->tiling);
@@ -147,8 +115,8 @@ cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
                         stream);
 }
 
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  const auto& plans = PlansFor(p);
+cudaError_t Launch(const Problem& p, const GemmPlans& plans, const Buffers& b,
+                   cudaStream_t stream) {
   if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
   for (const GatherPlan& plan : plans.gathers) {
     GatherArgs args;
@@ -158,9 +126,48 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = ProblemLimits(p)) return Offer::Cannot(limit);
+  const GemmPlans plans = MakePlans(p, gpu, PlanGather, PlanKernelGrad);
+  if (plans.empty()) return Offer::Cannot("cannot fit a pooling window in a tile");
+  const char* limit = MaskLimits(p, plans.grad ? plans.grad->tiling : plans.gathers[0].tiling);
+  if (!limit && p.has_output) limit = BackwardLimits(p, *plans.grad);
+  if (limit) return Offer::Cannot(limit);
+  const auto launch = [p, plans](const Buffers& b, cudaStream_t stream) {
+    return Launch(p, plans, b, stream);
+  };
+  const bool has_own_family = p.depthwise() && p.type != ValueType::kI8 && !p.pooled();
+  return {ScratchBytes(p, plans), launch,
+          has_own_family ? "is slower on depthwise convolution" : nullptr};
+}
+
 }  // namespace
+
+const char* ProblemLimits(const Problem& p) {
+  if (p.direction == Direction::kBackward && !p.has_output) {
+    return "has no backward pass that recomputes the output";
+  }
+  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
+    return "needs one bias and scale for all images that share a kernel";
+  }
+  if (const char* limit = ShapeLimits(p)) return limit;
+  if (p.type == ValueType::kI8 && LargestInt8Sum(p) > INT_MAX) {
+    return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
+  }
+  return nullptr;
+}
+
+const char* MaskLimits(const Problem& p, const Tiling& tiling) {
+  const size_t activation =
+      p.batch() * SizeOf(p.type) *
+      std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
+  if (SurveyBytes(p, tiling) <= activation + (32 << 20)) return nullptr;
+  return "would need more memory for the labels of so large a window than for the values";
+}
+
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::Refusal, gemm::ScratchBytes, gemm::Launch};
+extern const Family kGemmFamily = {"gemm", gemm::MakeOffer};
 
 }  // namespace rrconv

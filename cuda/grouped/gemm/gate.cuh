@@ -4,6 +4,7 @@
 // A thread finishes the units that it copied itself, so no barrier lies between the two steps.
 #pragma once
 
+#include "cuda/common/ptx/packed_math.cuh"
 #include "cuda/grouped/gemm/grad_plan.h"
 #include "cuda/grouped/gemm/transfer.cuh"
 

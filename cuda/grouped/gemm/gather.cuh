@@ -88,7 +88,7 @@ cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
     if constexpr (kShape.Suits(sizeof(T), kTensorCores)) {
       const auto kernel = GatherKernel<T, kTensorCores, kShape.bundles, kShape.fragments>;
       RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                              kMaxSharedBytes));
+                                              kPortableSharedBytes));
       return Enqueue(kernel, int64_t{args.p.sets} * plan.tiles * plan.slices, kThreads,
                      plan.shared.size, stream, args);
     } else {

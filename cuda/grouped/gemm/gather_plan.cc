@@ -34,11 +34,11 @@ void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   shared.size = arena.size;
 }
 
-double Cycles(const Problem& p, const GatherPlan& plan) {
+double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
   const GatherShape shape = plan.shape;
   const Tiling& t = plan.tiling;
   const int fragments = shape.bundles * shape.fragments;
-  const double products = 4 * fragments * ProductCycles(p, fragments == 8);
+  const double products = 4 * fragments * ProductCycles(p, gpu, fragments == 8);
   const double shared_reads = kWarps * (16 * shape.bundles + 2 * fragments);
   // Memory moves in sectors of 32 bytes.
   const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kUnitBytes + plan.weight_bytes;
@@ -46,8 +46,9 @@ double Cycles(const Problem& p, const GatherPlan& plan) {
   const double block = plan.stages() * stage + t.chunks * t.slots() / 2. + 300 + 40 * fragments;
   const double blocks = static_cast<double>(p.sets) * plan.tiles * plan.slices;
 
-  return std::max<double>(blocks, kMultiprocessors) * block *
-         Crowding(shape.Residency(SizeOf(p.type), UsesTensorCores(p)), plan.shared.size) *
+  return std::max<double>(blocks, gpu.multiprocessors) * block *
+         Crowding(gpu, shape.Residency(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
+                  plan.shared.size) *
          Coarseness(p, t);
 }
 
@@ -74,7 +75,7 @@ GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape
   return plan;
 }
 
-std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks) {
+std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Walks& walks) {
   const int size = SizeOf(p.type);
   const Bundling bundling = Bundle(p, p.direction == Direction::kInputGrad, kUnitBytes / size);
   const int bundle_units = CeilDiv(bundling.src * size, kUnitBytes);
@@ -97,12 +98,12 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks) {
                                chunk[1] == walks[1].taps && chunk[2] == walks[2].taps;
         const int copies = one_stage ? 1 : 2;
         constexpr int kTableBytes = 8 << 10;
-        const int bytes = kMaxSharedBytes - kTableBytes - copies * plan.weight_bytes;
+        const int bytes = kPortableSharedBytes - kTableBytes - copies * plan.weight_bytes;
         for (const Tiling& tiling :
              Tilings(p, walks, chunk, plan.src, {kGatherRows, copies, kPlaceBytes, bytes})) {
           Complete(p, tiling, plan);
-          const double cycles = Cycles(p, plan);
-          if (plan.shared.size > kMaxSharedBytes || (best && cycles >= least)) continue;
+          const double cycles = Cycles(p, gpu, plan);
+          if (plan.shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;
           best = plan;
           least = cycles;
         }

@@ -60,7 +60,7 @@ GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape
                          int taps);
 
 // Null if the pooling windows do not fit a tile.
-std::optional<GatherPlan> PlanGather(const Problem& p, const Walks& walks);
+std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Walks& walks);
 
 struct GatherArgs {
   Problem p;

@@ -1,9 +1,9 @@
 // A warp's share of a stage of the forward pass or the input gradient: 64 rows by all columns.
 #pragma once
 
+#include "cuda/common/ptx/wgmma.cuh"
 #include "cuda/grouped/gemm/gather_plan.h"
 #include "cuda/grouped/gemm/tile.cuh"
-#include "cuda/grouped/gemm/warpgroup.cuh"
 
 namespace rrconv::gemm {
 

@@ -5,25 +5,22 @@
 #pragma once
 
 #include "cuda/common/gather.h"
+#include "cuda/common/gpu.h"
 #include "cuda/grouped/gemm/tiling.h"
 
 namespace rrconv::gemm {
 
-// Shared memory starts with zeros, and a block takes no more than every GPU from sm_80 can give it.
-constexpr int kZeroBytes = 256, kMaxSharedBytes = 99 << 10;
+// Shared memory starts with this many zeros, which taps that do not count read.
+constexpr int kZeroBytes = 256;
 
 // The tables of tile.cuh, and the size of their entries.
 struct ChartEntry;
 constexpr int kPatchBytes = 64, kChartBytes = 16, kPlaceBytes = 8, kTermBytes = 8;
 
-// How many blocks of this size run on a multiprocessor, if their registers allow `most`.
-constexpr int Resident(int most, int shared_bytes) {
-  return Min(most, (228 << 10) / (shared_bytes + 1024));
-}
-
-// How much slower blocks are for there being too few of them to hide each other's waits.
-constexpr double Crowding(int most, int shared_bytes) {
-  return 0.6 + 0.4 * most / Max(Resident(most, shared_bytes), 1);
+// How much slower blocks run when shared memory leaves fewer of them on a multiprocessor than the
+// `most` that their registers allow, so that they hide less of each other's latency.
+inline double Crowding(const Gpu& gpu, int most, int shared_bytes) {
+  return 0.6 + 0.4 * most / gpu.Occupancy(most, shared_bytes);
 }
 
 // Hands out offsets in shared or scratch memory.
@@ -60,9 +57,10 @@ RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {
 
 inline bool UsesTensorCores(const Problem& p) { return p.type != ValueType::kF32 || p.tf32; }
 
-// Cycles that a warp's 16 x 8 x 32-byte product takes on an H100.
-inline double ProductCycles(const Problem& p, bool warpgroup) {
-  return !UsesTensorCores(p) ? 40 : warpgroup ? 4 : 7;
+// Cycles that a warp's 16 x 8 x 32-byte product takes, as measured on an H100. `wide_enough` says
+// that the kernel uses wgmma where the GPU has it.
+inline double ProductCycles(const Problem& p, const Gpu& gpu, bool wide_enough) {
+  return !UsesTensorCores(p) ? 40 : wide_enough && gpu.architecture == 90 ? 4 : 7;
 }
 
 }  // namespace rrconv::gemm

@@ -36,7 +36,7 @@ std::optional<GradPlan> Outline(const Problem& p, const Bundling& bundling, Grad
   return plan;
 }
 
-void Complete(const Problem& p, const Tiling& tiling, GradPlan& plan) {
+void Complete(const Problem& p, const Gpu& gpu, const Tiling& tiling, GradPlan& plan) {
   plan.tiling = tiling;
   plan.rows = RoundUp(tiling.tile_patches * tiling.patch_rows, 16);
   plan.chunks = tiling.chunks;
@@ -63,7 +63,7 @@ void Complete(const Problem& p, const Tiling& tiling, GradPlan& plan) {
   // The bias gradient is added up in the stages' memory.
   shared.stages = arena.Take(Max(2 * shared.stage_bytes, kThreads * 8 * sizeof(float)), alignment);
   shared.size = arena.size;
-  plan.Split(p.sets, kMultiprocessors * Max(Resident(plan.shape.Residency(), shared.size), 1));
+  plan.Split(p.sets, gpu.multiprocessors * gpu.Occupancy(plan.shape.Residency(), shared.size));
 }
 
 void ListCellRows(const Pooling& pool, GradPlan& plan) {
@@ -80,30 +80,30 @@ void ListCellRows(const Pooling& pool, GradPlan& plan) {
   }
 }
 
-double Cycles(const Problem& p, const GradPlan& plan) {
+double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
   const GradShape shape = plan.shape;
   const Tiling& t = plan.tiling;
   const int warps = plan.block_bundles * plan.m_warps * plan.n_warps;
   const double steps = plan.rows * SizeOf(p.type) / 32.;
-  const double step =
-      std::max(shape.m * shape.n * ProductCycles(p, shape.shares_columns() && SizeOf(p.type) == 2),
-               std::max(warps, 2) * (4. * shape.m + 2 * shape.n + 2));
+  const double step = std::max(
+      shape.m * shape.n * ProductCycles(p, gpu, shape.shares_columns() && SizeOf(p.type) == 2),
+      std::max(warps, 2) * (4. * shape.m + 2 * shape.n + 2));
   const double units = t.slots() * RoundUp(plan.x.per_slot, 2) +  // in sectors of 32 bytes
                        plan.rows * RoundUp(plan.dy.per_slot, 2);
   const double tile = steps * step + units * kUnitBytes / 64 + (t.slots() + plan.rows) / 2. + 150;
   const double block = CeilDiv(t.tiles(), plan.splits) * tile + 100 * shape.m * shape.n;
   const double blocks = static_cast<double>(p.sets) * plan.jobs() * plan.splits;
 
-  // A block that gates has no copies under way while it does, and needs its neighbours all the
-  // more.
-  const double crowding = Crowding(shape.Residency(), plan.shared.size);
-  return std::max<double>(blocks, 2 * kMultiprocessors) * block * crowding *
+  // A backward pass has no copies in flight while it applies the ReLU and the pool, so it suffers
+  // twice from having few other blocks to run meanwhile.
+  const double crowding = Crowding(gpu, shape.Residency(), plan.shared.size);
+  return std::max<double>(blocks, 2 * gpu.multiprocessors) * block * crowding *
          (p.has_output ? crowding : 1) * Coarseness(p, t);
 }
 
 }  // namespace
 
-std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks) {
+std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const Walks& walks) {
   const Bundling bundling = Bundle(p, false, 8);
   std::optional<GradPlan> best;
   double least = 0;
@@ -112,12 +112,12 @@ std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks) {
       for (const Extents& chunk : ChunkShapes(walks)) {
         auto plan = Outline(p, bundling, shape, warps, chunk[0] * chunk[1] * chunk[2]);
         for (int rows = kMaxTileRows; plan && rows >= 32; rows /= 2) {
-          const int bytes = kMaxSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
+          const int bytes = kPortableSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
           for (const Tiling& tiling :
                Tilings(p, walks, chunk, plan->x, {rows, 2, kChartBytes + 2 * kPlaceBytes, bytes})) {
-            Complete(p, tiling, *plan);
-            const double cycles = Cycles(p, *plan);
-            if (plan->shared.size > kMaxSharedBytes || (best && cycles >= least)) continue;
+            Complete(p, gpu, tiling, *plan);
+            const double cycles = Cycles(p, gpu, *plan);
+            if (plan->shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;
             best = plan;
             least = cycles;
           }

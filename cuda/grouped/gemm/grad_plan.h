@@ -52,7 +52,7 @@ struct GradPlan {
   }
 };
 
-std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Walks& walks);
+std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const Walks& walks);
 
 // What gate.cuh needs in a backward pass. The dy of the buffers beside it is then dz.
 struct Gate {

@@ -1,9 +1,9 @@
 // A warp's share of a tile of the kernel gradient: 2 * kM strands by 8 * kN output channels.
 #pragma once
 
+#include "cuda/common/ptx/wgmma.cuh"
 #include "cuda/grouped/gemm/grad_plan.h"
 #include "cuda/grouped/gemm/tile.cuh"
-#include "cuda/grouped/gemm/warpgroup.cuh"
 
 namespace rrconv::gemm {
 

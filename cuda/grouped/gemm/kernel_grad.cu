@@ -141,8 +141,8 @@ cudaError_t LaunchSums(const GradArgs& args, cudaStream_t stream) {
   return WithConstant<0, 1, 2, 3, 4>(IndexOf(kGradShapes, args.plan.shape), [&](auto index) {
     constexpr GradShape kShape = kGradShapes[index];
     const auto kernel = SumKernel<T, kTensorCores, kShape.m, kShape.n>;
-    RR_RETURN_IF_ERROR(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kPortableSharedBytes));
     return LaunchWaves(args, stream, [&](int first_block, int blocks) {
       return Enqueue(kernel, blocks, kThreads, args.plan.shared.size, stream, args, first_block);
     });

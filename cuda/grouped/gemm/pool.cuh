@@ -1,8 +1,8 @@
 // Pools a block's finished values on their way from shared memory to the result.
 #pragma once
 
-#include "cuda/grouped/gemm/reductions.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
+#include "cuda/grouped/pooling.cuh"
 
 namespace rrconv::gemm {
 

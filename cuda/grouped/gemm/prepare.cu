@@ -1,6 +1,7 @@
 // Prepares what all blocks of a forward pass or an input gradient share: the weights and the bias
 // as the blocks read them, and the charts.
 #include "cuda/common/dispatch.cuh"
+#include "cuda/common/ptx/mma.cuh"
 #include "cuda/grouped/gemm/pool.cuh"
 
 namespace rrconv::gemm {

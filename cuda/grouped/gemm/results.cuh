@@ -44,11 +44,13 @@ __device__ __forceinline__ T* ResultPair(const GatherPlan& plan, int row, int fr
   return Shared<T>(plan.shared.stages + row * kPitch) + SumColumn(fragment, 0);
 }
 
-template <typename T, int kAll>
-__device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice& slice,
-                                            Sums<T, kAll>& sums) {
+// Copies the block's part of an operand that is shaped like the sums to where the results will go.
+// Holds barriers.
+template <typename T>
+__device__ __forceinline__ void StageOperand(const GatherArgs& args, const Slice& slice,
+                                             const Operand& operand) {
   const GatherPlan& plan = args.plan;
-  const BatchSteps steps = args.p.steps.residual;
+  const BatchSteps steps = operand.steps;
   const Grid grid = Grid::Destination(plan.tiling, steps.per_image);
   Place* rows = Shared<Place>(plan.shared.slots);
   ChartShare<2>(args.row_chart, kGatherRows).Find(rows, [&](const ChartEntry& entry, int row) {
@@ -56,22 +58,55 @@ __device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice&
                  row * plan.dst.pitch};
   });
   __syncthreads();
-  const T* residual = static_cast<const T*>(args.b.residual) +
-                      steps(slice.set, 0) * args.p.out_pixels() * args.p.out_channels();
-  LoadUnits(plan.dst, slice.Unit(plan), residual, rows, kGatherRows, plan.shared.stages);
+  const T* values = static_cast<const T*>(operand.data) +
+                    steps(slice.set, 0) * args.p.out_pixels() * args.p.out_channels();
+  LoadUnits(plan.dst, slice.Unit(plan), values, rows, kGatherRows, plan.shared.stages);
   AwaitCopies();
   __syncthreads();
+}
+
+// The epilogue's view of a thread's sums: pair i is values[m][f][2 * h] and the next, in that
+// order. Rows under the pad label are cleared afterwards, by `ZeroPadded`, so that other calls pay
+// nothing.
+template <typename T, int kAll>
+struct RowOutputs : BasicOutputs {
+  using Vector = Packed<T, 2>;
+  static constexpr bool kAddsBias = false, kOneAtATime = true;
+
+  const GatherArgs& args;
+  const Slice& slice;
+
+  __device__ __forceinline__ T* Address(int i) const {
+    return ResultPair<T, kAll>(args.plan, SumRow(i / 2 / kAll, i % 2), i / 2 % kAll);
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void ReadResidual(const Operand& operand, F f) const {
+    StageOperand<T>(args, slice, operand);
 #pragma unroll
-  for (int r = 0; r < 8; ++r) {
-#pragma unroll
-    for (int f = 0; f < kAll; ++f) {
-      const auto pair =
-          Packed<T, 2>::template Load<true>(ResultPair<T, kAll>(plan, SumRow(r / 2, r % 2), f));
-      sums.values[r / 2][f][2 * (r % 2)] += pair[0];
-      sums.values[r / 2][f][2 * (r % 2) + 1] += pair[1];
+    for (int i = 0; i < 8 * kAll; ++i) {
+      const Vector pair = Vector::template Load<true>(Address(i));
+      f(i, 0, pair[0]);
+      f(i, 1, pair[1]);
     }
   }
-}
+
+  __device__ __forceinline__ void Store(int i, const Vector& pair) const { pair.Store(Address(i)); }
+};
+
+// The same for the maxima of a thread's two cells: pair i is fragment i / 2 of cell i % 2.
+template <typename T, int kAll>
+struct MaximumOutputs : BasicOutputs {
+  using Vector = Packed<T, 2>;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
+
+  const GatherPlan& plan;
+  int first_cell;
+
+  __device__ __forceinline__ void Store(int i, const Vector& pair) const {
+    pair.Store(ResultPair<T, kAll>(plan, first_cell + 8 * (i % 2), i / 2));
+  }
+};
 
 // Computes the calling thread's NaN results in one staged row again, without the products that do
 // not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
@@ -86,8 +121,8 @@ __device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slic
     for (int i = 0; i < count; ++i) {
       const int pixel = Shared<Place>(args.plan.shared.rows)[row(i)].pixel;
       if (pixel < 0) return;
-      maximum = MaxOrNan(maximum, ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
-                                                  slice.first_channel + column));
+      maximum = MaxOrNan(maximum, float(ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
+                                                        slice.first_channel + column)));
     }
     results[column] = static_cast<T>(maximum);
   }
@@ -98,26 +133,16 @@ template <typename T, int kAll>
 __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice& slice,
                                             const Sums<T, kAll>& sums) {
   const GatherPlan& plan = args.plan;
-  const float floor = args.p.activation == Activation::kRelu ? 0 : -INFINITY;
-  const float floors[2] = {floor, floor};
-  const uint32_t packed_floor = Packed<T, 2>::Round(floors).words[0];
   const int first_cell = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  float total = 0;  // NaN if any maximum is
+  float maxima[2 * kAll][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kAll; ++i) {
-    const int f = i / 2, h = i % 2;
-    float pair[2];
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const auto at = [&](int m) { return sums.values[m][f][2 * h + e]; };
-      pair[e] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
-    }
-    total = fmaf(pair[0], pair[1], total);
-    auto packed = Packed<T, 2>::Round(pair);
-    for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, packed_floor);
-    packed.Store(ResultPair<T, kAll>(plan, first_cell + 8 * h, f));
+  for (int i = 0; i < 4 * kAll; ++i) {
+    const auto at = [&](int m) { return sums.values[m][i / 4][i % 4]; };
+    maxima[i / 2][i % 2] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
   }
-  if (!isnan(total)) return;
+  const bool relu = args.p.activation == Activation::kRelu;
+  const Epilogue epilogue = {relu ? Activation::kRelu : Activation::kNone};
+  if (!Finish(epilogue, MaximumOutputs<T, kAll>{{}, plan, first_cell}, maxima)) return;
 #pragma unroll 1
   for (int cell = first_cell; cell < min(first_cell + 16, plan.cells); cell += 8) {
     const int corner = Shared<Place>(plan.shared.cells)[cell].offset;
@@ -128,49 +153,8 @@ __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice&
 template <typename T, int kAll>
 __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
                                              Sums<T, kAll>& sums) {
-  if (args.p.has_residual) AddResidual(args, slice, sums);
-  float* values = &sums.values[0][0][0];
-  float totals[4] = {};  // NaN if any sum is
-#pragma unroll
-  for (int i = 0; i < 8 * kAll; ++i) {
-    totals[i % 4] = fmaf(values[2 * i], values[2 * i + 1], totals[i % 4]);
-  }
-  // Each activation has its own loop, in which a pair goes straight to memory and frees its
-  // registers.
-  const auto finish = [&](Activation activation) {
-#pragma unroll
-    for (int i = 0; i < 8 * kAll; ++i) {
-      float* pair = values + 2 * i;
-      // Rounding commutes with ReLU, which then takes one instruction for two half values.
-      if (activation != Activation::kRelu) Activate<2>(activation, pair);
-      auto packed = Packed<T, 2>::Round(pair);
-      if (activation == Activation::kRelu) {
-        for (uint32_t& word : packed.words) word = MaxOrNan(T(), word, 0);
-      }
-      packed.Store(ResultPair<T, kAll>(args.plan, SumRow(i / 2 / kAll, i % 2), i / 2 % kAll));
-    }
-  };
-  switch (args.p.activation) {
-    case Activation::kNone:
-      finish(Activation::kNone);
-      break;
-    case Activation::kRelu:
-      finish(Activation::kRelu);
-      break;
-    case Activation::kSigmoid:
-      finish(Activation::kSigmoid);
-      break;
-    case Activation::kHardSwish:
-      finish(Activation::kHardSwish);
-      break;
-    case Activation::kSilu:
-      finish(Activation::kSilu);
-      break;
-    case Activation::kGelu:
-      finish(Activation::kGelu);
-      break;
-  }
-  if (!isnan(totals[0] + totals[1] + totals[2] + totals[3])) return;
+  auto& pairs = reinterpret_cast<float (&)[8 * kAll][2]>(sums.values);
+  if (!Finish(Epilogue::Of(args.p, args.b), RowOutputs<T, kAll>{{}, args, slice}, pairs)) return;
 #pragma unroll 1
   for (int r = 0; r < 8; ++r) {
     const int row = SumRow(r / 2, r % 2);

@@ -1,8 +1,8 @@
 // Moves units between global and shared memory. A thread keeps to one unit of the slots.
 #pragma once
 
+#include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/vector.cuh"
-#include "cuda/grouped/gemm/instructions.cuh"
 #include "cuda/grouped/gemm/tile.cuh"
 
 namespace rrconv::gemm {
@@ -136,32 +136,6 @@ __device__ __forceinline__ void LoadBits(const Tiling& t, const Patch* patches,
     const int within = t.patch_rows.Peel(patch);
     const int number = patch < t.tile_patches ? patches[patch].number : -1;
     CopyAsync<4>(target + 4 * row, bits + int64_t{number} * t.patch_rows + within, number >= 0);
-  }
-}
-
-// Stores the first `valid` bytes of kWords words, at an address with the given alignment.
-template <int kElementBytes, int kWords>
-__device__ __forceinline__ void StoreWords(char* address, const uint32_t (&words)[kWords],
-                                           int alignment, int valid) {
-  if (alignment >= 4 * kWords) {
-    if constexpr (kWords == 4) {
-      *reinterpret_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
-    } else if constexpr (kWords == 2) {
-      *reinterpret_cast<uint2*>(address) = {words[0], words[1]};
-    } else {
-      *reinterpret_cast<uint32_t*>(address) = words[0];
-    }
-  } else if (kElementBytes == 4 || alignment >= 4) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if (4 * i < valid) reinterpret_cast<uint32_t*>(address)[i] = words[i];
-    }
-  } else {
-    using Piece = std::conditional_t<kElementBytes == 1, uint8_t, uint16_t>;
-#pragma unroll
-    for (int i = 0; i < 4 * kWords; i += sizeof(Piece)) {
-      if (i < valid) *reinterpret_cast<Piece*>(address + i) = words[i / 4] >> 8 * (i % 4);
-    }
   }
 }
 

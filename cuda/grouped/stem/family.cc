@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxTileWidth = 16;
 constexpr int kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 48 << 10;
-// Halves of one row always fit.
+// The input of the shortest tile, whose halves are one row of cells, always fits.
 static_assert((kMaxStride + kMaxSpan) * (2 * kMaxTileWidth * kMaxStride + kMaxSpan) * kSlotBytes <=
               kMaxBoxBytes);
 
@@ -18,8 +18,8 @@ int BoxSize(const Axis& axis, int cells) {
   return (2 * cells - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
 }
 
-Plan MakePlan(const Problem& p, const Buffers& b) {
-  Plan plan = {p, b, Gather(p, b, false)};
+Plan MakePlan(const Problem& p, const Gpu& gpu) {
+  Plan plan = {p, {}, Gather(p, {}, false)};
   plan.cells_down = p.pooled() ? p.pooling.height.out : CeilDiv(p.height.out, 2);
   plan.cells_across = p.pooled() ? p.pooling.width.out : CeilDiv(p.width.out, 2);
   plan.images = p.images;
@@ -34,7 +34,8 @@ Plan MakePlan(const Problem& p, const Buffers& b) {
     plan.tiles_down = CeilDiv(plan.cells_down, rows);
     plan.half_height = CeilDiv(plan.cells_down, 2 * plan.tiles_down);
     plan.slots = BoxSize(p.height, plan.half_height) * plan.box_width;
-    if (plan.slots * kSlotBytes <= kMaxBoxBytes && plan.blocks() >= kMultiprocessors * kResidency) {
+    if (plan.slots * kSlotBytes <= kMaxBoxBytes &&
+        plan.blocks() >= gpu.multiprocessors * kResidency) {
       break;
     }
   }
@@ -48,7 +49,7 @@ bool PoolsCells(const Pooling& pooling) {
   return pooling.depth.trivial() && halves(pooling.height) && halves(pooling.width);
 }
 
-const char* Refusal(const Problem& p) {
+const char* Limits(const Problem& p) {
   if (p.groups != 1 || p.in_per_group > kPixelChannels) {
     return "needs one group of at most 4 input channels";
   }
@@ -70,21 +71,21 @@ const char* Refusal(const Problem& p) {
   if (std::max(p.in_pixels(), p.out_pixels()) > (1 << 30) / p.batch()) {
     return "takes at most 2^30 pixels in a batch";
   }
-  if (!p.forced && std::min(p.height.out, p.width.out) < 8) {
-    return "leaves small images, which would not fill its tiles, to gemm";
-  }
   return nullptr;
 }
 
-size_t ScratchBytes(const Problem&) { return 0; }
-
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  return LaunchForward(MakePlan(p, b), stream);
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const auto launch = [plan = MakePlan(p, gpu)](const Buffers& b, cudaStream_t stream) {
+    return LaunchForward(WithBuffers(plan, b), stream);
+  };
+  const bool is_small = std::min(p.height.out, p.width.out) < 8;
+  return {0, launch, is_small ? "is slower on small images, which do not fill its tiles" : nullptr};
 }
 
 }  // namespace
 }  // namespace stem
 
-extern const Family kStemFamily = {"stem", stem::Refusal, stem::ScratchBytes, stem::Launch};
+extern const Family kStemFamily = {"stem", stem::MakeOffer};
 
 }  // namespace rrconv

@@ -1,7 +1,8 @@
 // The stem family's kernel.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/element.cuh"
-#include "cuda/grouped/gemm/reductions.cuh"
+#include "cuda/common/ptx/mma.cuh"
+#include "cuda/grouped/pooling.cuh"
 #include "cuda/grouped/stem/load.cuh"
 
 namespace rrconv::stem {
@@ -67,7 +68,7 @@ __device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, i
       const uint4 slot = *Shared<uint4>(corner + position / 2 * down + position % 2 * across);
       const uint32_t a[4] = {slot.x, slot.y, slot.z, slot.w};
 #pragma unroll
-      for (int f = 0; f < 4; ++f) gemm::Mma(T(), sums[position][f], a, b + 2 * f);
+      for (int f = 0; f < 4; ++f) Mma(T(), sums[position][f], a, b + 2 * f);
     }
   } while (++step < plan.steps);
 }
@@ -82,31 +83,31 @@ __device__ __noinline__ Run<T> Repaired(const Plan& plan, Run<T> run, int y, int
 #pragma unroll 1
   for (int c = 0; c < kThreadChannels; ++c) {
     if (!isnan(static_cast<float>(values[c]))) continue;
-    values[c] = static_cast<T>(
-        ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0, y, x, channel + c));
+    values[c] =
+        ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0, y, x, channel + c);
   }
   memcpy(&run, values, sizeof(run));
   return run;
 }
 
-// Activates and rounds the sums.
+// The epilogue's view of the sums. Its results stay in registers, to be pooled.
 template <typename T>
-__device__ __forceinline__ void Finish(const Plan& plan, const Cells& cells, int channel,
-                                       Sums& sums, Run<T> (&results)[2][4]) {
-  // Rounding commutes with ReLU, which then takes one instruction for two values.
-  const bool relu = plan.p.activation == Activation::kRelu;
-  if (!relu) Activate<64>(plan.p.activation, &sums[0][0][0]);
-  const float floors[2] = {relu ? 0 : -INFINITY, relu ? 0 : -INFINITY};
-  const uint32_t floor = Packed<T, 2>::Round(floors).words[0];
-  float totals[2] = {};  // NaN if any sum is
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const int position = i / 8, f = i / 2 % 4, h = i % 2;
-    const float* pair = sums[position][f] + 2 * h;
-    totals[h] = fmaf(pair[0], pair[1], totals[h]);
-    results[h][position].words[f] = gemm::MaxOrNan(T(), Packed<T, 2>::Round(pair).words[0], floor);
+struct Outputs : BasicOutputs {
+  using Vector = Packed<T, 2>;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
+
+  Run<T> (&results)[2][4];
+
+  __device__ __forceinline__ void Store(int i, const Vector& pair) const {
+    results[i % 2][i / 8].words[i / 2 % 4] = pair.words[0];
   }
-  if (!isnan(totals[0] + totals[1])) return;
+};
+
+template <typename T>
+__device__ __forceinline__ void FinishCells(const Plan& plan, const Cells& cells, int channel,
+                                            Sums& sums, Run<T> (&results)[2][4]) {
+  auto& pairs = reinterpret_cast<float (&)[32][2]>(sums);
+  if (!Finish(Epilogue::Of(plan.p, plan.b), Outputs<T>{{}, results}, pairs)) return;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     Run<T>& run = results[i / 4][i % 4];
@@ -126,11 +127,11 @@ __device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, in
 #pragma unroll
     for (int i = 0; i < 4; ++i) reduction.Add(results[i], i);
     const int64_t first = element(cell_y, plan.cells_down, cell_x, plan.cells_across);
-    reduction.Store(p, plan.b, first * sizeof(T), gemm::kUnitBytes, gemm::kUnitBytes);
+    reduction.Store(p, plan.b, first * sizeof(T), sizeof(Run<T>), sizeof(Run<T>));
   };
-  if (p.pooling.kind == Pool::kAvg) return pool(gemm::Average<T>());
-  if (p.pooling.has_winners) return pool(gemm::Maximum<T, true>());
-  if (p.pooled()) return pool(gemm::Maximum<T, false>());
+  if (p.pooling.kind == Pool::kAvg) return pool(Average<T>());
+  if (p.pooling.has_winners) return pool(Maximum<T, true>());
+  if (p.pooled()) return pool(Maximum<T, false>());
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int y = 2 * cell_y + i / 2, x = 2 * cell_x + i % 2;
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
     AddSteps<T>(plan, cells, slice, sums);
     if (channel < plan.p.out_per_group) {
       Run<T> results[2][4];
-      Finish<T>(plan, cells, channel, sums, results);
+      FinishCells<T>(plan, cells, channel, sums, results);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if (cells.exist[h]) StoreCell<T>(plan, tile, cells.y[h], cells.x, channel, results[h]);
@@ -174,8 +175,8 @@ __global__ void __launch_bounds__(kThreads, kResidency)
 cudaError_t LaunchForward(const Plan& plan, cudaStream_t stream) {
   const auto kernel =
       plan.p.type == ValueType::kF16 ? ForwardKernel<__half> : ForwardKernel<__nv_bfloat16>;
-  RR_RETURN_IF_ERROR(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
+  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          kPortableSharedBytes));
   return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
 }
 

@@ -1,13 +1,11 @@
 // Fills a block's shared memory.
 #pragma once
 
+#include "cuda/common/ptx/shared.cuh"
 #include "cuda/common/vector.cuh"
-#include "cuda/grouped/gemm/instructions.cuh"
 #include "cuda/grouped/stem/stem.h"
 
 namespace rrconv::stem {
-
-using gemm::Shared;
 
 template <typename T>
 using Run = Packed<T, kThreadChannels>;  // of a pixel's or a tap's output channels

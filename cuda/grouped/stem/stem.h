@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/common/gather.h"
+#include "cuda/common/gpu.h"
 #include "cuda/common/index.h"
 
 namespace rrconv::stem {
@@ -40,9 +41,6 @@ struct Plan {
   RR_HOST_DEVICE int half_cells() const { return half_height * tile_width; }
   int64_t blocks() const { return p.batch() * tiles_down * tiles_across; }
 };
-
-// What every supported GPU gives a block.
-constexpr int kMostSharedBytes = 99 << 10;
 
 cudaError_t LaunchForward(const Plan& plan, cudaStream_t stream);
 

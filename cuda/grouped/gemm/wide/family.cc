@@ -6,63 +6,58 @@
 
 namespace rrconv {
 
-// It runs this family's problems on GPUs other than Hopper.
-extern const Family kGemmFamily;
-
 namespace wide {
 namespace {
 
-const Plans<WideGather, WideGrad>& PlansFor(const Problem& p) {
-  return FindPlans(p, PlanWideGather, PlanWideGrad);
-}
+using WidePlans = Plans<WideGather, WideGrad>;
 
-const char* Refusal(const Problem& p) {
+const char* Limits(const Problem& p, const Gpu& gpu) {
+  if (!gpu.runs_wgmma) return "needs a Hopper GPU, and a build for sm_90";
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
   if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
   if (p.pooled()) return "does not pool";
   if (p.in_per_group % 8 != 0 || p.out_per_group % 8 != 0) {
     return "needs groups with a multiple of 8 channels";
   }
-  if (const char* refusal = kGemmFamily.refusal(p)) return refusal;
-  const auto& plans = PlansFor(p);
-  if (plans.gathers.empty() && !plans.grad) return "cannot fit a tile in shared memory";
-  double cycles = plans.grad ? plans.grad->cycles : 0;
+  return ProblemLimits(p);
+}
+
+const char* PlanLimits(const Problem& p, const WidePlans& plans) {
+  if (plans.empty()) return "cannot fit a tile in shared memory";
   for (const WideGather& gather : plans.gathers) {
     if (int64_t{p.sets} * gather.plan.tiles * gather.plan.slices > 1 << 30) {
       return "takes at most 2^30 tiles";
     }
-    cycles += gather.cycles;
   }
-  // The gemm family reaches about this many multiply-adds a cycle and multiprocessor.
-  constexpr double kRivalRate = 450;
-  const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
-  const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  if (!p.forced && (2 * columns <= kColumns || work < cycles * kMultiprocessors * kRivalRate)) {
-    return "leaves narrow groups and small problems, which would not fill its tiles, to gemm";
-  }
-  return nullptr;
+  return MaskLimits(p, plans.grad ? plans.grad->plan.tiling : plans.gathers[0].plan.tiling);
 }
 
-size_t ScratchBytes(const Problem& p) {
-  const auto& plans = PlansFor(p);
-  size_t bytes = kGemmFamily.scratch_bytes(p);
+const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
+  double cycles = plans.grad ? plans.grad->cycles : 0;
+  for (const WideGather& gather : plans.gathers) cycles += gather.cycles;
+  // The gemm family reaches about this many multiply-adds a cycle and multiprocessor.
+  constexpr double kGemmRate = 450;
+  const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
+  const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
+  if (2 * columns > kColumns && work >= cycles * gpu.multiprocessors * kGemmRate) return nullptr;
+  return "is slower on narrow groups and small problems, which do not fill its tiles";
+}
+
+size_t ScratchBytes(const Problem& p, const WidePlans& plans) {
+  if (plans.grad) return plans.grad->plan.partial_bytes() + SurveyBytes(p, plans.grad->plan.tiling);
+  size_t bytes = 0;
   for (const WideGather& gather : plans.gathers) {
     bytes = std::max(bytes, GatherScratchBytes(p, gather.plan));
   }
-  if (!plans.grad) return bytes;
-  const GradPlan& plan = plans.grad->plan;
-  return std::max(bytes, plan.partial_bytes() + SurveyBytes(p, plan.tiling));
+  return bytes;
 }
 
-cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  bool can_run;
-  RR_RETURN_IF_ERROR(CanRun(can_run));
-  if (!can_run) return kGemmFamily.launch(p, b, stream);
-  const auto& plans = PlansFor(p);
+cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, const Buffers& b,
+                   cudaStream_t stream) {
   for (const WideGather& gather : plans.gathers) {
     GatherArgs args;
     RR_RETURN_IF_ERROR(PrepareGather(p, b, gather.plan, stream, args));
-    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layout, stream));
+    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layout, gpu, stream));
   }
   if (!plans.grad) return cudaSuccess;
   const GradPlan& plan = plans.grad->plan;
@@ -72,9 +67,19 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   return LaunchWideGrad(args, plans.grad->layout, stream);
 }
 
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p, gpu)) return Offer::Cannot(limit);
+  const WidePlans plans = MakePlans(p, gpu, PlanWideGather, PlanWideGrad);
+  if (const char* limit = PlanLimits(p, plans)) return Offer::Cannot(limit);
+  const auto launch = [p, gpu, plans](const Buffers& b, cudaStream_t stream) {
+    return Launch(p, gpu, plans, b, stream);
+  };
+  return {ScratchBytes(p, plans), launch, Slower(p, gpu, plans)};
+}
+
 }  // namespace
 }  // namespace wide
 
-extern const Family kWideFamily = {"wide", wide::Refusal, wide::ScratchBytes, wide::Launch};
+extern const Family kWideFamily = {"wide", wide::MakeOffer};
 
 }  // namespace rrconv

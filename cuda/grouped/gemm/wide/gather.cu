@@ -215,25 +215,14 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
 
 }  // namespace
 
-cudaError_t CanRun(bool& can) {
-  cudaFuncAttributes attributes = {};
-  const cudaError_t error = cudaFuncGetAttributes(&attributes, GatherKernel<__nv_bfloat16>);
-  can = attributes.maxThreadsPerBlock == kBlockThreads;
-  return error;
-}
-
-cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout,
+cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout, const Gpu& gpu,
                              cudaStream_t stream) {
   const auto kernel =
       args.p.type == ValueType::kF16 ? GatherKernel<__half> : GatherKernel<__nv_bfloat16>;
   RR_RETURN_IF_ERROR(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  int device, multiprocessors;
-  RR_RETURN_IF_ERROR(cudaGetDevice(&device));
-  RR_RETURN_IF_ERROR(
-      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
   const int items = args.p.sets * args.plan.tiles * args.plan.slices;
-  return Enqueue(kernel, Min(items, multiprocessors), kBlockThreads, layout.size, stream, args,
+  return Enqueue(kernel, Min(items, gpu.multiprocessors), kBlockThreads, layout.size, stream, args,
                  layout);
 }
 

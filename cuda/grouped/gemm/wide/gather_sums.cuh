@@ -12,7 +12,6 @@ namespace rrconv::wide {
 template <typename T>
 struct GatherSums {
   static constexpr int kM = kGatherRows / kMultipliers / 64, kRows = 2 * kM, kUnits = 4;
-  using Unit = Packed<T, 8>;
 
   float values[kM][kColumns / 8][4];
 
@@ -45,57 +44,67 @@ struct GatherSums {
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
   __device__ __forceinline__ void Store(const GatherArgs& args, const Slice& slice,
                                         const int (&pixels)[kRows], uint32_t live) {
-    if (args.p.has_residual) AddResidual(args, slice, pixels);
     T* result =
         reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
         slice.first_channel;
-    uint32_t spoiled = 0;
+    float units[kRows * kUnits][8];
+#pragma unroll
+    for (int i = 0; i < kRows * kUnits * 8; ++i) units[i / 8][i % 8] = At(i / 32, i % 32);
+    Outputs outputs = {{}, args, slice, pixels, live};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      float row[8 * kUnits], totals[2] = {};  // NaN if any sum is
-#pragma unroll
-      for (int i = 0; i < 8 * kUnits; ++i) row[i] = At(r, i);
-#pragma unroll
-      for (int i = 0; i < 8 * kUnits; i += 2)
-        totals[i / 2 % 2] = fmaf(row[i], row[i + 1], totals[i / 2 % 2]);
-      spoiled |= uint32_t{pixels[r] >= 0 && isnan(totals[0] + totals[1])} << r;
-      Activate<8 * kUnits>(args.p.activation, row);
-      T* address = Advance(result + Channel(0), pixels[r], args.plan.dst.pixel_bytes);
-#pragma unroll
-      for (int j = 0; j < kUnits; ++j) {
-        const Unit unit = live >> r & 1 ? Unit::Round(row + 8 * j) : Unit{};
-        unit.StoreIf(pixels[r] >= 0 && Channel(8 * j) < slice.channels, address + 32 * j);
-      }
+      outputs.rows[r] = Advance(result + Channel(0), pixels[r], args.plan.dst.pixel_bytes);
     }
+    if (!Finish(Epilogue::Of(args.p, args.b), outputs, units)) return;
 #pragma unroll 1
-    for (spoiled &= live; spoiled != 0; spoiled &= spoiled - 1) {
+    for (; live != 0; live &= live - 1) {
       int pixel = 0;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) pixel = r == __ffs(spoiled) - 1 ? pixels[r] : pixel;
-      Repair(args, slice, pixel, result + int64_t{pixel} * args.plan.channels);
+      for (int r = 0; r < kRows; ++r) pixel = r == __ffs(live) - 1 ? pixels[r] : pixel;
+      if (pixel >= 0) Repair(args, slice, pixel, result + int64_t{pixel} * args.plan.channels);
     }
   }
 
  private:
-  __device__ __forceinline__ void AddResidual(const GatherArgs& args, const Slice& slice,
-                                              const int (&pixels)[kRows]) {
-    const Problem& p = args.p;
-    const int image_pixels = p.out_pixels();
-    const T* residual = static_cast<const T*>(args.b.residual) + slice.first_channel +
-                        p.steps.residual(slice.set, 0) * image_pixels * p.out_channels();
+  // The epilogue's view of the sums: its vector i is number i % 4 of row i / 4.
+  struct Outputs : BasicOutputs {
+    using Vector = Packed<T, 8>;
+    static constexpr bool kAddsBias = false, kOneAtATime = true;
+
+    const GatherArgs& args;
+    const Slice& slice;
+    const int (&pixels)[kRows];
+    uint32_t live;
+    T* rows[kRows];  // where the thread's first results in each go
+
+    __device__ __forceinline__ bool Exists(int i) const {
+      return pixels[i / kUnits] >= 0 && Channel(8 * (i % kUnits)) < slice.channels;
+    }
+
+    template <typename F>
+    __device__ __forceinline__ void ReadResidual(const Operand& operand, F f) const {
+      const int image_pixels = args.p.out_pixels();
+      const T* first = static_cast<const T*>(operand.data) + slice.first_channel + Channel(0) +
+                       operand.steps(slice.set, 0) * image_pixels * args.p.out_channels();
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int pixel = p.steps.residual.per_image ? pixels[r] : pixels[r] % image_pixels;
-      const T* address = Advance(residual + Channel(0), pixel, args.plan.dst.pixel_bytes);
+      for (int r = 0; r < kRows; ++r) {
+        const int pixel = operand.steps.per_image ? pixels[r] : pixels[r] % image_pixels;
+        const T* row = Advance(first, pixel, args.plan.dst.pixel_bytes);
 #pragma unroll
-      for (int j = 0; j < kUnits; ++j) {
-        const Unit unit =
-            Unit::LoadIf(pixels[r] >= 0 && Channel(8 * j) < slice.channels, address + 32 * j);
+        for (int i = r * kUnits; i < (r + 1) * kUnits; ++i) {
+          const Vector values = Vector::LoadIf(Exists(i), row + 32 * (i % kUnits));
 #pragma unroll
-        for (int i = 0; i < 8; ++i) At(r, 8 * j + i) += unit[i];
+          for (int c = 0; c < 8; ++c) f(i, c, values[c]);
+        }
       }
     }
-  }
+
+    __device__ __forceinline__ bool AllLive() const { return false; }
+    __device__ __forceinline__ bool Live(int i) const { return live >> i / kUnits & 1; }
+    __device__ __forceinline__ void Store(int i, const Vector& values) const {
+      values.StoreIf(Exists(i), rows[i / kUnits] + 32 * (i % kUnits));
+    }
+  };
 
   // Computes the calling thread's NaN results in a stored row again, without the products that do
   // not count.
@@ -106,8 +115,8 @@ struct GatherSums {
       T& result = row[Channel(i)];
       asm volatile("" ::: "memory");  // it was stored as another type
       if (!isnan(static_cast<float>(result))) continue;
-      result = static_cast<T>(ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
-                                              slice.first_channel + Channel(i)));
+      result = ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
+                               slice.first_channel + Channel(i));
     }
   }
 };

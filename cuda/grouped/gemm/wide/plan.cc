@@ -23,7 +23,8 @@ void TakeBuffers(Arena<int>& arena, int bytes, int most, int spare, RingLayout& 
   ring.first = arena.Take(ring.count * ring.bytes, kPlaneAlignment);
 }
 
-std::optional<WideGather> Complete(const Problem& p, GatherPlan plan, const Tiling& t) {
+std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan,
+                                   const Tiling& t) {
   plan.tiling = t;
   plan.tiles = t.tiles();
   GatherLayout layout;
@@ -43,7 +44,7 @@ std::optional<WideGather> Complete(const Problem& p, GatherPlan plan, const Tili
 
   const double stage = StageCycles(t.chunk_taps * kGatherRows / 64 * kPlaneChannels / 16,
                                    t.slots() * plan.src.pitch + plan.weight_bytes);
-  const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, kMultiprocessors);
+  const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
   return WideGather{plan, layout, rounds * (plan.stages() * stage + 1500)};
 }
 
@@ -64,11 +65,11 @@ GradPlan OutlineGrad(const Problem& p, const Bundling& bundling, int taps) {
   return plan;
 }
 
-std::optional<WideGrad> Complete(const Problem& p, GradPlan plan, const Tiling& t) {
+std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan, const Tiling& t) {
   plan.tiling = t;
   plan.rows = RoundUp(t.tile_patches * t.patch_rows, 16);
   plan.chunks = t.chunks;
-  plan.Split(p.sets, kMultiprocessors);
+  plan.Split(p.sets, gpu.multiprocessors);
   GradLayout layout;
   Arena<int> arena = {kZeroBytes}, stage;
   layout.x_planes = CeilDiv(plan.octets, kPlaneUnits);
@@ -104,7 +105,7 @@ void KeepBetter(const Problem& p, const std::optional<Wide>& other, std::optiona
 
 }  // namespace
 
-std::optional<WideGather> PlanWideGather(const Problem& p, const Walks& walks) {
+std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const Walks& walks) {
   const Bundling bundling = Bundle(p, p.direction == Direction::kInputGrad, 8);
   std::optional<WideGather> best;
   for (const Extents& chunk : ChunkShapes(walks)) {
@@ -112,13 +113,13 @@ std::optional<WideGather> PlanWideGather(const Problem& p, const Walks& walks) {
         OutlineGather(p, bundling, kGatherShape, kPlaneUnits, chunk[0] * chunk[1] * chunk[2]);
     const TileLimits limits = {kGatherRows, 2, kPlaceBytes, kSharedBytes - 5 * kPieceBytes};
     for (const Tiling& tiling : Tilings(p, walks, chunk, plan.src, limits)) {
-      KeepBetter(p, Complete(p, plan, tiling), best);
+      KeepBetter(p, Complete(p, gpu, plan, tiling), best);
     }
   }
   return best;
 }
 
-std::optional<WideGrad> PlanWideGrad(const Problem& p, const Walks& walks) {
+std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const Walks& walks) {
   const Bundling bundling = Bundle(p, false, 8);
   std::optional<WideGrad> best;
   for (int most_taps : {12, 6, 3, 2, 1}) {
@@ -126,7 +127,7 @@ std::optional<WideGrad> PlanWideGrad(const Problem& p, const Walks& walks) {
     const GradPlan plan = OutlineGrad(p, bundling, chunk[0] * chunk[1] * chunk[2]);
     for (int rows : {128, 112, 96, 64, 32}) {
       for (const Tiling& tiling : Tilings(p, walks, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {
-        KeepBetter(p, Complete(p, plan, tiling), best);
+        KeepBetter(p, Complete(p, gpu, plan, tiling), best);
       }
     }
   }

@@ -55,12 +55,10 @@ struct Laid {
 using WideGather = Laid<GatherPlan, GatherLayout>;
 using WideGrad = Laid<GradPlan, GradLayout>;
 
-std::optional<WideGather> PlanWideGather(const Problem& p, const Walks& walks);
-std::optional<WideGrad> PlanWideGrad(const Problem& p, const Walks& walks);
+std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const Walks& walks);
+std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const Walks& walks);
 
-// Whether the current device runs code that was compiled for sm_90a.
-cudaError_t CanRun(bool& can);
-cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout,
+cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout, const Gpu& gpu,
                              cudaStream_t stream);
 cudaError_t LaunchWideGrad(const GradArgs& args, const GradLayout& layout, cudaStream_t stream);
 

@@ -3,9 +3,9 @@
 // a warp; its right operand, of 64 or 128 columns, stays in shared memory. Only sm_90a has it.
 #pragma once
 
-#include "cuda/grouped/gemm/instructions.cuh"
+#include "cuda/common/ptx/mma.cuh"
 
-namespace rrconv::gemm {
+namespace rrconv {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHasWarpgroups = true;
@@ -109,9 +109,18 @@ __device__ __forceinline__ void Hold(Sum (&c)[kM][kN][4]) {
   }
 }
 
-// Lets products that start after the next barrier read what this thread wrote to shared memory.
-__device__ __forceinline__ void PublishToProducts() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// A warpgroup gives registers back to the block, or waits for more.
+template <int kCount>
+__device__ __forceinline__ void KeepRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ __forceinline__ void ClaimRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-}  // namespace rrconv::gemm
+// The calling thread's warpgroup. The shuffle tells the compiler that all lanes have the same one;
+// without that it would wait for each wgmma in a branch on it.
+__device__ __forceinline__ int Warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+}  // namespace rrconv

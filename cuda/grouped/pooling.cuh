@@ -2,9 +2,10 @@
 #pragma once
 
 #include "cuda/common/activation.cuh"
-#include "cuda/grouped/gemm/transfer.cuh"
+#include "cuda/common/ptx/packed_math.cuh"
+#include "cuda/common/vector.cuh"
 
-namespace rrconv::gemm {
+namespace rrconv {
 
 // The maximum of a unit's values over a window and, with kWinners, the first position that has it.
 template <typename T, bool kWinners>
@@ -60,4 +61,4 @@ struct Average {
   }
 };
 
-}  // namespace rrconv::gemm
+}  // namespace rrconv

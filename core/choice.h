@@ -1,0 +1,74 @@
+// Kernel families, and the one rule that chooses between them, on a CPU or a GPU.
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace rrconv {
+
+// A family's answer to a problem. Reasons continue a sentence that begins with the family's name.
+template <typename Launch>
+struct BasicOffer {
+  size_t scratch_bytes = 0;
+  Launch launch;  // holds the plan, so that running it plans nothing
+  // Why a later family should run the problem, although this one would get it right.
+  const char* slower = nullptr;
+  // Why this family cannot run the problem. The other members are then empty.
+  const char* cannot = nullptr;
+
+  static BasicOffer Cannot(const char* reason) { return {0, {}, nullptr, reason}; }
+};
+
+// A family never sees an empty problem. `Device` holds the facts that it plans with.
+template <typename Device, typename Launch>
+struct BasicFamily {
+  using Offer = BasicOffer<Launch>;
+
+  const char* name;
+  std::function<Offer(const Problem&, const Device&)> offer;
+  // A family that is not tuned is there to take everything, and XLA's own code may beat it.
+  bool tuned = true;
+};
+
+struct Refusal {
+  enum Kind { kCannot, kSlower, kNoScratch };
+
+  const char *family, *reason;
+  Kind kind;
+};
+
+template <typename Family>
+struct BasicChoice {
+  const Family* family = nullptr;  // null if every candidate refused
+  typename Family::Offer offer;
+  std::vector<Refusal> refusals;  // of the candidates before it
+};
+
+// The first family, of a list with the fastest first, that can run the problem in its scratch
+// memory and is not slower than a later one. A nonempty `only` names the one candidate, whose
+// speed then does not count.
+template <typename Family, typename Device>
+BasicChoice<Family> ChooseAmong(const std::vector<const Family*>& families, const Problem& problem,
+                                const Device& device, std::string_view only) {
+  std::vector<Refusal> refusals;
+  for (const Family* family : families) {
+    if (!only.empty() && only != family->name) continue;
+    auto offer = family->offer(problem, device);
+    if (offer.cannot) {
+      refusals.push_back({family->name, offer.cannot, Refusal::kCannot});
+    } else if (offer.slower && only.empty()) {
+      refusals.push_back({family->name, offer.slower, Refusal::kSlower});
+    } else if (offer.scratch_bytes > problem.scratch_limit) {
+      refusals.push_back({family->name, "needs more scratch memory than the program reserved",
+                          Refusal::kNoScratch});
+    } else {
+      return {family, std::move(offer), refusals};
+    }
+  }
+  return {nullptr, {}, refusals};
+}
+
+}  // namespace rrconv

@@ -1,0 +1,72 @@
+// Asynchronous copies from global to shared memory, and the barriers (mbarrier) that announce them.
+// Bulk copies and barriers need sm_90.
+#pragma once
+
+#include "cuda/common/ptx/shared.cuh"
+
+namespace rrconv {
+
+// Starts a copy of 4, 8 or 16 bytes, if `issued`. Unless `read`, it writes zeros and reads nothing.
+template <int kBytes>
+__device__ __forceinline__ void CopyAsync(int offset, const void* source, bool read,
+                                          bool issued = true) {
+#define RR_COPY(kind)                                                                    \
+  asm volatile(                                                                          \
+      "{ .reg .pred blank, issued; setp.eq.u32 blank, %2, 0; setp.ne.u32 issued, %3, 0;" \
+      "  @issued cp.async." kind " [%0], [%1], %4, blank; }"                             \
+      :                                                                                  \
+      : "r"(SharedAddress(offset)), "l"(source), "r"(int{read}), "r"(int{issued}), "n"(kBytes))
+  if constexpr (kBytes == 16) {
+    RR_COPY("cg.shared.global.L2::128B");
+  } else {
+    RR_COPY("ca.shared.global");
+  }
+#undef RR_COPY
+}
+
+// Waits for this thread's copies.
+__device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Lets wgmma and bulk copies that start after the next barrier see what this thread wrote to shared
+// memory.
+__device__ __forceinline__ void PublishToProducts() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A barrier is given by its SharedAddress. A phase of it ends after `arrivals` arrivals.
+__device__ __forceinline__ void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once this thread's earlier CopyAsync have landed.
+__device__ __forceinline__ void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Waits for the end of the phase with this parity.
+__device__ __forceinline__ void AwaitPhase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;"
+      "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "  @!done bra again; }"
+      :
+      : "r"(barrier), "r"(parity)
+      : "memory");
+}
+
+// Arrives, and starts a copy that the barrier's phase waits for too.
+__device__ __forceinline__ void CopyBulk(int offset, const void* source, int bytes,
+                                         uint32_t barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+      :
+      : "r"(barrier), "r"(bytes), "r"(SharedAddress(offset)), "l"(source)
+      : "memory");
+}
+
+}  // namespace rrconv

@@ -1,0 +1,26 @@
+// A block's dynamic shared memory, addressed by byte offsets.
+#pragma once
+
+#include <cstdint>
+
+namespace rrconv {
+
+template <typename T>
+__device__ __forceinline__ T* Shared(int offset) {
+  extern __shared__ __align__(1024) char shared[];
+  return reinterpret_cast<T*>(shared + offset);
+}
+
+__device__ __forceinline__ uint32_t SharedAddress(int offset) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(Shared<char>(0))) + offset;
+}
+
+// threadIdx.x, for code in a loop whose registers are scarce. The compiler will not move what
+// follows from it out of the loop.
+__device__ __forceinline__ int FreshThreadIndex() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+}  // namespace rrconv
