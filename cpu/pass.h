@@ -14,7 +14,7 @@ constexpr int kTilePixels = 128, kBatchTaps = 64;
 constexpr int kSmallWindow = 9;
 
 // Returns index % size and leaves index / size in index.
-inline int Peel(int64_t& index, int64_t size) {
+inline int DivMod(int64_t& index, int64_t size) {
   const int64_t remainder = index % size;
   index /= size;
   return static_cast<int>(remainder);

@@ -55,7 +55,7 @@ AxisMap::AxisMap(const Axis& axis, bool transposed)
       divisor(transposed ? axis.stride : 1) {}
 
 template <typename F>
-void Tile::WithLabels(F f) const {
+void PixelTile::WithLabels(F f) const {
   switch (label_type_) {
     case LabelType::kNone:
       return f(NoLabels(), NoLabels());
@@ -66,7 +66,7 @@ void Tile::WithLabels(F f) const {
   }
 }
 
-Tile::Tile(const Pass& pass, int set, int image, int64_t index)
+PixelTile::PixelTile(const Pass& pass, int set, int image, int64_t index)
     : depth_(pass.problem.depth, pass.transposed),
       height_(pass.problem.height, pass.transposed),
       width_(pass.problem.width, pass.transposed),
@@ -88,7 +88,7 @@ Tile::Tile(const Pass& pass, int set, int image, int64_t index)
   });
 
   int64_t rest = first_;
-  int x = Peel(rest, width_.destinations), y = Peel(rest, height_.destinations), z = rest;
+  int x = DivMod(rest, width_.destinations), y = DivMod(rest, height_.destinations), z = rest;
   for (int i = 0; i < size_; ++i) {
     if (live_[i]) {
       if (i == 0 || x == 0 || !live_[i - 1]) strips_[strip_count_++] = {i, 0, z, y, x};
@@ -102,7 +102,7 @@ Tile::Tile(const Pass& pass, int set, int image, int64_t index)
   }
 }
 
-int TapsByPixel::Fill(const Tile& tile, int begin) {
+int TapsByPixel::Fill(const PixelTile& tile, int begin) {
   const AxisMap depth = tile.depth_, height = tile.height_, width = tile.width_;
   const int taps = depth.taps * height.taps * width.taps;
   int end = begin;
@@ -110,7 +110,7 @@ int TapsByPixel::Fill(const Tile& tile, int begin) {
   tile.WithLabels([&](auto source_labels, auto labels) {
     int64_t used = 0;
     for (int s = 0; s < tile.strip_count_; ++s) {
-      const Tile::Strip strip = tile.strips_[s];
+      const PixelTile::Strip strip = tile.strips_[s];
       while (end < strip.pixel) starts_[++end] = used;
       const Run zs = TapsOf(depth, strip.z), ys = TapsOf(height, strip.y);
       for (; end < strip.pixel + strip.size; starts_[++end] = used) {
@@ -137,7 +137,7 @@ int TapsByPixel::Fill(const Tile& tile, int begin) {
   return end;
 }
 
-void PixelsByTap::Fill(const Tile& tile, int begin, int end) {
+void PixelsByTap::Fill(const PixelTile& tile, int begin, int end) {
   const AxisMap depth = tile.depth_, height = tile.height_, width = tile.width_;
   begin_ = begin;
   starts_[0] = 0;
@@ -145,9 +145,9 @@ void PixelsByTap::Fill(const Tile& tile, int begin, int end) {
     int64_t used = 0;
     for (int tap = begin; tap < end; starts_[++tap - begin] = used) {
       int64_t z = tap;
-      const int x = Peel(z, width.taps), y = Peel(z, height.taps);
+      const int x = DivMod(z, width.taps), y = DivMod(z, height.taps);
       for (int s = 0; s < tile.strip_count_; ++s) {
-        const Tile::Strip strip = tile.strips_[s];
+        const PixelTile::Strip strip = tile.strips_[s];
         const Run zs = ReachOf(depth, z, strip.z, 1), ys = ReachOf(height, y, strip.y, 1);
         if (zs.count <= 0 || ys.count <= 0) continue;
         const Run xs = ReachOf(width, x, strip.x, strip.size);

@@ -24,9 +24,9 @@ struct AxisMap {
   AxisMap(const Axis& axis, bool transposed);
 };
 
-class Tile {
+class PixelTile {
  public:
-  Tile(const Pass& pass, int set, int image, int64_t index);
+  PixelTile(const Pass& pass, int set, int image, int64_t index);
 
   int first() const { return first_; }
   int size() const { return size_; }
@@ -62,7 +62,7 @@ class TapsByPixel {
   static constexpr int kCapacity = 8192;
 
   // Lists as many pixels from `begin` on as fit, and returns the end of those.
-  int Fill(const Tile& tile, int begin);
+  int Fill(const PixelTile& tile, int begin);
   Links operator[](int pixel) const {
     return {links_ + starts_[pixel], links_ + starts_[pixel + 1]};
   }
@@ -76,7 +76,7 @@ class TapsByPixel {
 class PixelsByTap {
  public:
   // Lists the taps in [begin, end), which are at most kBatchTaps.
-  void Fill(const Tile& tile, int begin, int end);
+  void Fill(const PixelTile& tile, int begin, int end);
   Links operator[](int tap) const {
     return {links_ + starts_[tap - begin_], links_ + starts_[tap - begin_ + 1]};
   }

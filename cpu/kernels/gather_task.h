@@ -12,15 +12,15 @@ struct GatherTask {
   const Pass& pass;
   const int tile_index, range, image, set;
   const Share blocks = {pass.blocking.count, pass.ranges, range};
-  const Tile tile = {pass, set, image, tile_index};
+  const PixelTile tile = {pass, set, image, tile_index};
   const Image<T> source = Image<T>::Source(pass, set, image);
   const Epilogue<T> epilogue = {pass, set, image, tile.first()};
 
   GatherTask(const Pass& pass, int64_t task)
       : pass(pass),
-        tile_index(Peel(task, pass.tiles)),
-        range(Peel(task, pass.ranges)),
-        image(Peel(task, pass.problem.images)),
+        tile_index(DivMod(task, pass.tiles)),
+        range(DivMod(task, pass.ranges)),
+        image(DivMod(task, pass.problem.images)),
         set(task) {}
 
   const Vector<T>* weights(int block) const {

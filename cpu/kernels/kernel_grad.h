@@ -49,7 +49,7 @@ void AddGradients(const Image<T> x, const Image<T> dy, const Vector<T>* copy, co
 }
 
 template <typename T>
-void AddBiasGradients(const Image<T> dy, const Tile& tile, int vectors, Vector<T>* totals) {
+void AddBiasGradients(const Image<T> dy, const PixelTile& tile, int vectors, Vector<T>* totals) {
   Vector<T> sums[MostVectors(Feed::kLanewise)] = {};
   for (int pixel = 0; pixel < tile.size(); ++pixel) {
     if (!tile.live(pixel)) continue;
@@ -76,8 +76,8 @@ template <typename T>
 void PartialSums(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const Blocking& blocking = pass.blocking;
-  const int batch = Peel(task, pass.batches), range = Peel(task, pass.ranges);
-  const int split = Peel(task, pass.splits), set = task;
+  const int batch = DivMod(task, pass.batches), range = DivMod(task, pass.ranges);
+  const int split = DivMod(task, pass.splits), set = task;
   const Share blocks(blocking.count, pass.ranges, range);
   const Share tiles(p.images * pass.tiles, pass.splits, split);
   const bool has_bias_row = pass.buffers.dbias != nullptr;
@@ -98,7 +98,7 @@ void PartialSums(const Pass& pass, int64_t task) {
   Vector<T> copy[kTilePixels * MostVectors(Feed::kBroadcast)];
   for (int64_t t = tiles.begin; t < tiles.end; ++t) {
     const int image = t / pass.tiles;
-    const Tile tile(pass, set, image, t % pass.tiles);
+    const PixelTile tile(pass, set, image, t % pass.tiles);
     if (!tile.any_live()) continue;
     lists.Fill(tile, taps.begin, taps.end);
     const Image<T> inputs = Image<T>::Source(pass, set, image);

@@ -10,7 +10,7 @@ template <typename T>
 void PackWeights(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const Blocking& blocking = pass.blocking;
-  const int index = Peel(task, blocking.count), set = task;
+  const int index = DivMod(task, blocking.count), set = task;
   const Block block = blocking[index];
   const T* kernel =
       static_cast<const T*>(pass.buffers.kernel) + p.steps.kernel(set, 0) * p.kernel_size();
@@ -24,7 +24,7 @@ void PackWeights(const Pass& pass, int64_t task) {
   T gathered[kMostChannels];
   for (int64_t i = 0; scattered && i < block.channels; ++i) {
     int64_t group = block.channel + i;
-    const int64_t in = Peel(group, p.in_per_group);
+    const int64_t in = DivMod(group, p.in_per_group);
     offsets[i] = in * p.out_channels() + group * p.out_per_group;
   }
 
@@ -44,7 +44,7 @@ template <typename T>
 void Reduce(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const Buffers& b = pass.buffers;
-  const int index = Peel(task, pass.blocking.count), set = task;
+  const int index = DivMod(task, pass.blocking.count), set = task;
   const Block block = pass.blocking[index];
   const Vector<T>* partials =
       static_cast<const Vector<T>*>(pass.packed) + pass.packed_offset(set, 0, index);

@@ -10,7 +10,7 @@
 namespace rrconv {
 
 // Returns index % size and leaves index / size in index.
-__device__ __forceinline__ int PeelIndex(int64_t& index, int size) {
+__device__ __forceinline__ int DivMod(int64_t& index, int size) {
   const int64_t quotient = index / size;
   const int remainder = static_cast<int>(index - quotient * size);
   index = quotient;
@@ -142,17 +142,17 @@ template <typename T>
 __device__ Accumulator<T> WeightGradient(const Problem& p, const Buffers& b, const Gather& g,
                                          int set, int64_t weight, int64_t begin, int64_t end) {
   using A = Accumulator<T>;
-  const int out_channel = PeelIndex(weight, p.out_channels());
+  const int out_channel = DivMod(weight, p.out_channels());
   const int in_channel =
-      out_channel / p.out_per_group * p.in_per_group + PeelIndex(weight, p.in_per_group);
-  const int kx = PeelIndex(weight, p.width.taps), ky = PeelIndex(weight, p.height.taps);
+      out_channel / p.out_per_group * p.in_per_group + DivMod(weight, p.in_per_group);
+  const int kx = DivMod(weight, p.width.taps), ky = DivMod(weight, p.height.taps);
   const int kz = static_cast<int>(weight);
 
   A sum = 0;
   for (int64_t next = begin; next < end && sum == sum;) {
     int64_t rest = next;
-    const int first = PeelIndex(rest, g.dst.width);
-    const int y = PeelIndex(rest, g.dst.height), z = PeelIndex(rest, g.dst.depth);
+    const int first = DivMod(rest, g.dst.width);
+    const int y = DivMod(rest, g.dst.height), z = DivMod(rest, g.dst.depth);
     const int image = static_cast<int>(rest);
     const int last = static_cast<int>(min(int64_t{g.dst.width}, first + end - next));
     next += last - first;

@@ -17,17 +17,18 @@ RR_HOST_DEVICE constexpr bool InRange(int i, int size) {
 }
 
 // Division of a nonnegative int by a positive one that is known at launch, as a multiplication.
-class Divisor {
+class FastDivisor {
  public:
-  Divisor(int64_t value = 1) : value_(static_cast<int>(value)) {
+  FastDivisor(int64_t value = 1) : value_(static_cast<int>(value)) {
     while ((int64_t{1} << shift_) < value) ++shift_;
     magic_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
   }
 
   RR_HOST_DEVICE operator int() const { return value_; }
 
-  // Returns n % divisor and leaves n / divisor in n: peels one coordinate off a flat index.
-  RR_HOST_DEVICE int Peel(int& n) const {
+  // Returns n % divisor and leaves n / divisor in n. Repeated calls split a flat index into its
+  // coordinates, innermost first.
+  RR_HOST_DEVICE int DivMod(int& n) const {
     const uint32_t high = static_cast<uint32_t>(uint64_t{magic_} * static_cast<uint32_t>(n) >> 32);
     const int quotient = static_cast<int>((high + static_cast<uint32_t>(n)) >> shift_);
     const int remainder = n - quotient * value_;
@@ -44,7 +45,7 @@ class Divisor {
 // slice of a pixel's channel vectors, and a block has `rows` such groups of threads.
 struct ChannelSplit {
   int vectors;
-  Divisor lanes, slices;
+  FastDivisor lanes, slices;
   int rows;
 
   ChannelSplit() = default;

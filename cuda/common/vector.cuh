@@ -151,7 +151,7 @@ __device__ __forceinline__ T* Advance(T* base, int count, int step_bytes) {
 
 // The same address, which the compiler will keep in registers and not compute again inside a loop.
 template <typename T>
-__device__ __forceinline__ T* Pinned(T* address) {
+__device__ __forceinline__ T* KeepInRegisters(T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;

@@ -1,5 +1,8 @@
-// The general family: every problem, one result element per thread, 64-bit indices throughout.
-// It needs no scratch memory, so it can stand in for any other family.
+// The general family: every problem, straight from the definition, with 64-bit indices throughout.
+//
+//   one thread  -->  one element of the result  -->  a loop over its taps and channels
+//
+// It can do without scratch memory, so it can stand in for any other family.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/element.cuh"
 #include "cuda/common/quantize.cuh"
@@ -21,11 +24,11 @@ struct Element {
                                      int channels)
       : index(int64_t{blockIdx.x} * kThreads + threadIdx.x) {
     int64_t rest = index;
-    channel = PeelIndex(rest, channels);
-    x = PeelIndex(rest, width);
-    y = PeelIndex(rest, height);
-    z = PeelIndex(rest, depth);
-    image = PeelIndex(rest, p.images);
+    channel = DivMod(rest, channels);
+    x = DivMod(rest, width);
+    y = DivMod(rest, height);
+    z = DivMod(rest, depth);
+    image = DivMod(rest, p.images);
     set = static_cast<int>(rest);
     exists = rest < p.sets;
   }
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t element = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   int64_t set = element / p.kernel_size();
   const int64_t weight = element - set * p.kernel_size();
-  const int split = PeelIndex(set, splits);
+  const int split = DivMod(set, splits);
   if (set >= p.sets) return;
   const int64_t pixels = p.images * g.dst.pixels(), run = CeilDiv(pixels, splits);
   const A sum = WeightGradient<T>(p, b, g, static_cast<int>(set), weight, split * run,

@@ -1,4 +1,4 @@
-// Reduces the units of a pooling window, which are added in the order of their positions.
+// Reduces the vectors of a pooling window, which are added in the order of their positions.
 #pragma once
 
 #include "cuda/common/activation.cuh"
@@ -7,21 +7,22 @@
 
 namespace rrconv {
 
-// The maximum of a unit's values over a window and, with kWinners, the first position that has it.
+// The maximum of a vector's values over a window and, with kWinners, the first position that has
+// it.
 template <typename T, bool kWinners>
 struct Maximum {
   uint32_t words[4] = {}, positions[4] = {};  // a position is as wide as a value
   bool empty = true;
 
-  __device__ __forceinline__ void Add(const Packed<T, 16 / sizeof(T)>& unit, int position) {
+  __device__ __forceinline__ void Add(const Packed<T, 16 / sizeof(T)>& vector, int position) {
     const uint32_t spread = sizeof(T) == 2 ? position * 0x10001u : position;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (kWinners) {
-        const uint32_t wins = empty ? ~0u : GreaterMask(T(), unit.words[i], words[i]);
+        const uint32_t wins = empty ? ~0u : GreaterMask(T(), vector.words[i], words[i]);
         positions[i] = (positions[i] & ~wins) | (spread & wins);
       }
-      words[i] = empty ? unit.words[i] : MaxOrNan(T(), words[i], unit.words[i]);
+      words[i] = empty ? vector.words[i] : MaxOrNan(T(), words[i], vector.words[i]);
     }
     empty = false;
   }
@@ -44,19 +45,19 @@ struct Maximum {
 
 template <typename T>
 struct Average {
-  using Unit = Packed<T, 16 / sizeof(T)>;
+  using Vector = Packed<T, 16 / sizeof(T)>;
   float sums[16 / sizeof(T)] = {};
 
-  __device__ __forceinline__ void Add(const Unit& unit, int) {
+  __device__ __forceinline__ void Add(const Vector& vector, int) {
 #pragma unroll
-    for (int c = 0; c < 16 / sizeof(T); ++c) sums[c] += unit[c];
+    for (int c = 0; c < 16 / sizeof(T); ++c) sums[c] += vector[c];
   }
 
   __device__ __forceinline__ void Store(const Problem& p, const Buffers& b, int64_t byte,
                                         int alignment, int valid) {
     const float share = 1.f / p.pooling.taps();
     Transform<16 / sizeof(T)>(sums, [&](float sum) { return sum * share; });
-    StoreWords<sizeof(T)>(static_cast<char*>(b.y) + byte, Unit::Round(sums).words, alignment,
+    StoreWords<sizeof(T)>(static_cast<char*>(b.y) + byte, Vector::Round(sums).words, alignment,
                           valid);
   }
 };

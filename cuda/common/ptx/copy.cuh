@@ -29,7 +29,7 @@ __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;
 
 // Lets wgmma and bulk copies that start after the next barrier see what this thread wrote to shared
 // memory.
-__device__ __forceinline__ void PublishToProducts() {
+__device__ __forceinline__ void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

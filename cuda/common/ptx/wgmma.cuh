@@ -8,27 +8,27 @@
 namespace rrconv {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kHasWarpgroups = true;
+constexpr bool kHasWgmma = true;
 #else
-constexpr bool kHasWarpgroups = false;
+constexpr bool kHasWgmma = false;
 #endif
 
-// Describes a right operand. Adding n to the result moves it on by n units.
-__device__ __forceinline__ uint64_t Describe(int offset, int leading_bytes, int stride_bytes,
-                                             bool swizzled) {
+// Describes a right operand. Adding n to the result moves it on by n 16-byte vectors.
+__device__ __forceinline__ uint64_t MatrixDescriptor(int offset, int leading_bytes,
+                                                     int stride_bytes, bool swizzled) {
   return uint64_t{swizzled} << 62 | static_cast<uint64_t>(stride_bytes / 16) << 32 |
          static_cast<uint64_t>(leading_bytes / 16) << 16 | (SharedAddress(offset) & 0x3ffff) / 16;
 }
 
-// Two units, each of all columns side by side.
-__device__ __forceinline__ uint64_t DescribeColumns(int offset, int columns = 64) {
-  return Describe(offset, 16 * columns, 128, false);
+// Two 16-byte vectors, each of all columns side by side.
+__device__ __forceinline__ uint64_t KMajorDescriptor(int offset, int columns = 64) {
+  return MatrixDescriptor(offset, 16 * columns, 128, false);
 }
 
 // 16 swizzled rows of 64 half values, from a multiple of 1024 bytes. Columns from 64 on lie
 // `plane_bytes` further.
-__device__ __forceinline__ uint64_t DescribeRows(int offset, int plane_bytes = 1024) {
-  return Describe(offset, plane_bytes, 1024, true);
+__device__ __forceinline__ uint64_t NMajorDescriptor(int offset, int plane_bytes = 1024) {
+  return MatrixDescriptor(offset, plane_bytes, 1024, true);
 }
 
 #define RR_FOUR(sum, f) sum(c[f][0]), sum(c[f][1]), sum(c[f][2]), sum(c[f][3])
@@ -41,9 +41,9 @@ __device__ __forceinline__ uint64_t DescribeRows(int offset, int plane_bytes = 1
                  RR_FOUR(sum, 4), RR_FOUR(sum, 5), RR_FOUR(sum, 6), RR_FOUR(sum, 7)            \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}))
 
-// Starts c += a * b. kRows says that `b` came from DescribeRows.
+// Starts c += a * b. kRows says that `b` came from NMajorDescriptor.
 template <typename T, bool kRows, typename Sum>
-__device__ __forceinline__ void StartProduct(Sum (&c)[8][4], const uint32_t* a, uint64_t b) {
+__device__ __forceinline__ void Wgmma(Sum (&c)[8][4], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<T, __half>) {
     RR_WARPGROUP_MMA("+f", "m64n64k16.f32.f16.f16", ", 1, 1, %37");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -71,7 +71,7 @@ __device__ __forceinline__ void StartProduct(Sum (&c)[8][4], const uint32_t* a, 
 
 // The same with 128 columns, for half types.
 template <typename T, bool kRows>
-__device__ __forceinline__ void StartProduct(float (&c)[16][4], const uint32_t* a, uint64_t b) {
+__device__ __forceinline__ void Wgmma(float (&c)[16][4], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<T, __half>) {
     RR_WARPGROUP_MMA("f16");
   } else {
@@ -83,22 +83,22 @@ __device__ __forceinline__ void StartProduct(float (&c)[16][4], const uint32_t* 
 #undef RR_FOUR
 
 // A group of products starts after their registers are written, and ends after its last.
-__device__ __forceinline__ void BeginProducts() {
+__device__ __forceinline__ void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
-__device__ __forceinline__ void EndProducts() {
+__device__ __forceinline__ void WgmmaCommit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all but the latest kPending groups.
 template <int kPending>
-__device__ __forceinline__ void AwaitProducts() {
+__device__ __forceinline__ void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving other uses of the sums past this point.
 template <typename Sum, int kM, int kN>
-__device__ __forceinline__ void Hold(Sum (&c)[kM][kN][4]) {
+__device__ __forceinline__ void FenceAccumulators(Sum (&c)[kM][kN][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kM * kN; ++i) {
     if constexpr (std::is_same_v<Sum, int>) {
@@ -111,11 +111,11 @@ __device__ __forceinline__ void Hold(Sum (&c)[kM][kN][4]) {
 
 // A warpgroup gives registers back to the block, or waits for more.
 template <int kCount>
-__device__ __forceinline__ void KeepRegisters() {
+__device__ __forceinline__ void ReleaseRegistersAbove() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 template <int kCount>
-__device__ __forceinline__ void ClaimRegisters() {
+__device__ __forceinline__ void ClaimRegistersUpTo() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 

@@ -1,16 +1,21 @@
 // The banded family: half-precision depthwise convolution with large windows, on tensor cores.
 //
-// All three directions slide a *filter* of up to 32x32 over a *plane* of up to 64x64 source pixels,
-// and give up to 32x32 sums. The filter is the kernel, or for the kernel gradient a tile of the
-// cotangent. A warp takes one channel at a time. Planes and filters lie in shared
-// memory as *pairs* of rows, two values to a word, and columns are counted in *groups* of eight.
-// Two filter rows spread into a banded matrix that maps 2x8 source pixels to 2x8 sums: one `mma`
-// applies it to eight pairs of rows at once.
+// Sliding one row of weights over one row of pixels is a product with a banded (Toeplitz) matrix:
+//
+//   [ y0 ]   [ w0 w1 w2  0  0 ]   [ x0 ]
+//   [ y1 ] = [  0 w0 w1 w2  0 ] * [ .. ]      and `mma` does that for many rows of pixels at once
+//   [ y2 ]   [  0  0 w0 w1 w2 ]   [ x4 ]
+//
+// All three directions slide a *filter* of up to 32x32 over a *plane*, one channel's 64x64 source
+// pixels or fewer, and give a tile of up to 32x32 sums. The filter is the kernel, or for the kernel
+// gradient a tile of the cotangent. A warp takes one channel at a time. Planes and filters lie in
+// shared memory as *pairs* of rows, two values to a word, and columns are counted in *groups* of
+// eight. One `mma` maps 2x8 source pixels to 2x8 sums, for eight pairs of rows at once.
 //
 // The product runs once for each label of the tile, with the other labels' pixels cleared by AND.
-// A survey of the labels, shared by all channels, lists for each label its bit masks and the parts
-// of the product that can be nonzero. It leaves tiles with too many labels to the strip family,
-// and all tiles if that family would be faster on most.
+// A first kernel scans the labels for all channels, and records for each label its bit masks and
+// the parts of the product that can be nonzero. It leaves tiles with too many labels to the strip
+// family, and all tiles if that family would be faster on most.
 //
 // The zeros of the band turn an infinity into NaN in sums that it does not belong to. Every sum
 // that comes out NaN is therefore computed again, tap by tap.
@@ -23,7 +28,7 @@
 namespace rrconv::banded {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kResidency = 2;  // blocks on a multiprocessor
+constexpr int kBlocksPerSm = 2;  // blocks on a multiprocessor
 constexpr int kTileWidth = 32, kTileGroups = kTileWidth / 8;
 constexpr int kBandRows = 16;  // the rows of sums that one mma covers; a tile has one band or two
 constexpr int kPlaneSize = 64, kMaxWindow = 31;
@@ -59,7 +64,8 @@ struct alignas(4) Job {
 };
 
 struct alignas(16) LabelRecord {
-  // At most kPlaneSize / 16, and then none. They leave no padding, which would be copied unwritten.
+  // Up to kPlaneSize / 16 jobs, and then an empty one. The array fills whole 16-byte vectors, so
+  // that copying a record reads no unwritten padding.
   Job jobs[8];
   static_assert(sizeof(jobs) / sizeof(Job) > kPlaneSize / 16 && sizeof(jobs) % 16 == 0);
   // The destination pixels with this label, a word a lane. For the kernel gradient a lane is a
@@ -103,15 +109,15 @@ struct Plan {
   // A plane starts this far above and to the left of its tile, and the window's first tap is in
   // column `shift` of the filter. The shift lines up the groups with the image's left edge.
   int above, before, shift;
-  Divisor tiles_across, tiles_down, images;  // tiles are numbered (set, image, down, across)
+  FastDivisor tiles_across, tiles_down, images;  // tiles are numbered (set, image, down, across)
   int tiles_per_set;
-  int surveyed;     // tiles with records: without labels, those of one image serve all
-  int label_limit;  // records for each
+  int scanned_tiles;  // tiles with records: without labels, those of one image serve all
+  int label_limit;    // records for each
 
   // A block takes one slice of the channels, and one of `splits` runs of a set's tiles. Each warp
   // does `rounds` channels: with two, a pixel fills a memory sector.
   int rounds;
-  Divisor slices, splits;
+  FastDivisor slices, splits;
   int shortest_run, longer_runs;  // the first runs have one tile more
 
   // Whether a kernel gradient is stored without partial sums. Nothing can then be added to it, so
@@ -124,7 +130,7 @@ struct Plan {
 
   // The scratch memory.
   LabelRecord* records;
-  int* label_counts;  // for each surveyed tile; negative if the tile is left to the strip family
+  int* label_counts;  // for each scanned tile; negative if the tile is left to the strip family
   // For each too: positive if this family is faster on it, negative if slower, zero if it is left.
   int* gains;
   strip::Share* left;
@@ -151,15 +157,15 @@ struct Box {
   }
 };
 
-struct Tile {
+struct OutputTile {
   int set, image, top, left, record;
 
-  RR_HOST_DEVICE Tile(const Plan& plan, int index) : record(index) {
-    const int across = plan.tiles_across.Peel(index), down = plan.tiles_down.Peel(index);
+  RR_HOST_DEVICE OutputTile(const Plan& plan, int index) : record(index) {
+    const int across = plan.tiles_across.DivMod(index), down = plan.tiles_down.DivMod(index);
     if (!plan.p.labelled()) record = down * plan.tiles_across + across;
     left = across * kTileWidth;
     top = down * plan.tile_height;
-    image = plan.images.Peel(index);
+    image = plan.images.DivMod(index);
     set = index;
   }
 
@@ -187,7 +193,7 @@ struct Tile {
   }
 };
 
-cudaError_t LaunchSurvey(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchLabelScan(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream);
 

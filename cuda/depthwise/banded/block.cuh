@@ -32,8 +32,8 @@ class Block {
   int set, split, first_channel;
 
   __device__ __forceinline__ Block(const Plan& plan) : set(blockIdx.x), plan_(plan) {
-    first_channel = plan.slices.Peel(set) * plan.rounds * kWarps;
-    split = plan.splits.Peel(set);
+    first_channel = plan.slices.DivMod(set) * plan.rounds * kWarps;
+    split = plan.splits.DivMod(set);
   }
 
   // The block's tiles are [FirstTile(0), FirstTile(1)) of its set.
@@ -55,8 +55,9 @@ class Block {
 
   // Clears the filters, and tells the strip family its share. Returns whether this family has one.
   __device__ __forceinline__ bool Start() const {
-    // Every block polls the same tiles, which the golden ratio spreads evenly.
-    const int gain = __ldg(plan_.gains + __umulhi(threadIdx.x * 0x9e3779b9u, plan_.surveyed));
+    // The families vote on a sample of tiles, one for each thread. Multiples of the golden ratio
+    // spread it evenly, and every block takes the same sample, so all agree.
+    const int gain = __ldg(plan_.gains + __umulhi(threadIdx.x * 0x9e3779b9u, plan_.scanned_tiles));
     for (int channel = threadIdx.x / 32; channel < plan_.rounds * kWarps; channel += kWarps) {
       uint4* filter = reinterpret_cast<uint4*>(Filter(channel));
       for (int i = threadIdx.x % 32; 4 * i < plan_.channel_words - plan_.plane_words; i += 32)
@@ -66,7 +67,8 @@ class Block {
     bool works = !plan_.weighs() || faster > slower;
     if (blockIdx.x != 0 && !plan_.direct) return works;
     bool left = false;
-    for (int i = threadIdx.x; i < plan_.surveyed; i += kThreads) left |= plan_.label_counts[i] < 0;
+    for (int i = threadIdx.x; i < plan_.scanned_tiles; i += kThreads)
+      left |= plan_.label_counts[i] < 0;
     left = __syncthreads_or(left);
     works &= !(plan_.direct && left);
     if (blockIdx.x == 0 && threadIdx.x == 0)
@@ -74,10 +76,10 @@ class Block {
     return works;
   }
 
-  __device__ __forceinline__ Tile TileAt(int index) const {
+  __device__ __forceinline__ OutputTile TileAt(int index) const {
     // Hidden from the compiler, which would otherwise keep a tile in registers through the product.
     asm volatile("" : "+r"(index));
-    return Tile(plan_, set * plan_.tiles_per_set + index);
+    return OutputTile(plan_, set * plan_.tiles_per_set + index);
   }
 
   // Calls `f(index, labels)` for the tiles in [begin, end) that are this family's.
@@ -105,7 +107,7 @@ class Block {
 
   template <typename T>
   __device__ __forceinline__ Pixels<T> TileOf(T* values, const BatchSteps& steps,
-                                              const Tile& tile) const {
+                                              const OutputTile& tile) const {
     const Side& dst = plan_.g.dst;
     return PixelsOf(values, dst,
                     steps(set, tile.image) * dst.pixels() + tile.FirstDestination(plan_),
@@ -170,7 +172,7 @@ class Block {
 
   // Loads a tile's records and planes.
   template <int kAtOnce, typename T>
-  __device__ __forceinline__ void LoadTile(const Tile& tile, int labels) const {
+  __device__ __forceinline__ void LoadTile(const OutputTile& tile, int labels) const {
     const uint4* records =
         reinterpret_cast<const uint4*>(plan_.records + int64_t{tile.record} * plan_.label_limit);
     for (int i = threadIdx.x; i < labels * int{sizeof(LabelRecord) / 16}; i += kThreads) {

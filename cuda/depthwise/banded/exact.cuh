@@ -8,8 +8,9 @@ namespace rrconv::banded {
 // Adds `factor * source` to `sum`, if the filter's element (row, column) links pixel (y, x) of the
 // tile to a source pixel with its label.
 template <typename T>
-__device__ __forceinline__ void AddTerm(const Plan& plan, const Tile& tile, int channel, int y,
-                                        int x, int row, int column, const T* factor, float& sum) {
+__device__ __forceinline__ void AddTerm(const Plan& plan, const OutputTile& tile, int channel,
+                                        int y, int x, int row, int column, const T* factor,
+                                        float& sum) {
   const Problem& p = plan.p;
   const Side &src = plan.g.src, &dst = plan.g.dst;
   if (!tile.Source(plan).Holds(y + row, x + column)) return;
@@ -41,8 +42,8 @@ __device__ __forceinline__ Pixels<const T> KernelAsFilter(const Plan& plan, int 
 // NaN is final, so both loops stop at one: a tensor of NaNs costs little more than any other.
 
 template <typename T>
-__device__ __forceinline__ float ExactGather(const Plan& plan, const Tile& tile, int channel, int y,
-                                             int x) {
+__device__ __forceinline__ float ExactGather(const Plan& plan, const OutputTile& tile, int channel,
+                                             int y, int x) {
   const auto kernel = KernelAsFilter<T>(plan, tile.set, channel);
   const Box source = tile.Source(plan);
   const int left = max(kernel.box.left, source.left - x);
@@ -58,8 +59,8 @@ __device__ __forceinline__ float ExactGather(const Plan& plan, const Tile& tile,
 }
 
 template <typename T>
-__device__ __forceinline__ void AddExactKernelGrad(const Plan& plan, const Tile& tile, int channel,
-                                                   int row, int column, float& sum) {
+__device__ __forceinline__ void AddExactKernelGrad(const Plan& plan, const OutputTile& tile,
+                                                   int channel, int row, int column, float& sum) {
   const Side& dst = plan.g.dst;
   const Box box = tile.Destination(plan);
   const int64_t first = dst.first_value(tile.set, tile.image) + tile.FirstDestination(plan);

@@ -14,7 +14,7 @@ namespace {
 int64_t ChooseSplits(const Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
   const int64_t blocks = int64_t{p.sets} * plan.slices;
-  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kResidency, plan.shared_bytes());
+  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kBlocksPerSm, plan.shared_bytes());
   int64_t most = std::min<int64_t>(plan.tiles_per_set, CeilDiv(8 * wave, blocks));
   if (plan.kernel_grad()) {
     most = std::min<int64_t>(most, kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)));
@@ -38,7 +38,7 @@ void LayOutShared(Plan& plan) {
   int pairs = 0, columns = 0;
   for (int i = 0; i < std::max<int>(plan.tiles_down, plan.tiles_across); ++i) {
     const int down = std::min(i, plan.tiles_down - 1), across = std::min(i, plan.tiles_across - 1);
-    const Box box = Tile(plan, down * plan.tiles_across + across).Source(plan);
+    const Box box = OutputTile(plan, down * plan.tiles_across + across).Source(plan);
     pairs = std::max(pairs, (box.bottom + 1) / 2 - box.top / 4 * 2);
     columns = std::max(columns, box.right - box.left / 8 * 8);
   }
@@ -84,7 +84,8 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.tiles_down = CeilDiv(dst.height, plan.tile_height);
   plan.images = p.images;
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
-  plan.surveyed = p.labelled() ? p.sets * plan.tiles_per_set : plan.tiles_down * plan.tiles_across;
+  plan.scanned_tiles =
+      p.labelled() ? p.sets * plan.tiles_per_set : plan.tiles_down * plan.tiles_across;
   LayOutShared(plan);
   CutChannels(plan, gpu);
   plan.splits = ChooseSplits(plan, gpu);
@@ -93,7 +94,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   // Per-example gradients can be too large for partial sums. A block that stores its result
   // directly must check every tile for one that is left to the strip family, so tiles must be few.
   plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
-                plan.tiles_per_set <= kTilesPerRun && plan.surveyed <= 16 * kThreads;
+                plan.tiles_per_set <= kTilesPerRun && plan.scanned_tiles <= 16 * kThreads;
   return plan;
 }
 
@@ -108,10 +109,10 @@ struct ScratchLayout {
 
   explicit ScratchLayout(const Plan& plan) {
     const size_t sums = plan.p.kernel_size() * plan.p.sets * PartialSums(plan);
-    partials = sizeof(LabelRecord) * plan.surveyed * plan.label_limit;
+    partials = sizeof(LabelRecord) * plan.scanned_tiles * plan.label_limit;
     label_counts = partials + sums * sizeof(float);
-    gains = label_counts + plan.surveyed * sizeof(int);
-    left = gains + plan.surveyed * sizeof(int);
+    gains = label_counts + plan.scanned_tiles * sizeof(int);
+    left = gains + plan.scanned_tiles * sizeof(int);
     end = RoundUp(left + sizeof(strip::Share), 256);
   }
 };
@@ -162,7 +163,7 @@ cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t 
   plan.gains = reinterpret_cast<int*>(scratch + layout.gains);
   plan.left = reinterpret_cast<strip::Share*>(scratch + layout.left);
 
-  RR_RETURN_IF_ERROR(LaunchSurvey(plan, stream));
+  RR_RETURN_IF_ERROR(LaunchLabelScan(plan, stream));
   RR_RETURN_IF_ERROR((plan.kernel_grad() ? LaunchKernelGrad : LaunchGather)(plan, stream));
   if (p.labelled()) {
     Buffers rest = b;

@@ -61,7 +61,7 @@ class Results {
 
  private:
   static __device__ __forceinline__ int Offset(int band, int group, int i) {
-    const SumPlace at(kBands, 0, 0, 0);
+    const SumPosition at(kBands, 0, 0, 0);
     return PlanePair(kBands, kTileWidth, at.row / 2) + at.column +
            PlanePair(kBands, kTileWidth, SumRow(kBands, band, i) / 2) + 8 * group;
   }
@@ -133,8 +133,8 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
   if (!results.HasNan()) return;
   Sums<kBands> sums;
   results.CopyTo(sums);
-  Mend(sums, [&](int y, int x) {
-    const Tile tile = block.TileAt(index);
+  RecomputeNans(sums, [&](int y, int x) {
+    const OutputTile tile = block.TileAt(index);
     const int own = block.first_channel + channel;
     const int64_t pixel = tile.FirstDestination(plan) + int64_t{y} * plan.g.dst.width + x;
     return float(FinishElement<T>(p, plan.b, tile.set, tile.image, pixel, own,
@@ -144,7 +144,7 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
 }
 
 template <typename T, int kBands>
-__global__ void __launch_bounds__(kThreads, kResidency)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     GatherKernel(const __grid_constant__ Plan plan) {
   const Problem& p = plan.p;
   const Block block(plan);

@@ -50,7 +50,7 @@ __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, b
 }
 
 template <typename T, int kBands>
-__global__ void __launch_bounds__(kThreads, kResidency)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     KernelGradKernel(const __grid_constant__ Plan plan) {
   const Side& dst = plan.g.dst;
   const Block block(plan);
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
     const int end = works ? min(block.FirstTile(1), run + kTilesPerRun) : run;
     Sums<kBands> sums = {};
     block.ForEachTile(run, end, [&](int index, int labels) {
-      const Tile tile = block.TileAt(index);
+      const OutputTile tile = block.TileAt(index);
       block.LoadTile<kBands == 1 ? 5 : 3, T>(tile, labels);
       block.Load<4 / kBands>(block.TileOf(static_cast<const T*>(dst.values), dst.value_steps, tile),
                              [&](int channel, int pair, int column) {
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
     });
 
     if (has_channel) {
-      Mend(sums, [&](int row, int column) {
+      RecomputeNans(sums, [&](int row, int column) {
         float sum = 0;
         if (row >= plan.p.height.taps || !InRange(column - plan.shift, plan.p.width.taps))
           return sum;
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kResidency)
         return sum;
       });
       ForEachSum<kBands>([&](int band, int group, int i) {
-        const SumPlace at(kBands, band, group, i);
+        const SumPosition at(kBands, band, group, i);
         block.PlaneWords(channel)[at.row * kTileWidth + at.column] =
             __float_as_uint(sums[band][group][i]);
       });

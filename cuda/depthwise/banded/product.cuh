@@ -33,10 +33,10 @@ __device__ __forceinline__ void ForEachSum(F f) {
 }
 
 // Where element i of a lane's sums [band][group] lies.
-struct SumPlace {
+struct SumPosition {
   int row, column;
 
-  __device__ __forceinline__ SumPlace(int bands, int band, int group, int i)
+  __device__ __forceinline__ SumPosition(int bands, int band, int group, int i)
       : row(4 * bands * (threadIdx.x % 4) + SumRow(bands, band, i)),
         column(8 * group + threadIdx.x % 32 / 4) {}
 };
@@ -168,7 +168,7 @@ __device__ __forceinline__ void AddProduct(const Operands<kBands>& operands,
 
 // Replaces each sum that is NaN with `exact(row, column)`.
 template <int kBands, typename Exact>
-__device__ __forceinline__ void Mend(Sums<kBands>& sums, Exact exact) {
+__device__ __forceinline__ void RecomputeNans(Sums<kBands>& sums, Exact exact) {
   constexpr int kCount = kBands * kTileGroups * 4;
   float* flat = &sums[0][0][0];
   uint32_t broken = 0;
@@ -177,7 +177,7 @@ __device__ __forceinline__ void Mend(Sums<kBands>& sums, Exact exact) {
 #pragma unroll 1
   for (; broken != 0; broken &= broken - 1) {
     const int index = __ffs(broken) - 1;
-    const SumPlace at(kBands, index / 4 / kTileGroups, index / 4 % kTileGroups, index % 4);
+    const SumPosition at(kBands, index / 4 / kTileGroups, index / 4 % kTileGroups, index % 4);
     const float sum = exact(at.row, at.column);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) flat[i] = i == index ? sum : flat[i];

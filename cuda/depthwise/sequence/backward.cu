@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, kWindow == 32           ? 2
   const bool activated = p.activation != Activation::kNone;
   const bool reads_x = activated || plan.b.dkernel;
   // The outputs before a run reach into its first slots.
-  const int lead = WantsInputGrad(plan) ? (p.width.taps + kBatch - 2) / kBatch * kBatch : 0;
+  const int lead = WantsInputGrad(plan) ? (p.width.taps + kStep - 2) / kStep * kStep : 0;
 
   float weights[kWindow][kVector] = {};
   if (p.direction != Direction::kKernelGrad) LoadWeights<T>(plan, thread, weights);
@@ -32,21 +32,21 @@ __global__ void __launch_bounds__(kThreads, kWindow == 32           ? 2
     }
     const auto bias = LoadBias<T, kVector>(p, plan.b, thread.set, run.image, thread.channel);
     if (reads_x) run.Prime(run.begin - lead);
-    float carried[kWindow - 1][kVector] = {};  // what earlier batches gave this batch's slots
+    float carried[kWindow - 1][kVector] = {};  // what earlier steps gave this step's slots
 
 #pragma unroll 1
-    for (int t = run.begin - lead; t < run.end; t += kBatch) {
-      Vector x[kBatch] = {}, dy[kBatch];
+    for (int t = run.begin - lead; t < run.end; t += kStep) {
+      Vector x[kStep] = {}, dy[kStep];
       run.Load(plan.g.dst, run.Output(t), dy);
       if (reads_x) run.LoadInputs(t, x);
       const auto matches = run.Match(t);
       run.Slide(x);
-      float dz[kBatch][kVector];
+      float dz[kStep][kVector];
       if (activated) {
         Fill(bias, dz);
         Convolve(run, matches, weights, dz);
-        PullBack<kBatch * kVector>(p.activation, &dz[0][0],
-                                   [&](int i) { return dy[i / kVector][i % kVector]; });
+        PullBack<kStep * kVector>(p.activation, &dz[0][0],
+                                  [&](int i) { return dy[i / kVector][i % kVector]; });
       } else {
         Widen(dy, dz);
       }
@@ -58,28 +58,28 @@ __global__ void __launch_bounds__(kThreads, kWindow == 32           ? 2
             sums[k][c] = fmaf(dz[i][c], run.inputs[i + k][c], sums[k][c]);
         });
 #pragma unroll
-        for (int i = 0; i < kBatch * kVector; ++i) {
+        for (int i = 0; i < kStep * kVector; ++i) {
           if (TestBit(matches.live, i / kVector))
             sums[kWindow][i % kVector] += dz[i / kVector][i % kVector];
         }
       }
       if (!WantsInputGrad(plan)) continue;
 
-      float dx[kBatch + kWindow - 1][kVector] = {};
+      float dx[kStep + kWindow - 1][kVector] = {};
       memcpy(dx, carried, sizeof(carried));
       matches.ForEach([&](int i, int k) {
 #pragma unroll
         for (int c = 0; c < kVector; ++c)
           dx[i + k][c] = fmaf(dz[i][c], weights[k][c], dx[i + k][c]);
       });
-      memcpy(carried, dx + kBatch, sizeof(carried));
+      memcpy(carried, dx + kStep, sizeof(carried));
       const uint32_t inside = run.Inside(run.Input(t), p.width.in);
       const uint32_t stored = thread.active && t >= run.begin ? inside : 0;
       const int64_t first =
           (int64_t{thread.set} * p.images + run.image) * p.width.in + run.Input(t);
       T* result = static_cast<T*>(plan.b.dx) + first * p.groups + thread.channel;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
+      for (int i = 0; i < kStep; ++i)
         Vector::Round(dx[i]).StoreIf(TestBit(stored, i), run.Step(result, i));
     }
   }

@@ -33,7 +33,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   const int64_t wanted = CeilDiv(length, CeilDiv(gpu.threads() / 2, threads_per_block));
   const int64_t longest = (forward ? 16 : 32) * plan.window;
   plan.blocks = CeilDiv(length, std::clamp<int64_t>(wanted, 2 * plan.window, longest));
-  plan.run_length = RoundUp(CeilDiv(length, plan.blocks), kBatch);
+  plan.run_length = RoundUp(CeilDiv(length, plan.blocks), kStep);
   plan.blocks = CeilDiv(length, plan.run_length);
   plan.runs_per_set = p.images * plan.blocks * plan.phases;
 

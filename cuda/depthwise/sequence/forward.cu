@@ -21,12 +21,12 @@ __global__ void __launch_bounds__(kThreads, kVector* kWindow > 16 ? 3 : 4)
   run.Prime(run.begin);
 
 #pragma unroll 1
-  for (int t = run.begin; t < run.end; t += kBatch) {
-    Packed<T, kVector> x[kBatch];
+  for (int t = run.begin; t < run.end; t += kStep) {
+    Packed<T, kVector> x[kStep];
     run.LoadInputs(t, x);
     const auto matches = run.Match(t);
     run.Slide(x);
-    float sums[kBatch][kVector];
+    float sums[kStep][kVector];
     Fill(bias, sums);
     Convolve(run, matches, weights, sums);
     const uint32_t stored = run.Inside(run.Output(t), p.width.out);

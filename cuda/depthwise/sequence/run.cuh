@@ -7,10 +7,10 @@
 
 namespace rrconv::sequence {
 
-// Which pairs of a batch match, and which of its outputs exist and are not padding.
+// Which pairs of a step match, and which of its outputs exist and are not padding.
 template <int kWindow>
 struct Matches {
-  static constexpr int kWords = kBatch * kWindow / 32;
+  static constexpr int kWords = kStep * kWindow / 32;
   uint32_t words[kWords];
   uint32_t live;
   // The number of taps if every pair matches, and otherwise 0. `words` is then not filled in. Only
@@ -26,12 +26,12 @@ struct Matches {
       for (int k = 0; k < kWindow; ++k) {
         if (k > kWindow / 2 && k >= whole) break;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) f(i, k);
+        for (int i = 0; i < kStep; ++i) f(i, k);
       }
       return;
     }
 #pragma unroll
-    for (int pair = 0; pair < kBatch * kWindow; ++pair) {
+    for (int pair = 0; pair < kStep * kWindow; ++pair) {
       if (TestBit(words[pair / 32], pair % 32)) f(pair / kWindow, pair % kWindow);
     }
   }
@@ -44,8 +44,8 @@ struct Thread {
 
   __device__ __forceinline__ Thread(const Plan& plan) {
     set = blockIdx.x;
-    slice = plan.split.slices.Peel(set);
-    split = plan.splits.Peel(set);
+    slice = plan.split.slices.DivMod(set);
+    split = plan.splits.DivMod(set);
     const int vector = slice * 32 + threadIdx.x % 32;
     active = vector < plan.split.vectors;
     channel = min(vector, plan.split.vectors - 1) * plan.vector;
@@ -60,13 +60,13 @@ class Run {
   using Vector = Packed<T, kVector>;
 
   int image, begin, end;  // the run owns outputs and slots [begin, end)
-  // Slots t to t + kBatch + kWindow - 2 while the batch at t is at work.
-  float inputs[kBatch + kWindow - 1][kVector];
+  // Slots t to t + kStep + kWindow - 2 while the step at t is at work.
+  float inputs[kStep + kWindow - 1][kVector];
 
   __device__ __forceinline__ Run(const Plan& plan, const Thread& thread, int index)
       : p_(plan.p), g_(plan.g), set_(thread.set), channel_(thread.channel) {
-    phase_ = plan.phases.Peel(index);
-    begin = plan.first + plan.blocks.Peel(index) * plan.run_length;
+    phase_ = plan.phases.DivMod(index);
+    begin = plan.first + plan.blocks.DivMod(index) * plan.run_length;
     end = begin + plan.run_length;
     image = index;
   }
@@ -74,11 +74,11 @@ class Run {
   __device__ __forceinline__ int Output(int t) const { return phase_ + t * p_.width.dilation; }
   __device__ __forceinline__ int Input(int slot) const { return Output(slot) - p_.width.pad; }
 
-  // A bit for each of the batch of positions from `first` that lies in [0, size).
+  // A bit for each of the kStep positions from `first` that lies in [0, size).
   __device__ __forceinline__ uint32_t Inside(int first, int size) const {
     const int lane = threadIdx.x % 32;
     return __ballot_sync(kAllLanes,
-                         lane < kBatch && InRange(first + lane * p_.width.dilation, size));
+                         lane < kStep && InRange(first + lane * p_.width.dilation, size));
   }
 
   template <typename U>
@@ -124,28 +124,28 @@ class Run {
     }
   }
 
-  // Prepares the window for a first batch at t.
+  // Prepares the window for a first step at t.
   __device__ __forceinline__ void Prime(int t) {
     Vector values[kWindow - 1];
     Load(g_.src, Input(t), values);
-    Put(values, kBatch);
+    Put(values, kStep);
   }
 
-  __device__ __forceinline__ void LoadInputs(int t, Vector (&values)[kBatch]) const {
+  __device__ __forceinline__ void LoadInputs(int t, Vector (&values)[kStep]) const {
     Load(g_.src, Input(t + kWindow - 1), values);
   }
 
-  __device__ __forceinline__ void Slide(const Vector (&values)[kBatch]) {
+  __device__ __forceinline__ void Slide(const Vector (&values)[kStep]) {
 #pragma unroll
     for (int i = 0; i < kWindow - 1; ++i) {
 #pragma unroll
-      for (int c = 0; c < kVector; ++c) inputs[i][c] = inputs[i + kBatch][c];
+      for (int c = 0; c < kVector; ++c) inputs[i][c] = inputs[i + kStep][c];
     }
     Put(values, kWindow - 1);
   }
 
   __device__ __forceinline__ Matches<kWindow> Match(int t) const {
-    if (Matches<kWindow>::kMayBeWhole && AllMatch(t)) return {{}, (1 << kBatch) - 1, p_.width.taps};
+    if (Matches<kWindow>::kMayBeWhole && AllMatch(t)) return {{}, (1 << kStep) - 1, p_.width.taps};
     if (p_.labels == LabelType::kInt32) return MatchLabels<int32_t>(t);
     if (p_.labels == LabelType::kInt64) return MatchLabels<int64_t>(t);
     Matches<kWindow> matches;
@@ -169,8 +169,8 @@ class Run {
   }
 
   __device__ __forceinline__ bool AllMatch(int t) const {
-    const int last = kBatch + p_.width.taps - 2, lane = threadIdx.x % 32;
-    if (Output(t) < 0 || Output(t + kBatch - 1) >= p_.width.out || Input(t) < 0 ||
+    const int last = kStep + p_.width.taps - 2, lane = threadIdx.x % 32;
+    if (Output(t) < 0 || Output(t + kStep - 1) >= p_.width.out || Input(t) < 0 ||
         Input(t + last) >= p_.width.in) {
       return false;
     }
@@ -178,7 +178,7 @@ class Run {
     const auto label = [&](const Side& side, int position) {
       return LoadLabel(p_.labels, side.labels, side.first_label(set_, image) + position);
     };
-    const int64_t own = label(g_.dst, Output(t + lane % kBatch));
+    const int64_t own = label(g_.dst, Output(t + lane % kStep));
     const int64_t early = label(g_.src, Input(t + min(lane, last))),
                   late = label(g_.src, Input(t + max(last - lane, 0)));
     const int64_t first = __shfl_sync(kAllLanes, own, 0);
@@ -193,7 +193,7 @@ class Run {
       return __ldg(labels + max(0, min(position, side.width - 1)));
     };
     Matches<kWindow> matches;
-    const Label own = label(g_.dst, Output(t + threadIdx.x % kBatch));
+    const Label own = label(g_.dst, Output(t + threadIdx.x % kStep));
     Label seen[matches.kWords];
 #pragma unroll
     for (int w = 0; w < matches.kWords; ++w)
@@ -238,12 +238,12 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, const Thread& thre
   Widen(taps, weights);
 }
 
-// Adds the batch's convolution to `sums`.
+// Adds the step's convolution to `sums`.
 template <typename T, int kVector, int kWindow>
 __device__ __forceinline__ void Convolve(const Run<T, kVector, kWindow>& run,
                                          const Matches<kWindow>& matches,
                                          const float (&weights)[kWindow][kVector],
-                                         float (&sums)[kBatch][kVector]) {
+                                         float (&sums)[kStep][kVector]) {
   matches.ForEach([&](int t, int k) {
 #pragma unroll
     for (int c = 0; c < kVector; ++c)

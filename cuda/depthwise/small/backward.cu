@@ -6,15 +6,15 @@ namespace rrconv::small {
 namespace {
 
 template <typename T, int kStride, int kLabels, bool kInputGrad>
-__global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride))
+__global__ void __launch_bounds__(kThreads, BackwardBlocksPerSm(sizeof(T), kStride))
     BackwardKernel(const __grid_constant__ Plan plan) {
   using Vector = Packed<T, kVector>;
-  using InputTile = Tile<T, kStride, true, kLabels>;
+  using InputTile = HaloTile<T, kStride, true, kLabels>;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
-  const int slice = plan.split.slices.Peel(block);
-  const int vector = slice * plan.split.lanes + plan.split.lanes.Peel(thread);
-  const int split = plan.splits.Peel(block), set = block, channel = vector * kVector;
+  const int slice = plan.split.slices.DivMod(block);
+  const int vector = slice * plan.split.lanes + plan.split.lanes.DivMod(thread);
+  const int split = plan.splits.DivMod(block), set = block, channel = vector * kVector;
 
   float sums[kTaps][kVector] = {};
   if (vector < plan.split.vectors) {
@@ -26,13 +26,13 @@ __global__ void __launch_bounds__(kThreads, BackwardResidency(sizeof(T), kStride
     }
     for (int index = split * plan.split.rows + thread; index < plan.tiles_per_set;
          index += plan.splits * plan.split.rows) {
-      const Place<T> place(plan, set * plan.tiles_per_set + index, channel);
-      if (InputTile::Idle(plan, place)) {
-        if (kInputGrad) place.Clear(plan);
+      const TilePosition<T> position(plan, set * plan.tiles_per_set + index, channel);
+      if (InputTile::Idle(plan, position)) {
+        if (kInputGrad) position.Clear(plan);
         continue;
       }
       Vector packed[kTileHeight][kTileWidth];
-      const InputTile tile(plan, place, channel, [&](const auto& at) {
+      const InputTile tile(plan, position, channel, [&](const auto& at) {
         const Side& in = plan.g.dst;
         const T* x = static_cast<const T*>(in.values) + in.first_value(set, at.image) * p.groups;
         LoadClamped<InputTile::kOrdered>(x + channel, p.groups * sizeof(T), in, at.top, at.left,

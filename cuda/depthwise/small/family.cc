@@ -30,7 +30,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({gpu.multiprocessors * BackwardResidency(SizeOf(p.type), p.width.stride) / blocks,
+      std::min({gpu.multiprocessors * BackwardBlocksPerSm(SizeOf(p.type), p.width.stride) / blocks,
                 kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;

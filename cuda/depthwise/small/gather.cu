@@ -6,28 +6,28 @@ namespace rrconv::small {
 namespace {
 
 // The most blocks on a multiprocessor that leave a thread the registers it needs.
-constexpr int Residency(size_t value_bytes, int stride, bool labelled, bool transposed) {
+constexpr int BlocksPerSm(size_t value_bytes, int stride, bool labelled, bool transposed) {
   if (labelled && stride == 2 && !transposed) return value_bytes == 2 ? 4 : 3;
   return labelled && SeveralSlices(value_bytes, stride) ? 4 : 5;
 }
 
 template <typename T, int kStride, int kLabels, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, Residency(sizeof(T), kStride, kLabels != kUnlabelled,
-                                                      kTransposed))
+__global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kStride, kLabels != kUnlabelled,
+                                                        kTransposed))
     GatherKernel(const __grid_constant__ Plan plan) {
   int block = blockIdx.x, thread = threadIdx.x;
   const int lanes = plan.split.lanes;
-  int vector =
-      plan.slice_groups.Peel(block) * plan.slices_per_block * lanes + plan.split.lanes.Peel(thread);
+  int vector = plan.slice_groups.DivMod(block) * plan.slices_per_block * lanes +
+               plan.split.lanes.DivMod(thread);
   const int end = min(vector + plan.slices_per_block * lanes, plan.split.vectors);
   const int index = block * plan.split.rows + thread;
   if (vector >= end || index >= plan.p.sets * plan.tiles_per_set) return;
 
-  using ThreadTile = Tile<T, kStride, kTransposed, kLabels>;
-  Place<T> place(plan, index, vector * kVector);
-  if (ThreadTile::Idle(plan, place)) {
+  using ThreadTile = HaloTile<T, kStride, kTransposed, kLabels>;
+  TilePosition<T> position(plan, index, vector * kVector);
+  if (ThreadTile::Idle(plan, position)) {
 #pragma unroll 1
-    for (; vector < end; vector += lanes, place.first += lanes * kVector) place.Clear(plan);
+    for (; vector < end; vector += lanes, position.first += lanes * kVector) position.Clear(plan);
     return;
   }
 
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, Residency(sizeof(T), kStride, kLabel
     LoadWeights<T>(plan, at.set, vector * kVector, taps);
     bias = LoadBias<T, kVector>(plan.p, plan.b, at.set, at.image, vector * kVector);
   };
-  ThreadTile tile(plan, place, vector * kVector, load_parameters);
+  ThreadTile tile(plan, position, vector * kVector, load_parameters);
 #pragma unroll 1
   while (true) {
     float weights[kTaps][kVector], sums[kTilePixels][kVector];

@@ -1,9 +1,16 @@
 // The small family: 3x3 depthwise convolution at stride 1 or 2, which memory bandwidth limits.
 //
 // A thread holds four channels of a 2x2 tile of pixels, and reads the tile's halo straight from
-// global memory with every load in flight at once. One label comparison serves the four channels.
-// The gradients tile the input, so that dx and dkernel use the same loads and comparisons.
-// Under a pad label, a tile that no live output touches loads labels only.
+// global memory, with every load in flight at once. At stride 1:
+//
+//   . . . .
+//   . o o .      o  the thread's tile
+//   . o o .      .  the rest of its halo
+//   . . . .
+//
+// One label comparison serves the four channels. The gradients tile the input instead of the
+// output, so that dx and dkernel use the same loads and comparisons. A tile that touches only
+// outputs under the pad label loads labels and no values.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -16,7 +23,7 @@ constexpr int kVector = 4, kTileHeight = 2, kTileWidth = 2, kTilePixels = kTileH
 constexpr int kThreads = 128;
 
 // The blocks of the backward kernel on a multiprocessor.
-constexpr int BackwardResidency(size_t value_bytes, int stride) {
+constexpr int BackwardBlocksPerSm(size_t value_bytes, int stride) {
   return value_bytes == 2 && stride == 2 ? 4 : 3;
 }
 
@@ -34,11 +41,11 @@ struct Plan {
   // Transposed at stride 2, tiles start at even positions of the padded input: up to one pixel
   // early.
   int top, left;
-  Divisor tiles_across, tiles_down, images;  // tiles are numbered (set, image, down, across)
+  FastDivisor tiles_across, tiles_down, images;  // tiles are numbered (set, image, down, across)
   int tiles_per_set;
   int slices_per_block;
-  Divisor slice_groups;
-  Divisor splits;  // blocks that share a set's kernel gradient
+  FastDivisor slice_groups;
+  FastDivisor splits;  // blocks that share a set's kernel gradient
 };
 
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);

@@ -30,16 +30,16 @@ enum Labels { kUnlabelled, kLabelled, kPadded };
 
 // Where a tile lies in the destination.
 template <typename T>
-class Place {
+class TilePosition {
  public:
   int set, image, top, left;
   int64_t first;  // the tile's first element within its image
 
-  __device__ __forceinline__ Place(const Plan& plan, int index, int channel)
+  __device__ __forceinline__ TilePosition(const Plan& plan, int index, int channel)
       : pixel_bytes_(plan.p.groups * sizeof(T)), row_bytes_(plan.g.dst.width * pixel_bytes_) {
-    left = plan.left + plan.tiles_across.Peel(index) * kTileWidth;
-    top = plan.top + plan.tiles_down.Peel(index) * kTileHeight;
-    image = plan.images.Peel(index);
+    left = plan.left + plan.tiles_across.DivMod(index) * kTileWidth;
+    top = plan.top + plan.tiles_down.DivMod(index) * kTileHeight;
+    image = plan.images.DivMod(index);
     set = index;
     first = int64_t{top * plan.g.dst.width + left} * plan.p.groups + channel;
   }
@@ -85,8 +85,8 @@ class Place {
 };
 
 template <typename T, int kStride, bool kTransposed, int kLabels>
-class Tile : public Place<T> {
-  using Place<T>::pixel_bytes_;
+class HaloTile : public TilePosition<T> {
+  using TilePosition<T>::pixel_bytes_;
 
   // The halo position that `tap` connects to tile position `t`, or -1 if there is none.
   static RR_HOST_DEVICE constexpr int Source(int t, int tap) {
@@ -104,15 +104,17 @@ class Tile : public Place<T> {
 
  public:
   using Vector = Packed<T, kVector>;
-  // With no labels to compare, ptxas would move each load of a gradient down to its use.
+  // With no labels to compare, ptxas would move each load of a gradient down to its use, so that
+  // they wait one after another. Ordered loads and a fence keep them together.
   static constexpr bool kOrdered = kTransposed && kLabels == kUnlabelled;
 
-  using Place<T>::set, Place<T>::image, Place<T>::top, Place<T>::left, Place<T>::first;
+  using TilePosition<T>::set, TilePosition<T>::image, TilePosition<T>::top, TilePosition<T>::left,
+      TilePosition<T>::first;
   uint32_t stored = 0;  // a bit for each pixel inside the image
   uint32_t live = 0;    // and not padding
 
   // Whether the pad label alone makes the tile's results, and its share of every sum, zero.
-  static __device__ __forceinline__ bool Idle(const Plan& plan, const Place<T>& at) {
+  static __device__ __forceinline__ bool Idle(const Plan& plan, const TilePosition<T>& at) {
     if (kLabels != kPadded) return false;
     const Problem& p = plan.p;
     const bool own = at.template AllPadded<kTileHeight, kTileWidth>(p, plan.g.dst, at.top, at.left);
@@ -125,9 +127,9 @@ class Tile : public Place<T> {
   // Loads the labels and the halo of a tile. `load_more(tile)` issues the caller's own loads
   // before anything is waited for.
   template <typename LoadMore>
-  __device__ __forceinline__ Tile(const Plan& plan, const Place<T>& place, int channel,
-                                  LoadMore load_more)
-      : Place<T>(place) {
+  __device__ __forceinline__ HaloTile(const Plan& plan, const TilePosition<T>& position,
+                                      int channel, LoadMore load_more)
+      : TilePosition<T>(position) {
     const Problem& p = plan.p;
     const Side &src = plan.g.src, &dst = plan.g.dst;
     const int halo_top = HaloStart(top, p.height.pad), halo_left = HaloStart(left, p.width.pad);

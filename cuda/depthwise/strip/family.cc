@@ -36,7 +36,7 @@ void CutWindow(Plan& plan) {
                                       : ChunkWidth(taps, {RR_STRIP_SINGLE_WIDTHS});
   // An input pixel is reached by one phase of the taps, an output pixel by all.
   plan.line_phases = std::min(tap_step, p.width.taps);
-  plan.chunk_phases = transposed ? Divisor(1) : plan.line_phases;
+  plan.chunk_phases = transposed ? FastDivisor(1) : plan.line_phases;
   plan.chunk_blocks = CeilDiv(taps, plan.chunk_width);
   plan.chunks = p.depth.taps * plan.chunk_phases * plan.chunk_blocks;
 
@@ -102,9 +102,9 @@ void CutKernelGrad(Plan& plan) {
   // Labels make some blocks finish early, and several waves of blocks even that out. But each block
   // writes partial sums, so where its run of strips would be short, one full wave is better. A
   // multiprocessor runs 3 or 4 blocks at once, so giving it 12 makes whole waves in both cases.
-  const int residency = Residency(SizeOf(p.type) * plan.vector, plan.chunk_width);
-  const int64_t one_wave = splits_for(residency), several = splits_for(12);
-  const bool fills_wave = 12 * one_wave >= 0.9 * residency * several && one_wave > 0;
+  const int blocks_per_sm = BlocksPerSm(SizeOf(p.type) * plan.vector, plan.chunk_width);
+  const int64_t one_wave = splits_for(blocks_per_sm), several = splits_for(12);
+  const bool fills_wave = 12 * one_wave >= 0.9 * blocks_per_sm * several && one_wave > 0;
   const int64_t wanted =
       fills_wave && several * kLongRun > plan.strips_per_pass ? one_wave : several;
   const int64_t bytes = plan.sets_per_pass * p.kernel_size() * sizeof(float);

@@ -7,16 +7,16 @@ namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kGatherThreads, Residency(sizeof(T) * kVector, kWidth))
+__global__ void __launch_bounds__(kGatherThreads, BlocksPerSm(sizeof(T) * kVector, kWidth))
     GatherKernel(const __grid_constant__ Plan plan, Pass pass) {
   if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int vector =
-      plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
+      plan.split.slices.DivMod(block) * plan.split.lanes + plan.split.lanes.DivMod(thread);
   const int strip = block * plan.split.rows + thread, channel = vector * kVector;
   if (vector >= plan.split.vectors || strip >= pass.sets * pass.strips) return;
-  const Place at = Locate(plan, pass, strip);
+  const StripPosition at = Locate(plan, pass, strip);
   if (!plan.leftovers.Include(at.set * p.images + at.image, at.y, at.x)) return;
 
   const int pixel_bytes = p.groups * sizeof(T);

@@ -7,23 +7,23 @@ namespace rrconv::strip {
 namespace {
 
 template <typename T, int kVector, int kWidth>
-__global__ void __launch_bounds__(kKernelGradThreads, Residency(sizeof(T) * kVector, kWidth))
+__global__ void __launch_bounds__(kKernelGradThreads, BlocksPerSm(sizeof(T) * kVector, kWidth))
     KernelGradKernel(const __grid_constant__ Plan plan, Pass pass) {
   if (plan.leftovers.none()) return;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int vector =
-      plan.split.slices.Peel(block) * plan.split.lanes + plan.split.lanes.Peel(thread);
-  const int chunk_row = plan.row_groups.Peel(block) * plan.split.rows + thread;
+      plan.split.slices.DivMod(block) * plan.split.lanes + plan.split.lanes.DivMod(thread);
+  const int chunk_row = plan.row_groups.DivMod(block) * plan.split.rows + thread;
   const int set = block, channel = vector * kVector, row = chunk_row % plan.rows;
   int split = chunk_row / plan.rows;
-  const int chunk = plan.chunks.Peel(split);
+  const int chunk = plan.chunks.DivMod(split);
   if (vector >= plan.split.vectors || split >= plan.splits) return;
 
   const int pixel_bytes = p.groups * sizeof(T);
   const int src_step = plan.across.src * pixel_bytes, dst_step = plan.across.dst * pixel_bytes;
-  const T* x = Pinned(static_cast<const T*>(plan.b.x) + channel + row * plan.src_pitch);
-  const T* dy = Pinned(static_cast<const T*>(plan.b.dy) + channel);
+  const T* x = KeepInRegisters(static_cast<const T*>(plan.b.x) + channel + row * plan.src_pitch);
+  const T* dy = KeepInRegisters(static_cast<const T*>(plan.b.dy) + channel);
 
   const int begin = int64_t{split} * pass.strips / plan.splits;
   const int end = int64_t{split + 1} * pass.strips / plan.splits;
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kKernelGradThreads, Residency(sizeof(T) * kVec
     const auto add_row = [&](auto whole) {
       ForEachMatch<kWidth, true, whole.value, T, kVector>(
           row_masks + (entry.whole() ? 0 : mask_row), {x + entry.src, src_step, entry.columns},
-          Line<T, kVector>{dy + entry.dst, dst_step, entry.live},
+          StridedValues<T, kVector>{dy + entry.dst, dst_step, entry.live},
           [&](int, int j, int c, float value, float cotangent) {
             sums[j][c] = fmaf(value, cotangent, sums[j][c]);
           });
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kKernelGradThreads, Residency(sizeof(T) * kVec
     AllWhole(entry) ? add_row(std::true_type{}) : add_row(std::false_type{});
   }
 
-  const ChunkPlace at = LocateChunk(plan, chunk);
+  const ChunkPosition at = LocateChunk(plan, chunk);
   T* result = static_cast<T*>(plan.b.dkernel) + (pass.first_set + set) * p.kernel_size();
   float* partials = plan.partials + (int64_t{set} * plan.splits + split) * p.kernel_size();
 #pragma unroll

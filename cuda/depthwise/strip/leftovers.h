@@ -16,7 +16,7 @@ struct Leftovers {
   const Share* share = nullptr;
   // For each tile (set, image, down, across) of the destination: negative if it is left.
   const int* marks = nullptr;
-  Divisor tile_height, tile_width;  // the width is a whole number of strips
+  FastDivisor tile_height, tile_width;  // the width is a whole number of strips
   int tiles_down = 0, tiles_across = 0;
   // The kernel gradient of the other tiles, (sets, splits, kernel size), to add to the result.
   // With no splits, the other family has stored the whole result if it left no tile.
@@ -29,8 +29,8 @@ struct Leftovers {
 
   RR_HOST_DEVICE bool Include(int image, int y, int x) const {
     if (share == nullptr || *share == kAllTiles) return true;
-    tile_height.Peel(y);
-    tile_width.Peel(x);
+    tile_height.DivMod(y);
+    tile_width.DivMod(x);
     return marks[(image * tiles_down + y) * tiles_across + x] < 0;
   }
 };

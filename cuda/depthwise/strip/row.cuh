@@ -9,13 +9,14 @@ namespace rrconv::strip {
 
 // Values that lie `step_bytes` apart, of which those with a bit in `wanted` may be loaded.
 template <typename T, int kVector>
-struct Line {
+struct StridedValues {
   const T* first;
   int step_bytes;
   uint32_t wanted;
 
-  // A value that is not wanted meets no mask, so it is left undefined. One of 8 bytes takes the
-  // registers of its own address: otherwise the loads queue for those.
+  // No multiply-add uses a value that is not wanted, so it is left undefined. A value of 8 bytes is
+  // loaded into the registers of its own address. Otherwise the compiler reuses a few address
+  // registers, and each load waits for the one before.
   template <bool kWhole>
   __device__ __forceinline__ Packed<T, kVector> Load(int i) const {
     using Vector = Packed<T, kVector>;
@@ -63,7 +64,8 @@ __device__ __forceinline__ Entry LoadEntry(const Entry* address) {
 // without which the register file cannot feed one multiply-add a cycle.
 template <int kWidth, bool kByPixel, bool kWhole, typename T, int kVector, typename Factors,
           typename F>
-__device__ __forceinline__ void ForEachMatch(const uint4* row_masks, const Line<T, kVector>& source,
+__device__ __forceinline__ void ForEachMatch(const uint4* row_masks,
+                                             const StridedValues<T, kVector>& source,
                                              Factors factor_line, F f) {
   constexpr int kFactors = kByPixel ? kStrip : kWidth, kGroups = MaskVectors(kWidth);
   constexpr int kAtOnce =

@@ -4,12 +4,17 @@
 // neighbouring threads take neighbouring channels. The window is cut into *chunks*: up to 16 taps
 // of a kernel row, over all kernel rows of one depth tap. Strips and chunks are spaced so that
 // pixel t and tap j always meet at source column t + j, whatever the stride, dilation and
-// direction. One row of a chunk is then the same unrolled block of multiply-adds in every case.
+// direction. One row of a chunk is then the same unrolled block of multiply-adds in every case:
+//
+//   source column   0   1   2   3   4  ...
+//   pixel 0         w0  w1  w2                each w is a multiply-add,
+//   pixel 1             w0  w1  w2            predicated on one bit of a mask
+//   pixel 2                 w0  w1  w2
 //
 // Labels are compared once for all channels. A first kernel fills a table that gives, for each
-// strip and chunk, the rows and columns where anything matches and one bit for each (pixel, tap)
-// pair. The arithmetic kernels walk that table. They know nothing of labels or padding, and neither
-// load nor multiply what cannot match.
+// strip and chunk, the rows and columns where anything matches, and those masks. The arithmetic
+// kernels follow that table. They know nothing of labels or padding, and neither load nor multiply
+// what cannot match.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -35,7 +40,8 @@ RR_HOST_DEVICE constexpr int FirstPixel(int chunk_width, int column) {
   return column < chunk_width ? 0 : column - chunk_width + 1;
 }
 
-// Moves 16 flags so that the first 14 lie in bits 0 to 6 of a byte, where TestBit is cheapest.
+// Reorders 16 flags so that the first 14 lie in bits 0 to 6 of a byte: one instruction turns those
+// seven bits into predicates (see TestBit).
 RR_HOST_DEVICE constexpr uint32_t Spread(uint32_t flags) {
   return (flags & 0x807f) | (flags & 0x3f80) << 1 | (flags & 0x4000) >> 7;
 }
@@ -72,7 +78,7 @@ struct Steps {
 struct Pass {
   int first_set, sets;
   int first_strip;
-  Divisor strips;
+  FastDivisor strips;
 };
 
 struct Plan {
@@ -92,12 +98,12 @@ struct Plan {
 
   // A set's strips are numbered (image, depth, block, phase, row), so that neighbours share source
   // rows. Chunks are numbered (depth tap, block, phase).
-  Divisor dst_height, strip_phases, strip_blocks, dst_depth;
-  Divisor chunk_phases, chunk_blocks, chunks;
+  FastDivisor dst_height, strip_phases, strip_blocks, dst_depth;
+  FastDivisor chunk_phases, chunk_blocks, chunks;
   int strips_per_set;
 
-  // The copy of the weights, which the kernel gradient does without. Sizes count its units.
-  Divisor line_loads, line_slices, line_phases, kernel_rows;
+  // The copy of the weights, which the kernel gradient does without. Sizes count its vectors.
+  FastDivisor line_loads, line_slices, line_phases, kernel_rows;
   int line_size;
   int64_t weight_pitch, weights_per_set;
 
@@ -106,7 +112,7 @@ struct Plan {
 
   // Kernel gradient only. A thread sums one chunk row over one of `splits` runs of strips. A set's
   // are numbered (run, chunk, row), and a block takes a group of `split.rows` of them.
-  Divisor row_groups, splits;
+  FastDivisor row_groups, splits;
   bool direct;  // whether one thread has a weight's whole sum, so that no partial sums are needed
 
   // The scratch memory.
@@ -118,30 +124,30 @@ struct Plan {
 };
 
 // Where a strip lies: pixel t is at (z, y, x + t * across.dst) of the image.
-struct Place {
+struct StripPosition {
   int set, image, z, y, x;
 };
 
 // `index` counts the strips of the pass.
-RR_HOST_DEVICE Place Locate(const Plan& plan, const Pass& pass, int index) {
-  Place place;
-  int rest = pass.first_strip + pass.strips.Peel(index);
-  place.set = pass.first_set + index;
-  place.y = plan.dst_height.Peel(rest);
-  place.x = plan.strip_phases.Peel(rest);
-  place.x += plan.strip_blocks.Peel(rest) * kStrip * plan.across.dst;
-  place.z = plan.dst_depth.Peel(rest);
-  place.image = rest;
-  return place;
+RR_HOST_DEVICE StripPosition Locate(const Plan& plan, const Pass& pass, int index) {
+  StripPosition position;
+  int rest = pass.first_strip + pass.strips.DivMod(index);
+  position.set = pass.first_set + index;
+  position.y = plan.dst_height.DivMod(rest);
+  position.x = plan.strip_phases.DivMod(rest);
+  position.x += plan.strip_blocks.DivMod(rest) * kStrip * plan.across.dst;
+  position.z = plan.dst_depth.DivMod(rest);
+  position.image = rest;
+  return position;
 }
 
 // Tap j of a chunk is at (z, x + j * across.tap) of the window, in the forward direction.
-struct ChunkPlace {
+struct ChunkPosition {
   int z, x, line;  // the last counts within a kernel row
 };
 
-RR_HOST_DEVICE ChunkPlace LocateChunk(const Plan& plan, int chunk) {
-  const int phase = plan.chunk_phases.Peel(chunk), block = plan.chunk_blocks.Peel(chunk);
+RR_HOST_DEVICE ChunkPosition LocateChunk(const Plan& plan, int chunk) {
+  const int phase = plan.chunk_phases.DivMod(chunk), block = plan.chunk_blocks.DivMod(chunk);
   return {chunk, phase + block * plan.chunk_width * plan.across.tap,
           block * plan.line_phases + phase};
 }
@@ -151,7 +157,7 @@ RR_HOST_DEVICE constexpr bool InHalves(int vector_bytes, int chunk_width) {
   return vector_bytes == 8 && chunk_width > 9;
 }
 // The blocks on a multiprocessor.
-RR_HOST_DEVICE constexpr int Residency(int vector_bytes, int chunk_width) {
+RR_HOST_DEVICE constexpr int BlocksPerSm(int vector_bytes, int chunk_width) {
   return chunk_width <= 9 || InHalves(vector_bytes, chunk_width) ? 4 : 3;
 }
 

@@ -46,21 +46,21 @@ struct Range {
 };
 
 // What an entry's geometry leaves for its labels to decide.
-struct alignas(16) Outline {
+struct alignas(16) Geometry {
   int64_t dst_label, src_label;  // the indices for pixel 0, and for column 0 in the first row
   uint16_t row_begin, row_end;   // the rows inside both the window and the image
   uint32_t columns;              // a bit for each that exists, and likewise
   uint32_t taps, pixels;
 };
 
-// Sets the entry's offsets. A strip that is not this family's gets an empty outline.
-__device__ __forceinline__ Outline Sketch(const Plan& plan, const Pass& pass, int index,
-                                          Entry& entry) {
+// Sets the entry's offsets. A strip that is not this family's gets an empty geometry.
+__device__ __forceinline__ Geometry FindGeometry(const Plan& plan, const Pass& pass, int index,
+                                                 Entry& entry) {
   const Problem& p = plan.p;
   const Side &src = plan.g.src, &dst = plan.g.dst;
   const bool transposed = plan.g.transposed;
-  const ChunkPlace chunk = LocateChunk(plan, plan.chunks.Peel(index));
-  const Place at = Locate(plan, pass, index);
+  const ChunkPosition chunk = LocateChunk(plan, plan.chunks.DivMod(index));
+  const StripPosition at = Locate(plan, pass, index);
   if (!plan.leftovers.Include(at.set * p.images + at.image, at.y, at.x)) return {};
 
   // Transposed, taps run backwards from the end of the window.
@@ -82,30 +82,30 @@ __device__ __forceinline__ Outline Sketch(const Plan& plan, const Pass& pass, in
   entry.line = (z.tap * p.height.taps + y.tap) * plan.chunk_blocks * plan.line_phases + chunk.line +
                first_tap - x.tap;
 
-  Outline outline;
-  outline.dst_label = dst.first_label(at.set, at.image) + dst_pixel;
-  outline.src_label = src.first_label(at.set, at.image) + src_pixel + rows.begin * plan.row_pixels;
-  outline.row_begin = rows.begin;
-  outline.row_end = rows.end;
-  outline.columns =
+  Geometry geometry;
+  geometry.dst_label = dst.first_label(at.set, at.image) + dst_pixel;
+  geometry.src_label = src.first_label(at.set, at.image) + src_pixel + rows.begin * plan.row_pixels;
+  geometry.row_begin = rows.begin;
+  geometry.row_end = rows.end;
+  geometry.columns =
       reaches ? Range{0, Columns(plan.chunk_width)}.Inside(x.src, plan.across.src, src.width).Bits()
               : 0;
-  outline.taps = Range{0, plan.chunk_width}.Inside(x.tap, plan.across.tap, p.width.taps).Bits();
-  outline.pixels = Range{0, kStrip}.Inside(at.x, plan.across.dst, dst.width).Bits();
-  return outline;
+  geometry.taps = Range{0, plan.chunk_width}.Inside(x.tap, plan.across.tap, p.width.taps).Bits();
+  geometry.pixels = Range{0, kStrip}.Inside(at.x, plan.across.dst, dst.width).Bits();
+  return geometry;
 }
 
 // Neighbouring entries are a row apart. This starts loading what one reads that the last did not.
 template <typename Label>
-__device__ __forceinline__ void PrefetchLabels(const Plan& plan, const Outline& outline) {
+__device__ __forceinline__ void PrefetchLabels(const Plan& plan, const Geometry& geometry) {
   const auto prefetch = [](const void* labels, int64_t index) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const Label*>(labels) + index));
   };
   const int64_t last_row =
-      outline.src_label + (outline.row_end - outline.row_begin - 1) * plan.row_pixels;
-  prefetch(plan.g.dst.labels, outline.dst_label);
-  prefetch(plan.g.src.labels, last_row + (__ffs(outline.columns) - 1) * plan.across.src);
-  prefetch(plan.g.src.labels, last_row + (31 - __clz(outline.columns)) * plan.across.src);
+      geometry.src_label + (geometry.row_end - geometry.row_begin - 1) * plan.row_pixels;
+  prefetch(plan.g.dst.labels, geometry.dst_label);
+  prefetch(plan.g.src.labels, last_row + (__ffs(geometry.columns) - 1) * plan.across.src);
+  prefetch(plan.g.src.labels, last_row + (31 - __clz(geometry.columns)) * plan.across.src);
 }
 
 // Reads the labels of a source column from the top. It repeats the last row, so that no load or
@@ -114,7 +114,7 @@ template <typename Label>
 class ColumnReader {
  public:
   __device__ __forceinline__ ColumnReader(const Label* first, int64_t pitch, int rows)
-      : first_(Pinned(first)), pitch_(pitch), last_((rows - 1) * pitch_) {}
+      : first_(KeepInRegisters(first)), pitch_(pitch), last_((rows - 1) * pitch_) {}
 
   __device__ __forceinline__ void Read(Label (&labels)[kRowsAtOnce]) {
 #pragma unroll
@@ -178,13 +178,13 @@ __device__ __forceinline__ Range MatchRows(const Plan& plan, ColumnReader<Label>
   return found;
 }
 
-// A warp fills `per_warp` entries. First each lane outlines one. Then the warp compares the labels
-// of each in turn, with lane i standing for pixel i and for source column i. The first `copiers`
-// blocks copy the weights instead, which saves a launch.
+// A warp fills `per_warp` entries. First each lane finds the geometry of one. Then the warp
+// compares the labels of each in turn, with lane i standing for pixel i and for source column i.
+// The first `copiers` blocks copy the weights instead, which saves a launch.
 template <typename Label>
 __global__ void __launch_bounds__(32 * kWarps, 8)
     TableKernel(const __grid_constant__ Plan plan, Pass pass, int per_warp, int copiers) {
-  __shared__ Outline outlines[kWarps][kMostPerWarp];
+  __shared__ Geometry geometries[kWarps][kMostPerWarp];
   if (plan.leftovers.none()) return;
   if (blockIdx.x < copiers) return CopyWeights(plan, pass, blockIdx.x * 32 * kWarps + threadIdx.x);
   const Problem& p = plan.p;
@@ -193,8 +193,9 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   const int count = min(per_warp, pass.sets * pass.strips * plan.chunks - first);
   Entry entry = {};
   if (lane < count) {
-    const Outline outline = outlines[warp][lane] = Sketch(plan, pass, first + lane, entry);
-    if (p.labelled() && outline.columns != 0) PrefetchLabels<Label>(plan, outline);
+    const Geometry geometry = geometries[warp][lane] =
+        FindGeometry(plan, pass, first + lane, entry);
+    if (p.labelled() && geometry.columns != 0) PrefetchLabels<Label>(plan, geometry);
   }
   __syncwarp();
 
@@ -203,26 +204,26 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
       reinterpret_cast<uint16_t*>(plan.masks) + int64_t{first} * plan.mask_rows * mask_pitch + lane;
 #pragma unroll 1
   for (int i = 0; i < count; ++i, masks += plan.mask_rows * mask_pitch) {
-    const Outline outline = outlines[warp][i];
-    const bool has_pixel = outline.pixels >> lane & 1, has_column = outline.columns >> lane & 1;
+    const Geometry geometry = geometries[warp][i];
+    const bool has_pixel = geometry.pixels >> lane & 1, has_column = geometry.columns >> lane & 1;
     Label label = 0;
     if (p.labelled() && has_pixel) {
-      label = __ldg(static_cast<const Label*>(plan.g.dst.labels) + outline.dst_label +
+      label = __ldg(static_cast<const Label*>(plan.g.dst.labels) + geometry.dst_label +
                     lane * plan.across.dst);
     }
     const uint32_t live = __ballot_sync(kAllLanes, has_pixel && !IsPad(p, label));
     if (lane == i) entry.live = live;
-    if (outline.columns == 0) continue;
+    if (geometry.columns == 0) continue;
 
     // The pixels that this lane's column meets through some tap: pixel t does through tap lane - t.
-    const uint32_t met = has_column ? __brev(outline.taps) >> (31 - lane) & live : 0;
-    const int column_index = has_column ? lane : 31 - __clz(outline.columns);
-    Range rows = {outline.row_begin, outline.row_end};
+    const uint32_t met = has_column ? __brev(geometry.taps) >> (31 - lane) & live : 0;
+    const int column_index = has_column ? lane : 31 - __clz(geometry.columns);
+    Range rows = {geometry.row_begin, geometry.row_end};
     const ColumnReader<Label> column(static_cast<const Label*>(plan.g.src.labels) +
-                                         outline.src_label + column_index * plan.across.src,
+                                         geometry.src_label + column_index * plan.across.src,
                                      plan.row_pixels, rows.end - rows.begin);
-    bool whole = outline.columns == Range{0, Columns(plan.chunk_width)}.Bits() &&
-                 outline.taps == Range{0, plan.chunk_width}.Bits() &&
+    bool whole = geometry.columns == Range{0, Columns(plan.chunk_width)}.Bits() &&
+                 geometry.taps == Range{0, plan.chunk_width}.Bits() &&
                  live == Range{0, kStrip}.Bits();
     if (p.labelled() && whole) {
       const Label only = __shfl_sync(kAllLanes, label, 0);
@@ -246,7 +247,8 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 }  // namespace
 
 cudaError_t LaunchTable(const Plan& plan, const Pass& pass, cudaStream_t stream) {
-  // Many entries a warp share the cost of outlining them, and few fill the device.
+  // With more entries a warp, more lanes find geometries at once. With fewer, there are more warps
+  // to fill the GPU.
   const int64_t entries = int64_t{pass.sets} * pass.strips * plan.chunks;
   const int per_warp = std::min<int64_t>(CeilDiv(entries, plan.multiprocessors * 32), kMostPerWarp);
   const int copiers = CeilDiv(pass.sets * plan.weights_per_set, 32 * kWarps);

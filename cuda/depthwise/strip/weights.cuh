@@ -2,7 +2,7 @@
 // fetches several, and needs neither an address of its own nor a condition.
 //
 // A *line* is the taps of one row of one chunk, for all channels. The copy is made of 16-byte
-// units, numbered (set, depth tap, row tap, line of the row, vector / 32, load, vector % 32).
+// vectors, numbered (set, depth tap, row tap, line of the row, vector / 32, load, vector % 32).
 #pragma once
 
 #include "cuda/common/vector.cuh"
@@ -33,20 +33,20 @@ struct WeightLine {
   }
 };
 
-// The first unit of a vector of channels, within a line.
+// The first vector of a vector of channels, within a line.
 __device__ __forceinline__ int FirstUnit(const Plan& plan, int vector) {
   return vector / 32 * 32 * plan.line_loads + vector % 32;
 }
 
-// Fills one unit of the copy, 16 bits at a time so that one kernel serves every type.
+// Fills one vector of the copy, 16 bits at a time so that one kernel serves every type.
 __device__ __forceinline__ void CopyWeights(const Plan& plan, const Pass& pass, int unit) {
   const Problem& p = plan.p;
   int rest = unit / 32;
-  const int load = plan.line_loads.Peel(rest),
-            vector = plan.line_slices.Peel(rest) * 32 + unit % 32;
-  int x = plan.line_phases.Peel(rest);
-  x += plan.chunk_blocks.Peel(rest) * plan.chunk_width * abs(plan.across.tap);
-  const int row = plan.kernel_rows.Peel(rest), set = pass.first_set + rest;
+  const int load = plan.line_loads.DivMod(rest),
+            vector = plan.line_slices.DivMod(rest) * 32 + unit % 32;
+  int x = plan.line_phases.DivMod(rest);
+  x += plan.chunk_blocks.DivMod(rest) * plan.chunk_width * abs(plan.across.tap);
+  const int row = plan.kernel_rows.DivMod(rest), set = pass.first_set + rest;
   if (rest >= pass.sets || vector >= plan.split.vectors) return;
   if (plan.g.transposed) x = p.width.taps - 1 - x;
 

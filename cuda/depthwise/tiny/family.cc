@@ -38,7 +38,7 @@ const char* Limits(const Problem& p) {
 cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   const Gather g(p, b, p.direction == Direction::kInputGrad);
   const auto line = [](const Axis& axis, int dst_size, int src_size) {
-    return Line{dst_size, axis.stride, src_size, axis.taps, axis.dilation, axis.pad};
+    return AxisArgs{dst_size, axis.stride, src_size, axis.taps, axis.dilation, axis.pad};
   };
   const Args args = {{g.src.values, g.src.value_steps},
                      {b.kernel, p.steps.kernel},

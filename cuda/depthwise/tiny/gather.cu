@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 1) GatherKernel(const __grid_constan
   constexpr bool kTransposed = kPass == kInputGrad, kEpilogue = kPass == kForwardWithEpilogue;
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   int index = min(thread, args.threads - 1);
-  const int vector = args.vectors.Peel(index);
+  const int vector = args.vectors.DivMod(index);
   const Pixel pixel(args, index);
 
   const Epilogue e = kEpilogue ? args.epilogue : Epilogue{};

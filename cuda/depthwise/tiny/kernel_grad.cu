@@ -10,10 +10,11 @@ constexpr int kAtOnce = 4;
 
 template <typename T, bool kLabelled>
 __global__ void __launch_bounds__(kThreads, 1)
-    SumKernel(const __grid_constant__ Args args, Divisor slices, Divisor across, Divisor down) {
+    SumKernel(const __grid_constant__ Args args, FastDivisor slices, FastDivisor across,
+              FastDivisor down) {
   int set = blockIdx.x;
-  const int first_vector = slices.Peel(set) * kLanes, weight_row = set;
-  const int j = across.Peel(set), i = down.Peel(set);
+  const int first_vector = slices.DivMod(set) * kLanes, weight_row = set;
+  const int j = across.DivMod(set), i = down.DivMod(set);
   const int vector = min(first_vector + static_cast<int>(threadIdx.x % kLanes), args.vectors - 1);
   const int pixels = args.images * args.height.dst_size * args.width.dst_size;
 
@@ -64,12 +65,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const Problem& p, const Args& args, cudaStream_t stream) {
-  const Divisor slices = CeilDiv(args.vectors, kLanes);
+  const FastDivisor slices = CeilDiv(args.vectors, kLanes);
   return WithTunedType(p.type, [&](auto zero) {
     return WithConstant<0, 1>(p.labelled(), [&](auto labelled) {
       return Enqueue(SumKernel<decltype(zero), labelled.value>, p.sets * p.taps() * slices,
-                     kThreads, 0, stream, args, slices, Divisor(p.width.taps),
-                     Divisor(p.height.taps));
+                     kThreads, 0, stream, args, slices, FastDivisor(p.width.taps),
+                     FastDivisor(p.height.taps));
     });
   });
 }

@@ -13,12 +13,12 @@ struct Source {
 };
 
 template <bool kTransposed>
-__device__ __forceinline__ Source FindSource(const Line& line, int dst, int tap) {
-  const int reach = min(tap, line.taps - 1) * line.dilation - line.pad;
-  int at = kTransposed ? max(dst - reach, 0) : dst * line.stride + reach;
-  bool exists = tap < line.taps;
-  if (kTransposed) exists &= (dst >= reach) & (line.stride.Peel(at) == 0);
-  exists &= InRange(at, line.src_size);
+__device__ __forceinline__ Source FindSource(const AxisArgs& axis, int dst, int tap) {
+  const int reach = min(tap, axis.taps - 1) * axis.dilation - axis.pad;
+  int at = kTransposed ? max(dst - reach, 0) : dst * axis.stride + reach;
+  bool exists = tap < axis.taps;
+  if (kTransposed) exists &= (dst >= reach) & (axis.stride.DivMod(at) == 0);
+  exists &= InRange(at, axis.src_size);
   return {exists ? at : 0, exists};
 }
 
@@ -27,9 +27,9 @@ struct Pixel {
 
   // Pixels are numbered (set, image, y, x).
   __device__ __forceinline__ Pixel(const Args& args, int index) {
-    x = args.width.dst_size.Peel(index);
-    y = args.height.dst_size.Peel(index);
-    image = args.images.Peel(index);
+    x = args.width.dst_size.DivMod(index);
+    y = args.height.dst_size.DivMod(index);
+    image = args.images.DivMod(index);
     set = index;
   }
 

@@ -1,8 +1,12 @@
 // The tiny family: depthwise problems so small that a launch's latency is most of their time.
 //
 // Each direction is one launch, with no table and no scratch memory. A thread holds four channels
-// of one pixel and makes one round trip to memory. Instructions and arguments are fetched cold, so
-// both are kept short: indices have 32 bits, and `Args` stands in for the whole problem.
+// of one pixel, and starts all its loads before it uses any:
+//
+//   taps, weights, labels, bias, residual  --one round trip to memory-->  sums  -->  store
+//
+// Instructions and arguments come from a cold cache, so both are kept short: indices have 32 bits,
+// and `Args` stands in for the whole problem.
 #pragma once
 
 #include "cuda/common/epilogue.h"
@@ -16,8 +20,8 @@ constexpr int kVector = 4;
 constexpr int kMaxSpan = 7;
 inline int Span(const Problem& p) { return std::max({p.height.taps, p.width.taps, 3}) | 1; }
 
-struct Line {
-  Divisor dst_size, stride;
+struct AxisArgs {
+  FastDivisor dst_size, stride;
   int src_size, taps, dilation, pad;
 };
 
@@ -25,8 +29,8 @@ struct Line {
 struct Args {
   Operand src, kernel;
   void* result;
-  Divisor vectors, images;
-  Line height, width;
+  FastDivisor vectors, images;
+  AxisArgs height, width;
   int threads;  // the destination's vectors
   Epilogue epilogue;
   Operand src_labels, dst_labels, dy;

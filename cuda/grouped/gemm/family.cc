@@ -36,11 +36,11 @@ const char* ShapeLimits(const Problem& p) {
   if (p.direction == Direction::kInputGrad && remainders > 256) {
     return "takes strides whose product is at most 256 in an input gradient";
   }
-  int64_t cell_rows = 1;
+  int64_t pool_window_rows = 1;
   for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
     if (pool.stride < pool.taps) return "cannot fuse pooling windows that overlap";
-    cell_rows *= p.has_output ? pool.stride : pool.taps;
-    if (cell_rows > kMaxPoolTaps) return "fuses pooling windows of at most 64 positions";
+    pool_window_rows *= p.has_output ? pool.stride : pool.taps;
+    if (pool_window_rows > kMaxPoolTaps) return "fuses pooling windows of at most 64 positions";
     if (!InRange(pool.pad, pool.taps) || (pool.out - 1) * pool.stride - pool.pad >= pool.in) {
       return "cannot fuse pooling windows that lie in the padding";
     }
@@ -57,7 +57,7 @@ const char* BackwardLimits(const Problem& p, const GradPlan& plan) {
       return "needs an output and a cotangent for each image in a fused backward pass";
     }
   }
-  if (plan.dy.alignment != kUnitBytes) {
+  if (plan.dy.alignment != kVectorBytes) {
     return "needs output channels in runs of 16 bytes in a fused backward pass";
   }
   if (plan.shape.shares_columns()) {
@@ -73,7 +73,7 @@ size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
 size_t ScratchBytes(const Problem& p, const GemmPlans& plans) {
   if (p.sums_over_batch()) {
     return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
-           SurveyBytes(p, plans.grad->tiling);
+           LabelMaskBytes(p, plans.grad->tiling);
   }
   size_t bytes = 0;
   for (const GatherPlan& plan : plans.gathers) {
@@ -102,13 +102,13 @@ cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
   GradArgs args = {p, b, {}, plan, {}, static_cast<float4*>(b.scratch)};
   if (p.has_output) {
     const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
-    args.gate = {b.dy, b.output, p.images * pixels * p.out_channels(),
-                 reinterpret_cast<float*>(rest)};
+    args.output_grad = {b.dy, b.output, p.images * pixels * p.out_channels(),
+                        reinterpret_cast<float*>(rest)};
     args.b.dy = b.dz;
   }
   args.g = Gather(args.p, args.b, false);
-  RR_RETURN_IF_ERROR(
-      LaunchSurvey(p, args.g, plan.tiling, rest + BiasPartialBytes(p, plan), stream, args.survey));
+  RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest + BiasPartialBytes(p, plan),
+                                      stream, args.masks));
   RR_RETURN_IF_ERROR(LaunchKernelGrad(args, stream));
   if (b.dbias == nullptr) return cudaSuccess;
   return ReducePartials({p.type, rest, p.sets, plan.splits, p.out_channels()}, b.dbias, nullptr,
@@ -162,7 +162,7 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
   const size_t activation =
       p.batch() * SizeOf(p.type) *
       std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
-  if (SurveyBytes(p, tiling) <= activation + (32 << 20)) return nullptr;
+  if (LabelMaskBytes(p, tiling) <= activation + (32 << 20)) return nullptr;
   return "would need more memory for the labels of so large a window than for the values";
 }
 

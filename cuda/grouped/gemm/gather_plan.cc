@@ -8,7 +8,7 @@ namespace {
 void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   plan.tiling = tiling;
   plan.tiles = tiling.tiles();
-  plan.cells = p.pooled() ? tiling.cells() : 0;
+  plan.pool_windows = p.pooled() ? tiling.pool_windows() : 0;
   plan.pool_is_padded = false;
   for (const Axis& pool : {p.pooling.depth, p.pooling.height, p.pooling.width}) {
     plan.pool_is_padded |= pool.pad > 0 || (pool.out - 1) * pool.stride + pool.taps > pool.in;
@@ -21,13 +21,13 @@ void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   }
   Arena<int> arena = {kZeroBytes};
   auto& shared = plan.shared;
-  shared.terms = arena.Take(2 * plan.steps * kTermBytes);
+  shared.k_offsets = arena.Take(2 * plan.steps * kKOffsetBytes);
   shared.patches = arena.Take(tiling.tile_patches * kPatchBytes);
-  shared.rows = arena.Take(kGatherRows * kPlaceBytes);
-  shared.cells = arena.Take(plan.cells * kPlaceBytes);
+  shared.rows = arena.Take(kGatherRows * kPixelRefBytes);
+  shared.pool_windows = arena.Take(plan.pool_windows * kPixelRefBytes);
   shared.bits = arena.Take(p.labelled() ? 2 * kGatherRows * sizeof(uint32_t) : 0);
   // The epilogue reuses the slots' table for the residual, and the stages for the results.
-  shared.slots = arena.Take(std::max(tiling.slots(), kGatherRows) * kPlaceBytes);
+  shared.slots = arena.Take(std::max(tiling.slots(), kGatherRows) * kPixelRefBytes);
   shared.stage_bytes = plan.weight_bytes + RoundUp(tiling.box_bytes(), 128);
   shared.stages = arena.Take(std::max(std::min(plan.stages(), 2) * shared.stage_bytes,
                                       kGatherRows * Pitch(plan.dst.per_slot)));
@@ -37,70 +37,74 @@ void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
 double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
   const GatherShape shape = plan.shape;
   const Tiling& t = plan.tiling;
-  const int fragments = shape.bundles * shape.fragments;
+  const int fragments = shape.supergroups * shape.fragments;
   const double products = 4 * fragments * ProductCycles(p, gpu, fragments == 8);
-  const double shared_reads = kWarps * (16 * shape.bundles + 2 * fragments);
+  const double shared_reads = kWarps * (16 * shape.supergroups + 2 * fragments);
   // Memory moves in sectors of 32 bytes.
-  const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kUnitBytes + plan.weight_bytes;
+  const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kVectorBytes + plan.weight_bytes;
   const double stage = plan.steps * std::max(products, shared_reads) + bytes / 64 + 150;
   const double block = plan.stages() * stage + t.chunks * t.slots() / 2. + 300 + 40 * fragments;
   const double blocks = static_cast<double>(p.sets) * plan.tiles * plan.slices;
 
   return std::max<double>(blocks, gpu.multiprocessors) * block *
-         Crowding(gpu, shape.Residency(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
-                  plan.shared.size) *
-         Coarseness(p, t);
+         OccupancyPenalty(
+             gpu, shape.BlocksPerSm(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
+             plan.shared.size) *
+         MaskOverhead(p, t);
 }
 
 }  // namespace
 
-GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
-                         int taps) {
+GatherPlan DraftGather(const Problem& p, const GroupMerge& merge, GatherShape shape, int vectors,
+                       int taps) {
   const bool transposed = p.direction == Direction::kInputGrad;
   const int size = SizeOf(p.type);
   GatherPlan plan = {};
-  plan.bundling = bundling;
+  plan.merge = merge;
   plan.shape = shape;
-  plan.bundle_slices = CeilDiv(bundling.dst, 8 * shape.fragments);
-  plan.slices = CeilDiv(bundling.bundles, shape.bundles) * plan.bundle_slices;
-  plan.parts = CeilDiv(bundling.src * size, units * kUnitBytes);
-  plan.src = Units(shape.bundles, units, bundling.src * size,
-                   (transposed ? p.out_channels() : p.in_channels()) * size);
+  plan.supergroup_slices = CeilDiv(merge.dst, 8 * shape.fragments);
+  plan.slices = CeilDiv(merge.supergroups, shape.supergroups) * plan.supergroup_slices;
+  plan.parts = CeilDiv(merge.src * size, vectors * kVectorBytes);
+  plan.src = VectorLayout(shape.supergroups, vectors, merge.src * size,
+                          (transposed ? p.out_channels() : p.in_channels()) * size);
   plan.src.PreferSwizzle();
   plan.channels = transposed ? p.in_channels() : p.out_channels();
-  plan.dst = Units(1, shape.columns() * size / kUnitBytes, shape.bundles * bundling.dst * size,
-                   plan.channels * size);
-  plan.steps = CeilDiv(taps * units, 2);
-  plan.weight_bytes = 2 * plan.steps * shape.columns() * kUnitBytes;
+  plan.dst = VectorLayout(1, shape.columns() * size / kVectorBytes,
+                          shape.supergroups * merge.dst * size, plan.channels * size);
+  plan.steps = CeilDiv(taps * vectors, 2);
+  plan.weight_bytes = 2 * plan.steps * shape.columns() * kVectorBytes;
   return plan;
 }
 
-std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Walks& walks) {
+std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
   const int size = SizeOf(p.type);
-  const Bundling bundling = Bundle(p, p.direction == Direction::kInputGrad, kUnitBytes / size);
-  const int bundle_units = CeilDiv(bundling.src * size, kUnitBytes);
+  const GroupMerge merge =
+      MergeGroups(p, p.direction == Direction::kInputGrad, kVectorBytes / size);
+  const int supergroup_vectors = CeilDiv(merge.src * size, kVectorBytes);
   std::optional<GatherPlan> best;
   double least = 0;
   for (const GatherShape shape : kGatherShapes) {
     // A block's columns must be neighbouring channels.
     if (!shape.Suits(size, UsesTensorCores(p)) ||
-        (shape.bundles > 1 && bundling.dst != 8 * shape.fragments))
+        (shape.supergroups > 1 && merge.dst != 8 * shape.fragments))
       continue;
-    for (const Extents& chunk : ChunkShapes(walks)) {
-      for (int units = 1; units <= std::min(bundle_units, 8 / shape.bundles); ++units) {
-        // The kernel finds a later bundle's units by flipping bits of the first one's offset.
-        const bool power_of_two = (units & (units - 1)) == 0;
+    for (const Extents& chunk : ChunkShapes(maps)) {
+      for (int vectors = 1; vectors <= std::min(supergroup_vectors, 8 / shape.supergroups);
+           ++vectors) {
+        // The kernel finds a later supergroup's vectors by flipping bits of the first one's offset.
+        const bool power_of_two = (vectors & (vectors - 1)) == 0;
         if (!power_of_two &&
-            (shape.bundles > 1 || units != CeilDiv(bundle_units, CeilDiv(bundle_units, units))))
+            (shape.supergroups > 1 ||
+             vectors != CeilDiv(supergroup_vectors, CeilDiv(supergroup_vectors, vectors))))
           continue;
-        GatherPlan plan = OutlineGather(p, bundling, shape, units, chunk[0] * chunk[1] * chunk[2]);
-        const bool one_stage = plan.parts == 1 && chunk[0] == walks[0].taps &&
-                               chunk[1] == walks[1].taps && chunk[2] == walks[2].taps;
+        GatherPlan plan = DraftGather(p, merge, shape, vectors, chunk[0] * chunk[1] * chunk[2]);
+        const bool one_stage = plan.parts == 1 && chunk[0] == maps[0].taps &&
+                               chunk[1] == maps[1].taps && chunk[2] == maps[2].taps;
         const int copies = one_stage ? 1 : 2;
         constexpr int kTableBytes = 8 << 10;
         const int bytes = kPortableSharedBytes - kTableBytes - copies * plan.weight_bytes;
         for (const Tiling& tiling :
-             Tilings(p, walks, chunk, plan.src, {kGatherRows, copies, kPlaceBytes, bytes})) {
+             Tilings(p, maps, chunk, plan.src, {kGatherRows, copies, kPixelRefBytes, bytes})) {
           Complete(p, tiling, plan);
           const double cycles = Cycles(p, gpu, plan);
           if (plan.shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;

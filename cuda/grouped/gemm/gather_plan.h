@@ -1,6 +1,7 @@
 // The forward pass and the input gradient. A block computes 256 rows of a *slice* of the columns:
-// `fragments` x 8 channels of each of `bundles` bundles. It goes through the chunks, and in each
-// through the *parts* of a bundle's source channels; a box and its weights make a *stage*.
+// `fragments` x 8 channels of each of `supergroups` supergroups. Its main loop goes through the
+// chunks of the window, and in each through the *parts* of a supergroup's source channels. A box
+// and its weights make one *stage* of that loop.
 #pragma once
 
 #include <optional>
@@ -12,70 +13,71 @@ namespace rrconv::gemm {
 constexpr int kGatherRows = kMaxTileRows;
 
 struct GatherShape {
-  int bundles, fragments;
+  int supergroups, fragments;
 
-  RR_HOST_DEVICE constexpr int columns() const { return 8 * bundles * fragments; }
+  RR_HOST_DEVICE constexpr int columns() const { return 8 * supergroups * fragments; }
   RR_HOST_DEVICE constexpr bool Suits(size_t value_bytes, bool tensor_cores) const {
-    return columns() * value_bytes % kUnitBytes == 0 && (tensor_cores || columns() <= 32);
+    return columns() * value_bytes % kVectorBytes == 0 && (tensor_cores || columns() <= 32);
   }
-  RR_HOST_DEVICE constexpr int Residency(size_t value_bytes, bool tensor_cores,
-                                         bool warpgroups = true) const {
+  RR_HOST_DEVICE constexpr int BlocksPerSm(size_t value_bytes, bool tensor_cores,
+                                           bool warpgroups = true) const {
     if (columns() > 32) return warpgroups && value_bytes < 4 ? 3 : 2;
     return tensor_cores ? 4 : 3;
   }
   // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
-  // thread's sums make whole units.
+  // thread's sums make whole vectors.
   RR_HOST_DEVICE constexpr int Channel(int column) const {
     if (columns() < 128) return column;
     return column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
   }
   constexpr bool operator==(GatherShape other) const {
-    return bundles == other.bundles && fragments == other.fragments;
+    return supergroups == other.supergroups && fragments == other.fragments;
   }
 };
 constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 8}, {2, 2}, {4, 1}};
 
 struct GatherPlan {
   Tiling tiling;
-  Bundling bundling;
+  GroupMerge merge;
   GatherShape shape;
-  Divisor slices, bundle_slices, parts, tiles;
-  Units src, dst;
+  FastDivisor slices, supergroup_slices, parts, tiles;
+  VectorLayout src, dst;
   int channels;      // of the destination
-  int steps;         // in a stage; a step multiplies two units
-  int weight_bytes;  // of a stage: (units, fragments, 8 columns, a unit)
-  int cells;         // pooling windows in a tile
+  int steps;         // in a stage; a step multiplies two vectors
+  int weight_bytes;  // of a stage: (vectors, fragments, 8 columns, a vector)
+  int pool_windows;  // pooling windows in a tile
   bool pool_is_padded;
   int pool_rows[kMaxPoolTaps];  // of a window's positions, from its first
   struct {
-    int terms, patches, rows, cells, bits, slots, stages, stage_bytes, size;
+    int k_offsets, patches, rows, pool_windows, bits, slots, stages, stage_bytes, size;
   } shared;
 
   RR_HOST_DEVICE int stages() const { return tiling.chunks * parts; }
   RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
 };
 
-// Everything but the tiling and what follows from it, for stages of `units` units and `taps` taps.
-GatherPlan OutlineGather(const Problem& p, const Bundling& bundling, GatherShape shape, int units,
-                         int taps);
+// Everything but the tiling and what follows from it, for stages of `vectors` vectors and `taps`
+// taps.
+GatherPlan DraftGather(const Problem& p, const GroupMerge& merge, GatherShape shape, int vectors,
+                       int taps);
 
 // Null if the pooling windows do not fit a tile.
-std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Walks& walks);
+std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
 struct GatherArgs {
   Problem p;
   Buffers b;
   Gather g;
   GatherPlan plan;
-  Survey survey;
+  LabelMasks masks;
   int64_t src_set_bytes, dst_set_bytes;  // from one set to the next
   // Whether each thread holds whole pooling windows, and takes their maxima before anything else.
   bool pools_sums;
   // In scratch memory.
   char* weights;     // (kernels, slices, stages, weight_bytes)
   uint32_t* biases;  // (biases, slices, columns), in the type of the sums
-  char* terms;
-  ChartEntry *slot_chart, *row_chart, *cell_chart;
+  char* k_offsets;
+  RelativeCoord *slot_coords, *row_coords, *pool_window_coords;
 };
 
 size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan);

@@ -1,7 +1,18 @@
-// The gemm family: convolution as a matrix product that is never written out, for any groups.
-// tiling.h has the terms. A tap that does not count reads zeros in place of its slot, so labels
-// cost no arithmetic. Zeros times an infinity or a NaN would spoil sums that should not have seen
-// it, so every NaN result is computed again, tap by tap.
+// The gemm family: convolution as an implicit GEMM, a matrix product whose left operand is never
+// written out, for any groups.
+//
+//               taps x input channels        output channels
+//            +------------------------+     +-------------+       +-------------+
+//     output | inputs, read in place  |  x  |   weights   |   =   |    sums     | output
+//     pixels | from shared memory     |     |             |       |             | pixels
+//            +------------------------+     +-------------+       +-------------+
+//
+// tiling.h says how those axes are cut up. A tap that does not count reads zeros in place of its
+// input, so labels cost no arithmetic. Zeros times an infinity or a NaN would spoil sums that
+// should not have seen it, so every NaN result is computed again, tap by tap.
+//
+// gather.cuh has the forward pass and the input gradient, and kernel_grad.cu the kernel gradient.
+// wide/ has both again for wide groups on Hopper.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -14,12 +25,12 @@ namespace rrconv::gemm {
 constexpr int kZeroBytes = 256;
 
 // The tables of tile.cuh, and the size of their entries.
-struct ChartEntry;
-constexpr int kPatchBytes = 64, kChartBytes = 16, kPlaceBytes = 8, kTermBytes = 8;
+struct RelativeCoord;
+constexpr int kPatchBytes = 64, kCoordBytes = 16, kPixelRefBytes = 8, kKOffsetBytes = 8;
 
 // How much slower blocks run when shared memory leaves fewer of them on a multiprocessor than the
 // `most` that their registers allow, so that they hide less of each other's latency.
-inline double Crowding(const Gpu& gpu, int most, int shared_bytes) {
+inline double OccupancyPenalty(const Gpu& gpu, int most, int shared_bytes) {
   return 0.6 + 0.4 * most / gpu.Occupancy(most, shared_bytes);
 }
 
@@ -36,7 +47,7 @@ struct Arena {
 };
 
 // What the labels say, in scratch memory. Null without labels.
-struct Survey {
+struct LabelMasks {
   // (sets, chunks, patches, rows of a patch). Bit t says that tap t of the chunk counts for the
   // row, and kLiveBit that the row's label is not the pad label.
   uint32_t* bits = nullptr;
@@ -46,9 +57,9 @@ struct Survey {
 };
 constexpr uint32_t kLiveBit = 1u << kMaxChunkTaps;
 
-size_t SurveyBytes(const Problem& p, const Tiling& tiling);
-cudaError_t LaunchSurvey(const Problem& p, const Gather& g, const Tiling& tiling, void* scratch,
-                         cudaStream_t stream, Survey& survey);
+size_t LabelMaskBytes(const Problem& p, const Tiling& tiling);
+cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& tiling, void* scratch,
+                             cudaStream_t stream, LabelMasks& masks);
 
 // The most that the products of one int8 result can add up to.
 RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {

@@ -2,16 +2,16 @@
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/element.cuh"
 #include "cuda/grouped/gemm/grad_product.cuh"
-#include "cuda/grouped/gemm/job.cuh"
+#include "cuda/grouped/gemm/work_item.cuh"
 
 namespace rrconv::gemm {
 namespace {
 
 constexpr int kMaxFinishWarps = 16;
 
-// A block adds up one fragment of one warp of a job; its own warps share out the splits. It keeps
-// the sums whose input and output channels are in the same group. A NaN is computed again, without
-// the products that do not count.
+// A block adds up one fragment of one warp of a work item; its own warps share out the splits. It
+// keeps the sums whose input and output channels are in the same group. A NaN is computed again,
+// without the products that do not count.
 template <typename T>
 __global__ void __launch_bounds__(32 * kMaxFinishWarps)
     FinishKernel(const __grid_constant__ GradArgs args, int first_block) {
@@ -21,8 +21,8 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
   const GradShape shape = plan.shape;
   const int fragments = shape.m * shape.n, fragment = blockIdx.x / kWarps % fragments;
   const int block = blockIdx.x / kWarps / fragments * plan.splits, warp = blockIdx.x % kWarps;
-  const Job job(plan, first_block + block, warp);
-  if (job.warp_bundle >= plan.block_bundles) return;
+  const WorkItem item(plan, first_block + block, warp);
+  if (item.warp_supergroup >= plan.block_supergroups) return;
 
   float sums[4] = {};
   const auto add = [&](float4 v) {
@@ -38,27 +38,27 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
   if (threadIdx.x >= 32) return;
   for (int i = threadIdx.x + 32; i < blockDim.x; i += 32) add(shares[i]);
 
-  const int bundle = job.first_bundle + job.warp_bundle;
+  const int supergroup = item.first_supergroup + item.warp_supergroup;
   const int first_out =
-      bundle * plan.bundling.dst + threadIdx.x % 4 * 2 +
-      8 * ((job.slice * plan.n_warps + job.n_warp) * shape.n + fragment % shape.n);
+      supergroup * plan.merge.dst + threadIdx.x % 4 * 2 +
+      8 * ((item.slice * plan.n_warps + item.n_warp) * shape.n + fragment % shape.n);
 #pragma unroll 1
   for (int h = 0; h < 2; ++h) {
-    int chunk_tap = 2 * (job.m_warp * shape.m + fragment / shape.n) + GradFragment<T>::Strand(h);
-    const int octet = job.part * plan.octets + plan.octets.Peel(chunk_tap);
-    const int tap = Chunk(plan.tiling, job.chunk).KernelTap(p, plan.tiling, chunk_tap);
-    const int in_bundle = 8 * octet + GradFragment<T>::Channel(h);
-    const int in = bundle * plan.bundling.src + in_bundle, group = in / p.in_per_group;
-    if (tap < 0 || in_bundle >= plan.bundling.src || group >= p.groups) continue;
+    int chunk_tap = 2 * (item.m_warp * shape.m + fragment / shape.n) + GradFragment<T>::TapOctet(h);
+    const int octet = item.part * plan.octets + plan.octets.DivMod(chunk_tap);
+    const int tap = Chunk(plan.tiling, item.chunk).KernelTap(p, plan.tiling, chunk_tap);
+    const int in_supergroup = 8 * octet + GradFragment<T>::Channel(h);
+    const int in = supergroup * plan.merge.src + in_supergroup, group = in / p.in_per_group;
+    if (tap < 0 || in_supergroup >= plan.merge.src || group >= p.groups) continue;
 #pragma unroll 1
     for (int e = 0; e < 2; ++e) {
       if (!InRange(first_out + e - group * p.out_per_group, p.out_per_group)) continue;
       const int weight = ((tap - group) * p.in_per_group + in) * p.out_channels() + first_out + e;
       float sum = h ? (e ? sums[3] : sums[2]) : (e ? sums[1] : sums[0]);
       if (isnan(sum)) {
-        sum = WeightGradient<T>(p, args.b, args.g, job.set, weight, 0, p.images * p.out_pixels());
+        sum = WeightGradient<T>(p, args.b, args.g, item.set, weight, 0, p.images * p.out_pixels());
       }
-      static_cast<T*>(args.b.dkernel)[job.set * p.kernel_size() + weight] = static_cast<T>(sum);
+      static_cast<T*>(args.b.dkernel)[item.set * p.kernel_size() + weight] = static_cast<T>(sum);
     }
   }
 }

@@ -6,32 +6,32 @@ namespace rrconv::gemm {
 namespace {
 
 struct Warps {
-  int bundles, m, n;
+  int supergroups, m, n;
 };
 constexpr Warps kArrangements[] = {{1, 1, 1}, {2, 1, 1}, {4, 1, 1}, {1, 2, 1}, {1, 1, 2},
                                    {2, 2, 1}, {2, 1, 2}, {1, 2, 2}, {1, 4, 1}, {1, 1, 4}};
 
 // Everything but the tiling and what follows from it. Null if the warps cannot hold the chunk.
-std::optional<GradPlan> Outline(const Problem& p, const Bundling& bundling, GradShape shape,
-                                const Warps& warps, int taps) {
-  const int size = SizeOf(p.type), octet_units = 8 * size / kUnitBytes;
-  const int most_octets = std::min(2 * shape.m * warps.m / taps, 32 / warps.bundles);
+std::optional<GradPlan> Draft(const Problem& p, const GroupMerge& merge, GradShape shape,
+                              const Warps& warps, int taps) {
+  const int size = SizeOf(p.type), octet_vectors = 8 * size / kVectorBytes;
+  const int most_octets = std::min(2 * shape.m * warps.m / taps, 32 / warps.supergroups);
   if (most_octets == 0 || (shape.shares_columns() && warps.m != kWarps)) return {};
   GradPlan plan = {};
-  plan.bundling = bundling;
+  plan.merge = merge;
   plan.shape = shape;
-  plan.block_bundles = warps.bundles;
+  plan.block_supergroups = warps.supergroups;
   plan.m_warps = warps.m;
   plan.n_warps = warps.n;
-  plan.parts = CeilDiv(bundling.src, 8 * most_octets);
-  plan.octets = CeilDiv(bundling.src, 8 * plan.parts);
-  plan.slices = CeilDiv(bundling.dst, 8 * shape.n * warps.n);
-  plan.bundle_runs = CeilDiv(bundling.bundles, warps.bundles);
+  plan.parts = CeilDiv(merge.src, 8 * most_octets);
+  plan.octets = CeilDiv(merge.src, 8 * plan.parts);
+  plan.slices = CeilDiv(merge.dst, 8 * shape.n * warps.n);
+  plan.supergroup_runs = CeilDiv(merge.supergroups, warps.supergroups);
 
-  plan.x =
-      Units(warps.bundles, plan.octets * octet_units, bundling.src * size, p.in_channels() * size);
-  plan.dy = Units(warps.bundles, shape.n * warps.n * octet_units, bundling.dst * size,
-                  p.out_channels() * size);
+  plan.x = VectorLayout(warps.supergroups, plan.octets * octet_vectors, merge.src * size,
+                        p.in_channels() * size);
+  plan.dy = VectorLayout(warps.supergroups, shape.n * warps.n * octet_vectors, merge.dst * size,
+                         p.out_channels() * size);
   if (shape.shares_columns()) plan.dy.PreferSwizzle();
   return plan;
 }
@@ -47,33 +47,34 @@ void Complete(const Problem& p, const Gpu& gpu, const Tiling& tiling, GradPlan& 
   shared.dy = stage.Take(plan.rows * plan.dy.pitch, alignment);
   shared.bits = stage.Take(p.labelled() ? plan.rows * sizeof(uint32_t) : 0);
   shared.stage_bytes = RoundUp(stage.size, alignment);
-  shared.slot_chart = arena.Take(tiling.slots() * kChartBytes);
-  shared.row_chart = arena.Take(plan.rows * kChartBytes);
+  shared.slot_coords = arena.Take(tiling.slots() * kCoordBytes);
+  shared.row_coords = arena.Take(plan.rows * kCoordBytes);
   shared.offsets = arena.Take(plan.rows * sizeof(int));
   shared.patches = arena.Take(3 * tiling.tile_patches * kPatchBytes);
-  shared.slots = arena.Take(2 * tiling.slots() * kPlaceBytes);
-  shared.rows = arena.Take(2 * plan.rows * kPlaceBytes);
-  plan.cells = p.pooled() ? tiling.cells() : 0;
-  shared.cell_chart = arena.Take(plan.cells * kChartBytes);
-  shared.cells = arena.Take(2 * plan.cells * kPlaceBytes);
+  shared.slots = arena.Take(2 * tiling.slots() * kPixelRefBytes);
+  shared.rows = arena.Take(2 * plan.rows * kPixelRefBytes);
+  plan.pool_windows = p.pooled() ? tiling.pool_windows() : 0;
+  shared.pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
+  shared.pool_windows = arena.Take(2 * plan.pool_windows * kPixelRefBytes);
   shared.output =
-      arena.Take(p.has_output ? (p.pooled() ? plan.cells : plan.rows) * plan.dy.pitch : 0);
-  shared.pooled_dy = arena.Take(plan.cells * plan.dy.pitch);
-  shared.winners = arena.Take(plan.cells * plan.dy.pitch);
+      arena.Take(p.has_output ? (p.pooled() ? plan.pool_windows : plan.rows) * plan.dy.pitch : 0);
+  shared.pooled_dy = arena.Take(plan.pool_windows * plan.dy.pitch);
+  shared.winners = arena.Take(plan.pool_windows * plan.dy.pitch);
   // The bias gradient is added up in the stages' memory.
   shared.stages = arena.Take(Max(2 * shared.stage_bytes, kThreads * 8 * sizeof(float)), alignment);
   shared.size = arena.size;
-  plan.Split(p.sets, gpu.multiprocessors * gpu.Occupancy(plan.shape.Residency(), shared.size));
+  plan.Split(p.sets, gpu.multiprocessors * gpu.Occupancy(plan.shape.BlocksPerSm(), shared.size));
 }
 
-void ListCellRows(const Pooling& pool, GradPlan& plan) {
+void ListPoolWindowRows(const Pooling& pool, GradPlan& plan) {
   for (int z = 0; z < pool.depth.stride; ++z) {
     for (int y = 0; y < pool.height.stride; ++y) {
       for (int x = 0; x < pool.width.stride; ++x) {
         const bool inside = z < pool.depth.taps && y < pool.height.taps && x < pool.width.taps;
-        const int i = plan.cell_rows++;
-        plan.cell_offsets[i] = (z * plan.tiling.axes[1].patch + y) * plan.tiling.axes[2].patch + x;
-        plan.cell_positions[i] =
+        const int i = plan.pool_window_rows++;
+        plan.pool_window_offsets[i] =
+            (z * plan.tiling.axes[1].patch + y) * plan.tiling.axes[2].patch + x;
+        plan.pool_window_positions[i] =
             inside ? (z * pool.height.taps + y) * pool.width.taps + x : kNoPosition;
       }
     }
@@ -83,38 +84,39 @@ void ListCellRows(const Pooling& pool, GradPlan& plan) {
 double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
   const GradShape shape = plan.shape;
   const Tiling& t = plan.tiling;
-  const int warps = plan.block_bundles * plan.m_warps * plan.n_warps;
+  const int warps = plan.block_supergroups * plan.m_warps * plan.n_warps;
   const double steps = plan.rows * SizeOf(p.type) / 32.;
   const double step = std::max(
       shape.m * shape.n * ProductCycles(p, gpu, shape.shares_columns() && SizeOf(p.type) == 2),
       std::max(warps, 2) * (4. * shape.m + 2 * shape.n + 2));
-  const double units = t.slots() * RoundUp(plan.x.per_slot, 2) +  // in sectors of 32 bytes
-                       plan.rows * RoundUp(plan.dy.per_slot, 2);
-  const double tile = steps * step + units * kUnitBytes / 64 + (t.slots() + plan.rows) / 2. + 150;
+  const double vectors = t.slots() * RoundUp(plan.x.per_slot, 2) +  // in sectors of 32 bytes
+                         plan.rows * RoundUp(plan.dy.per_slot, 2);
+  const double tile =
+      steps * step + vectors * kVectorBytes / 64 + (t.slots() + plan.rows) / 2. + 150;
   const double block = CeilDiv(t.tiles(), plan.splits) * tile + 100 * shape.m * shape.n;
-  const double blocks = static_cast<double>(p.sets) * plan.jobs() * plan.splits;
+  const double blocks = static_cast<double>(p.sets) * plan.items() * plan.splits;
 
   // A backward pass has no copies in flight while it applies the ReLU and the pool, so it suffers
   // twice from having few other blocks to run meanwhile.
-  const double crowding = Crowding(gpu, shape.Residency(), plan.shared.size);
+  const double crowding = OccupancyPenalty(gpu, shape.BlocksPerSm(), plan.shared.size);
   return std::max<double>(blocks, 2 * gpu.multiprocessors) * block * crowding *
-         (p.has_output ? crowding : 1) * Coarseness(p, t);
+         (p.has_output ? crowding : 1) * MaskOverhead(p, t);
 }
 
 }  // namespace
 
-std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const Walks& walks) {
-  const Bundling bundling = Bundle(p, false, 8);
+std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
+  const GroupMerge merge = MergeGroups(p, false, 8);
   std::optional<GradPlan> best;
   double least = 0;
   for (const GradShape shape : kGradShapes) {
     for (const Warps& warps : kArrangements) {
-      for (const Extents& chunk : ChunkShapes(walks)) {
-        auto plan = Outline(p, bundling, shape, warps, chunk[0] * chunk[1] * chunk[2]);
+      for (const Extents& chunk : ChunkShapes(maps)) {
+        auto plan = Draft(p, merge, shape, warps, chunk[0] * chunk[1] * chunk[2]);
         for (int rows = kMaxTileRows; plan && rows >= 32; rows /= 2) {
           const int bytes = kPortableSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
-          for (const Tiling& tiling :
-               Tilings(p, walks, chunk, plan->x, {rows, 2, kChartBytes + 2 * kPlaceBytes, bytes})) {
+          for (const Tiling& tiling : Tilings(p, maps, chunk, plan->x,
+                                              {rows, 2, kCoordBytes + 2 * kPixelRefBytes, bytes})) {
             Complete(p, gpu, tiling, *plan);
             const double cycles = Cycles(p, gpu, *plan);
             if (plan->shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;
@@ -125,7 +127,7 @@ std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const W
       }
     }
   }
-  if (best) ListCellRows(p.pooling, *best);
+  if (best) ListPoolWindowRows(p.pooling, *best);
   return best;
 }
 

@@ -1,7 +1,8 @@
-// The kernel gradient sums over rows. Its own rows are *strands*, each a tap and 8 input channels.
-// A warp holds 2 x `m` strands by `n` x 8 output channels of one bundle. A block takes one *job*
-// (some bundles, a chunk, a part of the input channels and a slice of the output channels) over
-// every `splits`-th tile.
+// The kernel gradient is a product that sums over pixels. Its rows are (tap, input channel) and
+// come in *tap octets*: one tap of 8 input channels. A warp holds 2 x `m` of those by `n` x 8
+// output channels of one supergroup. A block takes one work item (some supergroups, a chunk, a part
+// of the input channels and a slice of the output channels) over every `splits`-th tile, as in
+// split-K.
 #pragma once
 
 #include <optional>
@@ -13,7 +14,7 @@ namespace rrconv::gemm {
 struct GradShape {
   int m, n;
 
-  RR_HOST_DEVICE constexpr int Residency() const { return m * n > 21 ? 2 : m * n > 10 ? 3 : 4; }
+  RR_HOST_DEVICE constexpr int BlocksPerSm() const { return m * n > 21 ? 2 : m * n > 10 ? 3 : 4; }
   // Whether all warps have the same output channels, which Hopper then multiplies in one go.
   RR_HOST_DEVICE constexpr bool shares_columns() const { return n >= 8; }
   constexpr bool operator==(GradShape other) const { return m == other.m && n == other.n; }
@@ -24,38 +25,38 @@ constexpr uint8_t kNoPosition = 127;
 
 struct GradPlan {
   Tiling tiling;
-  Bundling bundling;
+  GroupMerge merge;
   GradShape shape;
   int rows;  // in a tile, a multiple of 16
-  int block_bundles;
-  Divisor m_warps, n_warps;
-  Divisor octets;  // of input channels in a part
-  Divisor slices, parts, chunks, bundle_runs, splits;
+  int block_supergroups;
+  FastDivisor m_warps, n_warps;
+  FastDivisor octets;  // of input channels in a part
+  FastDivisor slices, parts, chunks, supergroup_runs, splits;
   int wave;  // blocks that run at once
-  Units x, dy;
-  // In a backward pass through a pool, a cell has all rows from one window to the next. For each
-  // there is its distance from the first, and its position in the window or kNoPosition.
-  int cells, cell_rows;
-  uint8_t cell_offsets[kMaxPoolTaps], cell_positions[kMaxPoolTaps];
+  VectorLayout x, dy;
+  // In a backward pass through a pool, a window owns all rows up to the next window, gaps included.
+  // For each there is its distance from the first, and its position in the window or kNoPosition.
+  int pool_windows, pool_window_rows;
+  uint8_t pool_window_offsets[kMaxPoolTaps], pool_window_positions[kMaxPoolTaps];
   struct {
-    int slot_chart, row_chart, offsets, patches, slots, rows, stages, dy, bits, stage_bytes, size;
-    int cell_chart, cells, output, pooled_dy, winners;  // for gate.cuh
+    int slot_coords, row_coords, offsets, patches, slots, rows, stages, dy, bits, stage_bytes, size;
+    int pool_window_coords, pool_windows, output, pooled_dy, winners;  // for output_grad.cuh
   } shared;
 
   size_t partial_bytes() const { return size_t{16} * wave * kThreads * shape.m * shape.n; }
-  int64_t jobs() const { return int64_t{slices} * parts * chunks * bundle_runs; }
+  int64_t items() const { return int64_t{slices} * parts * chunks * supergroup_runs; }
 
-  // Splits the jobs into one wave of at most `resident` blocks if they fit, which is fastest.
-  void Split(int sets, int64_t resident) {
-    splits = std::clamp<int64_t>(resident / (sets * jobs()), 1, tiling.tiles());
-    wave = std::min(sets * jobs() * splits, resident);
+  // Splits the work items into one wave of at most `capacity` blocks if they fit, which is fastest.
+  void Split(int sets, int64_t capacity) {
+    splits = std::clamp<int64_t>(capacity / (sets * items()), 1, tiling.tiles());
+    wave = std::min(sets * items() * splits, capacity);
   }
 };
 
-std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const Walks& walks);
+std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
-// What gate.cuh needs in a backward pass. The dy of the buffers beside it is then dz.
-struct Gate {
+// What output_grad.cuh needs in a backward pass. The dy of the buffers beside it is then dz.
+struct OutputGrad {
   const void *dy = nullptr, *output = nullptr;
   int64_t set_size;      // of those and of the winners
   float* bias_partials;  // (sets, splits, channels)
@@ -66,9 +67,9 @@ struct GradArgs {
   Buffers b;
   Gather g;
   GradPlan plan;
-  Survey survey;
+  LabelMasks masks;
   float4* partials;  // (blocks of a wave, m, n, threads)
-  Gate gate;
+  OutputGrad output_grad;
 };
 
 cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream);
@@ -79,7 +80,7 @@ cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cuda
 template <typename Launch>
 cudaError_t LaunchWaves(const GradArgs& args, cudaStream_t stream, Launch launch) {
   const GradPlan& plan = args.plan;
-  const int64_t all_blocks = args.p.sets * plan.jobs() * plan.splits;
+  const int64_t all_blocks = args.p.sets * plan.items() * plan.splits;
   if (all_blocks > INT_MAX) return cudaErrorInvalidConfiguration;
   for (int64_t first = 0; first < all_blocks; first += plan.wave) {
     const int blocks = std::min<int64_t>(plan.wave, all_blocks - first), first_block = first;

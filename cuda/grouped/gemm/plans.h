@@ -9,23 +9,23 @@ namespace rrconv::gemm {
 
 template <typename ForGather, typename ForGrad>
 struct Plans {
-  std::vector<ForGather> gathers;  // one for each stride phase, in the order of `FindWalks`
+  std::vector<ForGather> gathers;  // one for each stride phase, in the order of `MapAxes`
   std::optional<ForGrad> grad;
 
   bool empty() const { return gathers.empty() && !grad; }
 };
 
 template <typename Plan>
-using Planner = std::optional<Plan> (*)(const Problem&, const Gpu&, const Walks&);
+using Planner = std::optional<Plan> (*)(const Problem&, const Gpu&, const AxisMaps&);
 
 // Empty if any launch has no plan.
 template <typename ForGather, typename ForGrad>
 Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu,
                                     Planner<ForGather> plan_gather, Planner<ForGrad> plan_grad) {
-  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, FindWalks(p)[0])};
+  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, MapAxes(p)[0])};
   std::vector<ForGather> gathers;
-  for (const Walks& walks : FindWalks(p)) {
-    const auto plan = plan_gather(p, gpu, walks);
+  for (const AxisMaps& maps : MapAxes(p)) {
+    const auto plan = plan_gather(p, gpu, maps);
     if (!plan) return {};
     gathers.push_back(*plan);
   }

@@ -1,5 +1,5 @@
 // Prepares what all blocks of a forward pass or an input gradient share: the weights and the bias
-// as the blocks read them, and the charts.
+// as the blocks read them, and the coordinate tables.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/ptx/mma.cuh"
 #include "cuda/grouped/gemm/pool.cuh"
@@ -7,37 +7,38 @@
 namespace rrconv::gemm {
 namespace {
 
-// A thread writes one unit. `Bits` is an unsigned integer as wide as a value.
+// A thread writes one vector. `Bits` is an unsigned integer as wide as a value.
 template <typename Bits>
-__device__ __forceinline__ void PackWeights(const GatherArgs& args, Divisor stage_blocks,
+__device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor stage_blocks,
                                             int block) {
-  constexpr int kValues = kUnitBytes / sizeof(Bits);
+  constexpr int kValues = kVectorBytes / sizeof(Bits);
   const Problem& p = args.p;
   const GatherPlan& plan = args.plan;
   const GatherShape shape = plan.shape;
   const bool transposed = args.g.transposed;
 
   int stage = block;
-  const int unit = stage_blocks.Peel(stage) * kThreads + threadIdx.x;
-  if (unit * kUnitBytes >= plan.weight_bytes) return;
+  const int vector = stage_blocks.DivMod(stage) * kThreads + threadIdx.x;
+  if (vector * kVectorBytes >= plan.weight_bytes) return;
   int rest = stage;
-  const int part = plan.parts.Peel(rest), chunk = rest % plan.tiling.chunks;
+  const int part = plan.parts.DivMod(rest), chunk = rest % plan.tiling.chunks;
   rest /= plan.tiling.chunks;
-  int run = plan.slices.Peel(rest);
-  const int set = rest, within = plan.bundle_slices.Peel(run);
-  const int column = shape.Channel(unit % shape.columns()), bundle_columns = 8 * shape.fragments;
-  const int bundle = run * shape.bundles + column / bundle_columns;
-  int chunk_tap = unit / shape.columns();
+  int run = plan.slices.DivMod(rest);
+  const int set = rest, within = plan.supergroup_slices.DivMod(run);
+  const int column = shape.Channel(vector % shape.columns()),
+            supergroup_columns = 8 * shape.fragments;
+  const int supergroup = run * shape.supergroups + column / supergroup_columns;
+  int chunk_tap = vector / shape.columns();
   const int first_src =
-      (part * plan.src.per_bundle + plan.src.per_bundle.Peel(chunk_tap)) * kValues;
+      (part * plan.src.per_supergroup + plan.src.per_supergroup.DivMod(chunk_tap)) * kValues;
   const int tap = Chunk(plan.tiling, chunk).KernelTap(p, plan.tiling, chunk_tap);
 
   const int src_per_group = transposed ? p.out_per_group : p.in_per_group;
   const int dst_per_group = transposed ? p.in_per_group : p.out_per_group;
-  const int dst_in_bundle = within * bundle_columns + column % bundle_columns;
-  const int dst = bundle * plan.bundling.dst + dst_in_bundle, group = dst / dst_per_group;
-  const bool exists = tap >= 0 && dst_in_bundle < plan.bundling.dst && group < p.groups;
-  const int first = bundle * plan.bundling.src + first_src - group * src_per_group;
+  const int dst_in_supergroup = within * supergroup_columns + column % supergroup_columns;
+  const int dst = supergroup * plan.merge.dst + dst_in_supergroup, group = dst / dst_per_group;
+  const bool exists = tap >= 0 && dst_in_supergroup < plan.merge.dst && group < p.groups;
+  const int first = supergroup * plan.merge.src + first_src - group * src_per_group;
   const Bits* kernel = static_cast<const Bits*>(args.b.kernel) + set * p.kernel_size() +
                        int64_t{tap} * p.in_per_group * p.out_channels();
 
@@ -52,7 +53,7 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, Divisor stag
     if (sizeof(Bits) == 4 && p.tf32) bits = RoundToTf32(bits);
     words[i * sizeof(Bits) / 4] |= bits << 8 * (i * sizeof(Bits) % 4);
   }
-  reinterpret_cast<uint4*>(args.weights + int64_t{stage} * plan.weight_bytes)[unit] = {
+  reinterpret_cast<uint4*>(args.weights + int64_t{stage} * plan.weight_bytes)[vector] = {
       words[0], words[1], words[2], words[3]};
 }
 
@@ -60,7 +61,7 @@ template <typename T>
 __device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
   const GatherShape shape = args.plan.shape;
   int set = block;
-  const int number = args.plan.slices.Peel(set);
+  const int number = args.plan.slices.DivMod(set);
   if (threadIdx.x >= shape.columns()) return;
   using Bias = std::conditional_t<std::is_same_v<T, int8_t>, int, T>;
   const Bias bias = Slice(args.plan, shape, set, number)
@@ -73,47 +74,47 @@ __device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
   }
 }
 
-__device__ __forceinline__ void DrawCharts(const GatherArgs& args, int i) {
+__device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) {
   const GatherPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
-  if (i < t.slots()) args.slot_chart[i] = ChartSlot(t, i);
+  if (i < t.slots()) args.slot_coords[i] = SlotCoord(t, i);
   if (i < kGatherRows) {
-    ChartEntry entry = Row(t, i).Chart(t);
+    RelativeCoord entry = Row(t, i).Coord(t);
     if (args.pools_sums) {
-      entry.offset = Row(t, RowInPoolOrder(plan, args.p.pooling, i)).Chart(t).offset;
+      entry.offset = Row(t, RowInPoolOrder(plan, args.p.pooling, i)).Coord(t).offset;
     }
-    args.row_chart[i] = entry;
+    args.row_coords[i] = entry;
   }
-  if (i < plan.cells) args.cell_chart[i] = ChartCell(t, args.p.pooling, i);
+  if (i < plan.pool_windows) args.pool_window_coords[i] = PoolWindowCoord(t, args.p.pooling, i);
   if (i < 2 * plan.steps) {
     int tap = i;
-    const int unit = plan.src.per_bundle.Peel(tap);
-    reinterpret_cast<Term*>(args.terms)[i] =
+    const int vector = plan.src.per_supergroup.DivMod(tap);
+    reinterpret_cast<KOffset*>(args.k_offsets)[i] =
         tap < t.chunk_taps
-            ? Term{plan.weight_bytes + t.tap_offsets[tap] + unit * kUnitBytes, 1u << tap}
-            : Term{};
+            ? KOffset{plan.weight_bytes + t.tap_offsets[tap] + vector * kVectorBytes, 1u << tap}
+            : KOffset{};
   }
 }
 
 // The blocks and the scratch memory of each task.
 struct Tasks {
-  Divisor stage_blocks;
-  int64_t chart_blocks, bias_blocks, weight_blocks;
-  size_t weights, biases, terms, slot_chart, row_chart, cell_chart, size;
+  FastDivisor stage_blocks;
+  int64_t coord_blocks, bias_blocks, weight_blocks;
+  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, size;
 
   Tasks(const Problem& p, const GatherPlan& plan) {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
-    stage_blocks = CeilDiv(plan.weight_bytes, kThreads * kUnitBytes);
-    chart_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kThreads);
+    stage_blocks = CeilDiv(plan.weight_bytes, kThreads * kVectorBytes);
+    coord_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kThreads);
     bias_blocks = p.has_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
     weight_blocks = slices * plan.stages() * stage_blocks;
     Arena<size_t> arena;
     weights = arena.Take(slices * plan.slice_weight_bytes());
     biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(uint32_t));
-    terms = arena.Take(2 * plan.steps * kTermBytes);
-    slot_chart = arena.Take(plan.tiling.slots() * kChartBytes);
-    row_chart = arena.Take(kGatherRows * kChartBytes);
-    cell_chart = arena.Take(plan.cells * kChartBytes);
+    k_offsets = arena.Take(2 * plan.steps * kKOffsetBytes);
+    slot_coords = arena.Take(plan.tiling.slots() * kCoordBytes);
+    row_coords = arena.Take(kGatherRows * kCoordBytes);
+    pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
     size = arena.size;
   }
 };
@@ -124,8 +125,8 @@ __global__ void __launch_bounds__(kThreads)
   using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
   int block = blockIdx.x;
-  if (block < tasks.chart_blocks) return DrawCharts(args, block * kThreads + threadIdx.x);
-  block -= tasks.chart_blocks;
+  if (block < tasks.coord_blocks) return WriteCoordTables(args, block * kThreads + threadIdx.x);
+  block -= tasks.coord_blocks;
   if (block < tasks.bias_blocks) return PackBias<T>(args, block);
   PackWeights<Bits>(args, tasks.stage_blocks, block - tasks.bias_blocks);
 }
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan) {
-  return Tasks(p, plan).size + SurveyBytes(p, plan.tiling);
+  return Tasks(p, plan).size + LabelMaskBytes(p, plan.tiling);
 }
 
 cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
@@ -150,17 +151,17 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
   char* bytes = static_cast<char*>(b.scratch);
   args.weights = bytes + tasks.weights;
   args.biases = reinterpret_cast<uint32_t*>(bytes + tasks.biases);
-  args.terms = bytes + tasks.terms;
-  args.slot_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.slot_chart);
-  args.row_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.row_chart);
-  args.cell_chart = reinterpret_cast<ChartEntry*>(bytes + tasks.cell_chart);
+  args.k_offsets = bytes + tasks.k_offsets;
+  args.slot_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.slot_coords);
+  args.row_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.row_coords);
+  args.pool_window_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.pool_window_coords);
   const auto launch = [&](auto zero) {
     return Enqueue(PrepareKernel<decltype(zero)>,
-                   tasks.chart_blocks + tasks.bias_blocks + tasks.weight_blocks, kThreads, 0,
+                   tasks.coord_blocks + tasks.bias_blocks + tasks.weight_blocks, kThreads, 0,
                    stream, args, tasks);
   };
   RR_RETURN_IF_ERROR(p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(p.type, launch));
-  return LaunchSurvey(p, g, plan.tiling, bytes + tasks.size, stream, args.survey);
+  return LaunchLabelMasks(p, g, plan.tiling, bytes + tasks.size, stream, args.masks);
 }
 
 }  // namespace rrconv::gemm

@@ -40,27 +40,27 @@ struct ThreadBias {
 // Where the calling thread's two results in a row and fragment go.
 template <typename T, int kAll>
 __device__ __forceinline__ T* ResultPair(const GatherPlan& plan, int row, int fragment) {
-  constexpr int kPitch = Pitch(8 * kAll * sizeof(T) / kUnitBytes);
+  constexpr int kPitch = Pitch(8 * kAll * sizeof(T) / kVectorBytes);
   return Shared<T>(plan.shared.stages + row * kPitch) + SumColumn(fragment, 0);
 }
 
 // Copies the block's part of an operand that is shaped like the sums to where the results will go.
-// Holds barriers.
+// The whole block must call this.
 template <typename T>
 __device__ __forceinline__ void StageOperand(const GatherArgs& args, const Slice& slice,
                                              const Operand& operand) {
   const GatherPlan& plan = args.plan;
   const BatchSteps steps = operand.steps;
   const Grid grid = Grid::Destination(plan.tiling, steps.per_image);
-  Place* rows = Shared<Place>(plan.shared.slots);
-  ChartShare<2>(args.row_chart, kGatherRows).Find(rows, [&](const ChartEntry& entry, int row) {
-    return Place{grid.Pixel(Shared<Patch>(plan.shared.patches)[entry.patch].dst, entry.at),
-                 row * plan.dst.pitch};
+  PixelRef* rows = Shared<PixelRef>(plan.shared.slots);
+  CoordLoader<2>(args.row_coords, kGatherRows).Find(rows, [&](const RelativeCoord& entry, int row) {
+    return PixelRef{grid.Pixel(Shared<Patch>(plan.shared.patches)[entry.patch].dst, entry.at),
+                    row * plan.dst.pitch};
   });
   __syncthreads();
   const T* values = static_cast<const T*>(operand.data) +
                     steps(slice.set, 0) * args.p.out_pixels() * args.p.out_channels();
-  LoadUnits(plan.dst, slice.Unit(plan), values, rows, kGatherRows, plan.shared.stages);
+  LoadVectors(plan.dst, slice.ThreadsVector(plan), values, rows, kGatherRows, plan.shared.stages);
   AwaitCopies();
   __syncthreads();
 }
@@ -94,32 +94,33 @@ struct RowOutputs : BasicOutputs {
   __device__ __forceinline__ void Store(int i, const Vector& pair) const { pair.Store(Address(i)); }
 };
 
-// The same for the maxima of a thread's two cells: pair i is fragment i / 2 of cell i % 2.
+// The same for the maxima of a thread's two pooling windows: pair i is fragment i / 2 of pooling
+// window i % 2.
 template <typename T, int kAll>
 struct MaximumOutputs : BasicOutputs {
   using Vector = Packed<T, 2>;
   static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
 
   const GatherPlan& plan;
-  int first_cell;
+  int first_pool_window;
 
   __device__ __forceinline__ void Store(int i, const Vector& pair) const {
-    pair.Store(ResultPair<T, kAll>(plan, first_cell + 8 * (i % 2), i / 2));
+    pair.Store(ResultPair<T, kAll>(plan, first_pool_window + 8 * (i % 2), i / 2));
   }
 };
 
 // Computes the calling thread's NaN results in one staged row again, without the products that do
 // not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
 template <typename T, typename RowOf>
-__device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slice, int staged,
-                                       int count, RowOf row) {
+__device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slice& slice,
+                                              int staged, int count, RowOf row) {
   T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
   for (int c = 0, column; (column = SumColumn(c / 2, c % 2)) < slice.channels; ++c) {
     if (!isnan(static_cast<float>(results[column]))) continue;
     float maximum = -INFINITY;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      const int pixel = Shared<Place>(args.plan.shared.rows)[row(i)].pixel;
+      const int pixel = Shared<PixelRef>(args.plan.shared.rows)[row(i)].pixel;
       if (pixel < 0) return;
       maximum = MaxOrNan(maximum, float(ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
                                                         slice.first_channel + column)));
@@ -128,12 +129,13 @@ __device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slic
   }
 }
 
-// Stages a row for each cell. Rounding and ReLU commute with the maximum, so they wait for it.
+// Stages a row for each pooling window. Rounding and ReLU commute with the maximum, so they wait
+// for it.
 template <typename T, int kAll>
 __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice& slice,
                                             const Sums<T, kAll>& sums) {
   const GatherPlan& plan = args.plan;
-  const int first_cell = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const int first_pool_window = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   float maxima[2 * kAll][2];
 #pragma unroll
   for (int i = 0; i < 4 * kAll; ++i) {
@@ -142,11 +144,13 @@ __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice&
   }
   const bool relu = args.p.activation == Activation::kRelu;
   const Epilogue epilogue = {relu ? Activation::kRelu : Activation::kNone};
-  if (!Finish(epilogue, MaximumOutputs<T, kAll>{{}, plan, first_cell}, maxima)) return;
+  if (!Finish(epilogue, MaximumOutputs<T, kAll>{{}, plan, first_pool_window}, maxima)) return;
 #pragma unroll 1
-  for (int cell = first_cell; cell < min(first_cell + 16, plan.cells); cell += 8) {
-    const int corner = Shared<Place>(plan.shared.cells)[cell].offset;
-    Repair<T>(args, slice, cell, 4, [&](int i) { return corner + plan.pool_rows[i]; });
+  for (int pool_window = first_pool_window;
+       pool_window < min(first_pool_window + 16, plan.pool_windows); pool_window += 8) {
+    const int corner = Shared<PixelRef>(plan.shared.pool_windows)[pool_window].offset;
+    RecomputeNans<T>(args, slice, pool_window, 4,
+                     [&](int i) { return corner + plan.pool_rows[i]; });
   }
 }
 
@@ -158,7 +162,7 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
 #pragma unroll 1
   for (int r = 0; r < 8; ++r) {
     const int row = SumRow(r / 2, r % 2);
-    Repair<T>(args, slice, row, 1, [&](int) { return row; });
+    RecomputeNans<T>(args, slice, row, 1, [&](int) { return row; });
   }
 }
 

@@ -8,19 +8,19 @@ namespace rrconv::gemm {
 
 struct Slice {
   int set, number;
-  int run, within;  // the run of bundles, and the slice within a bundle
+  int run, within;  // the run of supergroups, and the slice within a supergroup
   int first_channel, channels;
 
   __device__ __forceinline__ Slice(const GatherPlan& plan, GatherShape shape, int set, int number)
       : set(set), number(number), run(number) {
-    within = plan.bundle_slices.Peel(run);
-    const int run_channels = shape.bundles * plan.bundling.dst, skipped = within * shape.columns();
+    within = plan.supergroup_slices.DivMod(run);
+    const int run_channels = shape.supergroups * plan.merge.dst, skipped = within * shape.columns();
     first_channel = run * run_channels + skipped;
     channels = min(min(shape.columns(), run_channels - skipped), plan.channels - first_channel);
   }
 
-  __device__ __forceinline__ ThreadUnit Unit(const GatherPlan& plan) const {
-    return ThreadUnit(plan.dst, run, within * plan.dst.per_slot * kUnitBytes);
+  __device__ __forceinline__ ThreadVector ThreadsVector(const GatherPlan& plan) const {
+    return ThreadVector(plan.dst, run, within * plan.dst.per_slot * kVectorBytes);
   }
 
   // The entry of a bias or a scale for a column; `otherwise` if the column does not exist.

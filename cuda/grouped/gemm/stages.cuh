@@ -11,8 +11,9 @@ namespace rrconv::gemm {
 template <typename T>
 class StageLoader {
  public:
-  __device__ __forceinline__ StageLoader(const GatherArgs& args, const Slice& slice, int bundles)
-      : args_(args), set_(slice.set), first_bundle_(slice.run * bundles) {
+  __device__ __forceinline__ StageLoader(const GatherArgs& args, const Slice& slice,
+                                         int supergroups)
+      : args_(args), set_(slice.set), first_supergroup_(slice.run * supergroups) {
     const GatherPlan& plan = args.plan;
     weights_ = args.weights + (args.p.steps.kernel(set_, 0) * plan.slices + slice.number) *
                                   plan.slice_weight_bytes();
@@ -23,18 +24,18 @@ class StageLoader {
     return args_.plan.shared.bits + chunk % 2 * 4 * kGatherRows;
   }
 
-  // Holds a barrier.
+  // The whole block must call this.
   template <int kAhead>
-  __device__ __forceinline__ void BeginChunk(int chunk, const ChartShare<kAhead>& chart) const {
+  __device__ __forceinline__ void BeginChunk(int chunk, const CoordLoader<kAhead>& coords) const {
     const GatherPlan& plan = args_.plan;
     const Tiling& t = plan.tiling;
     const Patch* patches = Shared<Patch>(plan.shared.patches);
     if (args_.p.labelled()) {
-      LoadBits(t, patches, args_.survey.bits + (int64_t{set_} * t.chunks + chunk) * t.set_rows(),
+      LoadBits(t, patches, args_.masks.bits + (int64_t{set_} * t.chunks + chunk) * t.set_rows(),
                kGatherRows, BitsOffset(chunk));
     }
-    chart.Find(Shared<Place>(plan.shared.slots), patches, &Patch::src,
-               Grid::Source(t, Chunk(t, chunk), args_.g.src.value_steps.per_image));
+    coords.Find(Shared<PixelRef>(plan.shared.slots), patches, &Patch::src,
+                Grid::Source(t, Chunk(t, chunk), args_.g.src.value_steps.per_image));
     __syncthreads();
   }
 
@@ -44,42 +45,45 @@ class StageLoader {
                                                  set_ * args_.src_set_bytes);
     LoadRun<5>(Advance(weights_, chunk * plan.parts + part, plan.weight_bytes), plan.weight_bytes,
                stage);
-    LoadUnits(plan.src,
-              ThreadUnit(plan.src, first_bundle_, part * plan.src.per_bundle * kUnitBytes), source,
-              Shared<Place>(plan.shared.slots), plan.tiling.slots(), stage + plan.weight_bytes);
+    LoadVectors(
+        plan.src,
+        ThreadVector(plan.src, first_supergroup_, part * plan.src.per_supergroup * kVectorBytes),
+        source, Shared<PixelRef>(plan.shared.slots), plan.tiling.slots(),
+        stage + plan.weight_bytes);
   }
 
  private:
   const GatherArgs& args_;
-  const int set_, first_bundle_;
+  const int set_, first_supergroup_;
   const char* weights_;
 };
 
 // Adds up all stages, of which the first is on its way.
-template <bool kTensorCores, int kBundles, typename T, int kAll>
+template <bool kTensorCores, int kSupergroups, typename T, int kAll>
 __device__ __forceinline__ void AddStages(const GatherArgs& args, const StageLoader<T>& loader,
                                           Sums<T, kAll>& sums) {
-  constexpr bool kWarpgroup = kHasWarpgroups && kAll == 8;
+  constexpr bool kWarpgroup = kHasWgmma && kAll == 8;
   const GatherPlan& plan = args.plan;
   int current = plan.shared.stages, next = current + plan.shared.stage_bytes;
 #pragma unroll 1
   for (int chunk = 0, part = 0; chunk < plan.tiling.chunks;) {
     AwaitCopies();
-    if constexpr (kWarpgroup) PublishToProducts();
+    if constexpr (kWarpgroup) FenceAsyncProxy();
     __syncthreads();
     const uint32_t* bits = args.p.labelled() ? Shared<uint32_t>(loader.BitsOffset(chunk)) : nullptr;
     if (++part == plan.parts) part = 0, ++chunk;
     if (chunk < plan.tiling.chunks) {
-      if (part == 0) loader.BeginChunk(chunk, ChartShare<1>(args.slot_chart, plan.tiling.slots()));
+      if (part == 0)
+        loader.BeginChunk(chunk, CoordLoader<1>(args.slot_coords, plan.tiling.slots()));
       loader.Load(chunk, part, next);
     }
-    const ThreadRows<kTensorCores ? 4 : 8> rows(Shared<Place>(plan.shared.rows), bits);
+    const ThreadRows<kTensorCores ? 4 : 8> rows(Shared<PixelRef>(plan.shared.rows), bits);
     if constexpr (kWarpgroup) {
       AddByWarpgroup(plan, current, rows, sums);
     } else if constexpr (kTensorCores) {
-      AddByWarp<kBundles>(plan, current, rows, sums);
+      AddByWarp<kSupergroups>(plan, current, rows, sums);
     } else {
-      AddByThread<kBundles>(plan, current, rows, sums);
+      AddByThread<kSupergroups>(plan, current, rows, sums);
     }
     const int used = current;
     current = next;

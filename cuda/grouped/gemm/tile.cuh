@@ -1,7 +1,8 @@
 // Where a tile's patches, rows and slots are in the arrays.
 //
-// A *chart* says where each slot, row or cell lies relative to its patch, and holds for
-// every tile. Adding the patches' origins to it gives a tile's *places*.
+// The position of a slot, a row or a pooling window relative to its patch is the same in every
+// tile, so it is worked out once, into a table of `RelativeCoord`. Adding the origins of a tile's
+// patches gives a `PixelRef` for each: the pixel to copy, and where in shared memory it goes.
 #pragma once
 
 #include "cuda/grouped/gemm/gemm.h"
@@ -18,24 +19,26 @@ struct Patch {
 };
 static_assert(sizeof(Patch) == kPatchBytes);
 
-struct alignas(16) ChartEntry {
+struct alignas(16) RelativeCoord {
   int at[3];
   uint32_t offset : 24, patch : 8;
 };
 
 // A pixel, counted from the first of its set or -1 if there is none, and its place in shared
 // memory.
-struct alignas(8) Place {
+struct alignas(8) PixelRef {
   int pixel, offset;
 };
 
-// One unit of a forward sum: what to add to a stage's and a row's offsets, and its tap's bit.
-struct alignas(8) Term {
+// One vector along the product's reduction (K) axis: what to add to a stage's and a row's offsets,
+// and its tap's bit.
+struct alignas(8) KOffset {
   int offset;
   uint32_t bit;
 };
 
-// A depth that is outside every array. Added to a position or to itself, it still is.
+// A depth so negative that it stays outside every array when a position, or this value itself, is
+// added to it. Missing patches and rows have it, and so need no test of their own.
 constexpr int kNowhere = -(1 << 30);
 
 // `order` is null or lists the set's patches; only its first `count` entries are used.
@@ -47,23 +50,23 @@ __device__ __forceinline__ Patch FindPatch(const Tiling& t, const int* order, in
   patch.number = index;
 #pragma unroll
   for (int i = 2; i >= 0; --i) {
-    const Walk& walk = t.axes[i].walk;
-    const int place = t.axes[i].patches.Peel(index), first = place * t.axes[i].patch;
-    patch.pooled.at[i] = place * t.axes[i].cells;
-    patch.src.at[i] = walk.origin + first * walk.stride;
-    patch.dst.at[i] = walk.first + first * walk.step;
+    const AxisMap& map = t.axes[i].map;
+    const int along = t.axes[i].patches.DivMod(index), first = along * t.axes[i].patch;
+    patch.pooled.at[i] = along * t.axes[i].pool_windows;
+    patch.src.at[i] = map.origin + first * map.stride;
+    patch.dst.at[i] = map.first + first * map.step;
   }
   patch.src.image = patch.dst.image = patch.pooled.image = index;
   return patch;
 }
 
-// The walk's first tap in a chunk, along each axis.
+// The axis map's first tap in a chunk, along each axis.
 struct Chunk {
   int first[3];
 
   __device__ __forceinline__ Chunk(const Tiling& t, int chunk) {
 #pragma unroll
-    for (int i = 2; i >= 0; --i) first[i] = t.axes[i].chunks.Peel(chunk) * t.axes[i].chunk_taps;
+    for (int i = 2; i >= 0; --i) first[i] = t.axes[i].chunks.DivMod(chunk) * t.axes[i].chunk_taps;
   }
 
   // The kernel's tap that is this chunk's `tap`, or -1 if the window ends before it.
@@ -73,10 +76,10 @@ struct Chunk {
     bool exists = tap < t.chunk_taps;
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
-      const Walk& walk = t.axes[i].walk;
-      const int along = first[i] + t.axes[i].chunk_taps.Peel(tap);
-      exists &= along < walk.taps;
-      index += (walk.first_tap + along * walk.tap_step) * steps[i];
+      const AxisMap& map = t.axes[i].map;
+      const int along = first[i] + t.axes[i].chunk_taps.DivMod(tap);
+      exists &= along < map.taps;
+      index += (map.first_tap + along * map.tap_step) * steps[i];
     }
     return exists ? index : -1;
   }
@@ -89,18 +92,18 @@ struct Row {
 
   __device__ __forceinline__ Row(const Tiling& t, int row) {
 #pragma unroll
-    for (int i = 2; i >= 0; --i) at[i] = t.axes[i].patch.Peel(row);
+    for (int i = 2; i >= 0; --i) at[i] = t.axes[i].patch.DivMod(row);
     patch = row;
   }
 
   // Its offset is that of the slot that the row's first tap reads.
-  __device__ __forceinline__ ChartEntry Chart(const Tiling& t) const {
+  __device__ __forceinline__ RelativeCoord Coord(const Tiling& t) const {
     if (patch >= t.tile_patches) return {{kNowhere}};
-    ChartEntry entry;
+    RelativeCoord entry;
     int offset = patch * t.patch_bytes;
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      entry.at[i] = at[i] * t.axes[i].walk.step;
+      entry.at[i] = at[i] * t.axes[i].map.step;
       offset += at[i] * t.axes[i].slot_bytes;
     }
     entry.offset = offset;
@@ -109,36 +112,38 @@ struct Row {
   }
 };
 
-__device__ __forceinline__ ChartEntry ChartSlot(const Tiling& t, int slot) {
-  ChartEntry entry;
+__device__ __forceinline__ RelativeCoord SlotCoord(const Tiling& t, int slot) {
+  RelativeCoord entry;
   int offset = 0;
 #pragma unroll
   for (int i = 2; i >= 0; --i) {
     const TiledAxis& axis = t.axes[i];
-    int phase = axis.box.Peel(slot);
+    int phase = axis.box.DivMod(slot);
     offset += phase * axis.slot_bytes;
-    const int index = axis.extent.Peel(phase);
-    entry.at[i] = index * axis.walk.stride + phase * axis.walk.dilation;
+    const int index = axis.extent.DivMod(phase);
+    entry.at[i] = index * axis.map.stride + phase * axis.map.dilation;
   }
   entry.offset = offset + slot * t.patch_bytes;
   entry.patch = slot;
   return entry;
 }
 
-// The offset is the cell's first row.
-__device__ __forceinline__ ChartEntry ChartCell(const Tiling& t, const Pooling& pooling, int cell) {
+// The offset is the pooling window's first row.
+__device__ __forceinline__ RelativeCoord PoolWindowCoord(const Tiling& t, const Pooling& pooling,
+                                                         int pool_window) {
   const int strides[3] = {pooling.depth.stride, pooling.height.stride, pooling.width.stride};
-  ChartEntry entry;
+  RelativeCoord entry;
 #pragma unroll
-  for (int i = 2; i >= 0; --i) entry.at[i] = t.axes[i].cells.Peel(cell);
-  entry.patch = cell;
+  for (int i = 2; i >= 0; --i) entry.at[i] = t.axes[i].pool_windows.DivMod(pool_window);
+  entry.patch = pool_window;
 #pragma unroll
-  for (int i = 0; i < 3; ++i) cell = cell * t.axes[i].patch + entry.at[i] * strides[i];
-  entry.offset = cell;
+  for (int i = 0; i < 3; ++i)
+    pool_window = pool_window * t.axes[i].patch + entry.at[i] * strides[i];
+  entry.offset = pool_window;
   return entry;
 }
 
-// The pixels of one side of the walks. `per_image` is 0 for an array that a set's images share.
+// The pixels of one side of the axis maps. `per_image` is 0 for an array that a set's images share.
 struct Grid {
   int sizes[3], shift[3], per_image;
 
@@ -147,8 +152,8 @@ struct Grid {
     Grid grid;
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      grid.sizes[i] = t.axes[i].walk.src_size;
-      grid.shift[i] = chunk.first[i] * t.axes[i].walk.dilation;
+      grid.sizes[i] = t.axes[i].map.src_size;
+      grid.shift[i] = chunk.first[i] * t.axes[i].map.dilation;
     }
     grid.per_image = per_image;
     return grid;
@@ -156,7 +161,7 @@ struct Grid {
 
   static __device__ __forceinline__ Grid Destination(const Tiling& t, int per_image) {
     return {
-        {t.axes[0].walk.dst_size, t.axes[1].walk.dst_size, t.axes[2].walk.dst_size}, {}, per_image};
+        {t.axes[0].map.dst_size, t.axes[1].map.dst_size, t.axes[2].map.dst_size}, {}, per_image};
   }
 
   static __device__ __forceinline__ Grid Pooled(const Pooling& pooling) {
@@ -177,24 +182,24 @@ struct Grid {
   }
 };
 
-// The calling thread's share of a chart. Its first kAhead entries are read on construction, so that
-// they can be on their way while the patches are found.
+// The calling thread's share of a coordinate table. Its first kAhead entries are read on
+// construction, so that they can be on their way while the patches are found.
 template <int kAhead>
-class ChartShare {
+class CoordLoader {
  public:
-  __device__ __forceinline__ ChartShare(const ChartEntry* chart, int count)
-      : chart_(reinterpret_cast<const uint4*>(chart)), count_(count) {
+  __device__ __forceinline__ CoordLoader(const RelativeCoord* coords, int count)
+      : coords_(reinterpret_cast<const uint4*>(coords)), count_(count) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (threadIdx.x + i * kThreads < count) ahead_[i] = chart_[threadIdx.x + i * kThreads];
+      if (threadIdx.x + i * kThreads < count) ahead_[i] = coords_[threadIdx.x + i * kThreads];
     }
   }
 
-  // The block fills `places` with `place(entry, index)`.
-  template <typename MakePlace>
-  __device__ __forceinline__ void Find(Place* places, MakePlace place) const {
+  // The block fills `refs` with `ref(entry, index)`.
+  template <typename MakeRef>
+  __device__ __forceinline__ void Find(PixelRef* refs, MakeRef ref) const {
     const auto find = [&](uint4 bits, int index) {
-      places[index] = place(reinterpret_cast<const ChartEntry&>(bits), index);
+      refs[index] = ref(reinterpret_cast<const RelativeCoord&>(bits), index);
     };
     int index = threadIdx.x;
 #pragma unroll
@@ -202,25 +207,26 @@ class ChartShare {
       if (index < count_) find(ahead_[i], index);
     }
 #pragma unroll 1
-    for (; index < count_; index += kThreads) find(chart_[index], index);
+    for (; index < count_; index += kThreads) find(coords_[index], index);
   }
 
-  // With the chart's own offsets.
-  __device__ __forceinline__ void Find(Place* places, const Patch* patches, Origin Patch::* side,
+  // With the coordinate table's own offsets.
+  __device__ __forceinline__ void Find(PixelRef* refs, const Patch* patches, Origin Patch::* side,
                                        const Grid& grid) const {
-    Find(places, [&](const ChartEntry& entry, int) {
-      return Place{grid.Pixel(patches[entry.patch].*side, entry.at),
-                   static_cast<int>(entry.offset)};
+    Find(refs, [&](const RelativeCoord& entry, int) {
+      return PixelRef{grid.Pixel(patches[entry.patch].*side, entry.at),
+                      static_cast<int>(entry.offset)};
     });
   }
 
  private:
-  const uint4* chart_;
+  const uint4* coords_;
   int count_;
   uint4 ahead_[kAhead];
 };
 
-// The offset if the tap counts. Otherwise that of zeros in the same bank.
+// The offset if the tap counts. Otherwise that of zeros in the same shared-memory bank, so that
+// skipping a tap causes no bank conflict.
 __device__ __forceinline__ int OrZeros(int offset, bool counts) {
   return counts ? offset : offset & 127;
 }

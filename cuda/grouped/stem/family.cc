@@ -9,40 +9,40 @@ namespace {
 
 constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxTileWidth = 16;
 constexpr int kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 48 << 10;
-// The input of the shortest tile, whose halves are one row of cells, always fits.
+// The input of the shortest tile, whose halves are one row of quads, always fits.
 static_assert((kMaxStride + kMaxSpan) * (2 * kMaxTileWidth * kMaxStride + kMaxSpan) * kSlotBytes <=
               kMaxBoxBytes);
 
-// The input positions that this many cells read.
-int BoxSize(const Axis& axis, int cells) {
-  return (2 * cells - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+// The input positions that this many quads read.
+int BoxSize(const Axis& axis, int quads) {
+  return (2 * quads - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
   Plan plan = {p, {}, Gather(p, {}, false)};
-  plan.cells_down = p.pooled() ? p.pooling.height.out : CeilDiv(p.height.out, 2);
-  plan.cells_across = p.pooled() ? p.pooling.width.out : CeilDiv(p.width.out, 2);
+  plan.quads_down = p.pooled() ? p.pooling.height.out : CeilDiv(p.height.out, 2);
+  plan.quads_across = p.pooled() ? p.pooling.width.out : CeilDiv(p.width.out, 2);
   plan.images = p.images;
   plan.window_width = p.width.taps;
   plan.steps = CeilDiv(p.taps(), kStepTaps);
   plan.slices = CeilDiv(p.out_channels(), kSliceChannels);
-  plan.tiles_across = CeilDiv(plan.cells_across, kMaxTileWidth);
-  plan.tile_width = CeilDiv(plan.cells_across, plan.tiles_across);
+  plan.tiles_across = CeilDiv(plan.quads_across, kMaxTileWidth);
+  plan.tile_width = CeilDiv(plan.quads_across, plan.tiles_across);
   plan.box_width = BoxSize(p.width, plan.tile_width);
   // The tallest tile that fits and leaves enough blocks to fill the GPU.
   for (int rows = 16; rows >= 2; rows /= 2) {
-    plan.tiles_down = CeilDiv(plan.cells_down, rows);
-    plan.half_height = CeilDiv(plan.cells_down, 2 * plan.tiles_down);
+    plan.tiles_down = CeilDiv(plan.quads_down, rows);
+    plan.half_height = CeilDiv(plan.quads_down, 2 * plan.tiles_down);
     plan.slots = BoxSize(p.height, plan.half_height) * plan.box_width;
     if (plan.slots * kSlotBytes <= kMaxBoxBytes &&
-        plan.blocks() >= gpu.multiprocessors * kResidency) {
+        plan.blocks() >= gpu.multiprocessors * kBlocksPerSm) {
       break;
     }
   }
   return plan;
 }
 
-bool PoolsCells(const Pooling& pooling) {
+bool PoolsQuads(const Pooling& pooling) {
   const auto halves = [](const Axis& a) {
     return a.taps == 2 && a.stride == 2 && a.pad == 0 && a.out <= a.in / 2;
   };
@@ -63,7 +63,7 @@ const char* Limits(const Problem& p) {
       return "needs strides of at most 4 and a window that spans at most 16x16";
     }
   }
-  if (p.pooled() && !PoolsCells(p.pooling)) return "fuses only 2x2 pools without padding";
+  if (p.pooled() && !PoolsQuads(p.pooling)) return "fuses only 2x2 pools without padding";
   if (CeilDiv(p.taps(), kStepTaps) * CeilDiv(p.out_per_group, kSliceChannels) * kStepBytes >
       kMaxWeightBytes) {
     return "cannot keep this many weights in shared memory";

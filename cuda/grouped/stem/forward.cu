@@ -8,39 +8,39 @@
 namespace rrconv::stem {
 namespace {
 
-// Element [position][f][2 * h + e] belongs to the thread's cell in half h and its channel 2 * f +
+// Element [position][f][2 * h + e] belongs to the thread's quad in half h and its channel 2 * f +
 // e.
 using Sums = float[4][4][4];
 
-// The calling thread's cells: one in each half of the tile.
-struct Cells {
+// The calling thread's quads: one in each half of the tile.
+struct Quads {
   int y[2], x;
   int offset;  // of the slot that their first tap reads
   bool exist[2];
 
-  // An index past the end of a half reads what its last cell reads.
-  __device__ __forceinline__ Cells(const Plan& plan, const Tile& tile, int index) {
-    int row = Min(index, plan.half_cells() - 1);
-    const int column = plan.tile_width.Peel(row);
+  // An index past the end of a half reads what its last quad reads.
+  __device__ __forceinline__ Quads(const Plan& plan, const QuadTile& tile, int index) {
+    int row = Min(index, plan.half_quads() - 1);
+    const int column = plan.tile_width.DivMod(row);
     const int slot = row * plan.p.height.stride * plan.box_width + column * plan.p.width.stride;
     offset = plan.box_offset() + 2 * slot * kSlotBytes;
     x = tile.left + column;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       y[h] = tile.top + h * plan.half_height + row;
-      exist[h] = index < plan.half_cells() && y[h] < plan.cells_down && x < plan.cells_across;
+      exist[h] = index < plan.half_quads() && y[h] < plan.quads_down && x < plan.quads_across;
     }
   }
 };
 
 template <typename T>
-__device__ __forceinline__ void StartFromBias(const Plan& plan, const Tile& tile, int channel,
+__device__ __forceinline__ void StartFromBias(const Plan& plan, const QuadTile& tile, int channel,
                                               Sums& sums) {
   const Problem& p = plan.p;
   const T* all = static_cast<const T*>(plan.b.bias);
   const auto bias =
-      Run<T>::LoadIf(p.has_bias && channel < p.out_per_group,
-                     all + p.steps.bias(tile.set, tile.image) * p.out_per_group + channel);
+      Channels<T>::LoadIf(p.has_bias && channel < p.out_per_group,
+                          all + p.steps.bias(tile.set, tile.image) * p.out_per_group + channel);
 #pragma unroll
   for (int c = 0; c < kThreadChannels; ++c) {
     const float value = bias[c];
@@ -51,7 +51,7 @@ __device__ __forceinline__ void StartFromBias(const Plan& plan, const Tile& tile
 
 // Of the 16 terms of an `mma`, a lane supplies the four channels of one tap.
 template <typename T>
-__device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, int slice,
+__device__ __forceinline__ void AddSteps(const Plan& plan, const Quads& quads, int slice,
                                          Sums& sums) {
   const int across = plan.p.width.stride * kSlotBytes;
   const int down = plan.p.height.stride * plan.box_width * kSlotBytes;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, i
   do {  // A loop that may not run would have the bias copied into the sums twice.
     const uint4 low = weights[64 * step], high = weights[64 * step + 32];
     const uint32_t b[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const int corner = cells.offset + taps[kStepTaps * step];
+    const int corner = quads.offset + taps[kStepTaps * step];
 #pragma unroll
     for (int position = 0; position < 4; ++position) {
       const uint4 slot = *Shared<uint4>(corner + position / 2 * down + position % 2 * across);
@@ -76,8 +76,9 @@ __device__ __forceinline__ void AddSteps(const Plan& plan, const Cells& cells, i
 // Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
 // so each NaN is computed again, tap by tap.
 template <typename T>
-__device__ __noinline__ Run<T> Repaired(const Plan& plan, Run<T> run, int y, int x, int channel) {
-  const Tile tile(plan);
+__device__ __noinline__ Channels<T> WithNansRecomputed(const Plan& plan, Channels<T> run, int y,
+                                                       int x, int channel) {
+  const QuadTile tile(plan);
   T values[kThreadChannels];
   memcpy(values, &run, sizeof(run));
 #pragma unroll 1
@@ -96,7 +97,7 @@ struct Outputs : BasicOutputs {
   using Vector = Packed<T, 2>;
   static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
 
-  Run<T> (&results)[2][4];
+  Channels<T> (&results)[2][4];
 
   __device__ __forceinline__ void Store(int i, const Vector& pair) const {
     results[i % 2][i / 8].words[i / 2 % 4] = pair.words[0];
@@ -104,20 +105,22 @@ struct Outputs : BasicOutputs {
 };
 
 template <typename T>
-__device__ __forceinline__ void FinishCells(const Plan& plan, const Cells& cells, int channel,
-                                            Sums& sums, Run<T> (&results)[2][4]) {
+__device__ __forceinline__ void FinishQuads(const Plan& plan, const Quads& quads, int channel,
+                                            Sums& sums, Channels<T> (&results)[2][4]) {
   auto& pairs = reinterpret_cast<float (&)[32][2]>(sums);
   if (!Finish(Epilogue::Of(plan.p, plan.b), Outputs<T>{{}, results}, pairs)) return;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    Run<T>& run = results[i / 4][i % 4];
-    run = Repaired<T>(plan, run, 2 * cells.y[i / 4] + i / 2 % 2, 2 * cells.x + i % 2, channel);
+    Channels<T>& run = results[i / 4][i % 4];
+    run = WithNansRecomputed<T>(plan, run, 2 * quads.y[i / 4] + i / 2 % 2, 2 * quads.x + i % 2,
+                                channel);
   }
 }
 
 template <typename T>
-__device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, int cell_y,
-                                          int cell_x, int channel, const Run<T> (&results)[4]) {
+__device__ __forceinline__ void StoreQuad(const Plan& plan, const QuadTile& tile, int quad_y,
+                                          int quad_x, int channel,
+                                          const Channels<T> (&results)[4]) {
   const Problem& p = plan.p;
   const auto element = [&](int y, int height, int x, int width) {
     const int pixel = ((tile.set * p.images + tile.image) * height + y) * width + x;
@@ -126,47 +129,47 @@ __device__ __forceinline__ void StoreCell(const Plan& plan, const Tile& tile, in
   const auto pool = [&](auto reduction) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) reduction.Add(results[i], i);
-    const int64_t first = element(cell_y, plan.cells_down, cell_x, plan.cells_across);
-    reduction.Store(p, plan.b, first * sizeof(T), sizeof(Run<T>), sizeof(Run<T>));
+    const int64_t first = element(quad_y, plan.quads_down, quad_x, plan.quads_across);
+    reduction.Store(p, plan.b, first * sizeof(T), sizeof(Channels<T>), sizeof(Channels<T>));
   };
   if (p.pooling.kind == Pool::kAvg) return pool(Average<T>());
   if (p.pooling.has_winners) return pool(Maximum<T, true>());
   if (p.pooled()) return pool(Maximum<T, false>());
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int y = 2 * cell_y + i / 2, x = 2 * cell_x + i % 2;
+    const int y = 2 * quad_y + i / 2, x = 2 * quad_x + i % 2;
     if (y >= p.height.out || x >= p.width.out) continue;
     results[i].Store(static_cast<T*>(plan.b.y) + element(y, p.height.out, x, p.width.out));
   }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kResidency)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ForwardKernel(const __grid_constant__ Plan plan) {
-  const Tile tile(plan);
+  const QuadTile tile(plan);
   LoadWeights<T>(plan, tile.set);
   ListTaps(plan);
   LoadBox(plan, tile);
   __syncthreads();
 
-  const int jobs = (plan.half_cells() + kJobCells - 1) / kJobCells * plan.slices;
-  for (int job = threadIdx.x / 32; job < jobs; job += kWarps) {
-    int run = job;
-    const int slice = plan.slices.Peel(run);
+  const int items = (plan.half_quads() + kItemQuads - 1) / kItemQuads * plan.slices;
+  for (int item = threadIdx.x / 32; item < items; item += kWarps) {
+    int run = item;
+    const int slice = plan.slices.DivMod(run);
     const int channel = slice * kSliceChannels + threadIdx.x % 4 * kThreadChannels;
-    const Cells cells(plan, tile, run * kJobCells + threadIdx.x % 32 / 4);
+    const Quads quads(plan, tile, run * kItemQuads + threadIdx.x % 32 / 4);
     Sums sums;
     StartFromBias<T>(plan, tile, channel, sums);
-    AddSteps<T>(plan, cells, slice, sums);
+    AddSteps<T>(plan, quads, slice, sums);
     if (channel < plan.p.out_per_group) {
-      Run<T> results[2][4];
-      FinishCells<T>(plan, cells, channel, sums, results);
+      Channels<T> results[2][4];
+      FinishQuads<T>(plan, quads, channel, sums, results);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (cells.exist[h]) StoreCell<T>(plan, tile, cells.y[h], cells.x, channel, results[h]);
+        if (quads.exist[h]) StoreQuad<T>(plan, tile, quads.y[h], quads.x, channel, results[h]);
       }
     }
-    __syncwarp();  // The next job's `mma` needs the whole warp.
+    __syncwarp();  // The next work item's `mma` needs the whole warp.
   }
 }
 

@@ -8,15 +8,15 @@
 namespace rrconv::stem {
 
 template <typename T>
-using Run = Packed<T, kThreadChannels>;  // of a pixel's or a tap's output channels
+using Channels = Packed<T, kThreadChannels>;  // of a pixel's or a tap's output channels
 
-struct Tile {
-  int set, image, top, left;  // the corner is in cells
+struct QuadTile {
+  int set, image, top, left;  // the corner is in quads
 
-  __device__ __forceinline__ explicit Tile(const Plan& plan) : set(blockIdx.x) {
-    left = plan.tiles_across.Peel(set) * plan.tile_width;
-    top = plan.tiles_down.Peel(set) * 2 * plan.half_height;
-    image = plan.images.Peel(set);
+  __device__ __forceinline__ explicit QuadTile(const Plan& plan) : set(blockIdx.x) {
+    left = plan.tiles_across.DivMod(set) * plan.tile_width;
+    top = plan.tiles_down.DivMod(set) * 2 * plan.half_height;
+    image = plan.images.DivMod(set);
   }
 };
 
@@ -30,13 +30,13 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set) {
   const int t = threadIdx.x % 4, run = threadIdx.x / 4 % 4;
   for (int i = threadIdx.x / 16; i < plan.slices * plan.steps; i += kThreads / 16) {
     int slice = i;
-    const int tap = plan.steps.Peel(slice) * kStepTaps + t;
+    const int tap = plan.steps.DivMod(slice) * kStepTaps + t;
     const int channel = slice * kSliceChannels + run * kThreadChannels;
-    Run<T> in[kPixelChannels];
+    Channels<T> in[kPixelChannels];
 #pragma unroll
     for (int c = 0; c < kPixelChannels; ++c) {
-      in[c] = Run<T>::LoadIf(tap < p.taps() && channel < p.out_per_group && c < p.in_per_group,
-                             kernel + (tap * p.in_per_group + c) * p.out_per_group + channel);
+      in[c] = Channels<T>::LoadIf(tap < p.taps() && channel < p.out_per_group && c < p.in_per_group,
+                                  kernel + (tap * p.in_per_group + c) * p.out_per_group + channel);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -58,14 +58,14 @@ __device__ __forceinline__ void ListTaps(const Plan& plan) {
   const Problem& p = plan.p;
   for (int tap = threadIdx.x; tap < plan.steps * kStepTaps; tap += kThreads) {
     int y = tap < p.taps() ? tap : 0;
-    const int x = plan.window_width.Peel(y);
+    const int x = plan.window_width.DivMod(y);
     Shared<int>(plan.taps_offset())[tap] =
         (y * p.height.dilation * plan.box_width + x * p.width.dilation) * kSlotBytes;
   }
 }
 
 // What lies outside the image becomes zeros.
-__device__ __forceinline__ void LoadBox(const Plan& plan, const Tile& tile) {
+__device__ __forceinline__ void LoadBox(const Plan& plan, const QuadTile& tile) {
   constexpr int kBatch = 3;  // slots that a thread has in flight
   const Problem& p = plan.p;
   const uint16_t* image = static_cast<const uint16_t*>(plan.b.x) +
@@ -79,7 +79,7 @@ __device__ __forceinline__ void LoadBox(const Plan& plan, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       int row = Min(first + i * kThreads, plan.slots - 1);
-      const int x = left + plan.box_width.Peel(row);
+      const int x = left + plan.box_width.DivMod(row);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int y = top + row + h * lower;

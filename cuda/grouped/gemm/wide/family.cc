@@ -44,7 +44,8 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
 }
 
 size_t ScratchBytes(const Problem& p, const WidePlans& plans) {
-  if (plans.grad) return plans.grad->plan.partial_bytes() + SurveyBytes(p, plans.grad->plan.tiling);
+  if (plans.grad)
+    return plans.grad->plan.partial_bytes() + LabelMaskBytes(p, plans.grad->plan.tiling);
   size_t bytes = 0;
   for (const WideGather& gather : plans.gathers) {
     bytes = std::max(bytes, GatherScratchBytes(p, gather.plan));
@@ -63,7 +64,7 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
   const GradPlan& plan = plans.grad->plan;
   GradArgs args = {p, b, Gather(p, b, false), plan, {}, static_cast<float4*>(b.scratch)};
   char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
-  RR_RETURN_IF_ERROR(LaunchSurvey(p, args.g, plan.tiling, rest, stream, args.survey));
+  RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest, stream, args.masks));
   return LaunchWideGrad(args, plans.grad->layout, stream);
 }
 

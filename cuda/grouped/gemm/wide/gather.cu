@@ -3,13 +3,13 @@
 // and three warps write the zeros of idle tiles.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/grouped/gemm/wide/gather_sums.cuh"
+#include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
-#include "cuda/grouped/gemm/wide/ring.cuh"
 
 namespace rrconv::wide {
 namespace {
 
-constexpr int kBlockThreads = (2 + kMultipliers) * kThreads;
+constexpr int kBlockThreads = (2 + kConsumers) * kThreads;
 
 // Calls `visit(slice, first patch, whether the tile has no work)`.
 template <typename Visit>
@@ -18,55 +18,55 @@ __device__ __forceinline__ void ForEachItem(const GatherArgs& args, Visit visit)
 #pragma unroll 1
   for (int item = blockIdx.x; item < args.p.sets * plan.tiles * plan.slices; item += gridDim.x) {
     int set = item;
-    const int number = plan.slices.Peel(set);
-    const int first_patch = plan.tiles.Peel(set) * plan.tiling.tile_patches;
+    const int number = plan.slices.DivMod(set);
+    const int first_patch = plan.tiles.DivMod(set) * plan.tiling.tile_patches;
     visit(Slice(plan, kGatherShape, set, number), first_patch,
-          args.p.has_pad_label && first_patch >= __ldg(args.survey.busy + set));
+          args.p.has_pad_label && first_patch >= __ldg(args.masks.busy + set));
   }
 }
 
 // The list of a set's patches, or null if they are in their own order.
 __device__ __forceinline__ const int* Order(const GatherArgs& args, int set) {
   if (!args.p.has_pad_label) return nullptr;
-  return args.survey.order + int64_t{set} * args.plan.tiling.set_patches;
+  return args.masks.order + int64_t{set} * args.plan.tiling.set_patches;
 }
 
 __device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLayout& layout) {
   const GatherPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
   Patch* patches = Shared<Patch>(layout.patches);
-  Place* slots = Shared<Place>(layout.slots);
-  Ring boxes(layout.boxes);
+  PixelRef* slots = Shared<PixelRef>(layout.slots);
+  Pipeline boxes(layout.boxes);
   ForEachItem(args, [&](const Slice& slice, int first_patch, bool idle) {
     if (idle) return;
-    SyncLoaders();
+    SyncProducers();
 #pragma unroll 1
     for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
       patches[i] = FindPatch(t, Order(args, slice.set), first_patch + i, t.set_patches);
     }
     const char* source =
         static_cast<const char*>(args.g.src.values) + slice.set * args.src_set_bytes;
-    const int begin = slice.run * plan.src.bundle_bytes;
+    const int begin = slice.run * plan.src.supergroup_bytes;
 #pragma unroll 1
     for (int chunk = 0; chunk < t.chunks; ++chunk) {
-      SyncLoaders();
-      ChartShare<2>(args.slot_chart, t.slots())
+      SyncProducers();
+      CoordLoader<2>(args.slot_coords, t.slots())
           .Find(slots, patches, &Patch::src,
                 Grid::Source(t, Chunk(t, chunk), args.g.src.value_steps.per_image));
-      SyncLoaders();
+      SyncProducers();
 #pragma unroll 1
       for (int part = 0; part < plan.parts; ++part, boxes.Next()) {
         boxes.AwaitEmpty();
         LoadPlanes<1>(plan.src, source, begin + part * plan.src.pitch,
-                      begin + plan.src.bundle_bytes, slots, t.slots(), boxes.buffer());
+                      begin + plan.src.supergroup_bytes, slots, t.slots(), boxes.buffer());
         if (args.p.labelled()) {
           LoadBits(t, patches,
-                   args.survey.bits + (int64_t{slice.set} * t.chunks + chunk) * t.set_rows(),
+                   args.masks.bits + (int64_t{slice.set} * t.chunks + chunk) * t.set_rows(),
                    kGatherRows, boxes.buffer() + layout.bits);
         }
         if (chunk == t.chunks - 1 && part == plan.parts - 1) {
-          ChartShare<2>(args.row_chart, kGatherRows)
-              .Find(Shared<Place>(boxes.buffer() + layout.rows), patches, &Patch::dst,
+          CoordLoader<2>(args.row_coords, kGatherRows)
+              .Find(Shared<PixelRef>(boxes.buffer() + layout.rows), patches, &Patch::dst,
                     Grid::Destination(t, 1));
         }
         boxes.Filled();
@@ -78,16 +78,17 @@ __device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLa
 
 __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const GatherLayout& layout) {
   const GatherPlan& plan = args.plan;
-  Ring weights(layout.weights);
+  Pipeline weights(layout.weights);
   ForEachItem(args, [&](const Slice& slice, int, bool idle) {
     if (idle) return;
-    const char* piece =
+    const char* weight_tile =
         args.weights + (args.p.steps.kernel(slice.set, 0) * plan.slices + slice.number) *
                            plan.slice_weight_bytes();
 #pragma unroll 1
-    for (int i = plan.stages() * plan.tiling.chunk_taps; i > 0; --i, piece += kPieceBytes) {
+    for (int i = plan.stages() * plan.tiling.chunk_taps; i > 0;
+         --i, weight_tile += kWeightTileBytes) {
       weights.AwaitEmpty();
-      weights.Fill(piece);
+      weights.Fill(weight_tile);
       weights.Next();
     }
   });
@@ -105,7 +106,7 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
         slice.first_channel + channel;
 #pragma unroll 1
     for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
-      const ChartEntry entry = args.row_chart[row];
+      const RelativeCoord entry = args.row_coords[row];
       const Patch patch =
           FindPatch(t, Order(args, slice.set), first_patch + entry.patch, t.set_patches);
       const int mine = Grid::Destination(t, 1).Pixel(patch.dst, entry.at);
@@ -129,17 +130,17 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
   int offsets[kM];
 #pragma unroll
   for (int m = 0; m < kM; ++m) {
-    offsets[m] = args.row_chart[Sums::WarpRow(m) + lane % 16].offset + lane / 16 * kUnitBytes;
+    offsets[m] = args.row_coords[Sums::WarpRow(m) + lane % 16].offset + lane / 16 * kVectorBytes;
   }
-  // A piece of weights is in use until the products after its own have started.
-  Ring boxes(layout.boxes), weights(layout.weights), used_weights(layout.weights);
+  // A tile of weights is in use until the products after its own have started.
+  Pipeline boxes(layout.boxes), weights(layout.weights), used_weights(layout.weights);
   const auto bits_of = [&](int row) {
     return args.p.labelled() ? Shared<uint32_t>(boxes.buffer() + layout.bits)[row] : ~0u;
   };
   ForEachItem(args, [&](const Slice& slice, int, bool idle) {
     if (idle) return;
     Sums sums(args, slice);
-    Hold(sums.values);
+    FenceAccumulators(sums.values);
     uint32_t a[2][kM][4];
 #pragma unroll 1
     for (int stage = 0; stage < plan.stages(); ++stage) {
@@ -157,19 +158,19 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
           at[m] = OrZeros(plan.src.Swizzled(slot), bits[m] >> tap & 1);
         }
         weights.AwaitFull();
-        const uint64_t b = DescribeColumns(weights.buffer(), kColumns);
+        const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
 #pragma unroll
-        for (int step = 0; step < kPlaneUnits / 2; ++step) {
-          AwaitProducts<1>();
+        for (int step = 0; step < kPlaneVectors / 2; ++step) {
+          WgmmaWait<1>();
 #pragma unroll
           for (int m = 0; m < kM; ++m)
-            LoadMatrices<4>(a[step % 2][m], at[m] ^ 2 * step * kUnitBytes);
-          BeginProducts();
+            LoadMatrices<4>(a[step % 2][m], at[m] ^ 2 * step * kVectorBytes);
+          WgmmaFence();
 #pragma unroll
           for (int m = 0; m < kM; ++m) {
-            StartProduct<T, false>(sums.values[m], a[step % 2][m], b + 2 * step * kColumns);
+            Wgmma<T, false>(sums.values[m], a[step % 2][m], b + 2 * step * kColumns);
           }
-          EndProducts();
+          WgmmaCommit();
           if (step == 1 && stage + tap > 0) used_weights.ReleaseByWarp(), used_weights.Next();
         }
       }
@@ -178,12 +179,12 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     uint32_t live = 0;
 #pragma unroll
     for (int r = 0; r < Sums::kRows; ++r) {
-      pixels[r] = Shared<Place>(boxes.buffer() + layout.rows)[Sums::Row(r)].pixel;
+      pixels[r] = Shared<PixelRef>(boxes.buffer() + layout.rows)[Sums::Row(r)].pixel;
       live |= uint32_t{(bits_of(Sums::Row(r)) & kLiveBit) != 0} << r;
     }
     boxes.Release(), boxes.Next();
-    AwaitProducts<0>();
-    Hold(sums.values);
+    WgmmaWait<0>();
+    FenceAccumulators(sums.values);
     used_weights.ReleaseByWarp(), used_weights.Next();
     sums.Store(args, slice, pixels, live);
   });
@@ -193,21 +194,22 @@ template <typename T>
 __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     GatherKernel(const __grid_constant__ GatherArgs args,
                  const __grid_constant__ GatherLayout layout) {
-  if constexpr (kHasWarpgroups) {
+  if constexpr (kHasWgmma) {
     if (threadIdx.x < kThreads) ClearZeros();
     if (threadIdx.x == 0)
-      Ring::Start(layout.boxes, Ring::kByThreads), Ring::Start(layout.weights, Ring::kInBulk);
+      Pipeline::Start(layout.boxes, Pipeline::kByThreads),
+          Pipeline::Start(layout.weights, Pipeline::kInBulk);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {
-      KeepRegisters<72>();
+      ReleaseRegistersAbove<72>();
       LoadBoxes(args, layout);
     } else if (warpgroup == 1) {
-      KeepRegisters<40>();
+      ReleaseRegistersAbove<40>();
       if (threadIdx.x == kThreads) LoadWeights(args, layout);
       if (threadIdx.x >= kThreads + 32 && args.p.has_pad_label) ClearIdleTiles<T>(args);
     } else {
-      ClaimRegisters<200>();
+      ClaimRegistersUpTo<200>();
       Multiply<T>(args, layout);
     }
   }

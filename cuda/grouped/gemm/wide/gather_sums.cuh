@@ -1,4 +1,4 @@
-// A multiplying warpgroup's sums in the forward pass or the input gradient, from the bias to
+// A consumer warpgroup's sums in the forward pass or the input gradient, from the bias to
 // memory.
 #pragma once
 
@@ -8,16 +8,16 @@
 
 namespace rrconv::wide {
 
-// A thread holds four rows, and in each the units number lane % 4 + 4 * j of the slice.
+// A thread holds four rows, and in each the vectors number lane % 4 + 4 * j of the slice.
 template <typename T>
 struct GatherSums {
-  static constexpr int kM = kGatherRows / kMultipliers / 64, kRows = 2 * kM, kUnits = 4;
+  static constexpr int kM = kGatherRows / kConsumers / 64, kRows = 2 * kM, kVectors = 4;
 
   float values[kM][kColumns / 8][4];
 
   // The first of the calling warp's 16 rows in product m.
   static __device__ __forceinline__ int WarpRow(int m) {
-    return threadIdx.x / 32 % (kMultipliers * kWarps) * 16 * kM + 16 * m;
+    return threadIdx.x / 32 % (kConsumers * kWarps) * 16 * kM + 16 * m;
   }
   static __device__ __forceinline__ int Row(int r) {
     return WarpRow(r / 2) + r % 2 * 8 + threadIdx.x % 32 / 4;
@@ -34,7 +34,7 @@ struct GatherSums {
     const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
     const float* biases = reinterpret_cast<const float*>(args.biases) + number * kColumns;
 #pragma unroll
-    for (int i = 0; i < 8 * kUnits; i += 4) {
+    for (int i = 0; i < 8 * kVectors; i += 4) {
       const auto bias = Packed<float, 4>::LoadIf(args.p.has_bias, biases + Channel(i));
 #pragma unroll
       for (int j = 0; j < 4 * kRows; ++j) At(j / 4, i + j % 4) = bias[j % 4];
@@ -47,21 +47,22 @@ struct GatherSums {
     T* result =
         reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
         slice.first_channel;
-    float units[kRows * kUnits][8];
+    float vectors[kRows * kVectors][8];
 #pragma unroll
-    for (int i = 0; i < kRows * kUnits * 8; ++i) units[i / 8][i % 8] = At(i / 32, i % 32);
+    for (int i = 0; i < kRows * kVectors * 8; ++i) vectors[i / 8][i % 8] = At(i / 32, i % 32);
     Outputs outputs = {{}, args, slice, pixels, live};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       outputs.rows[r] = Advance(result + Channel(0), pixels[r], args.plan.dst.pixel_bytes);
     }
-    if (!Finish(Epilogue::Of(args.p, args.b), outputs, units)) return;
+    if (!Finish(Epilogue::Of(args.p, args.b), outputs, vectors)) return;
 #pragma unroll 1
     for (; live != 0; live &= live - 1) {
       int pixel = 0;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) pixel = r == __ffs(live) - 1 ? pixels[r] : pixel;
-      if (pixel >= 0) Repair(args, slice, pixel, result + int64_t{pixel} * args.plan.channels);
+      if (pixel >= 0)
+        RecomputeNans(args, slice, pixel, result + int64_t{pixel} * args.plan.channels);
     }
   }
 
@@ -78,7 +79,7 @@ struct GatherSums {
     T* rows[kRows];  // where the thread's first results in each go
 
     __device__ __forceinline__ bool Exists(int i) const {
-      return pixels[i / kUnits] >= 0 && Channel(8 * (i % kUnits)) < slice.channels;
+      return pixels[i / kVectors] >= 0 && Channel(8 * (i % kVectors)) < slice.channels;
     }
 
     template <typename F>
@@ -91,8 +92,8 @@ struct GatherSums {
         const int pixel = operand.steps.per_image ? pixels[r] : pixels[r] % image_pixels;
         const T* row = Advance(first, pixel, args.plan.dst.pixel_bytes);
 #pragma unroll
-        for (int i = r * kUnits; i < (r + 1) * kUnits; ++i) {
-          const Vector values = Vector::LoadIf(Exists(i), row + 32 * (i % kUnits));
+        for (int i = r * kVectors; i < (r + 1) * kVectors; ++i) {
+          const Vector values = Vector::LoadIf(Exists(i), row + 32 * (i % kVectors));
 #pragma unroll
           for (int c = 0; c < 8; ++c) f(i, c, values[c]);
         }
@@ -100,16 +101,16 @@ struct GatherSums {
     }
 
     __device__ __forceinline__ bool AllLive() const { return false; }
-    __device__ __forceinline__ bool Live(int i) const { return live >> i / kUnits & 1; }
+    __device__ __forceinline__ bool Live(int i) const { return live >> i / kVectors & 1; }
     __device__ __forceinline__ void Store(int i, const Vector& values) const {
-      values.StoreIf(Exists(i), rows[i / kUnits] + 32 * (i % kUnits));
+      values.StoreIf(Exists(i), rows[i / kVectors] + 32 * (i % kVectors));
     }
   };
 
   // Computes the calling thread's NaN results in a stored row again, without the products that do
   // not count.
-  static __device__ __forceinline__ void Repair(const GatherArgs& args, const Slice& slice,
-                                                int pixel, T* row) {
+  static __device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slice& slice,
+                                                       int pixel, T* row) {
 #pragma unroll 1
     for (int i = 0; Channel(i) < slice.channels; ++i) {
       T& result = row[Channel(i)];

@@ -1,54 +1,56 @@
-// Sums a kernel gradient over the tiles. The two multiplying warpgroups share out the strands of a
-// job, and leave their sums as one warpgroup of the gemm family would.
+// Sums a kernel gradient over the tiles. The two consumer warpgroups share out the tap octets of
+// a work item, and leave their sums as one warpgroup of the gemm family would.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/grouped/gemm/job.cuh"
+#include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
-#include "cuda/grouped/gemm/wide/ring.cuh"
+#include "cuda/grouped/gemm/work_item.cuh"
 
 namespace rrconv::wide {
 namespace {
 
-constexpr int kBlockThreads = (1 + kMultipliers) * kThreads;
+constexpr int kBlockThreads = (1 + kConsumers) * kThreads;
 
-// The patches of the job's set that have work to do.
-__device__ __forceinline__ int BusyPatches(const GradArgs& args, const Job& job) {
-  return args.p.has_pad_label ? __ldg(args.survey.busy + job.set) : args.plan.tiling.set_patches;
+// The patches of the work item's set that have work to do.
+__device__ __forceinline__ int BusyPatches(const GradArgs& args, const WorkItem& item) {
+  return args.p.has_pad_label ? __ldg(args.masks.busy + item.set) : args.plan.tiling.set_patches;
 }
 
 __device__ __forceinline__ void LoadTiles(const GradArgs& args, const GradLayout& layout,
-                                          const Job& job) {
+                                          const WorkItem& item) {
   const Problem& p = args.p;
   const GradPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
   const int* order =
-      p.has_pad_label ? args.survey.order + int64_t{job.set} * t.set_patches : nullptr;
+      p.has_pad_label ? args.masks.order + int64_t{item.set} * t.set_patches : nullptr;
   const uint32_t* bits =
-      args.survey.bits + (int64_t{job.set} * t.chunks + job.chunk) * t.set_rows();
+      args.masks.bits + (int64_t{item.set} * t.chunks + item.chunk) * t.set_rows();
   const char* x =
-      static_cast<const char*>(args.b.x) + args.g.src.first_value(job.set, 0) * plan.x.pixel_bytes;
+      static_cast<const char*>(args.b.x) + args.g.src.first_value(item.set, 0) * plan.x.pixel_bytes;
   const char* dy = static_cast<const char*>(args.b.dy) +
-                   args.g.dst.first_value(job.set, 0) * plan.dy.pixel_bytes;
-  const int x_begin = job.first_bundle * plan.x.bundle_bytes + job.part * plan.octets * kUnitBytes;
-  const int x_end =
-      min(x_begin + plan.octets * kUnitBytes, (job.first_bundle + 1) * plan.x.bundle_bytes);
-  const int dy_begin = job.first_bundle * plan.dy.bundle_bytes + job.slice * 2 * plan.dy.pitch;
-  const int dy_end = (job.first_bundle + 1) * plan.dy.bundle_bytes;
-  const Grid x_grid = Grid::Source(t, Chunk(t, job.chunk), p.steps.x.per_image);
+                   args.g.dst.first_value(item.set, 0) * plan.dy.pixel_bytes;
+  const int x_begin =
+      item.first_supergroup * plan.x.supergroup_bytes + item.part * plan.octets * kVectorBytes;
+  const int x_end = min(x_begin + plan.octets * kVectorBytes,
+                        (item.first_supergroup + 1) * plan.x.supergroup_bytes);
+  const int dy_begin =
+      item.first_supergroup * plan.dy.supergroup_bytes + item.slice * 2 * plan.dy.pitch;
+  const int dy_end = (item.first_supergroup + 1) * plan.dy.supergroup_bytes;
+  const Grid x_grid = Grid::Source(t, Chunk(t, item.chunk), p.steps.x.per_image);
   Patch* patches = Shared<Patch>(layout.patches);
-  Place *slots = Shared<Place>(layout.slots), *rows = Shared<Place>(layout.rows);
-  const int busy = BusyPatches(args, job), row = threadIdx.x;
+  PixelRef *slots = Shared<PixelRef>(layout.slots), *rows = Shared<PixelRef>(layout.rows);
+  const int busy = BusyPatches(args, item), row = threadIdx.x;
 
-  Ring stages(layout.stages);
+  Pipeline stages(layout.stages);
 #pragma unroll 1
-  for (int first = job.split * t.tile_patches; first < busy;
+  for (int first = item.split * t.tile_patches; first < busy;
        first += plan.splits * t.tile_patches) {
     if (threadIdx.x < t.tile_patches)
       patches[threadIdx.x] = FindPatch(t, order, first + threadIdx.x, busy);
-    SyncLoaders();
+    SyncProducers();
     int pixel = -1;
     uint32_t word = ~0u;
     if (row < plan.rows) {
-      const ChartEntry entry = Shared<ChartEntry>(layout.row_chart)[row];
+      const RelativeCoord entry = Shared<RelativeCoord>(layout.row_coords)[row];
       const Patch& patch = patches[entry.patch];
       pixel = Grid::Destination(t, p.steps.dy.per_image).Pixel(patch.dst, entry.at);
       if (pixel < 0) {
@@ -58,11 +60,11 @@ __device__ __forceinline__ void LoadTiles(const GradArgs& args, const GradLayout
                      row);
       }
     }
-    ChartShare<1>(Shared<ChartEntry>(layout.slot_chart), t.slots())
+    CoordLoader<1>(Shared<RelativeCoord>(layout.slot_coords), t.slots())
         .Find(slots, patches, &Patch::src, x_grid);
     // Cotangents under the pad label are never read.
     if (row < plan.rows) rows[row] = {word & kLiveBit ? pixel : -1, row * plan.dy.pitch};
-    SyncLoaders();
+    SyncProducers();
 
     stages.AwaitEmpty();
 #pragma unroll 1
@@ -87,54 +89,56 @@ __device__ __forceinline__ void LoadTiles(const GradArgs& args, const GradLayout
 // Each product is a group of its own, so that one left operand is loaded while two are multiplied.
 template <typename T>
 __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout& layout,
-                                         const Job& job) {
-  constexpr int kM = kGradShape.m / kMultipliers, kN = kGradShape.n;
+                                         const WorkItem& item) {
+  constexpr int kM = kGradShape.m / kConsumers, kN = kGradShape.n;
   const GradPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
   const int lane = threadIdx.x % 32, first_m = (threadIdx.x / kThreads - 1) * kM;
-  // For the lane's strand of each product: its offset from a row's first slot, and its tap's bit.
-  int strand_offsets[kM];
-  uint32_t strand_bits[kM];
+  // For the lane's tap octet of each product: its offset from a row's first slot, and its tap's
+  // bit.
+  int tap_octet_offsets[kM];
+  uint32_t tap_octet_bits[kM];
 #pragma unroll
   for (int m = 0; m < kM; ++m) {
-    int tap = 2 * (job.m_warp * kGradShape.m + first_m + m) + lane / 8 % 2;
-    const int octet = plan.octets.Peel(tap);
+    int tap = 2 * (item.m_warp * kGradShape.m + first_m + m) + lane / 8 % 2;
+    const int octet = plan.octets.DivMod(tap);
     const int offset =
-        octet / kPlaneUnits * layout.x_plane_bytes + octet % kPlaneUnits * kUnitBytes;
-    strand_offsets[m] = tap < t.chunk_taps ? t.tap_offsets[tap] + offset : 0;
-    strand_bits[m] = tap < t.chunk_taps ? 1u << tap : 0;
+        octet / kPlaneVectors * layout.x_plane_bytes + octet % kPlaneVectors * kVectorBytes;
+    tap_octet_offsets[m] = tap < t.chunk_taps ? t.tap_offsets[tap] + offset : 0;
+    tap_octet_bits[m] = tap < t.chunk_taps ? 1u << tap : 0;
   }
 
   float sums[kM][kN][4] = {};
   uint32_t a[kM][4];
-  Ring stages(layout.stages);
-  Hold(sums);
+  Pipeline stages(layout.stages);
+  FenceAccumulators(sums);
 #pragma unroll 1
-  for (int left = BusyPatches(args, job) - job.split * t.tile_patches; left > 0;
+  for (int left = BusyPatches(args, item) - item.split * t.tile_patches; left > 0;
        left -= plan.splits * t.tile_patches) {
     stages.AwaitFull();
-    PublishToProducts();
-    uint64_t dy = DescribeRows(stages.buffer() + layout.dy, plan.rows * plan.dy.pitch);
+    FenceAsyncProxy();
+    uint64_t dy = NMajorDescriptor(stages.buffer() + layout.dy, plan.rows * plan.dy.pitch);
 #pragma unroll 1
-    for (int first = 0; first < plan.rows; first += 16, dy += 16 * kPlaneUnits) {
+    for (int first = 0; first < plan.rows; first += 16, dy += 16 * kPlaneVectors) {
       const int row = first + lane % 8 + lane / 16 * 8;
       const int slot = stages.buffer() + Shared<int>(layout.offsets)[row];
       const uint32_t bits = Shared<uint32_t>(stages.buffer() + layout.bits)[row];
 #pragma unroll
       for (int m = 0; m < kM; ++m) {
-        const int at = OrZeros(plan.x.Swizzled(slot + strand_offsets[m]), bits & strand_bits[m]);
-        AwaitProducts<kM - 1>();
+        const int at =
+            OrZeros(plan.x.Swizzled(slot + tap_octet_offsets[m]), bits & tap_octet_bits[m]);
+        WgmmaWait<kM - 1>();
         LoadMatrices<4, true>(a[m], at);
-        BeginProducts();
-        StartProduct<T, true>(sums[m], a[m], dy);
-        EndProducts();
+        WgmmaFence();
+        Wgmma<T, true>(sums[m], a[m], dy);
+        WgmmaCommit();
       }
     }
-    AwaitProducts<0>();
+    WgmmaWait<0>();
     stages.Release();
     stages.Next();
   }
-  Hold(sums);
+  FenceAccumulators(sums);
   float4* partials = args.partials + (blockIdx.x * kGradShape.m + first_m) * kN * kThreads +
                      threadIdx.x % kThreads;
 #pragma unroll
@@ -148,26 +152,27 @@ template <typename T>
 __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     SumKernel(const __grid_constant__ GradArgs args, const __grid_constant__ GradLayout layout,
               int first_block) {
-  if constexpr (kHasWarpgroups) {
+  if constexpr (kHasWgmma) {
     const Tiling& t = args.plan.tiling;
-    const Job job(args.plan, first_block + blockIdx.x, threadIdx.x / 32 % kWarps);
+    const WorkItem item(args.plan, first_block + blockIdx.x, threadIdx.x / 32 % kWarps);
     if (threadIdx.x < kThreads) ClearZeros();
-    if (threadIdx.x == 0) Ring::Start(layout.stages, Ring::kByThreads);
+    if (threadIdx.x == 0) Pipeline::Start(layout.stages, Pipeline::kByThreads);
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < t.slots(); slot += kBlockThreads) {
-      Shared<ChartEntry>(layout.slot_chart)[slot] = ChartSlot(t, slot);
+      Shared<RelativeCoord>(layout.slot_coords)[slot] = SlotCoord(t, slot);
     }
     if (const int row = threadIdx.x; row < args.plan.rows) {
-      const ChartEntry entry = Shared<ChartEntry>(layout.row_chart)[row] = Row(t, row).Chart(t);
+      const RelativeCoord entry = Shared<RelativeCoord>(layout.row_coords)[row] =
+          Row(t, row).Coord(t);
       Shared<int>(layout.offsets)[row] = entry.offset;
     }
     __syncthreads();
     if (Warpgroup() == 0) {
-      KeepRegisters<40>();
-      LoadTiles(args, layout, job);
+      ReleaseRegistersAbove<40>();
+      LoadTiles(args, layout, item);
     } else {
-      ClaimRegisters<232>();
-      Multiply<T>(args, layout, job);
+      ClaimRegistersUpTo<232>();
+      Multiply<T>(args, layout, item);
     }
   }
 }

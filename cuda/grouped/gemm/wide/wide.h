@@ -1,10 +1,13 @@
 // The wide family: the gemm family's product for wide groups of half values, on Hopper. It shares
-// that family's terms, tilings, survey and repairs.
+// that family's terms, tilings and label masks.
 //
-// One block stays on each multiprocessor, and its warpgroups have roles. The first finds the tiles
-// and copies them into *rings* of buffers. The last two only multiply, 128 columns at a time, so a
-// tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of 64:
-// swizzled slots of 128 bytes, from a multiple of 1024.
+// Its kernels are persistent, with one block on each multiprocessor, and warp-specialised:
+//
+//   producer warpgroup             pipeline of buffers            2 consumer warpgroups
+//   finds tiles, starts copies --> [ full | full | empty ] -->    wgmma, 128 columns at a time
+//
+// So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
+// 64: swizzled slots of 128 bytes, from a multiple of 1024.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
@@ -14,49 +17,49 @@ namespace rrconv::wide {
 
 using namespace gemm;
 
-constexpr int kColumns = 128, kPlaneChannels = 64, kPlaneUnits = 8, kPlaneAlignment = 1024;
-constexpr int kMultipliers = 2, kSharedBytes = 227 << 10;
+constexpr int kColumns = 128, kPlaneChannels = 64, kPlaneVectors = 8, kPlaneAlignment = 1024;
+constexpr int kConsumers = 2, kSharedBytes = 227 << 10;
 
 constexpr GatherShape kGatherShape = {1, kColumns / 8};
 constexpr GradShape kGradShape = {6, kColumns / 8};
 
 // The weights of one tap and one plane.
-constexpr int kPieceBytes = kPlaneUnits * kColumns * kUnitBytes;
+constexpr int kWeightTileBytes = kPlaneVectors * kColumns * kVectorBytes;
 
 // Offsets in shared memory. Each buffer has two barriers, one for being full and one for being
 // empty.
-struct RingLayout {
+struct PipelineLayout {
   int barriers, first, bytes, count;
 };
 constexpr int kMaxBuffers = 8, kBarrierBytes = 8;
 
-// A stage is a plane of a chunk's box, and has a piece of weights for each tap.
+// A stage is a plane of a chunk's box, and has a tile of weights for each tap.
 struct GatherLayout {
-  RingLayout boxes, weights;
+  PipelineLayout boxes, weights;
   int bits, rows;  // in a box's buffer
   int patches, slots, size;
 };
 
 // A stage is a tile: the planes of its box, the two planes of dy, and the rows' bits.
 struct GradLayout {
-  RingLayout stages;
+  PipelineLayout stages;
   int x_planes, x_plane_bytes;
   int dy, bits;  // in a stage
-  int slot_chart, row_chart, offsets, patches, slots, rows, size;
+  int slot_coords, row_coords, offsets, patches, slots, rows, size;
 };
 
 // `shared` of the plan is unused. `cycles` is an estimate of the time on an H100.
 template <typename Plan, typename Layout>
-struct Laid {
+struct PlanWithLayout {
   Plan plan;
   Layout layout;
   double cycles;
 };
-using WideGather = Laid<GatherPlan, GatherLayout>;
-using WideGrad = Laid<GradPlan, GradLayout>;
+using WideGather = PlanWithLayout<GatherPlan, GatherLayout>;
+using WideGrad = PlanWithLayout<GradPlan, GradLayout>;
 
-std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const Walks& walks);
-std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const Walks& walks);
+std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
+std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
 cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout, const Gpu& gpu,
                              cudaStream_t stream);

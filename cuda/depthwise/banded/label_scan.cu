@@ -7,7 +7,7 @@
 namespace rrconv::banded {
 namespace {
 
-constexpr int kSurveyThreads = 4 * kPlaneSize / 2;  // one for each word of a source mask
+constexpr int kScanThreads = 4 * kPlaneSize / 2;  // one for each word of a source mask
 
 // From the lowest to the highest set bit, inclusive.
 struct Span {
@@ -123,13 +123,13 @@ struct Labels {
   }
 };
 
-// A block surveys one tile. Each warp finds the tile's labels for itself, in the same order.
+// A block scans one tile. Each warp finds the tile's labels for itself, in the same order.
 template <typename Label>
-__global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kScanThreads) LabelScanKernel(const __grid_constant__ Plan plan) {
   __shared__ Extent extents[kMaxLabels];
   const Problem& p = plan.p;
   const Side &src = plan.g.src, &dst = plan.g.dst;
-  const Tile tile(plan, blockIdx.x);
+  const OutputTile tile(plan, blockIdx.x);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   LabelRecord* records = plan.records + int64_t{blockIdx.x} * plan.label_limit;
   if (threadIdx.x < kMaxLabels) extents[threadIdx.x] = {};
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_cons
     const uint32_t rows = own.Matching(label), sources = seen.Matching(label);
     own.present &= ~rows;
     records[count].src[threadIdx.x / 4][threadIdx.x % 4] = sources;
-    if (warp == count % (kSurveyThreads / 32)) {
+    if (warp == count % (kScanThreads / 32)) {
       records[count].dst[lane] = plan.kernel_grad() ? rows : ToSumBits(plan.bands, rows);
       const uint32_t dst_rows = __reduce_or_sync(kAllLanes, rows);
       const uint32_t dst_columns = __ballot_sync(kAllLanes, rows);
@@ -200,7 +200,8 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_cons
   // The strip family spends about a third of a cycle on each strip, tap and pair of rows in reach.
   const int strips = dst_box.bottom * CeilDiv(dst_box.right, strip::kStrip);
   const int strip_cost = strips * p.width.taps * __reduce_add_sync(kAllLanes, reach) / 3;
-  // Both families at once waste the ends of two launches, so only a much slower tile is left alone.
+  // Sharing the tiles makes both families run, and each launch ends with the GPU partly idle. So a
+  // single tile goes to the strip family only if it is much slower here.
   const int own_cost = (__reduce_add_sync(kAllLanes, cost) + 300) * count;
   const bool left =
       __any_sync(kAllLanes, own.present) || (plan.weighs() && 2 * own_cost > 5 * strip_cost);
@@ -211,9 +212,10 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyKernel(const __grid_cons
 
 }  // namespace
 
-cudaError_t LaunchSurvey(const Plan& plan, cudaStream_t stream) {
-  return Enqueue(plan.p.labels == LabelType::kInt64 ? SurveyKernel<int64_t> : SurveyKernel<int32_t>,
-                 plan.surveyed, kSurveyThreads, 0, stream, plan);
+cudaError_t LaunchLabelScan(const Plan& plan, cudaStream_t stream) {
+  return Enqueue(
+      plan.p.labels == LabelType::kInt64 ? LabelScanKernel<int64_t> : LabelScanKernel<int32_t>,
+      plan.scanned_tiles, kScanThreads, 0, stream, plan);
 }
 
 }  // namespace rrconv::banded

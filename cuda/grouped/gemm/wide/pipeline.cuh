@@ -9,34 +9,34 @@ namespace rrconv::wide {
 
 // Compiled for any other architecture the kernels are empty. These launch bounds make launching
 // such a kernel an error, where it would otherwise leave its results unwritten.
-__host__ __device__ constexpr int Bound(int threads) { return kHasWarpgroups ? threads : 32; }
+__host__ __device__ constexpr int Bound(int threads) { return kHasWgmma ? threads : 32; }
 
 // A barrier for the first warpgroup alone.
-__device__ __forceinline__ void SyncLoaders() {
+__device__ __forceinline__ void SyncProducers() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// One thread's way round a ring.
-class Ring {
+// One thread's position in a circular queue of buffers.
+class Pipeline {
  public:
   // The arrivals that make a buffer full and empty: by `Filled` and `Release`, or by `Fill` and
   // `ReleaseByWarp`.
   struct Arrivals {
     int full, empty;
   };
-  static constexpr Arrivals kByThreads = {2 * kThreads, kMultipliers * kThreads},
-                            kInBulk = {1, kMultipliers * kWarps};
+  static constexpr Arrivals kByThreads = {2 * kThreads, kConsumers * kThreads},
+                            kInBulk = {1, kConsumers * kWarps};
 
   // One thread calls this, before a barrier of the block.
-  static __device__ __forceinline__ void Start(const RingLayout& layout, Arrivals arrivals) {
+  static __device__ __forceinline__ void Start(const PipelineLayout& layout, Arrivals arrivals) {
     for (int i = 0; i < 2 * layout.count; ++i) {
       InitBarrier(SharedAddress(layout.barriers + i * kBarrierBytes),
                   i % 2 ? arrivals.empty : arrivals.full);
     }
-    PublishToProducts();
+    FenceAsyncProxy();
   }
 
-  __device__ __forceinline__ explicit Ring(const RingLayout& layout) : layout_(layout) {}
+  __device__ __forceinline__ explicit Pipeline(const PipelineLayout& layout) : layout_(layout) {}
 
   __device__ __forceinline__ int buffer() const { return layout_.first + index_ * layout_.bytes; }
   __device__ __forceinline__ void Next() {
@@ -46,7 +46,7 @@ class Ring {
   __device__ __forceinline__ void AwaitEmpty() const { AwaitPhase(empty(), lap_ ^ 1); }
   __device__ __forceinline__ void AwaitFull() const { AwaitPhase(full(), lap_); }
 
-  // Each loading thread arrives now, for its stores, and again when its copies have landed.
+  // Each producer thread arrives now, for its stores, and again when its copies have landed.
   __device__ __forceinline__ void Filled() const {
     ArriveAfterCopies(full());
     Arrive(full());
@@ -57,7 +57,7 @@ class Ring {
     CopyBulk(buffer(), source, layout_.bytes, full());
   }
 
-  // Each multiplying thread calls one of these when it has done with the buffer. The second is for
+  // Each consumer thread calls one of these when it has done with the buffer. The second is for
   // a buffer that only the products read.
   __device__ __forceinline__ void Release() const { Arrive(empty()); }
   __device__ __forceinline__ void ReleaseByWarp() const {
@@ -71,7 +71,7 @@ class Ring {
   }
   __device__ __forceinline__ uint32_t empty() const { return full() + kBarrierBytes; }
 
-  const RingLayout& layout_;
+  const PipelineLayout& layout_;
   int index_ = 0;
   uint32_t lap_ = 0;
 };

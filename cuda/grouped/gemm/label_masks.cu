@@ -6,25 +6,25 @@
 namespace rrconv::gemm {
 namespace {
 
-constexpr int kSurveyThreads = 256, kSortBlocks = 128;
-static_assert(kSurveyThreads >= kMaxTileRows);
+constexpr int kMaskThreads = 256, kSortBlocks = 128;
+static_assert(kMaskThreads >= kMaxTileRows);
 
 RR_HOST_DEVICE int64_t FlagsPerSet(const Tiling& t) { return RoundUp(t.set_patches, 16); }
 
 // A thread takes a row, and a block `block_patches` whole patches.
 template <typename Label>
-__global__ void __launch_bounds__(kSurveyThreads)
-    CompareKernel(Problem p, Gather g, Tiling t, Survey survey, int block_patches,
-                  Divisor set_blocks) {
-  __shared__ int is_busy[kSurveyThreads];
+__global__ void __launch_bounds__(kMaskThreads)
+    CompareKernel(Problem p, Gather g, Tiling t, LabelMasks masks, int block_patches,
+                  FastDivisor set_blocks) {
+  __shared__ int is_busy[kMaskThreads];
   int set = blockIdx.x;
-  const int first_patch = set_blocks.Peel(set) * block_patches;
+  const int first_patch = set_blocks.DivMod(set) * block_patches;
   const Row row(t, threadIdx.x);
   const int number = first_patch + row.patch;
   const Patch patch =
       FindPatch(t, nullptr, number, min(t.set_patches, first_patch + block_patches));
-  const int steps[3] = {row.at[0] * t.axes[0].walk.step, row.at[1] * t.axes[1].walk.step,
-                        row.at[2] * t.axes[2].walk.step};
+  const int steps[3] = {row.at[0] * t.axes[0].map.step, row.at[1] * t.axes[1].map.step,
+                        row.at[2] * t.axes[2].map.step};
   const int pixel = Grid::Destination(t, g.dst.label_steps.per_image).Pixel(patch.dst, steps);
   Label label = 0;
   if (pixel >= 0) {
@@ -40,26 +40,26 @@ __global__ void __launch_bounds__(kSurveyThreads)
     const Chunk chunk(t, number);
     // The source position of a tap along an axis, or -1.
     const auto source = [&](int i, int tap) {
-      const Walk& walk = t.axes[i].walk;
+      const AxisMap& map = t.axes[i].map;
       tap += chunk.first[i];
-      const int position = patch.src.at[i] + row.at[i] * walk.stride + tap * walk.dilation;
-      return tap < walk.taps && InRange(position, walk.src_size) ? position : -1;
+      const int position = patch.src.at[i] + row.at[i] * map.stride + tap * map.dilation;
+      return tap < map.taps && InRange(position, map.src_size) ? position : -1;
     };
     uint32_t bits = 0;
     if (live) {
 #pragma unroll 9
       for (int tap = 0; tap < t.chunk_taps; ++tap) {
         int rest = tap;
-        const int x = source(2, t.axes[2].chunk_taps.Peel(rest));
-        const int y = source(1, t.axes[1].chunk_taps.Peel(rest)), z = source(0, rest);
+        const int x = source(2, t.axes[2].chunk_taps.DivMod(rest));
+        const int y = source(1, t.axes[1].chunk_taps.DivMod(rest)), z = source(0, rest);
         const bool inside = (x | y | z) >= 0;
         const Label other = __ldg(labels + (inside ? (z * g.src.height + y) * g.src.width + x : 0));
         bits |= static_cast<uint32_t>(inside && other == label) << tap;
       }
     }
     busy |= bits != 0;
-    survey.bits[(int64_t{set} * t.chunks + number) * t.set_rows() +
-                int64_t{first_patch} * t.patch_rows + threadIdx.x] = live ? bits | kLiveBit : 0;
+    masks.bits[(int64_t{set} * t.chunks + number) * t.set_rows() +
+               int64_t{first_patch} * t.patch_rows + threadIdx.x] = live ? bits | kLiveBit : 0;
   }
 
   if (!p.has_pad_label) return;
@@ -72,13 +72,13 @@ __global__ void __launch_bounds__(kSurveyThreads)
   if (busy && earlier >> start == 0) atomicOr(&is_busy[row.patch], 1);
   __syncthreads();
   if (threadIdx.x < block_patches && first_patch + threadIdx.x < t.set_patches) {
-    survey.is_busy[set * FlagsPerSet(t) + first_patch + threadIdx.x] = is_busy[threadIdx.x];
+    masks.is_busy[set * FlagsPerSet(t) + first_patch + threadIdx.x] = is_busy[threadIdx.x];
   }
 }
 
 // The sum of `value` over the block's earlier threads, and over all of them.
 __device__ __forceinline__ int2 Scan(int value) {
-  __shared__ int totals[kSurveyThreads / 32];
+  __shared__ int totals[kMaskThreads / 32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int sum = value;
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -89,7 +89,7 @@ __device__ __forceinline__ int2 Scan(int value) {
   if (lane == 31) totals[warp] = sum;
   __syncthreads();
   int2 sums = {sum - value, 0};
-  for (int i = 0; i < kSurveyThreads / 32; ++i) {
+  for (int i = 0; i < kMaskThreads / 32; ++i) {
     sums.x += i < warp ? totals[i] : 0;
     sums.y += totals[i];
   }
@@ -98,27 +98,28 @@ __device__ __forceinline__ int2 Scan(int value) {
 
 // Busy patches keep their order, so that a kernel gradient sums them in a fixed one. Idle patches
 // fill the list from its end. A block places `span` patches, after counting the busy ones before.
-__global__ void __launch_bounds__(kSurveyThreads)
-    SortKernel(Survey survey, int patches, int64_t flags_per_set, int span, Divisor set_blocks) {
+__global__ void __launch_bounds__(kMaskThreads)
+    SortKernel(LabelMasks masks, int patches, int64_t flags_per_set, int span,
+               FastDivisor set_blocks) {
   int set = blockIdx.x;
-  const int begin = set_blocks.Peel(set) * span, end = min(begin + span, patches);
-  const uint8_t* is_busy = survey.is_busy + set * flags_per_set;
+  const int begin = set_blocks.DivMod(set) * span, end = min(begin + span, patches);
+  const uint8_t* is_busy = masks.is_busy + set * flags_per_set;
   int count = 0;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < begin / 16; i += kSurveyThreads) {
+  for (int i = threadIdx.x; i < begin / 16; i += kMaskThreads) {
     const uint4 flags = reinterpret_cast<const uint4*>(is_busy)[i];
     count += __popc(flags.x) + __popc(flags.y) + __popc(flags.z) + __popc(flags.w);
   }
   count = Scan(count).y;
-  int* order = survey.order + int64_t{set} * patches;
-  for (int first = begin; first < end; first += kSurveyThreads) {
+  int* order = masks.order + int64_t{set} * patches;
+  for (int first = begin; first < end; first += kMaskThreads) {
     const int patch = first + threadIdx.x, busy = patch < end && is_busy[patch];
     const int2 sums = Scan(busy);
     const int before = count + sums.x;
     if (patch < end) order[busy ? before : patches - 1 - (patch - before)] = patch;
     count += sums.y;
   }
-  if (end == patches && threadIdx.x == 0) survey.busy[set] = count;
+  if (end == patches && threadIdx.x == 0) masks.busy[set] = count;
 }
 
 struct Layout {
@@ -137,28 +138,28 @@ struct Layout {
 
 }  // namespace
 
-size_t SurveyBytes(const Problem& p, const Tiling& tiling) { return Layout(p, tiling).size; }
+size_t LabelMaskBytes(const Problem& p, const Tiling& tiling) { return Layout(p, tiling).size; }
 
-cudaError_t LaunchSurvey(const Problem& p, const Gather& g, const Tiling& t, void* scratch,
-                         cudaStream_t stream, Survey& survey) {
+cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,
+                             cudaStream_t stream, LabelMasks& masks) {
   if (!p.labelled()) return cudaSuccess;
   const Layout layout(p, t);
   uint8_t* bytes = static_cast<uint8_t*>(scratch);
-  survey.bits = reinterpret_cast<uint32_t*>(bytes + layout.bits);
+  masks.bits = reinterpret_cast<uint32_t*>(bytes + layout.bits);
   if (p.has_pad_label) {
-    survey.order = reinterpret_cast<int*>(bytes + layout.order);
-    survey.busy = reinterpret_cast<int*>(bytes + layout.busy);
-    survey.is_busy = bytes + layout.is_busy;
+    masks.order = reinterpret_cast<int*>(bytes + layout.order);
+    masks.busy = reinterpret_cast<int*>(bytes + layout.busy);
+    masks.is_busy = bytes + layout.is_busy;
   }
-  const int block_patches = kSurveyThreads / t.patch_rows;
-  Divisor blocks = CeilDiv(t.set_patches, block_patches);
+  const int block_patches = kMaskThreads / t.patch_rows;
+  FastDivisor blocks = CeilDiv(t.set_patches, block_patches);
   RR_RETURN_IF_ERROR(Enqueue(
       p.labels == LabelType::kInt64 ? CompareKernel<int64_t> : CompareKernel<int32_t>,
-      int64_t{p.sets} * blocks, kSurveyThreads, 0, stream, p, g, t, survey, block_patches, blocks));
+      int64_t{p.sets} * blocks, kMaskThreads, 0, stream, p, g, t, masks, block_patches, blocks));
   if (!p.has_pad_label) return cudaSuccess;
-  const int span = RoundUp(CeilDiv(t.set_patches, kSortBlocks), kSurveyThreads);
+  const int span = RoundUp(CeilDiv(t.set_patches, kSortBlocks), kMaskThreads);
   blocks = CeilDiv(t.set_patches, span);
-  return Enqueue(SortKernel, int64_t{p.sets} * blocks, kSurveyThreads, 0, stream, survey,
+  return Enqueue(SortKernel, int64_t{p.sets} * blocks, kMaskThreads, 0, stream, masks,
                  t.set_patches, FlagsPerSet(t), span, blocks);
 }
 
