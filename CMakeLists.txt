@@ -7,9 +7,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
-  OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
+# The Makefile builds outside pip's isolation, and so keeps the oldest jaxlib in a folder of its own.
+set(jaxlib_dir "$ENV{RRCONV_JAXLIB}")
+if(NOT jaxlib_dir)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+    OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
+endif()
 
 function(add_kernel_module name)
   nanobind_add_module(

@@ -10,24 +10,39 @@ BIN := $(VENV)/bin
 # JAX's own GPU support, in the newest CUDA version that the driver runs.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
-INSTALLED := $(VENV)/installed-cuda-$(RRCONV_CUDA)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
-.PHONY: demo test sanitize sanitize-cuda benchmark reference lint format clean
+# The build runs outside pip's isolation, whose ever-new folders would make it start from nothing.
+# So this Makefile installs the build's requirements itself, and jaxlib apart, for its headers alone.
+BUILD_NEEDS = $(shell $(PYTHON) -c "import tomllib; \
+  print(*map(repr, tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires']))")
+export RRCONV_JAXLIB := $(abspath $(VENV))/headers/jaxlib
+INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --no-build-isolation
+# Files that record what is done: the build, and the installation of an extra.
+BUILT := $(VENV)/built-cuda-$(RRCONV_CUDA)
+with = $(BUILT) $(1:%=$(VENV)/extra-%)
 
-demo: $(INSTALLED)
+.PHONY: build demo example test test-all sanitize sanitize-cuda benchmark reference lint format clean
+
+build: $(BUILT)
+
+demo: $(call with,demo)
 	$(BIN)/python examples/smooth_superpixels.py
 
-test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 $(ARGS)
+example: $(call with,examples)
+	$(BIN)/python examples/$(NAME).py $(ARGS)
+
+test test-all: $(call with,test)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+test-all: export RRCONV_EXHAUSTIVE = 1
 
 # The CPU kernels' tests on every instruction set, under AddressSanitizer and UBSan. It needs Linux
 # and GCC, and keeps its own environment and build.
 sanitize:
 	RRCONV_SANITIZE=ON SKBUILD_BUILD_DIR=build/sanitize \
-	  $(MAKE) VENV=$(VENV)-sanitize RRCONV_CUDA=OFF $(VENV)-sanitize/installed-cuda-OFF
+	  $(MAKE) VENV=$(VENV)-sanitize RRCONV_CUDA=OFF build $(VENV)-sanitize/extra-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 RRCONV_EVERY_SET=1 RRCONV_REQUIRE=cpu-build JAX_PLATFORMS=cpu \
+	  ASAN_OPTIONS=detect_leaks=0 RRCONV_EXHAUSTIVE=1 RRCONV_REQUIRE=cpu-build JAX_PLATFORMS=cpu \
 	  $(VENV)-sanitize/bin/python -m pytest -q -n auto --capture=sys -m cpu_kernels $(ARGS)
 
 # Every CUDA family under each tool of compute-sanitizer. The platform allocator has no pool, so each
@@ -35,9 +50,11 @@ sanitize:
 # pytest-xdist's workers do not start under the sanitizer, so `split` deals out the tests.
 SANITIZER ?= compute-sanitizer
 SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
-sanitize-cuda: $(INSTALLED)
+sanitize-cuda: export RRCONV_EXHAUSTIVE = 1
+sanitize-cuda: $(call with,test)
 	mkdir -p build && rm -f build/sanitize-cuda-*
-	RRCONV_REQUIRE=gpu $(BIN)/python -m pytest -q --co tests/test_memory.py $(ARGS) > build/collected
+	RRCONV_REQUIRE=gpu $(BIN)/python -m pytest -q --co tests/kernels/test_memory.py $(ARGS) \
+	  > build/collected
 	grep :: build/collected | split -e -n r/$$(nproc) - build/sanitize-cuda-
 	set -e; for tool in $(SANITIZER_TOOLS); do \
 	  ls build/sanitize-cuda-* | XLA_PYTHON_CLIENT_ALLOCATOR=platform RRCONV_REQUIRE=gpu \
@@ -45,19 +62,19 @@ sanitize-cuda: $(INSTALLED)
 	    --show-backtrace device --target-processes application-only $(BIN)/python -m pytest -q @%; \
 	done
 
-benchmark: $(INSTALLED)
+benchmark: $(BUILT)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-reference: $(INSTALLED)
+reference: $(call with,flax)
 	$(BIN)/python docs/write_reference.py
 
-lint: $(INSTALLED)
+lint: $(call with,test lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 
-format: $(INSTALLED)
+format: $(call with,lint)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
@@ -65,8 +82,17 @@ format: $(INSTALLED)
 clean:
 	rm -rf $(VENV) $(VENV)-sanitize build
 
-$(INSTALLED): pyproject.toml CMakeLists.txt cpu/module.cmake $(NATIVE)
+$(VENV)/build-tools: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e '.[test,lint$(JAX_EXTRA:%=,%)]' $(REQUIREMENTS)
-	rm -f $(VENV)/installed-*
+	$(BIN)/python -m pip install cmake ninja $(filter-out 'jaxlib%,$(BUILD_NEEDS))
+	$(BIN)/python -m pip install --no-deps --target $(VENV)/headers $(filter 'jaxlib%,$(BUILD_NEEDS))
+	touch $@
+
+$(BUILT): $(VENV)/build-tools CMakeLists.txt cpu/module.cmake $(NATIVE)
+	$(INSTALL) -e '.$(JAX_EXTRA:%=[%])' $(REQUIREMENTS)
+	rm -f $(VENV)/built-*
+	touch $@
+
+$(VENV)/extra-%: pyproject.toml | $(BUILT)
+	$(INSTALL) -e '.[$*]' $(REQUIREMENTS)
 	touch $@

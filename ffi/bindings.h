@@ -10,7 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/call.h"
-#include "ffi/call_site.h"
+#include "ffi/plan_cache.h"
 
 namespace rrconv {
 
@@ -41,22 +41,10 @@ auto Report(const Choice& choice) {
 }
 
 // What both modules have. Each adds its own `choose`.
-template <auto kFamilies, typename Choice>
-void DefineModule(nanobind::module_& m, XLA_FFI_Handler* execute) {
-  using Site = CallSite<Choice>;
-  XLA_FFI_DEFINE_HANDLER(kInstantiate, Site::Instantiate,
-                         xla::ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
-  static XLA_FFI_TypeInfo type_info = xla::ffi::MakeTypeInfo<Site>();
-  using Capsules = std::map<std::string, nanobind::capsule>;
-  const auto capsule = [](auto* p) { return nanobind::capsule(reinterpret_cast<void*>(p)); };
-
+template <auto kFamilies>
+void DefineModule(nanobind::module_& m, XLA_FFI_Handler* handler) {
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.def("handlers", [=] {
-    return Capsules{{"instantiate", capsule(kInstantiate)}, {"execute", capsule(execute)}};
-  });
-  m.def("state_type", [=] {
-    return Capsules{{"type_id", capsule(&Site::id)}, {"type_info", capsule(&type_info)}};
-  });
+  m.def("handler", [handler] { return nanobind::capsule(reinterpret_cast<void*>(handler)); });
   m.def("families", [] {
     std::vector<std::string> names;
     for (const auto* family : kFamilies()) names.emplace_back(family->name);

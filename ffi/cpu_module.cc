@@ -8,13 +8,13 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Future Run(CallSite<Choice>* site, ffi::ThreadPool pool, ffi::RemainingArgs args,
-                ffi::RemainingRets rets, ffi::Dictionary attributes) {
+ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                ffi::Dictionary attributes) {
   ffi::Promise promise;
   ffi::Future future(promise);
   Job job;
   try {
-    const auto& [request, choice, launches] = site->On(
+    const auto& [request, choice, launches] = FindPlan(
         0, args, rets, attributes, [](const Request& r) { return Choose(r.problem, r.family); });
     job = choice.offer.launch(ReadBuffers(request, args, rets, /*alignment=*/1));
     ++launches;
@@ -26,20 +26,15 @@ ffi::Future Run(CallSite<Choice>* site, ffi::ThreadPool pool, ffi::RemainingArgs
   return future;
 }
 
-XLA_FFI_DEFINE_HANDLER(kExecute, Run,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::State<CallSite<Choice>>>()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs());
+XLA_FFI_DEFINE_HANDLER(
+    kHandler, Run, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 }  // namespace rrconv::cpu
 
 NB_MODULE(_cpu_kernels, m) {
   using namespace rrconv;
-  DefineModule<cpu::Families, cpu::Choice>(m, cpu::kExecute);
+  DefineModule<cpu::Families>(m, cpu::kHandler);
   m.def("choose", [](const Arrays& arrays, const nanobind::dict& attributes) {
     const Call call = MakeCall(arrays, attributes);
     return Report(cpu::Choose(Describe(call), call.family));

@@ -8,12 +8,12 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error Run(CallSite<Choice>* site, cudaStream_t stream, ffi::RemainingArgs args,
-               ffi::RemainingRets rets, ffi::Dictionary attributes) try {
+ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               ffi::Dictionary attributes) try {
   int device = -1;  // which QueryGpu refuses
   cudaGetDevice(&device);
   const auto& [request, choice, launches] =
-      site->On(device, args, rets, attributes,
+      FindPlan(device, args, rets, attributes,
                [&](const Request& r) { return Choose(r.problem, QueryGpu(device), r.family); });
   const Buffers buffers = ReadBuffers(request, args, rets, /*alignment=*/16);
   if (const cudaError_t error = choice.offer.launch(buffers, stream)) {
@@ -26,9 +26,8 @@ ffi::Error Run(CallSite<Choice>* site, cudaStream_t stream, ffi::RemainingArgs a
   return ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what());
 }
 
-XLA_FFI_DEFINE_HANDLER(kExecute, Run,
+XLA_FFI_DEFINE_HANDLER(kHandler, Run,
                        ffi::Ffi::Bind()
-                           .Ctx<ffi::State<CallSite<Choice>>>()
                            .Ctx<ffi::PlatformStream<cudaStream_t>>()
                            .RemainingArgs()
                            .RemainingRets()
@@ -41,7 +40,7 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Run,
 NB_MODULE(_cuda_kernels, m) {
   using namespace rrconv;
   using namespace nanobind::literals;
-  DefineModule<Families, Choice>(m, kExecute);
+  DefineModule<Families>(m, kHandler);
   nanobind::class_<Gpu>(m, "Gpu").def_ro("name", &Gpu::name).def("facts", [](const Gpu& g) {
     return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
                            g.shared_per_multiprocessor, g.shared_per_block, g.runs_wgmma);

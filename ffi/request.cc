@@ -60,6 +60,11 @@ std::vector<const Role*> ReadRoles(std::string_view names, size_t operands, size
 
 std::vector<int64_t> List(Ints span) { return {span.begin(), span.end()}; }
 
+// How XLA holds an attribute that a field of Call has.
+template <typename Field>
+using ViewOf =
+    std::conditional_t<std::is_same_v<std::decay_t<Field>, std::string>, std::string_view, Ints>;
+
 template <typename T>
 T Attribute(const ffi::Dictionary& attributes, const char* name) {
   const auto value = attributes.get<T>(name);
@@ -76,11 +81,8 @@ Call ReadAttributes(const ffi::Dictionary& attributes) {
   ForEachAttribute(call, [&](const char* name, auto& value, bool required) {
     if (!required && !attributes.contains(name)) return;
     ++known;
-    if constexpr (std::is_same_v<decltype(value), std::string&>) {
-      value = Attribute<std::string_view>(attributes, name);
-    } else {
-      value = List(Attribute<Ints>(attributes, name));
-    }
+    const auto view = Attribute<ViewOf<decltype(value)>>(attributes, name);
+    value.assign(view.begin(), view.end());
   });
   // To ignore an attribute from a later release would be to compute something else.
   if (attributes.size() > known) {
@@ -111,6 +113,37 @@ Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
   // by one release runs on the kernels of another.
   problem.scratch_limit = scratch_bytes;
   return {problem, roles, call.direction, call.family};
+}
+
+std::string CallKey(int device, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    const ffi::Dictionary& attributes) {
+  std::string key;
+  key.reserve(1024);
+  const auto add = [&](int64_t number) {
+    key.append(reinterpret_cast<const char*>(&number), sizeof(number));
+  };
+  const auto add_list = [&](auto list) {
+    add(list.size());
+    if (list.size() == 0) return;
+    key.append(reinterpret_cast<const char*>(&*list.begin()), list.size() * sizeof(*list.begin()));
+  };
+  add(device);
+  add(args.size());
+  add(rets.size());
+  for (size_t i = 0; i < args.size() + rets.size(); ++i) {
+    const ffi::AnyBuffer buffer = BufferAt(i, args, rets);
+    add(static_cast<int>(buffer.element_type()));
+    add_list(buffer.dimensions());
+  }
+  add(attributes.size());  // which tells of any that is unknown
+  const auto add_attribute = [&](const char* name, const auto& field, bool /*required*/) {
+    add(attributes.contains(name));
+    if (attributes.contains(name)) add_list(Attribute<ViewOf<decltype(field)>>(attributes, name));
+  };
+  Call fields;
+  add_attribute("roles", std::string(), true);
+  ForEachAttribute(fields, add_attribute);
+  return key;
 }
 
 Buffers ReadBuffers(const Request& request, ffi::RemainingArgs args, ffi::RemainingRets rets,

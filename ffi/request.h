@@ -21,6 +21,11 @@ struct Request {
 Request ReadRequest(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
                     const xla::ffi::Dictionary& attributes);
 
+// Bytes that differ between any two calls of which one is well formed, unless their Requests and
+// devices are equal. It is much quicker than ReadRequest.
+std::string CallKey(int device, xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
+                    const xla::ffi::Dictionary& attributes);
+
 // Throws std::invalid_argument if a buffer lacks the alignment.
 Buffers ReadBuffers(const Request& request, xla::ffi::RemainingArgs args,
                     xla::ffi::RemainingRets rets, size_t alignment);

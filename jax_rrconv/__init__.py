@@ -1,12 +1,9 @@
 """Fast convolutions for JAX that respect boundaries."""
 
-from jax_rrconv import _lowering as _lowering  # registers the lowering rules
+import sys as _sys
+
 from jax_rrconv import megengine
-from jax_rrconv._drop_in import conv_general_dilated
-from jax_rrconv._explain import Explanation, KernelChoice, explain
-from jax_rrconv._labels import propagate_regions
-from jax_rrconv._mask import propagate_mask
-from jax_rrconv._ops import (
+from jax_rrconv._src.api.convolutions import (
     conv1x1_matmul,
     conv_pool,
     grouped_conv,
@@ -14,13 +11,17 @@ from jax_rrconv._ops import (
     quantized_conv,
     region_conv,
 )
-from jax_rrconv._packing import (
+from jax_rrconv._src.api.drop_in import conv_general_dilated
+from jax_rrconv._src.api.explain import Explanation, KernelChoice, explain
+from jax_rrconv._src.api.packing import (
     regions_from_cumulative_lengths,
     regions_from_lengths,
     regions_from_positions,
 )
-from jax_rrconv._streaming import CausalState, causal_conv_step
-from jax_rrconv._version import __version__ as __version__
+from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
+from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
+from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers the lowerings)
+from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [
     "CausalState",
@@ -42,3 +43,10 @@ __all__ = [
     "regions_from_lengths",
     "regions_from_positions",
 ]
+
+# A pickle names the module of each class and function in it. New ones name this package, and those
+# of version 0.1 name modules that it had, which stand for the package too.
+for _name in set(__all__) - {"megengine"}:
+    globals()[_name].__module__ = __name__
+for _name in ("drop_in", "explain", "labels", "mask", "ops", "packing", "streaming"):
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]

@@ -13,10 +13,10 @@ import jax
 from flax import linen
 from jax.typing import DTypeLike
 
-from jax_rrconv import _layers
-from jax_rrconv._arguments import ArrayInput
-from jax_rrconv._streaming import CausalState
-from jax_rrconv._window import IntsLike, PaddingLike, parse_int, parse_kernel_size
+from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.streaming import CausalState
+from jax_rrconv._src.arguments.checks import ArrayInput
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
 
 __all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
 
@@ -38,7 +38,7 @@ class _Conv(linen.Conv):
         bias = None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
-        return self.promote_dtype(x, _layers.masked_kernel(self, kernel), bias, dtype=self.dtype)
+        return self.promote_dtype(x, layers.masked_kernel(self, kernel), bias, dtype=self.dtype)
 
 
 class _StreamingConv(_Conv):
@@ -47,7 +47,7 @@ class _StreamingConv(_Conv):
         self, input_shape: Sequence[int], dtype: DTypeLike | None = None
     ) -> CausalState:
         """The state for `step`, as in NNX. It needs no parameters, and so no ``apply``."""
-        return _layers.empty_state(self, input_shape, dtype)
+        return layers.empty_state(self, input_shape, dtype)
 
 
 class RegionConv(_StreamingConv):
@@ -59,7 +59,7 @@ class RegionConv(_StreamingConv):
     def __call__(  # type: ignore[override]
         self, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None = None
     ) -> jax.Array:
-        return _layers.region(self, x, regions, out_regions)
+        return layers.region(self, x, regions, out_regions)
 
     def step(
         self,
@@ -70,27 +70,27 @@ class RegionConv(_StreamingConv):
         reset: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return _layers.step(self, state, x, regions, reset)
+        return layers.step(self, state, x, regions, reset)
 
 
 class GroupedConv(_StreamingConv):
     """`grouped_conv` as a layer."""
 
     def __call__(self, x: ArrayInput) -> jax.Array:
-        return _layers.grouped(self, x)
+        return layers.grouped(self, x)
 
     def step(
         self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return _layers.step(self, state, x, None, reset)
+        return layers.step(self, state, x, None, reset)
 
 
 class MaskedConv(_Conv):
     """`masked_conv` as a layer."""
 
     def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
-        return _layers.masked(self, x, mask)
+        return layers.masked(self, x, mask)
 
 
 class ConvPool(_Conv):
@@ -102,4 +102,4 @@ class ConvPool(_Conv):
     pool: str = "max"
 
     def __call__(self, x: ArrayInput) -> jax.Array:
-        return _layers.pooled(self, x)
+        return layers.pooled(self, x)

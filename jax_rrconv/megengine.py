@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._arguments import ArrayInput, as_numbers, names_errors
-from jax_rrconv._ops import region_conv
-from jax_rrconv._window import IntsLike, parse_int
+from jax_rrconv._src.api.convolutions import region_conv
+from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers, names_errors
+from jax_rrconv._src.arguments.geometry import IntsLike, parse_int
 
 __all__ = [
     "from_nchw4",

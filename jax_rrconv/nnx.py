@@ -14,10 +14,10 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_rrconv import _layers
-from jax_rrconv._arguments import ArrayInput
-from jax_rrconv._streaming import CausalState
-from jax_rrconv._window import IntsLike, PaddingLike
+from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.streaming import CausalState
+from jax_rrconv._src.arguments.checks import ArrayInput
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 
 __all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
 
@@ -42,7 +42,7 @@ class _Conv(nnx.Conv):
         return jax.reshard(flat, out_sharding).reshape(y.shape)
 
     def _operands(self, x: jax.Array) -> Sequence[Any]:
-        kernel = _layers.masked_kernel(self, self.kernel[...])
+        kernel = layers.masked_kernel(self, self.kernel[...])
         bias = None if self.bias is None else self.bias[...]
         operands = self.promote_dtype((x, kernel, bias), dtype=self.dtype)
         if self.preferred_element_type is None:
@@ -58,7 +58,7 @@ class _StreamingConv(_Conv):
 
         The default ``dtype`` is the layer's, or else at least float32.
         """
-        return _layers.empty_state(self, input_shape, dtype)
+        return layers.empty_state(self, input_shape, dtype)
 
 
 class RegionConv(_StreamingConv):
@@ -78,7 +78,7 @@ class RegionConv(_StreamingConv):
         out_regions: ArrayInput | None = None,
         out_sharding: Any = None,
     ) -> jax.Array:
-        return self._sharded(_layers.region(self, x, regions, out_regions), out_sharding)
+        return self._sharded(layers.region(self, x, regions, out_regions), out_sharding)
 
     def step(
         self,
@@ -89,20 +89,20 @@ class RegionConv(_StreamingConv):
         reset: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return _layers.step(self, state, x, regions, reset)
+        return layers.step(self, state, x, regions, reset)
 
 
 class GroupedConv(_StreamingConv):
     """`grouped_conv` as a layer: ``nnx.Conv`` with the bias and activation fused."""
 
     def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
-        return self._sharded(_layers.grouped(self, x), out_sharding)
+        return self._sharded(layers.grouped(self, x), out_sharding)
 
     def step(
         self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return _layers.step(self, state, x, None, reset)
+        return layers.step(self, state, x, None, reset)
 
 
 class MaskedConv(_Conv):
@@ -111,7 +111,7 @@ class MaskedConv(_Conv):
     def __call__(  # type: ignore[override]
         self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
     ) -> jax.Array:
-        return self._sharded(_layers.masked(self, x, mask), out_sharding)
+        return self._sharded(layers.masked(self, x, mask), out_sharding)
 
 
 class ConvPool(_Conv):
@@ -135,4 +135,4 @@ class ConvPool(_Conv):
         self.pool = pool
 
     def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
-        return self._sharded(_layers.pooled(self, x), out_sharding)
+        return self._sharded(layers.pooled(self, x), out_sharding)

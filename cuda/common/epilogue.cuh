@@ -1,6 +1,6 @@
 // The one epilogue of all families. It takes the sums in a thread's registers through these stages:
 //
-//   sums -> + bias -> + residual -> activation -> 0 under the pad label -> round -> store
+//   sums -> + bias -> + residual -> activation -> round -> 0 under the pad label -> store
 //
 // The arithmetic and its order are here. Where a thread's sums lie in the arrays differs from
 // family to family, so each describes that with an `Outputs` type. A new stage, such as a divisor
@@ -66,22 +66,22 @@ __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
 #pragma unroll
     for (int first = 0; first < kCount; first += kAtOnce) {
       if (!relu_last) Activate<kAtOnce * kWidth>(activation, sums[first]);
+      Vector vectors[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) vectors[i] = Vector::Round(sums[first + i]);
+      if constexpr (Traits::kOneAtATime) {
+        if (relu_last) {
+          for (uint32_t& word : vectors[0].words)
+            word = MaxOrNan(typename Vector::Value(), word, 0);
+        }
+      }
       if (!outputs.AllLive()) {
 #pragma unroll
-        for (int i = first; i < first + kAtOnce; ++i) {
-          Transform<kWidth>(sums[i], [&](A sum) { return outputs.Live(i) ? sum : A(0); });
-        }
+        for (int i = 0; i < kAtOnce; ++i)
+          vectors[i] = outputs.Live(first + i) ? vectors[i] : Vector{};
       }
 #pragma unroll
-      for (int i = first; i < first + kAtOnce; ++i) {
-        Vector vector = Vector::Round(sums[i]);
-        if constexpr (Traits::kOneAtATime) {
-          if (relu_last) {
-            for (uint32_t& word : vector.words) word = MaxOrNan(typename Vector::Value(), word, 0);
-          }
-        }
-        outputs.Store(i, vector);
-      }
+      for (int i = 0; i < kAtOnce; ++i) outputs.Store(first + i, vectors[i]);
     }
   };
   if constexpr (Traits::kOneAtATime) {

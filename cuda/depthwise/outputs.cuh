@@ -41,9 +41,10 @@ struct PixelOutputs : BasicOutputs {
 
   const Problem& p;
   const Buffers& b;
-  const Gather& g;
   ThreadPixels at;
   Pixel pixel;
+  int64_t image_size;
+  T* result;  // of pixel 0
 
   template <typename F>
   __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
@@ -58,7 +59,8 @@ struct PixelOutputs : BasicOutputs {
 
   template <typename F>
   __device__ __forceinline__ void ReadResidual(const Operand& operand, F f) const {
-    const T* first = static_cast<const T*>(operand.data) + First(operand.steps(at.set, at.image));
+    const T* first = static_cast<const T*>(operand.data) +
+                     operand.steps(at.set, at.image) * image_size + at.first;
     Vector values[kPixels];
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
@@ -75,12 +77,7 @@ struct PixelOutputs : BasicOutputs {
   __device__ __forceinline__ bool Live(int i) const { return TestBit(at.live, i); }
 
   __device__ __forceinline__ void Store(int i, const Vector& vector) const {
-    T* first = static_cast<T*>(g.result) + First(int64_t{at.set} * p.images + at.image);
-    vector.StoreIf(TestBit(at.stored, i), pixel(first, i));
-  }
-
-  __device__ __forceinline__ int64_t First(int64_t image) const {
-    return image * (g.dst.pixels() * p.groups) + at.first;
+    vector.StoreIf(TestBit(at.stored, i), pixel(result, i));
   }
 };
 
@@ -89,7 +86,11 @@ template <typename T, bool kStartedFromBias, typename Plan, typename Pixel, int 
 __device__ __forceinline__ void FinishPixels(const Plan& plan, const ThreadPixels& at, Pixel pixel,
                                              float (&sums)[kPixels][kVector]) {
   using Outputs = PixelOutputs<T, kPixels, kVector, kStartedFromBias, Pixel>;
-  Finish(Epilogue::Of(plan.p, plan.b), Outputs{{}, plan.p, plan.b, plan.g, at, pixel}, sums);
+  const Problem& p = plan.p;
+  const int64_t image_size = plan.g.dst.pixels() * p.groups;
+  T* result = static_cast<T*>(plan.g.result) +
+              (int64_t{at.set} * p.images + at.image) * image_size + at.first;
+  Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, at, pixel, image_size, result}, sums);
 }
 
 }  // namespace rrconv

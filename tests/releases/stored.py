@@ -9,6 +9,7 @@ import inspect
 import json
 import pathlib
 import pickle
+import re
 import sys
 from functools import partial
 
@@ -50,7 +51,8 @@ def _program(conv, shape, kernel, dtype="float32", wanted=(0, 1, 2), **options):
             return conv(x, kernel, *labels, bias=bias, implementation=implementation, **options)
 
         y, pull = jax.vjp(f, x, kernel, bias)
-        gradients = pull(jnp.asarray(np.resize([1, -1, 0, 1, -1], y.shape[-1:]) + 0 * y, y.dtype))
+        by_channel = jnp.asarray(np.resize([1, -1, 0, 1, -1], y.shape[-1:]), y.dtype)
+        gradients = pull(jnp.broadcast_to(by_channel, y.shape))
         return [y, *(gradients[i] for i in wanted)]
 
     values = [jax.ShapeDtypeStruct(s, dtype) for s in (shape, kernel, kernel[-1:])]
@@ -107,6 +109,16 @@ def write_programs(folder):
             for i, result in enumerate(jax.jit(partial(step, "xla"))(*operands(types))):
                 results[f"{name}/{i}"] = sample(result)
     return results
+
+
+def reserved_scratch(program):
+    """The bytes of scratch memory that an exported program has for its call in each direction."""
+    found = {}
+    for line in program.mlir_module().splitlines():
+        if "@jax_rrconv_conv" in line:
+            size = re.search(r"tensor<(\d+)xui8>\)", line) if " scratch" in line else None
+            found[re.search(r'direction = "(\w+)"', line)[1]] = int(size[1]) if size else 0
+    return found
 
 
 def stream(state, chunk):

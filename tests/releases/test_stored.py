@@ -4,6 +4,8 @@ import importlib
 import json
 import pickle
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -11,8 +13,8 @@ import pytest
 from flax import serialization
 
 import jax_rrconv as rr
-from tests.paths import launch_counts, needs_cpu, needs_gpu
 from tests.releases import stored
+from tests.support.paths import launch_counts, needs_cpu, needs_gpu
 
 FORMATS = sorted(stored.FOLDER.glob("format-*"))
 every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -58,6 +60,18 @@ def test_a_pickled_state_continues_its_stream(folder):
 def test_a_pickle_finds_every_public_name(folder):
     members = pickle.loads((folder / "names.pickle").read_bytes())
     assert members and all(getattr(rr, name) is member for name, member in members.items())
+
+
+@every_format
+def test_a_pickle_loads_before_the_package_is_imported(folder):
+    program = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__)"
+    with (folder / "state.pickle").open() as file:
+        printed = subprocess.check_output([sys.executable, "-c", program], stdin=file, text=True)
+    assert printed.split() == ["CausalState"]
+
+
+def test_a_new_pickle_names_no_private_module():
+    assert b"_src" not in pickle.dumps(stored.public_members(rr))
 
 
 @every_format

@@ -9,7 +9,7 @@
 namespace rrconv::gemm {
 
 __device__ __forceinline__ float MaxOrNan(float a, float b) {
-  return __uint_as_float(MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
+  return __uint_as_float(rrconv::MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
 }
 
 // The bias of the calling thread's columns, which its sums start from.

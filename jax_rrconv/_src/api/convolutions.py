@@ -1,0 +1,296 @@
+"""The public convolutions."""
+
+import jax
+from jax import lax
+
+from jax_rrconv._src.arguments.checks import (
+    ArrayInput,
+    as_values,
+    check_choice,
+    names_errors,
+    parse_flag,
+)
+from jax_rrconv._src.arguments.conv import check_weight_sums, float_values, int8_values, parse_conv
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
+from jax_rrconv._src.arguments.layout import DimensionNumbers
+from jax_rrconv._src.arguments.result_sharding import sharded_conv, sharded_matmul
+
+
+@names_errors
+@sharded_conv
+def region_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    regions: ArrayInput,
+    out_regions: ArrayInput | None = None,
+    *,
+    pad_label: int | None = None,
+    normalize: str | None = None,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """A convolution in which a tap counts only where the input's label equals the output's.
+
+    With ``i`` the input position that tap ``k`` gives output ``o``, and ``ci`` running over the
+    channels of ``co``'s group::
+
+        y[n, o, co] = activation(
+            bias[co] + residual[n, o, co] + sum over k and ci of
+            [regions[n, i] == out_regions[n, o]] * kernel[k, ci, co] * x[n, i, ci])
+
+    A tap in another region or in the padding is skipped, not multiplied by zero: changing one
+    region's values, even to NaN, changes no bit of another region's outputs or input gradients.
+    The result is differentiable to any order in ``x``, ``kernel``, ``bias`` and ``residual``, which
+    promote to one of float32, bfloat16, float16 and float64. Half types accumulate in float32.
+
+    Args:
+        x: ``(*batch, *spatial, in_channels)``, with any number of batch axes and 1 to 3 spatial.
+        kernel: ``(*window, in_channels // feature_group_count, out_channels)``.
+        regions: Integer or bool labels, ``(*batch, *spatial)``, or ``spatial`` to share them across
+            the batch. Every value is an ordinary label, and new labels never recompile.
+        out_regions: The outputs' labels, likewise. By default `propagate_regions` gives them.
+        pad_label: A static label. Inputs with it feed nothing and get zero gradient; outputs with
+            it are exactly 0.
+        normalize: Applied before the bias. ``"count"`` multiplies by window size / taps kept, as a
+            partial convolution does. ``"weight"`` divides by the sum of the weights kept, as a
+            smoothing filter does. Where the divisor is 0 the quotient and its gradients are 0.
+            A kernel whose weights cancel gets a warning, unless it is traced.
+        bias: ``(out_channels,)``.
+        residual: Added before the activation; it has the output's shape.
+        activation: ``"relu"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` or ``"gelu"``, as in
+            ``jax.nn``.
+        strides: An int, or one per spatial axis.
+        padding: ``"SAME"``, ``"SAME_LOWER"``, ``"VALID"``, ``"CAUSAL"`` (1-D), ``"CIRCULAR"``,
+            ``"REFLECT"``, an int, or per axis an int or ``(low, high)``; negative amounts crop.
+            ``"CIRCULAR"`` and ``"REFLECT"`` pad labels like values.
+        kernel_dilation: An int, or one per spatial axis.
+        feature_group_count: Any divisor of both channel counts; ``in_channels`` is depthwise.
+        dimension_numbers: None for the layouts above, or any ``lax`` spelling, such as
+            ``("NCHW", "OIHW", "NCHW")``. Labels still have the batch first and no channel axis;
+            their spatial axes come in the same order as those of the values they label.
+        precision: As in ``lax``. Below ``"highest"``, a GPU may round float32 operands to TF32.
+            A dot algorithm counts as ``"default"``, as it does for ``lax``'s convolution. Depthwise
+            convolution always keeps float32 accuracy.
+        implementation: None for the fastest path, ``"native"`` for our CUDA or CPU kernels or an
+            error that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
+
+    Returns:
+        ``(*batch, *out_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
+
+    Raises:
+        ValueError, TypeError: While tracing, if a shape, type or option does not fit.
+    """
+    check_choice("normalize", normalize, ("count", "weight"))
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    )  # fmt: skip
+    check_weight_sums(normalize, kernel, conv.layout)
+    return conv.with_labels(regions, out_regions, pad_label).run(normalize)
+
+
+@names_errors
+@sharded_conv
+def grouped_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    *,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """``activation(conv(x, kernel) + bias + residual)``, dense, grouped or depthwise.
+
+    This is `region_conv` without labels; the arguments and the result are described there.
+    """
+    return parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    ).run()  # fmt: skip
+
+
+@names_errors
+@sharded_conv
+def masked_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    mask: ArrayInput,
+    *,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """``where(mask, grouped_conv(x, kernel, ...), 0)``, without the work of masked outputs.
+
+    A masked output is exactly 0, bias or not, and its cotangent reaches no gradient, even if it is
+    NaN. The other arguments and the result are those of `region_conv`.
+
+    Args:
+        mask: Bool or integer, nonzero where an output is wanted: ``(*batch, *out_spatial)``, or
+            ``out_spatial`` to share it across the batch. A new mask never recompiles.
+            `propagate_mask` makes one from a mask of the inputs.
+    """
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    )  # fmt: skip
+    return conv.with_mask(mask).run()
+
+
+@names_errors
+@sharded_conv
+def conv_pool(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    *,
+    pool_window: IntsLike,
+    pool_strides: IntsLike | None = None,
+    pool_padding: PaddingLike = "VALID",
+    pool: str = "max",
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """``pool(activation(conv(x, kernel) + bias + residual))``.
+
+    Where the pool's windows do not overlap, the CUDA kernels never write the convolution's output,
+    and training does not keep it. The other arguments are those of `region_conv`; ``residual`` has
+    the shape of the convolution's output, before pooling.
+
+    Args:
+        pool_window: An int, or one per spatial axis.
+        pool_strides: Likewise. None means ``pool_window``.
+        pool_padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an int, or per axis an int or
+            ``(low, high)``.
+        pool: ``"max"`` skips the padding, and gives a tie's gradient to the first maximum.
+            ``"avg"`` counts the padding as zeros.
+
+    Returns:
+        ``(*batch, *pooled_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
+    """
+    conv = parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, precision, implementation,
+    )  # fmt: skip
+    return conv.with_pool(pool, pool_window, pool_strides, pool_padding).run()
+
+
+@names_errors
+@sharded_conv
+def quantized_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    *,
+    x_scale: ArrayInput,
+    kernel_scale: ArrayInput,
+    out_scale: ArrayInput,
+    bias: ArrayInput | None = None,
+    activation: str | None = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """A grouped convolution of int8 values, for inference.
+
+    An integer ``q`` with scale ``s`` stands for ``q * s``; there are no zero points. The sum and
+    its bias are added exactly, and each later step is one float32 operation::
+
+        real = (conv(x, kernel) + bias) * (x_scale * kernel_scale)
+        y = clip(round(activation(real) / out_scale), -128, 127)
+
+    Halves round away from zero. With no activation, ``"relu"`` or ``"hard_swish"`` every path gives
+    the same bits. The other arguments are those of `region_conv`.
+
+    Args:
+        x: int8, ``(*batch, *spatial, in_channels)``.
+        kernel: int8, ``(*window, in_channels // feature_group_count, out_channels)``.
+        x_scale: A positive scalar. The scales may be traced.
+        kernel_scale: A positive scalar, or ``(out_channels,)``.
+        out_scale: A positive scalar.
+        bias: int32, ``(out_channels,)``, in units of ``x_scale * kernel_scale``.
+
+    Returns:
+        int8, ``(*batch, *out_spatial, out_channels)``.
+
+    Raises:
+        TypeError: If it is differentiated.
+    """
+    conv = parse_conv(
+        int8_values(x, kernel, bias), activation, strides, padding, kernel_dilation,
+        feature_group_count, dimension_numbers, lax.Precision.DEFAULT, implementation,
+    )  # fmt: skip
+    return conv.with_scales(x_scale, kernel_scale, out_scale).run()
+
+
+@names_errors
+@sharded_matmul
+def conv1x1_matmul(
+    a: ArrayInput,
+    b: ArrayInput,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The matrix product ``a @ b``, as a convolution with one tap. ``vmap`` gives batches.
+
+    Args:
+        a: ``(m, k)``, or ``(k, m)`` with ``transpose_a``.
+        b: ``(k, n)``, or ``(n, k)`` with ``transpose_b``.
+        transpose_a: Whether to multiply by ``a.T``.
+        transpose_b: Whether to multiply by ``b.T``.
+        precision: As in `region_conv`.
+        implementation: As in `region_conv`. None and ``"xla"`` run XLA's own matrix product.
+
+    Returns:
+        ``(m, n)``.
+    """
+    matrices = as_values({"a": a, "b": b})
+    for name, matrix in matrices.items():
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"{name} has shape {matrix.shape}; it must have 2 axes. Use jax.vmap for batches."
+            )
+    lhs = matrices["a"].T if parse_flag("transpose_a", transpose_a) else matrices["a"]
+    rhs = matrices["b"].T if parse_flag("transpose_b", transpose_b) else matrices["b"]
+    if lhs.shape[1] != rhs.shape[0]:
+        raise ValueError(
+            f"a has shape {matrices['a'].shape} with transpose_a={transpose_a}, and b has shape "
+            f"{matrices['b'].shape} with transpose_b={transpose_b}; the sizes that are summed "
+            f"over, {lhs.shape[1]} and {rhs.shape[0]}, must be equal."
+        )
+    values = {"x": lhs, "kernel": rhs[None]}
+    return parse_conv(values, None, 1, "VALID", 1, 1, None, precision, implementation).run()

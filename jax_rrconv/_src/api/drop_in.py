@@ -1,0 +1,79 @@
+"""`jax.lax.conv_general_dilated` on our kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_rrconv._src.arguments.conv import float_values, parse_conv
+from jax_rrconv._src.backends import native
+from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, planned_calls
+
+
+def conv_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """``jax.lax.conv_general_dilated``, with its arguments, results and errors.
+
+    A call that `grouped_conv` would run on a native kernel runs there. Every other call is
+    ``lax``'s own: wide groups, transposed convolution, batch groups, integer and complex types, a
+    wider result type, and every call on a device without native kernels. The device counts when
+    the program is lowered, not when it is traced. To speed up a Flax model::
+
+        nnx.Conv(..., conv_general_dilated=rr.conv_general_dilated)
+
+    `explain` lists the calls that are taken.
+    """
+    theirs = partial(
+        lax.conv_general_dilated,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    wanted = jax.make_jaxpr(theirs)(lhs, rhs).out_avals[0]
+    is_transposed = lhs_dilation is not None and any(step != 1 for step in lhs_dilation)
+    same_type = wanted.dtype == jax.typeof(lhs).dtype == jax.typeof(rhs).dtype
+    if is_transposed or batch_group_count != 1 or wanted.weak_type or not same_type:
+        return theirs(lhs, rhs)
+
+    def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+        conv = parse_conv(
+            float_values(lhs, rhs, None, None), None, window_strides, padding, rhs_dilation,
+            feature_group_count, numbers, precision, None,
+        )  # fmt: skip
+        return conv.replacing_lax().run()
+
+    call: Callable[..., jax.Array] = ours
+    if explicit_axes := wanted.sharding.mesh.explicit_axes:
+        call = jax.sharding.auto_axes(ours, axes=explicit_axes, out_sharding=wanted.sharding)
+    try:
+        jaxpr = jax.make_jaxpr(call)(lhs, rhs).jaxpr
+    except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
+        return theirs(lhs, rhs)
+    # The platform is not known yet. If any may run a kernel, the lowering chooses.
+    devices = map(native.find_device, NATIVE_PLATFORMS)
+    plans = (next(planned_calls(jaxpr, device)).plan for device in devices)
+    is_taken = any(plan.family is not None or plan.lacks_build for plan in plans)
+    return (call if is_taken else theirs)(lhs, rhs)

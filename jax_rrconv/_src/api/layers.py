@@ -1,0 +1,143 @@
+"""What the NNX and Linen layers share: from the fields of Flax's ``Conv`` to our functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_rrconv._src.api.convolutions import conv_pool, grouped_conv, masked_conv, region_conv
+from jax_rrconv._src.api.drop_in import conv_general_dilated
+from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
+from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
+from jax_rrconv._src.arguments.geometry import parse_kernel_size, positive_ints
+
+# A layer is a Flax Conv with the fields activation and implementation, and a method _operands(x)
+# that gives x, the kernel and the bias in the type of the computation.
+Layer = Any
+
+
+def as_input(layer: Layer, x: ArrayInput) -> jax.Array:
+    array, rank = as_numbers("x", x), len(parse_kernel_size(layer.kernel_size))
+    if array.ndim <= rank:
+        raise ValueError(
+            f"{type(layer).__name__}: x has shape {array.shape}, but "
+            f"kernel_size={layer.kernel_size!r} needs (*batch, *spatial, channels) with {rank} "
+            "spatial axes."
+        )
+    return array
+
+
+def masked_kernel(layer: Layer, kernel: jax.Array) -> jax.Array:
+    if layer.mask is None:
+        return kernel
+    if layer.mask.shape != kernel.shape:
+        raise ValueError(
+            f"{type(layer).__name__}: the constructor's mask multiplies the kernel, so its shape "
+            f"{layer.mask.shape} must be {kernel.shape}."
+        )
+    return kernel * layer.mask
+
+
+def _steps(layer: Layer, field: str) -> tuple[int, ...]:
+    value = getattr(layer, field)
+    return positive_ints(
+        field, 1 if value is None else value, len(parse_kernel_size(layer.kernel_size))
+    )
+
+
+def _options(layer: Layer) -> dict[str, Any]:
+    is_known = layer.conv_general_dilated in (None, lax.conv_general_dilated, conv_general_dilated)
+    if not is_known or getattr(layer, "conv_general_dilated_cls", None) is not None:
+        raise ValueError(
+            f"{type(layer).__name__} runs its own convolution, so it cannot use a custom "
+            "conv_general_dilated. Pass that to Flax's Conv."
+        )
+    fields = ("activation", "kernel_dilation", "feature_group_count", "precision", "implementation")
+    return {field: getattr(layer, field) for field in fields}
+
+
+def _apply(
+    layer: Layer, conv: Callable[..., jax.Array], x: ArrayInput, *labels: Any, **more: Any
+) -> jax.Array:
+    x, kernel, bias = layer._operands(as_input(layer, x))
+    dilation = _steps(layer, "input_dilation")
+    if max(dilation) > 1:
+        if conv is region_conv or isinstance(layer.padding, str):
+            raise ValueError(
+                f"{type(layer).__name__}: input_dilation={layer.input_dilation!r} needs padding "
+                "in numbers, as in Flax, and a layer without labels."
+            )
+        gaps = [0] * (x.ndim - 1 - len(dilation)) + [step - 1 for step in dilation] + [0]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in gaps])
+    options = _options(layer) | {"strides": layer.strides, "padding": layer.padding}
+    return conv(x, kernel, *labels, bias=bias, **options, **more)
+
+
+def _label_options(layer: Layer) -> dict[str, Any]:
+    return {field: getattr(layer, field, None) for field in ("pad_label", "normalize")}
+
+
+def region(
+    layer: Layer, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None
+) -> jax.Array:
+    return _apply(layer, region_conv, x, regions, out_regions, **_label_options(layer))
+
+
+def grouped(layer: Layer, x: ArrayInput) -> jax.Array:
+    return _apply(layer, grouped_conv, x)
+
+
+def masked(layer: Layer, x: ArrayInput, mask: ArrayInput) -> jax.Array:
+    return _apply(layer, masked_conv, x, mask)
+
+
+def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
+    fields = ("pool_window", "pool_strides", "pool_padding", "pool")
+    return _apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
+
+
+def _check_causal(layer: Layer) -> None:
+    is_causal = isinstance(layer.padding, str) and layer.padding.upper() == "CAUSAL"
+    if not (is_causal and _steps(layer, "strides") == _steps(layer, "input_dilation") == (1,)):
+        raise ValueError(
+            f"{type(layer).__name__}: streaming needs 1 spatial axis, padding='CAUSAL', strides=1 "
+            f"and input_dilation=1; got kernel_size={layer.kernel_size!r}, "
+            f"padding={layer.padding!r}, strides={layer.strides!r} and "
+            f"input_dilation={layer.input_dilation!r}."
+        )
+
+
+def empty_state(layer: Layer, input_shape: Sequence[int], dtype: DTypeLike | None) -> CausalState:
+    _check_causal(layer)
+    if not isinstance(input_shape, Sequence) or len(input_shape) < 2:
+        raise ValueError(
+            f"{type(layer).__name__}: input_shape={input_shape!r} must be the shape of a chunk, "
+            "(*batch, length, channels)."
+        )
+    if dtype is None:
+        fields = (getattr(layer, "preferred_element_type", None), layer.dtype)
+        wide = jnp.float64 if layer.param_dtype == jnp.float64 else jnp.float32
+        dtype = next((field for field in fields if field is not None), wide)
+    return CausalState.empty(
+        input_shape[:-2],
+        layer.kernel_size,
+        input_shape[-1],
+        kernel_dilation=layer.kernel_dilation,
+        dtype=dtype,
+    )
+
+
+def step(
+    layer: Layer,
+    state: CausalState,
+    x: ArrayInput,
+    regions: ArrayInput | None,
+    reset: ArrayInput | None,
+) -> tuple[jax.Array, CausalState]:
+    _check_causal(layer)
+    x, kernel, bias = layer._operands(as_input(layer, x))
+    options = _options(layer) | _label_options(layer)
+    return causal_conv_step(state, x, kernel, regions, reset=reset, bias=bias, **options)

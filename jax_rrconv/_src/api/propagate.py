@@ -1,0 +1,100 @@
+"""Carries labels and masks from the input grid to the output grid."""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
+from jax_rrconv._src.arguments.explicit_meshes import like_batch_of
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, copy_mode, parse_window_over
+from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
+
+
+@names_errors
+@like_batch_of("regions")
+def propagate_regions(
+    regions: ArrayInput,
+    kernel_size: IntsLike,
+    *,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+) -> jax.Array:
+    """The labels that `region_conv` gives its outputs by default, for use in the next layer.
+
+    Along each axis, output ``o`` takes the label at
+    ``clip(o * stride + (dilated_window - 1 - total_padding) // 2, 0, size - 1)``. That is
+    ``regions`` itself for SAME and CAUSAL padding at stride 1, and the window's centre for VALID.
+    With SAME and strides it may be another tap: the first, for window 3, stride 2 and an even size.
+
+    Args:
+        regions: Integer or bool labels, ``(*batch, *spatial)``, with no channel axis.
+        kernel_size: The window, one size per spatial axis. As in Flax, an int means one axis.
+        strides: As in `region_conv`.
+        padding: As in `region_conv`.
+        kernel_dilation: As in `region_conv`.
+
+    Returns:
+        Labels of the same type, ``(*batch, *out_spatial)``. NumPy labels that JAX would truncate
+        to 32 bits come back as a NumPy array.
+    """
+    labels = as_labels("regions", regions)
+    window = parse_window_over(
+        "regions", labels.shape, kernel_size, strides, padding, kernel_dilation
+    )
+    check_no_channel_axis("regions", labels.shape, window.shape)
+    result = propagate(labels, window)
+    return cast(jax.Array, result) if too_wide(result) else jnp.asarray(result)
+
+
+@names_errors
+@like_batch_of("mask")
+def propagate_mask(
+    mask: ArrayInput,
+    kernel_size: IntsLike,
+    *,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    kernel_dilation: IntsLike = 1,
+) -> jax.Array:
+    """The outputs that a mask of the inputs reaches: 1 where any tap of the window is nonzero.
+
+    The window runs over the last axes of the mask, one for each entry of ``kernel_size``::
+
+        propagate_mask(image_mask, (3, 3))  # (height, width): spreads along both
+        propagate_mask(image_mask, 3)       # a batch of rows: spreads along the width alone
+
+    Args:
+        mask: Bool or integer, ``(*batch, *spatial)``, with no channel axis.
+        kernel_size: The window, one size per spatial axis. As in Flax, an int means one axis.
+        strides: As in `region_conv`.
+        padding: As in `region_conv`.
+        kernel_dilation: As in `region_conv`.
+
+    Returns:
+        Zeros and ones of the same type, ``(*batch, *out_spatial)``, for `masked_conv`.
+    """
+    mask = as_mask(mask)
+    window = parse_window_over("mask", mask.shape, kernel_size, strides, padding, kernel_dilation)
+    check_no_channel_axis("mask", mask.shape, window.shape)
+    dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
+    if 0 in window.out_shape:
+        return jnp.zeros(batch + window.out_shape, dtype)
+
+    reached, widths = jnp.asarray(mask != 0, jnp.uint8), ((0, 0),) * len(batch) + window.padding
+    if mode := copy_mode(padding):
+        reached = jnp.pad(reached, widths, mode)
+    else:
+        reached = lax.pad(reached, np.uint8(0), [(*pair, 0) for pair in widths])
+    # One axis at a time costs the sum of the window's sizes, not their product.
+    for axis, along in enumerate(zip(window.shape, window.strides, window.dilation, strict=True)):
+        shape, steps, dilation = (
+            [value if i == len(batch) + axis else 1 for i in range(mask.ndim)] for value in along
+        )
+        reached = lax.reduce_window(
+            reached, np.uint8(0), lax.max, shape, steps, "VALID", window_dilation=dilation
+        )
+    return reached.astype(dtype)

@@ -1,0 +1,219 @@
+"""A causal convolution, one chunk at a time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_rrconv._src.arguments.checks import ArrayInput, as_array, check_choice, names_errors, warn
+from jax_rrconv._src.arguments.conv import check_weight_sums, float_values, parse_conv
+from jax_rrconv._src.arguments.explicit_meshes import Arguments, entries, on_explicit_meshes
+from jax_rrconv._src.arguments.geometry import IntsLike, parse_int, parse_kernel_size, parse_window
+from jax_rrconv._src.arguments.labels import Labels, as_labels, parse_pad_label, too_wide, unify
+from jax_rrconv._src.arguments.layout import parse_layout
+from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
+
+
+def _history(kernel_size: IntsLike, kernel_dilation: IntsLike) -> int:
+    shape = parse_kernel_size(kernel_size)
+    if len(shape) != 1:
+        raise ValueError(f"a stream has 1 spatial axis, but the window has the shape {shape}.")
+    return parse_window((0,), shape, 1, "VALID", kernel_dilation).extent[0] - 1
+
+
+def _state_specs(state: Any) -> Any:
+    """A state keeps its sharding, as the carry of a loop must."""
+    return jax.tree.map(lambda leaf: PartitionSpec(*entries(leaf)), state)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CausalState:
+    """The last ``history = (kernel_size - 1) * kernel_dilation`` tokens of each stream.
+
+    It is a pytree whose leaves all start with the batch axes.
+
+    Attributes:
+        values: ``(*batch, history, channels)``.
+        regions: Their labels, ``(*batch, history)``.
+        filled: Bool, ``(*batch, history)``; false before the start of a stream.
+    """
+
+    values: jax.Array
+    regions: jax.Array
+    filled: jax.Array
+
+    @classmethod
+    @names_errors
+    def empty(
+        cls,
+        batch_shape: int | Sequence[int],
+        kernel_size: IntsLike,
+        channels: int,
+        *,
+        kernel_dilation: IntsLike = 1,
+        dtype: DTypeLike = jnp.float32,
+    ) -> "CausalState":
+        """The state of streams that have not begun.
+
+        Args:
+            batch_shape: The axes of ``x`` before its length, as an int or a shape such as ``()``.
+            kernel_size: The window's size.
+            channels: The input channels.
+            kernel_dilation: As in `causal_conv_step`.
+            dtype: A float type that holds the values of ``x``.
+        """
+        sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
+        batch = [n if jax.export.is_symbolic_dim(n) else parse_int("batch_shape", n) for n in sizes]
+        shape = (*batch, _history(kernel_size, kernel_dilation))
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"dtype must be a float type; got {jnp.dtype(dtype)}.")
+        values = jnp.zeros((*shape, parse_int("channels", channels)), dtype)
+        return cls(values, jnp.zeros(shape, int), jnp.zeros(shape, bool))
+
+    @names_errors
+    @on_explicit_meshes(lambda _, arguments: _state_specs(arguments["self"]), "self", "rows")
+    def reset(self, rows: ArrayInput) -> "CausalState":
+        """The state with some streams begun anew. ``rows`` is bool, ``(*batch)``."""
+        return _reset(self, "rows", rows)
+
+
+def _reset(state: CausalState, name: str, value: Any) -> CausalState:
+    rows, batch = as_array(name, value, "bools"), state.filled.shape[:-1]
+    if rows.dtype != bool:
+        raise TypeError(f"{name} must hold one bool for each stream; got {rows.dtype}.")
+    if rows.shape not in ((), batch):
+        raise ValueError(f"{name} has shape {rows.shape}; it must be the state's batch, {batch}.")
+    gone = jnp.broadcast_to(rows, batch)[..., None]
+    return CausalState(
+        jnp.where(gone[..., None], 0, state.values),
+        jnp.where(gone, 0, state.regions),
+        state.filled & ~gone,
+    )
+
+
+def _check_state(state: Any, x: jax.Array, kernel: jax.Array, kernel_dilation: IntsLike) -> None:
+    if not isinstance(state, CausalState):
+        raise TypeError(f"state must come from CausalState.empty; got {type(state).__name__}.")
+    history = _history(kernel.shape[:-2], kernel_dilation)
+    wanted = (*x.shape[:-2], history, x.shape[-1])
+    if state.values.shape != wanted:
+        raise ValueError(
+            f"state holds values of shape {state.values.shape}, but x of shape {x.shape}, a window "
+            f"of {len(kernel)} and kernel_dilation={kernel_dilation!r} need {wanted}."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        if jnp.promote_types(state.values.dtype, x.dtype) != state.values.dtype:
+            raise TypeError(
+                f"state holds {state.values.dtype}, which would round x, of type {x.dtype}. Pass "
+                "that dtype to CausalState.empty."
+            )
+
+
+def _chunk_labels(
+    state: CausalState, labels: Labels, pad_label: Any
+) -> tuple[jax.Array, int | None]:
+    """Labels in the state's type. They cannot be renumbered: a later chunk must agree."""
+    if not too_wide(labels):
+        ins, _, pad_label = unify(labels, labels, parse_pad_label(pad_label))
+        if ins.dtype.itemsize <= state.regions.dtype.itemsize:
+            return ins.astype(state.regions.dtype), pad_label
+    raise ValueError(
+        f"regions has labels that need 64 bits, and the state holds {state.regions.dtype}. "
+        "Renumber them, or enable jax_enable_x64 before making the state."
+    )
+
+
+def _unused_label(labels: jax.Array) -> jax.Array:
+    """For each row, a label that it lacks: the first of a gap, on the circle of integers."""
+    if labels.shape[-1] == 1:  # decoding, where a sort would add launches to every token
+        return labels + 1
+    used = jnp.sort(jnp.pad(labels, [(0, 0)] * (labels.ndim - 1) + [(0, 1)]))  # never empty
+    step = jnp.roll(used, -1, -1) - used
+    lowest = jnp.iinfo(labels.dtype).min
+    return jnp.where((step != 0) & (step != 1), used, lowest).max(-1, keepdims=True) + 1
+
+
+def _check_implied_label(regions: Any, pad_label: Any) -> None:
+    if regions is None and parse_pad_label(pad_label) == 0:
+        warn(
+            "regions=None gives every token the label 0, which is the pad_label, so all outputs "
+            "are 0. Pass the tokens' labels as regions, such as jnp.ones(length, int)."
+        )
+
+
+def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:
+    return conv_spec(mesh, arguments), _state_specs(arguments["state"])
+
+
+@names_errors
+@on_explicit_meshes(_step_specs, "state", "reset", *CONV_ARRAYS)
+def causal_conv_step(
+    state: CausalState,
+    x: ArrayInput,
+    kernel: ArrayInput,
+    regions: ArrayInput | None = None,
+    *,
+    reset: ArrayInput | None = None,
+    pad_label: int | None = None,
+    normalize: str | None = None,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: str | None = None,
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, CausalState]:
+    """Continues a `region_conv` with ``padding="CAUSAL"`` over one more chunk, of any length.
+
+    The chunks' outputs, joined, are those of one call on the joined inputs. The state keeps its
+    shapes and types, so this works under ``lax.scan``, and gradients flow through it to earlier
+    chunks. The other arguments are those of `region_conv`.
+
+    Args:
+        state: From `CausalState.empty`, or from the previous step.
+        x: ``(*batch, length, in_channels)``. A single token has length 1.
+        kernel: ``(window, in_channels // feature_group_count, out_channels)``.
+        regions: The chunk's labels, ``(*batch, length)`` or ``(length,)``. None is label 0,
+            which with ``pad_label=0`` gets a warning.
+        reset: Bool, ``(*batch)``: the streams that start anew with this chunk.
+
+    Returns:
+        The output, ``(*batch, length, out_channels)``, and the next state.
+    """
+    check_choice("normalize", normalize, ("count", "weight"))
+    values = float_values(x, kernel, bias, residual)
+    chunk = values["x"]
+    layout = parse_layout(chunk.shape, values["kernel"].shape, None)
+    _check_state(state, jnp.asarray(x), values["kernel"], kernel_dilation)
+    _check_implied_label(regions, pad_label)
+    if reset is not None:
+        state = _reset(state, "reset", reset)
+
+    batch, length, history = chunk.shape[:-2], chunk.shape[-2], state.filled.shape[-1]
+    given = as_labels("regions", jnp.zeros(length, int) if regions is None else regions)
+    given = layout.arrange_labels("regions", given, batch, (length,))
+    labels, pad_label = _chunk_labels(state, given, pad_label)
+    labels = jnp.broadcast_to(labels, (*batch, length))
+
+    # Every label is an ordinary one, so empty slots borrow one that no output in reach has.
+    past = jnp.where(state.filled, state.regions, _unused_label(labels[..., :history]))
+    joined = CausalState(
+        jnp.concatenate([state.values.astype(chunk.dtype), chunk], -2),
+        jnp.concatenate([past, labels], -1),
+        jnp.concatenate([state.filled, jnp.ones(labels.shape, bool)], -1),
+    )
+    conv = parse_conv(
+        values | {"x": joined.values}, activation, 1, "VALID", kernel_dilation,
+        feature_group_count, None, precision, implementation,
+    )  # fmt: skip
+    check_weight_sums(normalize, kernel, layout)
+    y = conv.with_labels(joined.regions, labels, pad_label).run(normalize)
+    last = lambda new, old: lax.slice_in_dim(new, length, None, axis=len(batch)).astype(old.dtype)
+    return y, jax.tree.map(last, joined, state)

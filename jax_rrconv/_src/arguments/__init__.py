@@ -1,0 +1,1 @@
+"""Checks of a call, which bring it to the one layout of the primitives."""

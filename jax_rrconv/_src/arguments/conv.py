@@ -1,0 +1,251 @@
+"""A public call, checked and brought to the layout of the primitives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rrconv._src.arguments.checks import (
+    ArrayInput,
+    as_integers,
+    as_scale,
+    as_values,
+    check_choice,
+    known_values,
+    parse_precision,
+    warn,
+)
+from jax_rrconv._src.arguments.geometry import (
+    IntsLike,
+    PaddingLike,
+    copy_mode,
+    parse_int,
+    parse_pool,
+    parse_window,
+)
+from jax_rrconv._src.arguments.labels import (
+    Labels,
+    as_labels,
+    as_mask,
+    parse_pad_label,
+    propagate,
+    unify,
+)
+from jax_rrconv._src.arguments.layout import DimensionNumbers, Layout, parse_layout
+from jax_rrconv._src.core.epilogue import ACTIVATIONS
+from jax_rrconv._src.core.normalize import normalized_conv
+from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, channels, is_quantized
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv:
+    """A checked call, with its arrays as the primitives take them."""
+
+    spec: Spec
+    arrays: dict[str, jax.Array]
+    layout: Layout
+    batch: Shape
+    copy_mode: str | None
+
+    def run(self, normalize: str | None = None) -> jax.Array:
+        spec, arrays = self.spec, dict(self.arrays)
+        if self.copy_mode is not None:
+            widths = ((0, 0),) * len(self.batch) + spec.window.padding
+            arrays["x"] = jnp.pad(arrays["x"], (*widths, (0, 0), (0, 0)), self.copy_mode)
+            if "regions" in arrays:
+                arrays["regions"] = jnp.pad(arrays["regions"], widths, self.copy_mode)
+            spec = dataclasses.replace(spec, window=spec.window.without_padding())
+        if normalize is None:
+            primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
+            (y,) = bind(primitive, spec, arrays, ("y",))
+        else:
+            y = normalized_conv(spec, arrays, normalize)
+        return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+
+    def replacing_lax(self) -> "Conv":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, replaces_lax=True))
+
+    def with_labels(self, regions: Any, out_regions: Any, pad_label: Any) -> "Conv":
+        def arrange(name: str, value: Any, spatial: Shape) -> Labels:
+            labels = as_labels(name, value)
+            return self.layout.arrange_labels(name, labels, self.batch, spatial)
+
+        window = self.spec.window
+        ins = arrange("regions", regions, window.in_shape)
+        if out_regions is None:
+            outs = propagate(ins, window)
+        else:
+            outs = arrange("out_regions", out_regions, window.out_shape)
+        *labels, pad_label = unify(ins, outs, parse_pad_label(pad_label))
+        return dataclasses.replace(
+            self,
+            spec=dataclasses.replace(self.spec, pad_label=pad_label),
+            arrays=self.arrays | dict(zip(LABELS, labels, strict=True)),
+        )
+
+    def with_mask(self, mask: Any) -> "Conv":
+        """A mask is a labelling: all inputs have label 0, and masked outputs the pad label."""
+        window, mask = self.spec.window, as_mask(mask)
+        ins = self.layout.caller_spatial("x", window.in_shape)
+        outs = self.layout.caller_spatial("y", window.out_shape)
+        if ins != outs and mask.shape[-window.rank :] == ins:
+            raise ValueError(
+                f"mask has shape {mask.shape}, which fits the input, but it selects outputs, whose "
+                f"spatial shape is {outs}. propagate_mask carries a mask from inputs to outputs."
+            )
+        hidden = self.layout.arrange_labels("mask", mask == 0, self.batch, window.out_shape)
+        regions = jnp.zeros((1,) * len(self.batch) + window.in_shape, jnp.int32)
+        return dataclasses.replace(
+            self,
+            spec=dataclasses.replace(self.spec, pad_label=1),
+            arrays=self.arrays
+            | {"regions": regions, "out_regions": jnp.asarray(hidden, jnp.int32)},
+        )
+
+    def with_pool(
+        self, pool: str, window: IntsLike, strides: IntsLike | None, padding: PaddingLike
+    ) -> "Conv":
+        parsed = parse_pool(self.spec.window.out_shape, pool, window, strides, padding)
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, pool=parsed))
+
+    def with_scales(self, x_scale: Any, kernel_scale: Any, out_scale: Any) -> "Conv":
+        _, groups, outs = channels(self.arrays)
+        count = groups * outs
+        factors = as_scale("x_scale", x_scale), as_scale("kernel_scale", kernel_scale, count)
+        with np.errstate(over="ignore", under="ignore"):
+            product = factors[0] * factors[1]
+        scales = {
+            "scale": as_scale("x_scale * kernel_scale", product, count),
+            "out_scale": as_scale("out_scale", out_scale),
+        }
+        shape = (1,) * len(self.batch) + (groups, outs)
+        arrays = {role: jnp.broadcast_to(s, (count,)).reshape(shape) for role, s in scales.items()}
+        return dataclasses.replace(self, arrays=self.arrays | arrays)
+
+
+def _check_layout(x: Shape, kernel: Shape, groups: int) -> None:
+    """Names the cause where channels do not fit the default layout, but fit a common other one."""
+    rank = len(kernel) - 2
+    spatial = ("W", "HW", "DHW")[rank - 1]
+    ins = {f"N{spatial}C": x[-1], f"NC{spatial}": x[-1 - rank]}
+    per_group = {f"{spatial}IO": kernel[-2], f"OI{spatial}": kernel[1]}
+    fitting = [(a, b) for b in per_group for a in ins if ins[a] == groups * per_group[b]]
+    if fitting and x[-1] != groups * kernel[-2]:
+        lhs, rhs = fitting[0]
+        hint = (
+            f" For a depthwise kernel pass feature_group_count={x[-1]}." if kernel[-2] == 1 else ""
+        )
+        raise ValueError(
+            f"x has shape {x} and kernel has shape {kernel}, whose channels do not fit the default "
+            f"layouts, N{spatial}C and {spatial}IO, with feature_group_count={groups}. If they are "
+            f"{lhs} and {rhs}, pass dimension_numbers={(lhs, rhs, lhs)}.{hint}"
+        )
+
+
+def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -> None:
+    x, kernel = values["x"].shape, values["kernel"].shape
+    ins, per_group, outs = x[layout.x[-1]], kernel[layout.kernel[-2]], kernel[layout.kernel[-1]]
+    count = f"feature_group_count={groups}"
+    if groups < 1:
+        raise ValueError(f"{count} must be at least 1.")
+    if ins % groups:
+        raise ValueError(f"{count} must divide the {ins} input channels (x has shape {x}).")
+    if outs % groups:
+        raise ValueError(
+            f"{count} must divide the {outs} output channels (kernel has shape {kernel})."
+        )
+    if per_group * groups != ins:
+        hint = f" For a depthwise kernel pass feature_group_count={ins}." if per_group == 1 else ""
+        raise ValueError(
+            f"kernel has shape {kernel}, with {per_group} input channels per group, but x has "
+            f"shape {x} and {count}, which needs {ins} // {groups} = {ins // groups}.{hint}"
+        )
+    if "bias" in values and values["bias"].shape != (outs,):
+        raise ValueError(
+            f"bias has shape {values['bias'].shape}; it must be ({outs},), one per output channel."
+        )
+
+
+def check_weight_sums(normalize: str | None, kernel: Any, layout: Layout) -> None:
+    """Warns of weights that cancel. A traced kernel cannot be checked."""
+    known = known_values(kernel) if normalize == "weight" else None
+    if known is None:
+        return
+    dtype = jax.dtypes.canonicalize_dtype(known.dtype)
+    rounding = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0
+    weights, axes = known.astype(np.float64), layout.kernel[:-1]
+    sizes = np.abs(weights).sum(axes)
+    with np.errstate(invalid="ignore"):
+        cancels = np.isfinite(sizes) & (sizes > 0) & (abs(weights.sum(axes)) <= rounding * sizes)
+    if cancels.any():
+        warn(
+            f"normalize='weight' divides by the sum of the weights, but those of output channel "
+            f"{cancels.argmax()} cancel, so the divisor is 0 or only rounding error. For a filter "
+            "that sums to zero, use normalize='count' or None."
+        )
+
+
+def float_values(
+    x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None, residual: ArrayInput | None
+) -> dict[str, jax.Array]:
+    optional = {name: v for name, v in (("bias", bias), ("residual", residual)) if v is not None}
+    return as_values({"x": x, "kernel": kernel} | optional)
+
+
+def int8_values(x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None) -> dict[str, jax.Array]:
+    values = {"x": as_integers("x", x, "int8"), "kernel": as_integers("kernel", kernel, "int8")}
+    return values if bias is None else values | {"bias": as_integers("bias", bias, "int32")}
+
+
+def parse_conv(
+    values: dict[str, jax.Array],
+    activation: str | None,
+    strides: IntsLike,
+    padding: PaddingLike,
+    kernel_dilation: IntsLike | None,
+    feature_group_count: int,
+    dimension_numbers: DimensionNumbers,
+    precision: lax.PrecisionLike,
+    implementation: str | ForcedFamily | None,
+) -> Conv:
+    check_choice("activation", activation, ACTIVATIONS)
+    if not isinstance(implementation, ForcedFamily):
+        check_choice("implementation", implementation, ("native", "xla"))
+    layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
+    groups = parse_int("feature_group_count", feature_group_count)
+    if dimension_numbers is None:
+        _check_layout(values["x"].shape, values["kernel"].shape, groups)
+    _check_channels(values, layout, groups)
+
+    arrays = {
+        "x": values["x"].transpose(layout.x),
+        "kernel": values["kernel"].transpose(layout.kernel),
+    }
+    shape, (*window_shape, _, outs) = arrays["x"].shape, arrays["kernel"].shape
+    if 0 in window_shape:
+        raise ValueError(
+            f"kernel has shape {values['kernel'].shape}; its window must not be empty."
+        )
+    batch, spatial = shape[: -1 - layout.rank], shape[-1 - layout.rank : -1]
+    window = parse_window(spatial, window_shape, strides, padding, kernel_dilation)
+    if "residual" in values:
+        wanted = layout.caller_shape((*batch, *window.out_shape, outs))
+        if values["residual"].shape != wanted:
+            raise ValueError(
+                f"residual has shape {values['residual'].shape}; it must have the output's, "
+                f"{wanted}."
+            )
+        arrays["residual"] = values["residual"].transpose(layout.y)
+    if "bias" in values:
+        arrays["bias"] = values["bias"]
+
+    for role, array in arrays.items():
+        shared = (1,) * len(batch) if role in ("kernel", "bias") else ()
+        arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
+    spec = Spec(window, None, activation, parse_precision(precision), implementation)
+    return Conv(spec, arrays, layout, batch, copy_mode(padding))

@@ -1,0 +1,1 @@
+"""What a primitive can be lowered to: plain JAX operations, or the native kernels."""

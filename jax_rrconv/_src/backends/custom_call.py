@@ -1,0 +1,139 @@
+"""The custom call to the native kernels. docs/architecture.md describes its format."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_rrconv._src.backends import native
+from jax_rrconv._src.core.roles import OUTPUTS, ROLES, Axes
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    Direction,
+    ForcedFamily,
+    Op,
+    Shape,
+    Shaped,
+    Spec,
+    channels,
+    value_dtype,
+)
+
+
+def _native_shape(spec: Spec, role: str, shape: Shape) -> Shape:
+    """From (sets, images, ...) to three spatial axes, and no image axis on kernels."""
+    if ROLES[role] is Axes.CHANNELS:
+        return shape
+    batch = shape[:1] if ROLES[role] is Axes.KERNEL else shape[:2]
+    return batch + (1,) * (3 - spec.window.rank) + shape[2:]
+
+
+def _allows_tf32(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    is_product = channels(arrays)[0] > 1
+    return (
+        is_product
+        and value_dtype(arrays) == np.float32
+        and lax.Precision.HIGHEST not in spec.precision
+    )
+
+
+def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> dict[str, Any]:
+    window, missing = spec.window, 3 - spec.window.rank
+    attributes = {
+        "direction": direction,
+        "strides": [1] * missing + list(window.strides),
+        "dilation": [1] * missing + list(window.dilation),
+        "padding": [0] * missing + [low for low, _ in window.padding],
+        "pad_label": [] if spec.pad_label is None else [spec.pad_label],
+        "activation": spec.activation or "",
+        "family": spec.implementation.name if isinstance(spec.implementation, ForcedFamily) else "",
+    }
+    if _allows_tf32(spec, arrays):
+        attributes["precision"] = "tf32"
+    if spec.pool is not None:
+        pool = spec.pool.window
+        attributes |= {
+            "pool": spec.pool.kind,
+            "pool_input": [1] * missing + list(pool.in_shape),
+            "pool_window": [1] * missing + list(pool.shape),
+            "pool_strides": [1] * missing + list(pool.strides),
+            "pool_padding": [0] * missing + [low for low, _ in pool.padding],
+        }
+    return attributes
+
+
+def format_limit(direction: Direction, op: Op) -> str | None:
+    """Why the custom call has no form for this combination of results, if it has none."""
+    if set(OUTPUTS) & set(op.operands) and "dkernel" not in op.results:
+        return "only the kernel gradient is fused with the activation and the pool"
+    if direction == "backward" and len(op.results) == 1 and op.spec.activation is None:
+        return "one gradient alone has a kernel of its own"
+    return None
+
+
+class Choice(NamedTuple):
+    family: str | None  # None if all refuse
+    tuned: bool
+    scratch_bytes: int
+    refusals: dict[str, str]  # of the families before it
+    slower: frozenset[str]  # those of them that could run the call
+
+
+def _describe(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> tuple[Any, Any]:
+    types = {role: (a.dtype.name, _native_shape(spec, role, a.shape)) for role, a in arrays.items()}
+    return types, _attributes(direction, spec, arrays)
+
+
+def choose(
+    device: native.Device, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+) -> Choice:
+    """What the handler will choose on this device, for these operands and results."""
+    module, described = native.kernels(device.platform)[0], _describe(direction, spec, arrays)
+    facts = () if device.gpu is None else (device.gpu,)
+    try:
+        family, tuned, scratch_bytes, refusals = module.choose(*described, *facts)
+    except ValueError as limit:
+        return Choice(None, False, 0, {"every family": f"has this limit: {limit}"}, frozenset())
+    if family is not None and device.gpu is not None:
+        # The program may be exported, and then run on another GPU.
+        scratch_bytes = max(scratch_bytes, module.worst_scratch_bytes(*described))
+    reasons = {name: reason for name, reason, _ in refusals}
+    slower = frozenset(name for name, _, is_slower in refusals if is_slower)
+    return Choice(family, tuned, scratch_bytes, reasons, slower)
+
+
+def _own_buffer(array: jax.Array) -> jax.Array:
+    """Keeps an operand or result aligned, as the CUDA kernels need.
+
+    XLA otherwise passes a contiguous slice as a pointer into the whole array, whatever its offset.
+    """
+    return cast(jax.Array, lax.optimization_barrier(array))
+
+
+def call(
+    direction: Direction,
+    spec: Spec,
+    arrays: Arrays,
+    results: Mapping[str, Shaped],
+    scratch_bytes: int,
+) -> dict[str, jax.Array]:
+    types = {
+        role: jax.ShapeDtypeStruct(_native_shape(spec, role, result.shape), result.dtype)
+        for role, result in results.items()
+    }
+    if scratch_bytes:
+        types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
+    attributes = {
+        name: np.array(value, np.int64) if isinstance(value, list) else value
+        for name, value in _attributes(direction, spec, arrays).items()
+    }
+    operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
+    outputs = jax.ffi.ffi_call(native.TARGET, list(types.values()))(
+        *map(_own_buffer, operands), roles=" ".join([*arrays, *types]), **attributes
+    )
+    return {
+        role: _own_buffer(output).reshape(results[role].shape)
+        for role, output in zip(results, outputs, strict=False)
+    }

@@ -1,0 +1,58 @@
+"""All that depends on a version of JAX, or on parts of it that are not public.
+
+Each entry says when it can go. ``ctx`` is the context of a lowering rule.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir, partial_eval
+
+# On a CPU, a maximum that XLA fuses into a reduction ignores NaN. This can go once JAX 0.12.1 is
+# the oldest that is supported.
+MAXIMUM_DROPS_NAN = jax.__version_info__ < (0, 12, 1)
+
+
+def register_dce_rule(
+    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
+) -> None:
+    """Since JAX 0.12.1 a rule also gets the live inputs. This can go once that is the oldest."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def is_exporting(ctx: Any) -> bool:
+    """Whether this is ``jax.export``'s lowering. This can go when JAX has a public way to ask."""
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def will_be_partitioned(ctx: Any) -> bool:
+    """Whether XLA will split what is being lowered, which it does not inside shard_map."""
+    context = ctx.module_context.axis_context
+    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+
+
+def can_call_back(ctx: Any) -> bool:
+    """Whether it will do so in this process, where ``custom_partitioning`` can reach Python."""
+    module = ctx.module_context
+    return (
+        will_be_partitioned(ctx)
+        and not is_exporting(ctx)
+        and module.backend is not None
+        and module.axis_context.num_devices <= module.backend.device_count()
+    )
+
+
+def with_device_assignment(ctx: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A context that names devices, and those devices.
+
+    ``custom_partitioning`` wants them, and JAX gives them only to primitives that rule out abstract
+    meshes and second meshes in the whole program. It only numbers them, so any will do. This can go
+    when it no longer asks.
+    """
+    module = ctx.module_context
+    devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
+    context = dataclasses.replace(module.axis_context, device_assignment=devices)
+    return ctx.replace(module_context=module.replace(axis_context=context)), devices

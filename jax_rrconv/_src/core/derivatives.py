@@ -1,0 +1,327 @@
+"""JVP and transpose rules, and the fused primitives spelled out in the plain ones."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_rrconv._src.core.epilogue import activate, spread_bias, zero_padding
+from jax_rrconv._src.core.pooling import DisjointWindows
+from jax_rrconv._src.core.primitives import (
+    backward_p,
+    bind,
+    forward_p,
+    input_grad_p,
+    kernel_grad_p,
+    quantized_p,
+    tangent_p,
+)
+from jax_rrconv._src.core.roles import LABELS, OUTPUTS
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    Op,
+    Shape,
+    Spec,
+    accumulator,
+    has_outputs,
+    is_depthwise,
+)
+
+# Up to this many taps along one axis, computing a depthwise sum again in the backward pass costs
+# less than writing it to memory and reading it back: a GPU does about 10 multiply-adds in the time
+# that it moves a byte.
+_CHEAP_TO_RECOMPUTE = 32
+
+# The three sides of the trilinear form sum(dy * conv(x, kernel)). A plain primitive takes two of
+# them and gives the form's gradient in the third.
+_SIDES = {"dy": (forward_p, "y"), "x": (input_grad_p, "dx"), "kernel": (kernel_grad_p, "dkernel")}
+_SIDE_OF_RESULT = {result: side for side, (_, result) in _SIDES.items()}
+
+
+def convolve(spec: Spec, arrays: Arrays) -> jax.Array:
+    return bind(forward_p, spec, arrays, ("y",))[0]
+
+
+def _select(arrays: Mapping[str, Any], *roles: str) -> dict[str, Any]:
+    return {role: arrays[role] for role in roles if role in arrays}
+
+
+def _side(side: str, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None = None) -> jax.Array:
+    """Computes one side from the other two in ``arrays``."""
+    primitive, result = _SIDES[side]
+    operands = _select(arrays, *(role for role in _SIDES if role != side), *LABELS)
+    kept = kept if side == "kernel" else None
+    return bind(primitive, spec.linear(), operands, (result,), kept)[0]
+
+
+def _fit(gradient: jax.Array, shape: Shape) -> jax.Array:
+    """Sums a gradient over the batch axes that its operand shares; broadcasts it on the rest."""
+    axes = tuple(i for i, size in enumerate(shape) if size == 1 and gradient.shape[i] != 1)
+    return jnp.broadcast_to(gradient.sum(axes, keepdims=True) if axes else gradient, shape)
+
+
+def _own_axes(spec: Spec, avals: Mapping[str, Any]) -> tuple[bool, ...]:
+    """For each batch axis, whether any of the arrays varies along it."""
+    return tuple(size != 1 for size in spec.batch_shape(avals))
+
+
+def _bias_grad(spec: Spec, arrays: Arrays, dy: jax.Array, kept: tuple[bool, ...]) -> jax.Array:
+    sums = zero_padding(spec, arrays, dy).astype(accumulator(dy.dtype))
+    sums = sums.sum(tuple(range(-2 - spec.window.rank, -2)))
+    return sums.sum([i for i, keep in enumerate(kept) if not keep], keepdims=True).astype(dy.dtype)
+
+
+def broadcast_bias(spec: Spec, bias: jax.Array, shape: Shape) -> jax.Array:
+    """Broadcasts in the accumulator's type, which makes the transpose sum in it."""
+    wide = spread_bias(spec, bias.astype(accumulator(bias.dtype)))
+    return jnp.broadcast_to(wide, shape).astype(bias.dtype)
+
+
+def _with_tangents(arrays: Arrays, tangents: Arrays) -> Arrays:
+    return {**arrays, **{f"d{role}": tangent for role, tangent in tangents.items()}}
+
+
+def _result_shape(spec: Spec, arrays: Arrays, tangents: Arrays) -> Shape:
+    """After vmap, a tangent may have a batch axis that no primal has."""
+    return Op(spec, (), ("y",)).result_shapes(_with_tangents(arrays, tangents))["y"]
+
+
+def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
+    """The tangent of a forward call before its activation."""
+    products = _select(tangents, "x", "kernel")
+    if fuse and len(products) == 2:
+        terms = [_tangent(spec.linear(), _select(arrays, "x", "kernel", *LABELS), products)]
+    else:
+        terms = [_side("dy", spec, {**arrays, role: t}) for role, t in products.items()]
+    shape = _result_shape(spec.unpooled(), arrays, tangents)
+    if "bias" in tangents:
+        terms.append(zero_padding(spec, arrays, broadcast_bias(spec, tangents["bias"], shape)))
+    if "residual" in tangents:
+        terms.append(zero_padding(spec, arrays, tangents["residual"]))
+    return jnp.broadcast_to(sum(terms[1:], terms[0]), shape)
+
+
+def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
+    return bind(tangent_p, spec, _with_tangents(arrays, tangents), ("y",))[0]
+
+
+def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
+    return values if spec.activation is None else jnp.where(arrays["output"] > 0, values, 0)
+
+
+def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
+    """Only the selection of the winners is at the convolution's full size."""
+    if spec.pool is None:
+        return _gate(spec, arrays, linear_tangent(spec, arrays, tangents, fuse=False))
+    terms = []
+    if before := {role: t for role, t in tangents.items() if role != "bias"}:
+        inputs = {role: a for role, a in arrays.items() if role not in OUTPUTS}
+        dz = linear_tangent(spec.linear(), inputs, before, fuse=False)
+        terms.append(DisjointWindows(spec.pool.window).select(dz, arrays["output_winners"]))
+    if "bias" in tangents:
+        terms.append(broadcast_bias(spec, tangents["bias"], _result_shape(spec, arrays, tangents)))
+    return _gate(spec, arrays, sum(terms[1:], terms[0]))
+
+
+def tangent_from_outputs(
+    spec: Spec, arrays: Arrays, tangents: Arrays, *outputs: jax.Array
+) -> jax.Array:
+    """The tangent after ReLU, a max pool or both, from the forward call's y and winners."""
+    arrays = {**arrays, **dict(zip(OUTPUTS, outputs, strict=False))}
+    if spec.activation is None:
+        del arrays["output"]
+    if "kernel" in tangents and "residual" not in arrays:
+        return _tangent(spec, arrays, tangents)
+    # Without the checkpoint, training would keep the comparisons instead of the outputs.
+    return jax.checkpoint(partial(_gated_tangent, spec), prevent_cse=False)(arrays, tangents)
+
+
+def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
+    """`tangent_p` in plain primitives."""
+    spec, arrays = op.spec, _select(operands, "x", "kernel", "bias", *LABELS)
+    tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
+    shape = op.result_shapes(operands)["y"]
+    arrays["x"] = jnp.broadcast_to(
+        arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
+    )
+    if has_outputs(operands):
+        return [_gated_tangent(spec, arrays | _select(operands, *OUTPUTS), tangents)]
+    dz = linear_tangent(spec, arrays, tangents, fuse=False)
+    if spec.activation is None:
+        return [dz]
+    return [jax.jvp(partial(activate, spec, arrays), (convolve(spec.linear(), arrays),), (dz,))[1]]
+
+
+def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+    """`backward_p` in plain primitives."""
+    assert op.kept is not None
+    spec, kept, arrays = op.spec, op.kept, _select(operands, "x", "kernel", "bias", *LABELS)
+    dz = operands["dy"]
+    dz = jnp.broadcast_to(dz, spec.batch_shape(operands) + dz.shape[-spec.role_rank("dy") :])
+    if has_outputs(operands):
+        dz = _gate(spec, operands, dz)
+    elif spec.activation is not None:
+        z = jnp.broadcast_to(convolve(spec.linear(), arrays), dz.shape)
+        (dz,) = jax.vjp(partial(activate, spec, arrays), z)[1](dz)
+    known = {"dbias": _bias_grad(spec, arrays, dz, kept)} if "dbias" in op.results else {}
+    if spec.pool is not None:
+        select = partial(
+            DisjointWindows(spec.pool.window).select, winners=operands["output_winners"]
+        )
+        shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
+        (dz,) = jax.linear_transpose(select, jax.typeof(dz).update(shape=shape))(dz)
+    known["dz"] = dz
+    return [
+        known[result]
+        if result in known
+        else _side(_SIDE_OF_RESULT[result], spec, {**arrays, "dy": dz}, kept)
+        for result in op.results
+    ]
+
+
+LINEAR_EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+    tangent_p: expand_tangent,
+    backward_p: expand_backward,
+}
+
+
+def split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
+    nonzero = {
+        role: tangent
+        for role, tangent in zip(op.operands, tangents, strict=True)
+        if role not in LABELS and not isinstance(tangent, ad.Zero)
+    }
+    return dict(zip(op.operands, primals, strict=True)), nonzero
+
+
+def constant_jvp(primitive: Primitive, op: Op, primals: Sequence[Any]) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, op=op)
+    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+
+
+def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return constant_jvp(forward_p, op, primals)
+    # A depthwise call is limited by memory, so one pass for all its gradients pays. The platform is
+    # not known yet; where no kernel takes the fused call, it lowers to its expansion.
+    window, fuse = spec.window, spec.implementation != "xla" and is_depthwise(arrays)
+    is_cheap = window.strides == (1,) and window.taps <= _CHEAP_TO_RECOMPUTE
+    if fuse and is_cheap and "residual" not in arrays:
+        return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
+    if spec.activation == "relu" and not is_depthwise(arrays):
+        # The result tells the slope, so the forward call stays fused.
+        y = convolve(spec, arrays)
+        return [y], [tangent_from_outputs(spec, arrays, tangents, y)]
+    z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
+    if spec.activation is not None:
+        z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
+    return [z], [dz]
+
+
+def _gradient_jvp(
+    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    arrays, tangents = split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return constant_jvp(primitive, op, primals)
+    side = _SIDE_OF_RESULT[op.results[0]]
+    terms = [_side(side, op.spec, {**arrays, role: t}, op.kept) for role, t in tangents.items()]
+    return primitive.bind(*primals, op=op), [sum(terms[1:], terms[0])]
+
+
+def _expanded_jvp(
+    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    arrays, tangents = split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return constant_jvp(primitive, op, primals)
+    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, {**arrays, **varied})
+    return jax.jvp(expand, (_select(arrays, *tangents),), (tangents,))
+
+
+def _quantized_jvp(
+    primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    if not split_jvp(op, primals, tangents_in)[1]:
+        return constant_jvp(quantized_p, op, primals)
+    raise TypeError(
+        "quantized_conv is for inference and cannot be differentiated. Train with grouped_conv on "
+        "floats, or pass its arguments through lax.stop_gradient."
+    )
+
+
+def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The known operands, and the abstract values of those that the call is linear in."""
+    named = dict(zip(op.operands, args, strict=True))
+    linear = {role: a.aval for role, a in named.items() if ad.is_undefined_primal(a)}
+    return {role: a for role, a in named.items() if role not in linear}, linear
+
+
+def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+    spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
+    if spec.activation is not None or len(_select(linear, *_SIDES)) > 1:
+        raise TypeError(
+            "a convolution can be transposed only without an activation, and in x or the kernel "
+            "but not both; use jax.vjp."
+        )
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    known[_SIDE_OF_RESULT[op.results[0]]] = cotangent
+
+    def gradient(role: str) -> jax.Array:
+        kept = _own_axes(spec, _select(linear, role))
+        if role == "bias":
+            return _bias_grad(spec, known, cotangent, kept)
+        if role == "residual":
+            return zero_padding(spec, known, cotangent)
+        return _side(role, spec, known, kept)
+
+    return [_fit(gradient(r), linear[r].shape) if r in linear else None for r in op.operands]
+
+
+def _expanded_transpose(
+    primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
+) -> list[Any]:
+    known, linear = _split_transpose(op, args)
+    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, known | varied)
+    (gradients,) = jax.linear_transpose(expand, linear)(
+        [ad.instantiate_zeros(c) for c in cotangents]
+    )
+    return [gradients.get(role) for role in op.operands]
+
+
+def _tangent_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+    (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    if not linear.keys() <= {"dx", "dkernel", "dbias"}:
+        return _expanded_transpose(tangent_p, cotangents, *args, op=op)
+    operands = _select(known, "x", "kernel", "bias", *LABELS, *OUTPUTS) | {"dy": cotangent}
+    # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
+    kept = _own_axes(op.spec, _select(known | linear, "kernel", "dkernel", "dbias"))
+    roles = tuple("dz" if role == "dx" and has_outputs(known) else role for role in linear)
+    if has_outputs(known) and "dz" not in roles:
+        roles += ("dz",)
+    results = dict(zip(roles, bind(backward_p, op.spec, operands, roles, kept), strict=True))
+    if "dz" in results and "dx" in linear:
+        results["dx"] = _side("x", op.spec, known | {"dy": results["dz"]})
+    gradients = {role: _fit(results[role], aval.shape) for role, aval in linear.items()}
+    return [gradients.get(role) for role in op.operands]
+
+
+ad.primitive_jvps[forward_p] = _forward_jvp
+ad.primitive_jvps[quantized_p] = _quantized_jvp
+for _primitive in (input_grad_p, kernel_grad_p):
+    ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)
+for _primitive in LINEAR_EXPANSIONS:
+    ad.primitive_jvps[_primitive] = partial(_expanded_jvp, _primitive)
+for _primitive in (forward_p, input_grad_p, kernel_grad_p):
+    ad.primitive_transposes[_primitive] = _plain_transpose
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+ad.primitive_transposes[backward_p] = partial(_expanded_transpose, backward_p)

@@ -1,0 +1,64 @@
+"""What follows the sums of a convolution, in JAX operations: bias, residual and activation."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_rrconv._src.core.compat import MAXIMUM_DROPS_NAN
+from jax_rrconv._src.core.spec import Arrays, Spec, accumulator
+
+
+def _relu_by_selection(z: jax.Array) -> jax.Array:
+    """``jax.nn.relu``, with its slope of 0 at NaN, but without a maximum."""
+    return jnp.where(z > 0, z, jnp.where(jnp.isnan(z), jnp.nan, 0).astype(z.dtype))
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": _relu_by_selection if MAXIMUM_DROPS_NAN else jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "hard_swish": jax.nn.hard_swish,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+}
+
+
+def spread_bias(spec: Spec, bias: jax.Array) -> jax.Array:
+    """Gives a bias the spatial axes that it needs to broadcast against the output."""
+    return jnp.expand_dims(bias, range(-2 - spec.window.rank, -2))
+
+
+def zero_padding(spec: Spec, arrays: Arrays, y: jax.Array) -> jax.Array:
+    """Zeroes the outputs whose label is the pad label."""
+    if spec.pad_label is None:
+        return y
+    return jnp.where((arrays["out_regions"] != spec.pad_label)[..., None, None], y, 0)
+
+
+def flatten_pixels(spec: Spec, values: jax.Array) -> jax.Array:
+    """Merges the spatial axes of outputs, for a nonlinear step.
+
+    Such a step's derivatives are sums of products, on which the CPU backend of jaxlib 0.10.2 and
+    0.11.0 crashes from seven axes up (jax-ml/jax#39257). Merging channels would split a GPU fusion.
+    """
+    pixels = math.prod(spec.window.out_shape)
+    return values.reshape(*spec.batch_of("y", values), pixels, *values.shape[-2:])
+
+
+def activate(spec: Spec, arrays: Arrays, z: jax.Array) -> jax.Array:
+    """The activation of ``z``, in at least float32, with exact zeros under the pad label."""
+    y = zero_padding(spec, arrays, z.astype(accumulator(z.dtype)))
+    if spec.activation is not None:
+        activated = ACTIVATIONS[spec.activation](flatten_pixels(spec, y))
+        y = zero_padding(spec, arrays, activated.reshape(y.shape))
+    return y.astype(z.dtype)
+
+
+def epilogue(spec: Spec, arrays: Arrays, z: jax.Array) -> jax.Array:
+    """Bias, residual and activation, on sums in the accumulator's type."""
+    if "bias" in arrays:
+        z = z + spread_bias(spec, arrays["bias"].astype(z.dtype))
+    if "residual" in arrays:
+        z = z + arrays["residual"].astype(z.dtype)
+    return activate(spec, arrays, z)

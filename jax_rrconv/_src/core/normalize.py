@@ -1,0 +1,63 @@
+"""Normalised convolution: the quotient of two region convolutions."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rrconv._src.core.derivatives import convolve
+from jax_rrconv._src.core.epilogue import epilogue, flatten_pixels
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Spec, accumulator
+
+# The room that products and quotients of the smallest weights get before they leave the type.
+_HEADROOM = 2.0**48
+
+
+def _lift_tiny_weights(kernel: jax.Array, rank: int) -> jax.Array:
+    """Scales up the channels whose weights reach the bottom of the type, as a Gaussian's do.
+
+    The quotient stays the same. Without this, products with those weights would flush to zero, and
+    cotangents divided by them would overflow.
+    """
+    size, axes = jnp.abs(lax.stop_gradient(kernel)), tuple(range(-3 - rank, -2))
+    is_tiny = (size > 0) & (size < jnp.finfo(kernel.dtype).tiny * _HEADROOM)
+    lifted = is_tiny.any(axes, keepdims=True) & (size < 2**16).all(axes, keepdims=True)
+    return kernel * jnp.where(lifted, _HEADROOM, 1).astype(kernel.dtype)
+
+
+def _divide(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
+    """``dividend / divisor``, or 0 where the divisor is 0.
+
+    The derivative of a quotient squares the divisor, which can underflow or overflow. So both are
+    first multiplied by the power of two that brings the divisor near 1, which rounds nothing.
+    """
+    info, empty = jnp.finfo(divisor.dtype), divisor == 0
+    divisor, one = jnp.where(empty, 1, divisor), info.maxexp - 1  # the biased exponent of 1
+    exponent = lax.bitcast_convert_type(jnp.abs(divisor), f"int{info.bits}") >> info.nmant
+    scale = lax.bitcast_convert_type(jnp.maximum(2 * one - exponent, 1) << info.nmant, info.dtype)
+    return jnp.where(empty, 0, (dividend * scale) / (divisor * scale))
+
+
+def normalized_conv(spec: Spec, arrays: Arrays, normalize: str) -> jax.Array:
+    labels = {role: arrays[role] for role in LABELS}
+    # The sums can overflow a half type where their quotient does not.
+    dtype = accumulator(arrays["x"].dtype)
+    x, kernel = arrays["x"].astype(dtype), arrays["kernel"].astype(dtype)
+
+    window, shared = spec.window, (1,) * len(spec.batch_of("x", x))
+    if normalize == "count":
+        weights, scale = jnp.ones((*shared, *window.shape, 1, 1, 1), dtype), window.taps
+    else:
+        kernel = _lift_tiny_weights(kernel, window.rank)
+        weights, scale = kernel.sum(-3, keepdims=True), 1
+    sums = convolve(spec.linear(), {"x": x, "kernel": kernel, **labels})
+    ones = jnp.ones((*shared, *window.in_shape, weights.shape[-2], 1), dtype)
+    # The divisor has other channel counts, which a forced family may not take.
+    forced = isinstance(spec.implementation, ForcedFamily)
+    divisor_spec = dataclasses.replace(spec, implementation="native") if forced else spec
+    divisor = convolve(divisor_spec.linear(), {"x": ones, "kernel": weights, **labels})
+
+    quotient = _divide(flatten_pixels(spec, sums) * scale, flatten_pixels(spec, divisor))
+    return epilogue(spec, arrays, quotient.reshape(sums.shape)).astype(arrays["x"].dtype)

@@ -1,0 +1,60 @@
+"""The fused convolution and pool: its expansion, and derivatives that keep little."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jax_rrconv._src.core.derivatives import constant_jvp, convolve, split_jvp, tangent_from_outputs
+from jax_rrconv._src.core.pooling import DisjointWindows, reduce_windows
+from jax_rrconv._src.core.primitives import bind, pool_p
+from jax_rrconv._src.core.spec import Arrays, Op, Spec
+
+
+def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """`pool_p` as a convolution and a separate pool."""
+    assert op.spec.pool is not None
+    z = convolve(op.spec.unpooled(), arrays)
+    if "winners" in op.results:
+        return list(DisjointWindows(op.spec.pool.window).maxima(z))
+    return [reduce_windows(op.spec.pool, z)]
+
+
+def _recomputed_tangent(
+    spec: Spec,
+    windows: DisjointWindows,
+    arrays: Arrays,
+    tangents: Arrays,
+    winners: jax.Array | None = None,
+) -> jax.Array:
+    unpooled = lambda varied: convolve(spec.unpooled(), {**arrays, **varied})
+    _, dz = jax.jvp(unpooled, ({role: arrays[role] for role in tangents},), (tangents,))
+    return windows.average(dz) if winners is None else windows.select(dz, winners)
+
+
+def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+    assert spec.pool is not None
+    if not tangents:
+        return constant_jvp(pool_p, op, primals)
+    windows = DisjointWindows.of(spec.pool)
+    if windows is None:
+        # The convolution's output is written in any case, so keeping it beats recomputing it.
+        expand = lambda varied: expand_pool(op, {**arrays, **varied})
+        return jax.jvp(expand, ({role: arrays[role] for role in tangents},), (tangents,))
+
+    is_max = spec.pool.kind == "max"
+    results = bind(pool_p, spec, arrays, ("y", "winners") if is_max else ("y",))
+    if is_max and spec.activation in (None, "relu"):
+        dy = tangent_from_outputs(spec, arrays, tangents, *results)
+    else:
+        dy = jax.checkpoint(partial(_recomputed_tangent, spec, windows))(
+            arrays, tangents, *results[1:]
+        )
+    results = results[: len(op.results)]
+    return results, [dy, *(ad.Zero(jax.typeof(w).to_tangent_aval()) for w in results[1:])]
+
+
+ad.primitive_jvps[pool_p] = _pool_jvp

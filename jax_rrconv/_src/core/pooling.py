@@ -1,0 +1,147 @@
+"""Pooling in JAX operations, on values of shape ``(*batch, *spatial, groups, channels)``."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rrconv._src.core.compat import MAXIMUM_DROPS_NAN
+from jax_rrconv._src.core.spec import Shape, accumulator
+from jax_rrconv._src.core.window import Pool, Window
+
+# A winner is one byte.
+_MOST_POSITIONS = 256
+
+
+def _pad(values: jax.Array, widths: list[tuple[int, int]]) -> jax.Array:
+    """Pads the spatial axes with zeros, or crops them."""
+    if not np.any(widths):
+        return values
+    config = [(0, 0, 0)] * values.ndim
+    config[-2 - len(widths) : -2] = [(*pair, 0) for pair in widths]
+    return lax.pad(values, np.array(0, values.dtype), config)
+
+
+def reduce_windows(pool: Pool, z: jax.Array) -> jax.Array:
+    """Any pool, by ``lax.reduce_window``."""
+    window, batch = pool.window, z.shape[: -2 - pool.window.rank]
+    if 0 in window.out_shape:
+        return jnp.zeros(batch + window.out_shape + z.shape[-2:], z.dtype)
+    values = _pad(z, [(min(low, 0), min(high, 0)) for low, high in window.padding])
+    padding = [(max(low, 0), max(high, 0)) for low, high in window.padding]
+
+    def reduce(values: jax.Array, identity: float, operation: Callable[..., Any]) -> jax.Array:
+        return lax.reduce_window(
+            values,
+            np.array(identity, values.dtype),
+            operation,
+            (1,) * len(batch) + window.shape + (1, 1),
+            (1,) * len(batch) + window.strides + (1, 1),
+            [(0, 0)] * len(batch) + padding + [(0, 0)] * 2,
+        )
+
+    if pool.kind == "avg":
+        sums = reduce(values.astype(accumulator(z.dtype)), 0, lax.add)
+        return (sums / window.taps).astype(z.dtype)
+    maxima = reduce(values, -np.inf, lax.max)
+    if not MAXIMUM_DROPS_NAN:
+        return maxima
+    has_nan = lax.platform_dependent(
+        cpu=lambda: reduce(jnp.isnan(values), False, lax.bitwise_or),
+        default=lambda: jnp.zeros_like(maxima, bool),
+    )
+    return jnp.where(has_nan, np.nan, maxima)
+
+
+@dataclasses.dataclass(frozen=True)
+class DisjointWindows:
+    """Windows that do not overlap, each at the start of a tile as large as the stride.
+
+    A reshape then splits each spatial axis into tiles and positions in a tile, so the transposes of
+    `select` and `average` are elementwise, and XLA makes each a single pass.
+    """
+
+    window: Window
+
+    @staticmethod
+    def of(pool: Pool) -> "DisjointWindows | None":
+        """None unless the windows are disjoint, each holds a value, and a winner fits its byte."""
+        w = pool.window
+        axes = zip(w.in_shape, w.out_shape, w.shape, w.strides, w.padding, strict=True)
+        fits = all(
+            size > 0 and low < taps <= stride and (count - 1) * stride - low < size
+            for size, count, taps, stride, (low, _) in axes
+        )
+        return (
+            DisjointWindows(w)
+            if fits and (pool.kind == "avg" or w.taps <= _MOST_POSITIONS)
+            else None
+        )
+
+    @property
+    def _shape(self) -> Shape:
+        w = self.window
+        axes = zip(w.out_shape, w.shape, w.strides, strict=True)
+        return tuple(stride if count > 1 else taps for count, taps, stride in axes)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        """The axes within a tile, after `_split`."""
+        return tuple(range(-1 - 2 * self.window.rank, -2, 2))
+
+    def _split(self, z: jax.Array) -> jax.Array:
+        w = self.window
+        sizes = list(zip(w.out_shape, self._shape, strict=True))
+        widths = [
+            (low, count * tile - size - low)
+            for (count, tile), size, (low, _) in zip(sizes, w.in_shape, w.padding, strict=True)
+        ]
+        spatial = [size for pair in sizes for size in pair]
+        return _pad(z, widths).reshape(*z.shape[: -2 - w.rank], *spatial, *z.shape[-2:])
+
+    def _positions(self, shape: Shape) -> jax.Array:
+        """Each split value's row-major position in its window, or -1 between windows."""
+        positions = jnp.zeros(shape, jnp.int32)
+        gaps = self._shape != self.window.shape
+        for axis, taps in zip(self._axes, self.window.shape, strict=True):
+            index = lax.broadcasted_iota(jnp.int32, shape, len(shape) + axis)
+            moved = positions * taps + index
+            positions = jnp.where((index < taps) & (positions >= 0), moved, -1) if gaps else moved
+        return positions
+
+    def _sum(self, keep: jax.Array, tiles: jax.Array) -> jax.Array:
+        return jnp.where(keep, tiles, 0).sum(self._axes, dtype=tiles.dtype)
+
+    def maxima(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each window's maximum, and the first position that holds it or a NaN.
+
+        One reduction finds both. XLA may compute ``z`` anew, with other roundings, for each of its
+        uses, so a search for a maximum that was found earlier could find nothing.
+        """
+        tiles = self._split(z)
+        positions = self._positions(tiles.shape)
+        present = self._split(jnp.ones(z.shape, bool)) & (positions >= 0)
+        nothing = np.array(-np.inf, z.dtype), np.int32(_MOST_POSITIONS)
+
+        def better(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            is_tie = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
+            first = jnp.where(is_tie, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
+            return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+        entries = jnp.where(present, tiles, nothing[0]), jnp.where(present, positions, nothing[1])
+        maxima, winners = lax.reduce(entries, nothing, better, [tiles.ndim + a for a in self._axes])
+        return maxima, winners.astype(jnp.uint8)
+
+    def select(self, z: jax.Array, winners: jax.Array) -> jax.Array:
+        tiles = self._split(z)
+        chosen = jnp.expand_dims(winners, self._axes).astype(jnp.int32)
+        return self._sum(self._positions(tiles.shape) == chosen, tiles)
+
+    def average(self, z: jax.Array) -> jax.Array:
+        tiles = self._split(z.astype(accumulator(z.dtype)))
+        sums = self._sum(self._positions(tiles.shape) >= 0, tiles)
+        return (sums / self.window.taps).astype(z.dtype)

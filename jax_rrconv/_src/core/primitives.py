@@ -1,0 +1,101 @@
+"""The primitives, with their shape, batching and dead-code rules.
+
+Convolution is bilinear, so `forward_p`, `input_grad_p` and `kernel_grad_p` transpose into each
+other and give derivatives of every order. Two more exist for speed alone. `tangent_p` is the
+whole tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one
+kernel that reads the cotangent once. `derivatives` defines both in terms of the first three.
+
+`pool_p` is a forward call with pooling fused in, and `quantized_p` one on int8 values.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import batching, xla
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_rrconv._src.core.compat import register_dce_rule
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, result_dtype
+
+forward_p = Primitive("rrconv_forward")
+input_grad_p = Primitive("rrconv_input_grad")
+kernel_grad_p = Primitive("rrconv_kernel_grad")
+tangent_p = Primitive("rrconv_tangent")
+backward_p = Primitive("rrconv_backward")
+pool_p = Primitive("rrconv_pool")
+quantized_p = Primitive("rrconv_quantized")
+PRIMITIVES = (forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p)
+
+
+def bind(
+    primitive: Primitive,
+    spec: Spec,
+    arrays: Arrays,
+    results: tuple[str, ...],
+    kept: tuple[bool, ...] | None = None,
+) -> list[jax.Array]:
+    # Under shard_map all operands must vary over the same mesh axes. The cast transposes to the
+    # psum that the gradient of a replicated operand needs.
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays.values()]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    operands = [
+        lax.pcast(array, axes, to="varying") if axes else array
+        for array, axes in zip(arrays.values(), missing, strict=True)
+    ]
+    return primitive.bind(*operands, op=Op(spec, tuple(arrays), results, kept))
+
+
+def _abstract_eval(*avals: Any, op: Op) -> list[Any]:
+    arrays = dict(zip(op.operands, avals, strict=True))
+    mesh = next(
+        (a.sharding.mesh for a in avals if not a.sharding.mesh.empty), avals[0].sharding.mesh
+    )
+    values = arrays["x" if "x" in arrays else "dy"]
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return [
+        values.update(
+            shape=shape, dtype=result_dtype(role, arrays), weak_type=False, sharding=sharding
+        )
+        for role, shape in op.result_shapes(arrays).items()
+    ]
+
+
+def _batch(
+    primitive: Primitive, axis: Any, args: list[jax.Array], dims: list[int | None], *, op: Op
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        return primitive.bind(*args, op=op), [None] * len(op.results)
+    arrays = {
+        role: jnp.expand_dims(array, 0) if dim is None else jnp.moveaxis(array, dim, 0)
+        for role, array, dim in zip(op.operands, args, dims, strict=True)
+    }
+    kept = None if op.kept is None else (True, *op.kept)
+    return bind(primitive, op.spec, arrays, op.results, kept), [0] * len(op.results)
+
+
+def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    op = eqn.params["op"]
+    wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
+    # No kernel gives winners without y, or a kernel gradient from outputs without dz.
+    wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
+    live = [i for i, role in enumerate(op.results) if role in wanted]
+    op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[eqn.outvars[i] for i in live], params={"op": op}
+    )
+
+
+for _primitive in PRIMITIVES:
+    _primitive.multiple_results = True
+    _primitive.def_impl(partial(xla.apply_primitive, _primitive))
+    _primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
+for _primitive in (backward_p, pool_p):
+    register_dce_rule(_primitive, _drop_unused_results)

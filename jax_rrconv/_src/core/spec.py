@@ -1,0 +1,128 @@
+"""The static description of a convolution, and what follows from it and its arrays.
+
+vmap adds a batch axis and copies nothing. Batch and group sizes are read from the arrays and never
+stored in a `Spec`, so that a shard of either is a smaller problem with the same spec.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rrconv._src.core.roles import OUTPUTS, ROLES, Axes
+from jax_rrconv._src.core.window import Pool, Window
+
+Shape = tuple[int, ...]
+Arrays = Mapping[str, jax.Array]
+Direction = Literal["forward", "input_grad", "kernel_grad", "backward"]
+
+
+class Shaped(Protocol):
+    """An array or its abstract value."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> jnp.dtype: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class ForcedFamily:
+    """An ``implementation`` for tests: one kernel family or an error. Family names may change."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    window: Window
+    pad_label: int | None
+    activation: str | None
+    precision: tuple[lax.Precision, lax.Precision]
+    implementation: str | ForcedFamily | None
+    pool: Pool | None = None
+    # Whether the call stands in for lax's convolution, which then runs wherever no kernel does.
+    replaces_lax: bool = False
+
+    def linear(self) -> "Spec":
+        return dataclasses.replace(self, activation=None, pool=None)
+
+    def unpooled(self) -> "Spec":
+        return dataclasses.replace(self, pool=None)
+
+    def role_rank(self, role: str) -> int:
+        """How many axes follow the batch axes."""
+        axes = ROLES[role]
+        if axes is Axes.CHANNELS:
+            return 2
+        return self.window.rank + {Axes.PIXELS: 0, Axes.KERNEL: 3}.get(axes, 2)
+
+    def batch_of(self, role: str, array: Shaped) -> Shape:
+        return array.shape[: len(array.shape) - self.role_rank(role)]
+
+    def batch_shape(self, arrays: Mapping[str, Shaped]) -> Shape:
+        return jnp.broadcast_shapes(*(self.batch_of(role, a) for role, a in arrays.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """What one primitive call computes. This is the primitives' only parameter."""
+
+    spec: Spec
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    # For each batch axis, whether dkernel and dbias keep it. They are summed over the others.
+    kept: tuple[bool, ...] | None = None
+
+    def result_shapes(self, arrays: Mapping[str, Shaped]) -> dict[str, Shape]:
+        window, batch = self.spec.window, self.spec.batch_shape(arrays)
+        ins, groups, outs = channels(arrays)
+        kept = self.kept or (False,) * len(batch)
+        summed = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
+        last = window if self.spec.pool is None else self.spec.pool.window
+        shapes = {
+            Axes.INPUT: (*batch, *window.in_shape, groups, ins),
+            Axes.SUMS: (*batch, *window.out_shape, groups, outs),
+            Axes.OUTPUT: (*batch, *last.out_shape, groups, outs),
+            Axes.KERNEL: (*summed, *window.shape, ins, groups, outs),
+            Axes.CHANNELS: (*summed, groups, outs),
+        }
+        return {role: shapes[ROLES[role]] for role in self.results}
+
+
+def channels(arrays: Mapping[str, Shaped]) -> Shape:
+    """``(in_per_group, groups, out_per_group)``."""
+    if "kernel" in arrays:
+        return arrays["kernel"].shape[-3:]
+    return (arrays["x"].shape[-1], *arrays["dy"].shape[-2:])
+
+
+def has_outputs(arrays: Mapping[str, Shaped]) -> bool:
+    return any(role in arrays for role in OUTPUTS)
+
+
+def is_depthwise(arrays: Mapping[str, Shaped]) -> bool:
+    ins, _, outs = channels(arrays)
+    return ins == outs == 1
+
+
+def value_dtype(arrays: Mapping[str, Shaped]) -> jnp.dtype:
+    return arrays["x" if "x" in arrays else "dy"].dtype
+
+
+def result_dtype(role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
+    return jnp.dtype(jnp.uint8) if role == "winners" else value_dtype(arrays)
+
+
+def is_quantized(arrays: Mapping[str, Shaped]) -> bool:
+    return "scale" in arrays
+
+
+def accumulator(dtype: jnp.dtype) -> jnp.dtype:
+    if dtype == jnp.int8:
+        return jnp.dtype(jnp.int32)
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)

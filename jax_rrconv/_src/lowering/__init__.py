@@ -1,0 +1,1 @@
+"""The choice of a path for each primitive, and its split over devices."""

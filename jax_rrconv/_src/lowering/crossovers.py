@@ -1,0 +1,55 @@
+"""Where XLA's own code beats the native kernels, and which of its forms is fastest.
+
+docs/performance.md and docs/cpu.md have the measurements.
+"""
+
+from collections.abc import Mapping
+
+from jax_rrconv._src.backends import xla
+from jax_rrconv._src.core.spec import Direction, Shaped, Spec, channels, is_depthwise, is_quantized
+
+# From this many channels a group, in and out, XLA's own convolution beats the CUDA families.
+_WIDE_GROUP = 64
+# From this many weights a tap and group, a matrix product per tap beats a kernel that is not tuned.
+_MANY_WEIGHTS = 64
+# On a CPU, XLA's vectors run along pixels and ours along channels, so XLA wins where a pixel has at
+# most this many channels and taps.
+_LITTLE_WORK = ((8, 9), (3, 49))
+
+
+def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether XLA has an operation for this call that beats the loop over taps.
+
+    Its convolution knows no labels and cannot give int32 sums on a GPU, and with one channel a
+    group the loop is faster.
+    """
+    return not ("regions" in arrays or is_quantized(arrays) or channels(arrays)[0] == 1)
+
+
+def xla_method(spec: Spec, arrays: Mapping[str, Shaped], partitioned: bool = False) -> xla.Method:
+    """``partitioned`` says that XLA will split the call, and it gathers for grouped convolution."""
+    window, groups = spec.window, channels(arrays)[1]
+    if spec.replaces_lax:
+        return "conv"
+    if not _has_own_operation(spec, arrays) or (partitioned and groups > 1):
+        return "taps"
+    pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
+    return "dot" if pointwise and groups == 1 else "conv"
+
+
+def xla_beats_tuned_kernels(
+    platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+) -> bool:
+    (ins, groups, outs), taps = channels(arrays), spec.window.taps
+    if platform == "cuda":
+        is_wide = min(ins, outs) >= _WIDE_GROUP or groups == taps == 1
+        return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
+    if not is_depthwise(arrays):
+        return groups == 1 and _has_own_operation(spec, arrays)
+    little_work = any(groups <= most and taps <= most_taps for most, most_taps in _LITTLE_WORK)
+    return groups == 1 or (little_work and direction != "kernel_grad")
+
+
+def xla_beats_untuned_kernels(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    ins, _, outs = channels(arrays)
+    return _has_own_operation(spec, arrays) or ins * outs >= _MANY_WEIGHTS

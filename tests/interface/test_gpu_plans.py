@@ -1,0 +1,121 @@
+"""Plans for GPUs that are not here. They need the CUDA build, and no device."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from jax_rrconv._src.backends import custom_call, native
+from tests.interface.test_dispatch import problem, training
+from tests.releases import stored
+from tests.support.paths import HAS_WIDE, needs_cuda_build, needs_gpu
+
+pytestmark = needs_cuda_build
+GPUS = {gpu.name: gpu for gpu in native.cuda.known_gpus()} if native.cuda else {}
+every_gpu = pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "RTX 5090"])
+
+# A training step that each family takes on every GPU.
+STEPS = {
+    "sequence": problem((8, 4096, 1024), (4,), "bfloat16", activation="silu"),
+    "tiny": problem((1, 7, 7, 64), (7, 7)),
+    "small": problem((64, 32, 32, 384), (3, 3)),
+    "banded": problem((32, 56, 56, 128), (31, 31), "bfloat16"),
+    "strip": problem((128, 56, 56, 96), (7, 7), "bfloat16"),
+    "gemm": problem((128, 28, 28, 256), (3, 3), "bfloat16", 32, activation="relu"),
+}
+DENSE = problem((32, 56, 56, 128), (3, 3), "bfloat16", 1)
+
+
+def explain(step, gpu):
+    return rr.explain(training(step[0]), *step[1:], gpu=gpu)
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    """Gives a function's custom calls, as the native module is asked about them."""
+
+    def calls_of(fn, *args):
+        calls, describe = [], custom_call._describe
+        spy = lambda *parts: calls.append(describe(*parts)) or calls[-1]
+        with monkeypatch.context() as patch:
+            patch.setattr(custom_call, "_describe", spy)
+            rr.explain(fn, *args, gpu="H100")
+        return [call for call in calls if native.cuda.choose(*call, GPUS["H100"])[0]]
+
+    return calls_of
+
+
+@every_gpu
+def test_each_family_keeps_its_work_within_the_scratch_limit(gpu):
+    for family, step in STEPS.items():
+        for choice in explain(step, gpu):
+            assert choice.kernel == f"cuda:{family}"
+            assert choice.scratch_bytes <= step[1].size * step[1].dtype.itemsize + 64e6
+
+
+@every_gpu
+def test_explain_names_wide_only_where_it_runs(gpu):
+    for choice in explain(DENSE, gpu):
+        if gpu == "H100" and HAS_WIDE:
+            assert choice.kernel == "cuda:wide"
+        else:
+            assert choice.kernel == "cuda:gemm" and "needs a Hopper GPU" in choice.refusals["wide"]
+            assert "wide" not in choice.slower
+
+
+def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
+    step = problem((1, 56, 56, 96), (3, 3))
+    kernels = {gpu: rr.explain(*step, gpu=gpu)[0].kernel for gpu in ("L4", "H100")}
+    assert kernels == {"L4": "cuda:small", "H100": "cuda:tiny"}
+
+
+def test_being_slower_is_told_apart_from_being_unable():
+    (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 5), "bfloat16"), gpu="H100")
+    assert choice.slower == {"tiny", "banded"}
+    assert choice.refusals.keys() - choice.slower == {"sequence", "small"}
+
+
+@pytest.mark.parametrize("family", ["small", "strip", "gemm"])
+def test_partial_sums_follow_the_gpu_and_scratch_is_reserved_for_the_most(family, calls_of):
+    step = STEPS[family]
+    (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dkernel" in c[0]]
+    needs = {name: native.cuda.choose(*call, gpu)[2] for name, gpu in GPUS.items()}
+    assert len({needs["L4"], needs["A100"], needs["B200"]}) == 3
+    for gpu in GPUS:
+        assert max(needs.values()) in {choice.scratch_bytes for choice in explain(step, gpu)}
+
+
+@every_gpu
+def test_programs_of_the_first_release_run_on_tuned_kernels_in_their_scratch(gpu, calls_of):
+    for name, (step, types) in stored.programs("cuda").items():
+        file = stored.FOLDER / "format-1" / f"cuda-{name}.export"
+        reserved = stored.reserved_scratch(jax.export.deserialize(bytearray(file.read_bytes())))
+        with jax.default_matmul_precision("default"):
+            calls = calls_of(lambda *a, step=step: step("native", *a), *types)
+        assert sorted(attributes["direction"] for _, attributes in calls) == sorted(reserved)
+        for call in calls:
+            family, tuned, *_ = native.cuda.choose(*call, GPUS[gpu], reserved[call[1]["direction"]])
+            assert family and tuned, name
+
+
+@needs_gpu
+def test_the_default_is_the_gpu_at_hand():
+    device = jax.local_devices()[0]
+    architecture, multiprocessors, *_ = facts = native.find_device("cuda").gpu.facts()
+    assert architecture == np.round(10 * float(device.compute_capability))
+    assert multiprocessors == device.core_count
+    if (architecture, multiprocessors) == (90, 132):
+        assert facts == GPUS["H100"].facts()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "T4"}, "gpu='T4' must be None or one of 'A100', 'L4'"),
+        ({"gpu": ["L4"]}, "must be None or one of 'A100'"),
+        ({"gpu": "L4", "platform": "cpu"}, "needs platform='cuda'"),
+    ],
+)
+def test_errors(options, message):
+    with pytest.raises(ValueError, match=f"explain: .*{message}"):
+        rr.explain(*DENSE, **options)

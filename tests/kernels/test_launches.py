@@ -1,0 +1,79 @@
+"""Problems that take several passes or many tiles a block, and launches that are replayed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support.cases import TYPICAL, Case, on_all_paths, wide
+from tests.support.paths import needs_gpu, needs_hopper, run_on
+
+
+@needs_gpu
+@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "a-kernel-each"])
+def test_a_strip_table_that_needs_several_passes(sets):
+    case = Case((3, 600, 1000, 1) if not sets else (7, 200, 400, 1), (31, 31))
+    x, kernel, dy, regions = case.operands(integers=True)
+    if sets:
+        kernel = np.stack([np.roll(kernel, i, 0) for i in range(len(x))])
+
+    def results(path):
+        step = jax.vmap(case.step(path)) if sets else case.step(path)
+        return run_on(path, step, x, kernel, dy, regions)
+
+    for result, wanted in zip(results("strip"), results("general"), strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+@needs_gpu
+@pytest.mark.parametrize("labels", ["noise", "cells", "mixed", "many", None])
+def test_banded_blocks_that_take_many_tiles(labels):
+    """With the automatic choice, which also weighs each tile's cost against the strip family's."""
+    case = Case((24, 40, 70, 1024), (13, 13), labels=labels, dtype="bfloat16")
+    operands = jax.device_put(case.operands(integers=True))
+    wanted = run_on("general", case.step("general"), *operands)
+    for path in ("banded", None):
+        for result, other in zip(run_on("banded", case.step(path), *operands), wanted, strict=True):
+            assert jnp.array_equal(result, other)
+
+
+@needs_gpu
+@pytest.mark.parametrize("labels", ["noise", "mixed", None])
+def test_banded_per_example_gradients_too_large_for_partial_sums(labels):
+    case = Case((8, 20, 40, 1022), (31, 31), labels=labels, dtype="bfloat16")
+    operands = jax.device_put(case.operands(integers=True))
+    results = lambda path: run_on(path, jax.vmap(case.step(path), (0, None, 0, 0)), *operands)
+    for result, wanted in zip(results("banded"), results("general"), strict=True):
+        assert jnp.array_equal(result, wanted)
+
+
+@needs_hopper
+@pytest.mark.parametrize("sets", [False, True], ids=["one-kernel", "a-kernel-each"])
+@pytest.mark.parametrize("pad_label", [None, 0])
+def test_wide_blocks_that_take_many_tiles(pad_label, sets):
+    case = wide(
+        (12, 60, 70, 200), (3, 3), 1, 328, labels="cells", pad_label=pad_label, dtype="bfloat16"
+    )
+    x, kernel, dy, regions = case.operands(integers=True)
+    if sets:
+        kernel = np.stack([np.roll(kernel, i, 2) for i in range(len(x))])
+    operands = jax.device_put((x, kernel, dy, np.maximum(regions - 3, 0)))
+    results = lambda path: run_on(
+        path, jax.vmap(case.step(path)) if sets else case.step(path), *operands
+    )
+    for result, wanted in zip(results("wide"), results("general"), strict=True):
+        assert jnp.array_equal(result, wanted)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL, cpu=False))
+def test_kernels_replay_from_a_command_buffer(path, case):
+    step = case.step(path)
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    compiled = jax.jit(step).lower(*case.operands()).compile(options)
+    for salt in range(4):
+        operands = case.operands(integers=True, salt=salt)
+        for result, wanted in zip(
+            compiled(*operands), case.reference.products(*operands), strict=True
+        ):
+            np.testing.assert_array_equal(result, wanted)

@@ -1,0 +1,89 @@
+"""Every kernel with each of its buffers in an allocation of its own, for the sanitizers.
+
+Inside one jitted program, intermediate arrays share an allocation, where an overrun would hide.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.kernels import test_stem
+from tests.operations import test_fused_gradients, test_pool, test_quantized
+from tests.support.cases import GEOMETRY, TYPICAL, in_types, on_all_paths
+from tests.support.paths import native_rows, needs_gpu, on_path, run_on
+
+
+def check_without_jit(path, fn, *args):
+    wanted = run_on(path, fn, *args)
+    jax.tree.map(np.testing.assert_array_equal, fn(*args), wanted)
+
+
+def with_gradients(fn, *values):
+    y, pull = jax.vjp(fn, *values)
+    return y, pull(jnp.ones_like(y))
+
+
+@pytest.mark.parametrize(("path", "case"), native_rows(on_all_paths(GEOMETRY)))
+def test_geometries(path, case):
+    check_without_jit(path, case.step(path), *case.operands(integers=True))
+
+
+@pytest.mark.parametrize(
+    ("path", "case"), native_rows(on_all_paths(in_types(TYPICAL, "float32", "bfloat16")))
+)
+def test_epilogues_and_gradients_alone(path, case):
+    x, kernel, residual, regions = case.operands(integers=True)
+    bias = case.values(case.out_shape[-1:], 8, integers=True)
+    conv = partial(case.but(pad_label=1).conv, path, regions=regions)
+    for fn, *values in [
+        (lambda x: conv(x, kernel, residual=residual), x),
+        (partial(conv, x), kernel),
+        (lambda x, kernel, bias: conv(x, kernel, bias=bias, activation="relu"), x, kernel, bias),
+    ]:
+        check_without_jit(path, partial(with_gradients, fn), *values)
+
+
+@pytest.mark.parametrize(
+    ("path", "case", "pool", "activation"),
+    [on_path("gemm", *row, name=name) for name, row in test_fused_gradients.FUSED.items()],
+)
+def test_gradients_from_outputs(path, case, pool, activation):
+    layer = partial(test_fused_gradients.layer, path, case, pool, activation)
+    operands = test_fused_gradients.operands_of(case, integers=True)
+    check_without_jit(path, partial(with_gradients, layer), operands)
+
+
+@pytest.mark.parametrize(
+    ("path", "case", "pool", "activation"),
+    native_rows(
+        on_path(path, *row, name=name)
+        for name, row in test_pool.POOLS.items()
+        for path in row[0].paths
+    ),
+)
+def test_pools(path, case, pool, activation):
+    pooled = partial(test_pool.pooled, path, case, pool, activation=activation)
+    check_without_jit(path, pooled, test_pool.operands_of(case, integers=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("pool", [None, "max"])
+@pytest.mark.parametrize("case", test_stem.CASES.values(), ids=test_stem.CASES)
+def test_first_layers(case, pool):
+    layer = partial(test_stem.layer, "stem", case, pool, "relu")
+    operands = test_stem.operands_of(case, integers=True)
+    operands["x"].flat[-1] = np.inf  # reaches the code that recomputes NaN
+    check_without_jit("stem", lambda a: layer(a).astype("float32"), operands)
+    if pool is not None:  # writes the winners
+        jax.block_until_ready(jax.vjp(layer, operands))
+
+
+@pytest.mark.parametrize(
+    ("path", "case"), native_rows(on_all_paths(test_quantized.CASES, cpu=False))
+)
+def test_int8(path, case):
+    conv = partial(test_quantized.quantized, path, case)
+    check_without_jit(path, conv, test_quantized.operands_of(case))

@@ -1,0 +1,139 @@
+"""Every path against the float64 reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
+from tests.support.paths import needs_gpu, on_path, run_on
+from tests.support.reference import ACTIVATIONS, slope
+from tests.support.tolerance import assert_close
+
+
+def check_step(path, case, precision=None):
+    x, kernel, dy, regions = operands = case.operands()
+    results = run_on(path, case.step(path, precision=precision), *operands)
+    labels = {"regions": regions, "pad_label": case.pad_label}
+    expected = case.reference.products(x, kernel, dy, **labels)
+    magnitudes = case.reference.products(abs(x), abs(kernel), abs(dy), **labels)
+    terms = (kernel[..., 0].size, kernel.size // x.shape[-1], dy[..., 0].size)
+    # The gradient of a padding that copies adds up the rounded gradients of the copies.
+    roundings = (1, 5 if case.padding in ("CIRCULAR", "REFLECT") else 1, 1)
+    for checked in zip(results, expected, magnitudes, terms, roundings, strict=True):
+        assert checked[0].dtype == case.dtype
+        assert_close(*checked, tf32=precision == "default")
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY, every_set=True))
+def test_small_integers_are_exact(path, case):
+    x, kernel, dy, regions = operands = case.operands(integers=True)
+    expected = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)
+    expected = [sums.astype(case.dtype) for sums in expected]
+    for result, wanted in zip(run_on(path, case.step(path), *operands), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+    # Alone, each gradient has a kernel of its own.
+    for i in (1, 2):
+        only = run_on(path, lambda *args, i=i: case.step(path)(*args)[i], *operands)
+        np.testing.assert_array_equal(only, expected[i])
+
+
+_HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    on_all_paths(in_types(TYPICAL, "float32", "bfloat16", "float16"), every_set=True)
+    + [
+        on_path(path, case, name=name)
+        for name, case in in_types(_HALF, "bfloat16", "float16").items()
+        for path in case.tuned.split()
+    ],
+)
+def test_random_values(path, case):
+    check_step(path, case)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("name", GROUPED)
+def test_float32_products_follow_the_precision(name, precision):
+    check_step("gemm", GROUPED[name].but(dtype="float32"), precision)
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths({"grouped": TYPICAL["grouped"]}))
+def test_64_bit_labels(path, case):
+    x, kernel, dy, regions = case.operands(integers=True)
+    wanted = case.reference.products(x, kernel, dy, regions, pad_label=1)
+    with jax.enable_x64():
+        step = case.but(pad_label=1 << 40).step(path)
+        results = run_on(path, step, x, kernel, dy, regions.astype(np.int64) << 40)
+    for result, sums in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(result, sums)
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    on_all_paths({k: c.but(dtype="float64", tuned="") for k, c in TYPICAL.items()}, every_set=True),
+)
+def test_float64(path, case):
+    with jax.enable_x64():
+        check_step(path, case)
+
+
+_LONG_1D = TYPICAL["1d"].but(shape=(1, 300, 3), window=(15,), labels="cells")
+_EPILOGUES = [
+    ("float32", None, True),
+    ("float32", "relu", True),
+    ("float32", "sigmoid", False),
+    ("float32", "hard_swish", False),
+    ("float32", "gelu", False),
+    ("float32", "silu", False),
+    ("bfloat16", "silu", False),
+    ("bfloat16", None, False),
+    ("bfloat16", "relu", False),
+    ("float16", "gelu", True),
+]
+
+
+@pytest.mark.parametrize(("dtype", "activation", "with_residual"), _EPILOGUES)
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL | {"1d-15": _LONG_1D}))
+def test_bias_residual_activation(path, case, dtype, activation, with_residual):
+    case = case.but(dtype=dtype, pad_label=1).on(path)
+    x, kernel, dy, regions = case.operands()
+    bias = case.values(case.out_shape[-1:], 8)
+    residual = case.values(case.out_shape, 9) if with_residual else None
+
+    products = lambda *values: case.reference.products(*values, regions=regions, pad_label=1)
+    live = (case.reference.propagate(regions) != 1)[..., None]
+    offset = np.float64(bias) + (np.float64(residual) if with_residual else 0)
+    z = products(x, kernel)[0] + offset
+    z_size = products(abs(x), abs(kernel))[0] + abs(offset) + 1
+    # Rounding may put a value on either side of a kink.
+    dy = np.where((abs(z) < 0.05) | (abs(abs(z) - 3) < 0.05), np.zeros_like(dy), dy)
+    dz = live * np.float64(dy) * slope(activation, z)
+    dz_size = live * abs(np.float64(dy)) * z_size
+
+    def conv(x, kernel, bias, residual):
+        return case.conv(
+            path, x, kernel, regions, bias=bias, residual=residual, activation=activation
+        )
+
+    def step(*operands):
+        y, pull = jax.vjp(conv, *operands)
+        return y, pull(jnp.asarray(dy))
+
+    operands = (x, kernel, bias, residual)
+    y, gradients = run_on(path, step, *operands)
+    wanted_y, terms = live * ACTIVATIONS[activation](z), dy[..., 0].size
+    assert_close(run_on(path, conv, *operands), wanted_y, live * z_size, terms)
+    assert_close(y, wanted_y, live * z_size, terms, roundings=3)
+
+    def backward(x, kernel, dz):
+        return (*products(x, kernel, dz)[1:], dz.reshape(terms, -1).sum(0), dz)
+
+    sizes = backward(abs(x), abs(kernel), dz_size)
+    for gradient, wanted, size in zip(gradients, backward(x, kernel, dz), sizes, strict=True):
+        if gradient is not None:
+            assert_close(gradient, wanted, size, terms, roundings=3)

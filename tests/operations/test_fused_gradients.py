@@ -1,0 +1,134 @@
+"""The backward pass through ReLU and max pooling, which works from the forward call's outputs."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from tests.support import reference
+from tests.support.cases import grouped
+from tests.support.checks import check_vmap_against_a_loop, value_and_gradients
+from tests.support.paths import needs_cuda_build, on_path, run_on
+from tests.support.tolerance import assert_trees_close
+
+_STEM = grouped((2, 19, 34, 3), (3, 3), 1, 64, labels=None)
+_NARROW = grouped((3, 14, 15, 40), (3, 3), 10, labels=None)
+SMALL = grouped((2, 5, 6, 4), (2, 3), 2, 16, labels=None)
+
+# The convolution, the max pool's window, strides and padding, and the activation.
+FUSED = {
+    "groups-of-4": (_NARROW.but(dtype="bfloat16"), None, "relu"),
+    "groups-of-4-float32": (_NARROW.but(strides=2, labels="noise"), None, "relu"),
+    "groups-of-24": (grouped((2, 9, 14, 72), (3, 3), 3, dtype="float16"), None, "relu"),
+    "7x7": (grouped((2, 12, 9, 16), (7, 7), 1, 8, labels="cells"), None, "relu"),
+    "stem": (_STEM.but(dtype="bfloat16"), (2, None, "VALID"), "relu"),
+    "stem-float32": (_STEM, (3, None, "SAME"), None),
+    "gaps": (SMALL.but(dtype="float16"), ((2, 1), (3, 2), ((1, 1), (0, 0))), "relu"),
+    "3d": (grouped((1, 5, 6, 7, 8), (2, 3, 2), 2, labels=None), ((2, 3, 2), None, 1), "relu"),
+}
+_PATHS = ("xla", "gemm")
+every_path = pytest.mark.parametrize("path", [on_path(path) for path in _PATHS])
+pooled_or_not = pytest.mark.parametrize("pool", [None, (2, None, "SAME")], ids=["relu", "pooled"])
+
+
+def layer(path, case, pool, activation, a):
+    options = {"bias": a["bias"], "activation": activation}
+    if pool is None:
+        return case.conv(path, a["x"], a["kernel"], case.regions(), **options)
+    options |= dict(zip(("pool_window", "pool_strides", "pool_padding"), pool, strict=True))
+    return rr.conv_pool(a["x"], a["kernel"], **options, **case.options(path))
+
+
+def operands_of(case, salt=0, integers=False):
+    x, kernel, *_ = case.operands(integers, salt)
+    return {"x": x, "kernel": kernel, "bias": case.values(case.out_shape[-1:], 50 + salt, integers)}
+
+
+def gradients(conv, a, dy):
+    return jax.vjp(conv, a)[1](jnp.asarray(dy))[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "case", "pool", "activation"),
+    [on_path(path, *row, name=name) for name, row in FUSED.items() for path in _PATHS],
+)
+def test_small_integers_are_exact(path, case, pool, activation):
+    a, conv = operands_of(case, integers=True), partial(layer, path, case, pool, activation)
+    products = partial(case.reference.products, a["x"], a["kernel"], regions=case.regions())
+    z = products()[0] + a["bias"]
+    dz = dy = case.values(jax.eval_shape(conv, a).shape, 9, integers=True)
+    if pool is not None:
+        dz = reference.pool(reference.ACTIVATIONS[activation](z), dy, "max", *pool)[1]
+    dz = np.float64(dz) * (z > 0 if activation else 1)
+    _, dx, dkernel = products(dz)
+    wanted = {"x": dx, "kernel": dkernel, "bias": dz.reshape(-1, dz.shape[-1]).sum(0)}
+    for name, result in run_on(path, partial(gradients, conv), a, dy).items():
+        np.testing.assert_array_equal(result, wanted[name].astype(case.dtype), strict=True)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("row", FUSED.values(), ids=FUSED)
+@pytest.mark.parametrize(
+    ("wanted", "directions"),
+    [
+        (("x", "kernel", "bias"), ["forward", "backward", "input_grad"]),
+        (("kernel",), ["forward", "backward"]),
+        (("x", "bias"), ["forward", "input_grad"]),
+    ],
+    ids=["all", "kernel", "no-kernel"],
+)
+def test_the_kernel_gradient_takes_the_other_steps_with_it(row, wanted, directions):
+    def step(a):
+        all_gradients = value_and_gradients(partial(layer, "gemm", *row), a)[1]
+        return [all_gradients[name] for name in wanted]
+
+    choices = rr.explain(step, operands_of(row[0]), platform="cuda")
+    assert [choice.direction for choice in choices] == directions
+
+
+@pooled_or_not
+@every_path
+def test_a_nan_cotangent_stops_at_an_inactive_unit(path, pool):
+    a, conv = operands_of(SMALL), partial(layer, path, SMALL, pool, "relu")
+    y = np.asarray(jax.jit(conv)(a))
+    assert (y == 0).any()
+    clean, spoiled = (
+        run_on(path, partial(gradients, conv), a, np.where(y > 0, y, fill)) for fill in (0, np.nan)
+    )
+    jax.tree.map(np.testing.assert_array_equal, spoiled, clean)
+
+
+@pooled_or_not
+@every_path
+def test_vmap(path, pool):
+    conv = partial(layer, path, SMALL, pool, "relu")
+    shape = jax.eval_shape(conv, operands_of(SMALL)).shape
+    examples = [operands_of(SMALL, i) | {"dy": SMALL.values(shape, 20 + i)} for i in range(2)]
+    step = lambda a: gradients(conv, {n: v for n, v in a.items() if n != "dy"}, a["dy"])
+    names = tuple(examples[0])
+    check_vmap_against_a_loop(path, step, examples, [names, ("x", "dy"), *((n,) for n in names)])
+
+
+@pooled_or_not
+@every_path
+def test_second_derivatives_in_both_modes(path, pool):
+    """Against JAX's own derivatives of the plain composition."""
+    a, direction = operands_of(SMALL), operands_of(SMALL, 1)
+
+    def plain(a):
+        y = jax.nn.relu(SMALL.conv("xla", a["x"], a["kernel"], None) + a["bias"][None, None, None])
+        window = (1, 2, 2, 1)
+        return jax.lax.reduce_window(y, -np.inf, jax.lax.max, window, window, "SAME") if pool else y
+
+    def derivatives(conv, a):
+        loss = lambda a: jnp.sin(conv(a) / 4).sum()
+        along = lambda f: lambda a: jax.jvp(f, (a,), (direction,))[1]
+        norm = lambda a: sum(jnp.vdot(g, g) for g in jax.grad(loss)(a).values())
+        orders = (along(along(loss)), along(jax.grad(loss)), jax.grad(along(loss)), jax.grad(norm))
+        return [f(a) for f in orders]
+
+    results = run_on(path, partial(derivatives, partial(layer, path, SMALL, pool, "relu")), a)
+    assert_trees_close(results, jax.jit(partial(derivatives, plain))(a))

@@ -1,0 +1,121 @@
+"""The examples, the benchmarks and the documentation's code run."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import matplotlib.image
+import pytest
+
+from docs import write_reference
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def run(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_smooth_superpixels(tmp_path):
+    picture = tmp_path / "smoothed.png"
+    printed = run("-m", "examples.smooth_superpixels", "--output", picture)
+    assert re.search(r"kernel_grad: .*\n  runs (cuda|cpu):", printed)
+    lines = [line for line in printed.splitlines() if line and not line.startswith(" ")]
+    assert len(set(lines)) == len(lines) and printed.count("(2 calls)") == 2
+    (inside, inside_slope), (ordinary, _) = re.findall(
+        r"change ([\d.]+), .* sigma ([\d.]+)", printed
+    )
+    assert 0 < float(inside) < float(ordinary) and float(inside_slope) > 0
+    assert matplotlib.image.imread(picture).std() > 0.1
+
+
+def figures(printed, pattern):
+    return [float(figure) for figure in re.findall(pattern + r" ([\d.e+-]+)", printed)]
+
+
+def needs_nnx():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind new JAX releases
+
+
+def test_fill_disparity(tmp_path):
+    printed = run("-m", "examples.fill_disparity", "--output", tmp_path / "filled.png")
+    inside, anywhere = figures(printed, "mean error")
+    assert 0 < inside < anywhere and figures(printed, "Holes left:") == [0]
+    assert matplotlib.image.imread(tmp_path / "filled.png").std() > 0.1
+
+
+def test_masked_layers(tmp_path):
+    printed = run("-m", "examples.masked_layers", "--output", tmp_path / "masks.png")
+    shares, (change, error) = figures(printed, r"Layer \d:"), figures(printed, "by up to")
+    assert len(shares) == 4 and shares == sorted(shares) and shares[-1] < 20
+    assert error < 1e-4 * change
+    assert matplotlib.image.imread(tmp_path / "masks.png").std() > 0.1
+
+
+def test_check_gradients():
+    printed = run("-m", "examples.check_gradients")
+    assert figures(printed, "outputs is")[0] > 0 and figures(printed, "inside it and") == [0]
+
+
+def test_packed_language_model():
+    needs_nnx()
+    printed = run("-m", "examples.packed_language_model", "--steps", 20)
+    assert figures(printed, "at first,")[0] < 0.7 * figures(printed, "a byte:")[0]
+    packed, unlabelled, streamed = figures(printed, "calls? by")
+    assert max(packed, streamed) < 1e-4 and unlabelled > 0.1
+
+
+def test_model_benchmark():
+    printed = run("-m", "benchmarks.models", "--batch", 4, "--size", 64, "--blocks", 1)
+    assert len(re.findall(r"^\| \S+ \| 4 (\| [\d.]+ ){3}", printed, re.MULTILINE)) == 2
+
+
+def test_benchmark_and_its_plot(tmp_path):
+    timings, picture = tmp_path / "timings.json", tmp_path / "windows.png"
+    printed = run("-m", "benchmarks", "mge-k3-bfloat16", "--batch", 1, "--json", timings)
+    run("-m", "benchmarks.plot", timings, picture)
+    assert matplotlib.image.imread(picture).std() > 0.01
+    assert re.search(
+        r"\| mge-k3-bfloat16 \| \S+ (\| \d+ / \d+ ){4}\| \d+ \| [\d.]+ / [\d.]+ \|", printed
+    )
+
+
+def test_benchmark_checks_masks_pools_and_int8():
+    rows = {"masked-convnext-40": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
+    printed = run("-m", "benchmarks", *rows, "--batch", 1, "--with", "ours")
+    for name, cell in rows.items():
+        assert re.search(rf"\| {name} \| \S+ \| {cell} \|", printed)
+
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, page in PAGES.items() if "```python" in page.read_text()]
+)
+def test_the_code_of_a_page(name):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
+    if "import nnx" in code:
+        needs_nnx()
+    printed = run("-c", code)
+    assert ("runs " in printed) == ("rr.explain" in code)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    page = PAGES[name]
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_reference_is_current():
+    needs_nnx()
+    assert write_reference.PAGE.read_text() == write_reference.page(), "run `make reference`"

@@ -1,0 +1,82 @@
+"""jax.export, and lowering without devices."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+
+import jax_rrconv as rr
+from tests.support.tolerance import assert_trees_close
+from tests.transformations.test_sharding import (
+    MESH_TYPES,
+    OPERATIONS,
+    SPLITS,
+    check,
+    make_mesh,
+    on_one_device,
+    place,
+    specs_of,
+    step_of,
+)
+
+WEIGHTS = ("kernel", "bias")
+
+
+def round_trip(function, types, **options):
+    exported = jax.export.export(jax.jit(function), **options)(types)
+    return jax.export.deserialize(exported.serialize(vjp_order=1)).call
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_symbolic_batch(name):
+    conv, arrays = OPERATIONS[name]
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = {
+        role: jax.ShapeDtypeStruct(a.shape if role in WEIGHTS else (batch, *a.shape[1:]), a.dtype)
+        for role, a in arrays.items()
+    }
+    loaded = round_trip(conv, types, platforms=("cpu", "cuda", "tpu"))
+    for size in (1, 3):
+        some = {role: a if role in WEIGHTS else a[:size] for role, a in arrays.items()}
+        assert_trees_close(jax.jit(step_of(loaded))(some), jax.jit(step_of(conv))(some))
+
+
+@pytest.mark.parametrize(("x", "kernel"), [("2, n, 4", "3, 4, 4"), ("2, 9, 4", "n, 4, 4")])
+def test_a_symbolic_length_or_window_is_an_error(x, kernel):
+    scope = jax.export.SymbolicScope()
+    shapes = [jax.export.symbolic_shape(shape, scope=scope) for shape in (x, kernel)]
+    with pytest.raises(
+        ValueError, match=r"grouped_conv: .*must not be symbolic, though batch sizes may"
+    ):
+        jax.eval_shape(rr.grouped_conv, *(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
+
+
+@pytest.mark.parametrize("types", ["auto", "explicit"])
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("name", ["depthwise", "max-pool"])
+def test_an_abstract_mesh(name, implementation, types):
+    conv, arrays = OPERATIONS[name]
+    step = step_of(partial(conv, implementation=implementation))
+    mesh, specs = make_mesh(MESH_TYPES[types]), specs_of(arrays, *SPLITS["both"])
+    abstract = {
+        role: jax.ShapeDtypeStruct(
+            a.shape, a.dtype, sharding=NamedSharding(mesh.abstract_mesh, specs[role])
+        )
+        for role, a in arrays.items()
+    }
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(step).trace(abstract).lower(lowering_platforms=("cpu",))
+        exported = jax.export.export(jax.jit(step), platforms=("cpu",))(abstract)
+    assert "num_partitions = 8" in lowered.as_text() and exported.nr_devices == 8
+    loaded, wanted = jax.export.deserialize(exported.serialize()), on_one_device(step, arrays)
+    with jax.set_mesh(mesh):
+        check(loaded.call, place(mesh, arrays, specs), wanted)
+
+
+def test_an_export_from_real_devices():
+    conv, arrays = OPERATIONS["packed"]
+    sharded = place(make_mesh(), arrays, specs_of(arrays, *SPLITS["both"]))
+    loaded = round_trip(conv, sharded, platforms=("cpu",))
+    np.testing.assert_allclose(jax.jit(loaded)(sharded), on_one_device(conv, arrays), atol=1e-5)
