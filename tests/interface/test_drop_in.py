@@ -16,6 +16,7 @@ import jax_rrconv as rr
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.lowering import rules
 from tests.support.paths import ON_CPU, ON_GPU, needs_cpu, needs_cuda_build
+from tests.support.sampling import EXHAUSTIVE
 
 
 def random_call(rng):
@@ -53,7 +54,7 @@ def with_gradients(conv, lhs, rhs):
     return y, *pull(jnp.sign(y))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(6 if EXHAUSTIVE else 2))
 def test_random_calls(seed):
     rng, taken = np.random.default_rng(seed), 0
     for _ in range(12):

@@ -104,6 +104,7 @@ def apply(path, case, arrays, values):
 
 
 @cases_of("region_conv", "conv_bias", "masked_conv", "conv_pool", "matmul")
+@pytest.mark.by_value
 def test_values_and_gradients(path, case):
     arrays = load(case["name"])
     conv = lambda values: apply(path, case, arrays, values)

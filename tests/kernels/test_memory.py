@@ -14,6 +14,7 @@ from tests.kernels import test_stem
 from tests.operations import test_fused_gradients, test_pool, test_quantized
 from tests.support.cases import GEOMETRY, TYPICAL, in_types, on_all_paths
 from tests.support.paths import native_rows, needs_gpu, on_path, run_on
+from tests.support.sampling import EXHAUSTIVE
 
 
 def check_without_jit(path, fn, *args):
@@ -26,7 +27,9 @@ def with_gradients(fn, *values):
     return y, pull(jnp.ones_like(y))
 
 
-@pytest.mark.parametrize(("path", "case"), native_rows(on_all_paths(GEOMETRY)))
+@pytest.mark.parametrize(
+    ("path", "case"), native_rows(on_all_paths(GEOMETRY if EXHAUSTIVE else TYPICAL))
+)
 def test_geometries(path, case):
     check_without_jit(path, case.step(path), *case.operands(integers=True))
 

@@ -97,6 +97,7 @@ _SKIPPING = _CASES | {
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_SKIPPING))
+@pytest.mark.by_value
 def test_infinities_reach_only_what_their_taps_touch(path, case):
     """A skipped tap that were multiplied by zero instead would spread NaN."""
     *values, regions = case.operands()
@@ -132,9 +133,10 @@ _LARGE = {
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_LARGE))
+@pytest.mark.by_value
 def test_repeated_calls_give_the_same_bits(path, case):
     operands = jax.device_put(case.operands())
-    step = compile_on(path, case.step(path), *operands)
+    step = compile_on(path, case.step(path), *operands, optimized=True)
     first = step(*operands)
     for _ in range(20):
         for result, wanted in zip(step(*operands), first, strict=True):

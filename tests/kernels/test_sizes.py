@@ -14,7 +14,7 @@ from jax import lax
 
 from tests.support.cases import Case, grouped, on_all_paths, wide
 from tests.support.checks import check_exact
-from tests.support.paths import native_rows, run_on
+from tests.support.paths import OPTIMIZED, native_rows, run_on
 
 needs_memory = pytest.mark.skipif(
     os.environ.get("RRCONV_HUGE") != "1", reason="takes up to 40 GB; set RRCONV_HUGE=1"
@@ -46,7 +46,7 @@ def corners(case):
 def check_corners(path, case):
     values = lambda shape, salt: (noise(shape, salt, 3) - 1).astype(case.dtype)
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=OPTIMIZED)
     def make():
         chosen = jnp.zeros(case.shape[:-1], bool)
         for _, outputs in corners(case):
@@ -56,7 +56,7 @@ def check_corners(path, case):
         return values(case.shape, 1), values(case.kernel_shape, 2), dy, regions
 
     x, kernel, dy, regions = operands = make()
-    y, dx, dkernel = run_on(path, case.step(path), *operands)
+    y, dx, dkernel = run_on(path, case.step(path), *operands, optimized=True)
 
     wanted_dkernel, nonzero = 0, 0
     for inputs, outputs in corners(case):
@@ -114,6 +114,7 @@ def test_dilation_and_strides_far_beyond_the_image(path, case):
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_WIDE))
+@pytest.mark.by_value
 def test_long_axes(path, case):
     check_corners(path, case)
 

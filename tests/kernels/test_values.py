@@ -26,6 +26,7 @@ def check_step(path, case, precision=None):
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(GEOMETRY, every_set=True))
+@pytest.mark.by_value
 def test_small_integers_are_exact(path, case):
     x, kernel, dy, regions = operands = case.operands(integers=True)
     expected = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)
@@ -51,6 +52,7 @@ _HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}
         for path in case.tuned.split()
     ],
 )
+@pytest.mark.by_value
 def test_random_values(path, case):
     check_step(path, case)
 

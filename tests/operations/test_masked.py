@@ -47,6 +47,7 @@ def masked_step(path, case, x, kernel, bias, dy, mask):
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths(CASES))
+@pytest.mark.by_value
 def test_one_program_is_exact_for_every_mask(path, case):
     x, kernel, dy, _ = case.operands(integers=True)
     bias = case.values(case.out_shape[-1:], 8, integers=True)

@@ -79,7 +79,8 @@ def test_chunks_equal_the_single_call(path, chunk, dilation):
 def test_options(options):
     options = {"feature_group_count": CHANNELS} | options
     own = {name: options.pop(name) for name in ("taps", "dtype") if name in options}
-    operands = problem(options["feature_group_count"], **own)
+    x, kernel, regions = problem(options["feature_group_count"], **own)
+    operands = x, abs(kernel) if options.get("normalize") == "weight" else kernel, regions
     y = jax.jit(partial(stream, chunk=2, **options))(*operands)
     assert y.dtype == operands[0].dtype
     assert_trees_close(y.astype(float), whole(*operands, **options).astype(float))

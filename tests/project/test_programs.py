@@ -1,5 +1,6 @@
 """The examples, the benchmarks and the documentation's code run."""
 
+import os
 import pathlib
 import re
 import subprocess
@@ -9,13 +10,18 @@ import matplotlib.image
 import pytest
 
 from docs import write_reference
+from tests.support.sampling import EXHAUSTIVE
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 def run(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    # These programs run long enough to repay XLA's optimisations. The last flag counts.
+    env = os.environ | {
+        "XLA_FLAGS": os.environ["XLA_FLAGS"] + " --xla_backend_optimization_level=1"
+    }
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -70,8 +76,10 @@ def test_packed_language_model():
 
 
 def test_model_benchmark():
-    printed = run("-m", "benchmarks.models", "--batch", 4, "--size", 64, "--blocks", 1)
-    assert len(re.findall(r"^\| \S+ \| 4 (\| [\d.]+ ){3}", printed, re.MULTILINE)) == 2
+    models, size = (["ConvNeXt-T", "RepLKNet-31B"], 64) if EXHAUSTIVE else (["ConvNeXt-T"], 32)
+    options = ["--batch", 4, "--size", size, "--blocks", 1, "--models", *models]
+    printed = run("-m", "benchmarks.models", *options)
+    assert len(re.findall(r"^\| \S+ \| 4 (\| [\d.]+ ){3}", printed, re.MULTILINE)) == len(models)
 
 
 def test_benchmark_and_its_plot(tmp_path):

@@ -40,6 +40,8 @@ GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
 HALF_ONLY = ("banded", "wide")
 
+OPTIMIZED = {"xla_backend_optimization_level": 3}
+
 
 def on_path(path, *values, name=""):
     """A pytest parameter set that starts with the path."""
@@ -72,7 +74,7 @@ def cuda_text(fn, *args):
 
 
 def _compile_and_run(path, fn, args, helpers, optimized=False):
-    fn = jax.jit(fn, compiler_options={"xla_backend_optimization_level": 3} if optimized else None)
+    fn = jax.jit(fn, compiler_options=OPTIMIZED if optimized else None)
     before = launch_counts()
     result = jax.block_until_ready(fn(*args))
     choices = rr.explain(fn.__wrapped__ if optimized else fn, *args)
@@ -93,11 +95,12 @@ def _compile_and_run(path, fn, args, helpers, optimized=False):
 def run_on(path, fn, *args, helpers=False, optimized=False):
     """The result of ``fn`` under jit. ``helpers`` allows other families beside the path's.
 
-    The suite compiles with few optimisations. ``optimized`` gives those that users have.
+    The suite compiles with few optimisations. ``optimized`` gives those that users have, for
+    tests that run long or depend on how XLA rounds.
     """
     return _compile_and_run(path, fn, args, helpers, optimized)[1]
 
 
-def compile_on(path, fn, *args, helpers=False):
+def compile_on(path, fn, *args, helpers=False, optimized=False):
     """Jits ``fn``, after a run on the path."""
-    return _compile_and_run(path, fn, args, helpers)[0]
+    return _compile_and_run(path, fn, args, helpers, optimized)[0]

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 import jax_rrconv as rr
+from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_trees_close
 from tests.transformations.test_sharding import (
     MESH_TYPES,
@@ -38,7 +39,7 @@ def test_a_symbolic_batch(name):
         for role, a in arrays.items()
     }
     loaded = round_trip(conv, types, platforms=("cpu", "cuda", "tpu"))
-    for size in (1, 3):
+    for size in (1, 3) if EXHAUSTIVE else (3,):
         some = {role: a if role in WEIGHTS else a[:size] for role, a in arrays.items()}
         assert_trees_close(jax.jit(step_of(loaded))(some), jax.jit(step_of(conv))(some))
 

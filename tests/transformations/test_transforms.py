@@ -32,6 +32,7 @@ def all_operands(case, salt=0, names=OPERANDS):
     "options", [{}, {"activation": "silu"}, {"normalize": "weight"}, {"residual": True}], ids=str
 )
 @every_path
+@pytest.mark.by_value
 def test_check_grads_to_order_two(path, case, options):
     if "normalize" in options:
         skip_normalize_on(path)
@@ -108,6 +109,7 @@ def test_vmap_over_every_subset_of_operands(path, case, part):
     ("path", "case"),
     on_all_paths({name: TYPICAL[name] for name in ("7x7", "grouped", "groups-of-8")}),
 )
+@pytest.mark.by_value
 def test_vmap_over_values_and_labels(path, case):
     check_vmap(path, case, OPERANDS[:4], some(subsets(OPERANDS[:4])))
 
@@ -121,6 +123,7 @@ def test_vmap_over_the_epilogue_of_groups(path, case):
 
 
 @every_path
+@pytest.mark.by_value
 def test_vmap_without_labels(path, case):
     conv = lambda operands: case.conv(path, regions=None, **operands)
     examples = [all_operands(case, salt, OPERANDS[:2]) for salt in range(2)]
@@ -135,6 +138,7 @@ def test_vmap_without_labels(path, case):
 
 
 @every_path
+@pytest.mark.by_value
 def test_nested_vmap_of_single_examples(path, case):
     x, kernel, _, regions = case.operands()
     kernels = np.stack([kernel, -2 * kernel, kernel[::-1]])
@@ -153,6 +157,7 @@ def test_nested_vmap_of_single_examples(path, case):
 
 
 @every_path
+@pytest.mark.by_value
 def test_jacobians_and_hessians_agree_between_modes(path, case):
     a = all_operands(case)
 
@@ -189,6 +194,7 @@ def test_linear_transposes_are_adjoint(path, case):
 
 
 @every_path
+@pytest.mark.by_value
 def test_scan_checkpoint_and_eager(path, case):
     a = all_operands(case)
     conv = lambda a: case.conv(path, **a, activation="silu")

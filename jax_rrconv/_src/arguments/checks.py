@@ -47,8 +47,8 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def check_no_channel_axis(name: str, shape: tuple[int, ...], window: tuple[int, ...]) -> None:
-    """Warns of a last axis that looks like one of channels. A lone token in each row does not."""
-    if shape[-1] == 1 and len(shape) > max(len(window), 2) and max(window) > 1:
+    """Warns of a last axis that looks like one of channels. A lone token or pixel does not."""
+    if len(shape) > max(len(window), 2) and shape[-1] == 1 != shape[-2] and max(window) > 1:
         warn(
             f"{name} has shape {shape}, so the window {window} runs over its last axes, "
             f"{shape[-len(window) :]}. If the last is an axis of channels, pass {name}[..., 0]."
