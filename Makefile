@@ -17,12 +17,13 @@ NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 BUILD_NEEDS = $(shell $(PYTHON) -c "import tomllib; \
   print(*map(repr, tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires']))")
 export RRCONV_JAXLIB := $(abspath $(VENV))/headers/jaxlib
-INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --no-build-isolation
+export PATH := $(abspath $(BIN)):$(PATH)
+INSTALL := $(BIN)/python -m pip install --no-build-isolation
 # Files that record what is done: the build, and the installation of an extra.
 BUILT := $(VENV)/built-cuda-$(RRCONV_CUDA)
 with = $(BUILT) $(1:%=$(VENV)/extra-%)
 
-.PHONY: build demo example test test-all sanitize sanitize-cuda benchmark reference lint format clean
+.PHONY: build demo example test test-all sanitize sanitize-cuda benchmark dist reference lint format clean
 
 build: $(BUILT)
 
@@ -64,6 +65,12 @@ sanitize-cuda: $(call with,test)
 
 benchmark: $(BUILT)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# An sdist, and a wheel from the build that is already there.
+DIST ?= dist
+dist: $(BUILT)
+	$(BIN)/python -m pip install build
+	$(BIN)/python -m build --no-isolation --skip-dependency-check --sdist --wheel --outdir $(DIST)
 
 reference: $(call with,flax)
 	$(BIN)/python docs/write_reference.py

@@ -28,13 +28,15 @@ struct BasicOutputs {
   // For the many sums of a tensor-core kernel. Each activation then has its own loop, in which a
   // vector is stored, and frees its registers, before the next is activated.
   static constexpr bool kOneAtATime = false;
+  // Rounding commutes with ReLU, which afterwards takes one instruction for two half values.
+  static constexpr bool kReluLast = false;
 
   // Whether no vector, and whether not vector i, lies under the pad label.
   __device__ __forceinline__ bool AllLive() const { return true; }
   __device__ __forceinline__ bool Live(int) const { return true; }
 };
 
-// Returns true if any sum was NaN before the activation, and rarely otherwise. Tensor-core kernels
+// Returns true if any result is NaN, and rarely otherwise. Tensor-core kernels
 // multiply some values by zero, and must then compute those sums again.
 template <typename Outputs, typename A, int kCount, int kWidth>
 __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
@@ -49,30 +51,33 @@ __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
     if (e.residual.data) outputs.ReadResidual(e.residual, add);
   }
 
-  // One multiply-add looks at two sums. Callers that ignore the answer do not pay for it.
+  // Activations keep NaN, and one multiply-add looks at two values for it. A caller that ignores
+  // the answer does not pay for this.
   A probes[4] = {};
-  constexpr int kSums = kCount * kWidth;
-#pragma unroll
-  for (int i = 0; i < kSums; i += 2) {
-    const int j = i + 1 < kSums ? i + 1 : i;
-    A& probe = probes[i / 2 % 4];
-    probe = fma(sums[i / kWidth][i % kWidth], sums[j / kWidth][j % kWidth], probe);
-  }
-
   const auto finish = [&](Activation activation) {
     constexpr int kAtOnce = Traits::kOneAtATime ? 1 : kCount;
-    // Rounding commutes with ReLU, which then takes one instruction for two half values.
-    const bool relu_last = Traits::kOneAtATime && activation == Activation::kRelu;
+    const bool relu_last = Traits::kReluLast && activation == Activation::kRelu;
 #pragma unroll
     for (int first = 0; first < kCount; first += kAtOnce) {
       if (!relu_last) Activate<kAtOnce * kWidth>(activation, sums[first]);
       Vector vectors[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) vectors[i] = Vector::Round(sums[first + i]);
-      if constexpr (Traits::kOneAtATime) {
-        if (relu_last) {
-          for (uint32_t& word : vectors[0].words)
-            word = MaxOrNan(typename Vector::Value(), word, 0);
+      for (int i = first; i < first + kAtOnce; ++i) {
+#pragma unroll
+        for (int c = 0; c < kWidth; c += 2) {
+          probes[i % 4] = fma(sums[i][c], sums[i][(c + 1) % kWidth], probes[i % 4]);
+        }
+        vectors[i - first] = Vector::Round(sums[i]);
+      }
+      if constexpr (Traits::kReluLast) {
+        // Where the activation is not a constant, a maximum with -inf is cheaper than a branch.
+        const float floors[2] = {relu_last ? 0 : -INFINITY, relu_last ? 0 : -INFINITY};
+        using T = typename Vector::Value;
+        const uint32_t floor = Packed<T, 2>::Round(floors).words[0];
+#pragma unroll
+        for (Vector& vector : vectors) {
+          if (!relu_last && Traits::kOneAtATime) break;
+          for (uint32_t& word : vector.words) word = MaxOrNan(T(), word, floor);
         }
       }
       if (!outputs.AllLive()) {

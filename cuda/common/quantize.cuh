@@ -14,10 +14,9 @@ __device__ __forceinline__ void ActivateExactly(Activation activation, float* va
   });
 }
 
-// `sum` includes the bias, and is an int or an int64_t.
-template <typename Sum>
-__device__ __forceinline__ float Dequantize(Sum sum, float scale) {
-  return __fmul_rn(static_cast<float>(sum), scale);
+// `total` is the exact sum of the products and the bias, rounded once.
+__device__ __forceinline__ float Dequantize(float total, float scale) {
+  return __fmul_rn(total, scale);
 }
 
 // Halves round away from zero, and NaN gives 0.

@@ -41,10 +41,11 @@ struct PixelOutputs : BasicOutputs {
 
   const Problem& p;
   const Buffers& b;
+  const Gather& g;
   ThreadPixels at;
   Pixel pixel;
   int64_t image_size;
-  T* result;  // of pixel 0
+  T* result = nullptr;  // of pixel 0
 
   template <typename F>
   __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
@@ -76,7 +77,12 @@ struct PixelOutputs : BasicOutputs {
   __device__ __forceinline__ bool AllLive() const { return at.live == at.stored; }
   __device__ __forceinline__ bool Live(int i) const { return TestBit(at.live, i); }
 
-  __device__ __forceinline__ void Store(int i, const Vector& vector) const {
+  __device__ __forceinline__ void Store(int i, const Vector& vector) {
+    // Found once, and late: the residual needs all the registers that there are.
+    if (i == 0) {
+      result = static_cast<T*>(g.result) + (int64_t{at.set} * p.images + at.image) * image_size +
+               at.first;
+    }
     vector.StoreIf(TestBit(at.stored, i), pixel(result, i));
   }
 };
@@ -88,9 +94,7 @@ __device__ __forceinline__ void FinishPixels(const Plan& plan, const ThreadPixel
   using Outputs = PixelOutputs<T, kPixels, kVector, kStartedFromBias, Pixel>;
   const Problem& p = plan.p;
   const int64_t image_size = plan.g.dst.pixels() * p.groups;
-  T* result = static_cast<T*>(plan.g.result) +
-              (int64_t{at.set} * p.images + at.image) * image_size + at.first;
-  Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, at, pixel, image_size, result}, sums);
+  Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, plan.g, at, pixel, image_size}, sums);
 }
 
 }  // namespace rrconv

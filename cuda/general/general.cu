@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) QuantizedKernel(Problem p, Buffers b
   int64_t sum =
       ElementSum<int8_t, int64_t, false>(p, b, g, e.set, e.image, e.z, e.y, e.x, e.channel, 0);
   if (p.has_bias) sum += static_cast<const int32_t*>(b.bias)[at(p.steps.bias)];
-  float value = Dequantize(sum, b.scale[at(p.steps.scale)]);
+  float value = Dequantize(static_cast<float>(sum), b.scale[at(p.steps.scale)]);
   ActivateExactly<1>(p.activation, &value);
   static_cast<int8_t*>(b.y)[e.index] = Quantize(value, b.out_scale[at(p.steps.out_scale)]);
 }

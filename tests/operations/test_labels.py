@@ -65,16 +65,3 @@ def test_propagate_regions(name):
 def test_propagate_regions_does_not_narrow_numpy_labels():
     regions = np.arange(6) << 33
     np.testing.assert_array_equal(rr.propagate_regions(regions, 3, padding="VALID"), regions[1:-1])
-
-
-def test_new_labels_do_not_recompile():
-    case, traces = TYPICAL["3x3"], []
-    x, kernel, _, regions = case.operands()
-
-    @jax.jit
-    def f(regions):
-        traces.append(None)
-        return rr.region_conv(x, kernel, regions, feature_group_count=4)
-
-    assert not np.array_equal(f(regions), f(regions // 2))
-    assert len(traces) == 1

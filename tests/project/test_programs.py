@@ -76,7 +76,7 @@ def test_packed_language_model():
 
 
 def test_model_benchmark():
-    models, size = (["ConvNeXt-T", "RepLKNet-31B"], 64) if EXHAUSTIVE else (["ConvNeXt-T"], 32)
+    models, size = (["convnext-t", "replknet-31b"], 64) if EXHAUSTIVE else (["convnext-t"], 32)
     options = ["--batch", 4, "--size", size, "--blocks", 1, "--models", *models]
     printed = run("-m", "benchmarks.models", *options)
     assert len(re.findall(r"^\| \S+ \| 4 (\| [\d.]+ ){3}", printed, re.MULTILINE)) == len(models)

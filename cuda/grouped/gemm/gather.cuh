@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(
   }
   Sums<T, kAll> sums;
   bias.Fill(sums);
+  const bool may_wrap = !kFloats && bias.MayWrap(p);
   AddStages<kTensorCores, kSupergroups>(args, loader, sums);
   __syncthreads();
   if constexpr (kFloats) {
@@ -69,12 +70,14 @@ __global__ void __launch_bounds__(
       return StoreRows<T, kRowVectors, kGatherRows / 4>(args, slice, pool_windows,
                                                         plan.pool_windows);
     }
-  }
-  StageResults(args, slice, sums);
-  if constexpr (kFloats) {
+    StageResults(args, slice, sums);
     if (p.has_pad_label) {
       ZeroPadded<T, kAll>(plan, Shared<uint32_t>(loader.BitsOffset(t.chunks - 1)));
     }
+  } else if (may_wrap) {
+    StageQuantized<true>(args, slice, sums);
+  } else {
+    StageQuantized<false>(args, slice, sums);
   }
   __syncthreads();
   if constexpr (kFloats) {

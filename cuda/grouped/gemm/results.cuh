@@ -12,6 +12,10 @@ __device__ __forceinline__ float MaxOrNan(float a, float b) {
   return __uint_as_float(rrconv::MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
 }
 
+__device__ __forceinline__ uint32_t Magnitude(uint32_t int_bits) {
+  return min(int_bits, -int_bits);
+}
+
 // The bias of the calling thread's columns, which its sums start from.
 template <int kAll>
 struct ThreadBias {
@@ -24,6 +28,15 @@ struct ThreadBias {
         reinterpret_cast<const uint2*>(args.biases) + number * 4 * kAll + threadIdx.x % 4;
 #pragma unroll
     for (int f = 0; f < kAll; ++f) pairs[f] = __ldg(mine + 4 * f);
+  }
+
+  // For int8: whether a sum of products could carry any of them out of int32.
+  __device__ __forceinline__ bool MayWrap(const Problem& p) const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const uint2 pair : pairs)
+      largest = max(largest, max(Magnitude(pair.x), Magnitude(pair.y)));
+    return largest > static_cast<uint32_t>(INT_MAX - LargestInt8Sum(p));
   }
 
   template <typename T>
@@ -71,7 +84,7 @@ __device__ __forceinline__ void StageOperand(const GatherArgs& args, const Slice
 template <typename T, int kAll>
 struct RowOutputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kOneAtATime = true;
+  static constexpr bool kAddsBias = false, kOneAtATime = true, kReluLast = true;
 
   const GatherArgs& args;
   const Slice& slice;
@@ -99,7 +112,8 @@ struct RowOutputs : BasicOutputs {
 template <typename T, int kAll>
 struct MaximumOutputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true,
+                        kReluLast = true;
 
   const GatherPlan& plan;
   int first_pool_window;
@@ -180,9 +194,11 @@ __device__ __forceinline__ void ZeroPadded(const GatherPlan& plan, const uint32_
   }
 }
 
-template <int kAll>
-__device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
-                                             Sums<int8_t, kAll>& sums) {
+// The sums started from the bias and wrap at 32 bits, which their products alone never reach. With
+// a bias that is large enough for them to wrap, the two are separated and added again in 64 bits.
+template <bool kMayWrap, int kAll>
+__device__ __forceinline__ void StageQuantized(const GatherArgs& args, const Slice& slice,
+                                               const Sums<int8_t, kAll>& sums) {
   const Problem& p = args.p;
 #pragma unroll
   for (int f = 0; f < kAll; ++f) {
@@ -191,19 +207,12 @@ __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice
     for (int e = 0; e < 2; ++e) {
       const float scale = slice.Read(p, args.b.scale, p.steps.scale, SumColumn(f, e), 1.f);
       out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, SumColumn(f, e), 1.f);
-      const int bias =
-          p.has_bias ? slice.Read(p, args.b.bias, p.steps.bias, SumColumn(f, e), 0) : 0;
-      const auto dequantize = [&](auto total_of) {
+      const int bias = kMayWrap ? slice.Read(p, args.b.bias, p.steps.bias, SumColumn(f, e), 0) : 0;
 #pragma unroll
-        for (int r = 0; r < 8; ++r) {
-          values[2 * r + e] = Dequantize(total_of(sums.values[r / 2][f][2 * (r % 2) + e]), scale);
-        }
-      };
-      // The sums started from the bias and wrap at 32 bits, which their products alone never reach.
-      if (abs(int64_t{bias}) + LargestInt8Sum(p) <= INT_MAX) {
-        dequantize([](int total) { return total; });
-      } else {
-        dequantize([&](uint32_t total) { return int64_t{static_cast<int>(total - bias)} + bias; });
+      for (int r = 0; r < 8; ++r) {
+        const int products = static_cast<uint32_t>(sums.values[r / 2][f][2 * (r % 2) + e]) - bias;
+        const float total = kMayWrap ? float(int64_t{products} + bias) : float(products);
+        values[2 * r + e] = Dequantize(total, scale);
       }
     }
     ActivateExactly<16>(p.activation, values);

@@ -95,7 +95,7 @@ __device__ __noinline__ Channels<T> WithNansRecomputed(const Plan& plan, Channel
 template <typename T>
 struct Outputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kAddsResidual = false, kOneAtATime = true;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kReluLast = true;
 
   Channels<T> (&results)[2][4];
 

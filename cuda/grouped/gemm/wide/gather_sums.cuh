@@ -70,7 +70,7 @@ struct GatherSums {
   // The epilogue's view of the sums: its vector i is number i % 4 of row i / 4.
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, 8>;
-    static constexpr bool kAddsBias = false, kOneAtATime = true;
+    static constexpr bool kAddsBias = false, kOneAtATime = true, kReluLast = true;
 
     const GatherArgs& args;
     const Slice& slice;
