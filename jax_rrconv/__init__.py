@@ -8,6 +8,7 @@ from jax_rrconv._src.api.convolutions import (
     conv_pool,
     grouped_conv,
     masked_conv,
+    partial_conv,
     quantized_conv,
     region_conv,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_conv",
     "masked_conv",
     "megengine",
+    "partial_conv",
     "propagate_mask",
     "propagate_regions",
     "quantized_conv",

@@ -15,15 +15,17 @@ from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
 from jax_rrconv._src.api.streaming import CausalState
-from jax_rrconv._src.arguments.checks import ArrayInput
+from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
+from jax_rrconv._src.arguments.padding import PaddingMode
 
-__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
+__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "PartialConv", "RegionConv"]
 
 
 class _Conv(linen.Conv):
-    activation: str | None = None
+    activation: Activation = None
     implementation: str | None = None
+    padding_mode: PaddingMode = dataclasses.field(default="zeros", kw_only=True)
 
     @linen.compact
     def _operands(self, x: jax.Array) -> Sequence[Any]:
@@ -55,9 +57,13 @@ class RegionConv(_StreamingConv):
 
     pad_label: int | None = None
     normalize: str | None = None
+    empty_value: float = dataclasses.field(default=0, kw_only=True)
 
     def __call__(  # type: ignore[override]
-        self, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None = None
+        self,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.region(self, x, regions, out_regions)
 
@@ -91,6 +97,15 @@ class MaskedConv(_Conv):
 
     def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
         return layers.masked(self, x, mask)
+
+
+class PartialConv(_Conv):
+    """`partial_conv` as a layer."""
+
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, mask: ArrayInput
+    ) -> tuple[jax.Array, jax.Array]:
+        return layers.partial(self, x, mask)
 
 
 class ConvPool(_Conv):

@@ -1,8 +1,8 @@
 """Layers for Flax NNX.
 
 Each is an ``nnx.Conv``, with its constructor arguments, initialisers and parameters, so checkpoints
-load either way. Each also takes ``activation`` and ``implementation``, as `region_conv` does, and
-``out_sharding`` when it is called, as ``nnx.Conv`` does.
+load either way. Each also takes ``activation``, ``padding_mode`` and ``implementation``, as
+`region_conv` does, and ``out_sharding`` when it is called, as ``nnx.Conv`` does.
 ``input_dilation`` is for the layers without labels, a custom ``conv_general_dilated`` is an error,
 and ``preferred_element_type`` becomes the type of the operands.
 """
@@ -16,22 +16,25 @@ from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
 from jax_rrconv._src.api.streaming import CausalState
-from jax_rrconv._src.arguments.checks import ArrayInput
+from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
+from jax_rrconv._src.arguments.padding import PaddingMode
 
-__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "RegionConv"]
+__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "PartialConv", "RegionConv"]
 
 
 class _Conv(nnx.Conv):
     def __init__(
         self,
         *args: Any,
-        activation: str | None = None,
+        activation: Activation = None,
+        padding_mode: PaddingMode = "zeros",
         implementation: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.activation = activation
+        self.padding_mode = padding_mode
         self.implementation = implementation
 
     def _sharded(self, y: jax.Array, out_sharding: Any) -> jax.Array:
@@ -62,19 +65,25 @@ class _StreamingConv(_Conv):
 
 
 class RegionConv(_StreamingConv):
-    """`region_conv` as a layer, with its keywords ``pad_label`` and ``normalize``."""
+    """`region_conv` as a layer, with its keywords ``pad_label``, ``normalize``, ``empty_value``."""
 
     def __init__(
-        self, *args: Any, pad_label: int | None = None, normalize: str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        pad_label: int | None = None,
+        normalize: str | None = None,
+        empty_value: float = 0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.pad_label = pad_label
         self.normalize = normalize
+        self.empty_value = empty_value
 
     def __call__(  # type: ignore[override]
         self,
         x: ArrayInput,
-        regions: ArrayInput,
+        regions: ArrayInput | None = None,
         out_regions: ArrayInput | None = None,
         out_sharding: Any = None,
     ) -> jax.Array:
@@ -112,6 +121,16 @@ class MaskedConv(_Conv):
         self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
     ) -> jax.Array:
         return self._sharded(layers.masked(self, x, mask), out_sharding)
+
+
+class PartialConv(_Conv):
+    """`partial_conv` as a layer. It gives the result and the mask for the next layer."""
+
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
+    ) -> tuple[jax.Array, jax.Array]:
+        y, kept = layers.partial(self, x, mask)
+        return self._sharded(y, out_sharding), kept
 
 
 class ConvPool(_Conv):

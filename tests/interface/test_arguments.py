@@ -155,3 +155,13 @@ def test_precision_is_that_of_the_convolution_of_lax(precision, setting):
         texts = [jax.jit(f).lower(X, KERNEL).as_text() for f in (ours, theirs)]
     (found,), (wanted,) = (re.findall(r"precision_config = \[.*?\]", text) for text in texts)
     assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [("swish", "silu"), (jax.nn.swish, "silu"), (jax.nn.hard_silu, "hard_swish")]
+    + [(getattr(jax.nn, name), name) for name in ("relu", "sigmoid", "gelu")],
+)
+def test_other_spellings_of_an_activation_give_the_same_program(spelling, name):
+    program = lambda a: str(jax.make_jaxpr(partial(conv, activation=a))(X, KERNEL, REGIONS))
+    assert program(spelling) == program(name) != program(None)

@@ -56,7 +56,23 @@ BAD = [
         TypeError,
         "regions must hold integer or bool labels; got float32",
     ),
-    ({"regions": None}, TypeError, "regions must hold integer or bool labels; got None"),
+    ({"regions": None, "out_regions": GOOD["regions"]}, ValueError, "out_regions needs regions"),
+    ({"empty_value": np.nan}, ValueError, "empty_value=nan ... needs normalize="),
+    ({"empty_value": [0], "normalize": "count"}, TypeError, "must be one real number; got [0]"),
+    ({"empty_value": None, "normalize": "count"}, TypeError, "must be one real number; got None"),
+    ({"padding_mode": "circular"}, ValueError, "padding_mode='circular' must be one of ... 'wrap'"),
+    ({"padding_mode": None}, ValueError, "padding_mode=None must be one of 'zeros'"),
+    (
+        {"padding_mode": ["wrap"]},
+        ValueError,
+        "padding_mode=['wrap'] has 1 entries ... single string",
+    ),
+    ({"padding_mode": "edge", "padding": "CIRCULAR"}, ValueError, "'CIRCULAR' ... contradicts"),
+    (
+        {"x": ones(2, 0, 9, 6), "regions": None, "padding": 2, "padding_mode": "wrap"},
+        ValueError,
+        "padding_mode='wrap' cannot pad an empty spatial shape (0, 9)",
+    ),
     (
         {"regions": ones(2, 8, 9, 1, dtype=int)},
         ValueError,
@@ -76,8 +92,8 @@ BAD = [
     ({"normalize": True}, ValueError, "normalize=True must be None or one of 'count', 'weight'"),
     ({"bias": ones(1, 4)}, ValueError, "bias has shape (1, 4); it must be (4,)"),
     ({"residual": GOOD["x"]}, ValueError, "residual has shape (2, 8, 9, 6) ... (2, 8, 9, 4)"),
-    ({"activation": "tanh"}, ValueError, "activation='tanh' must be None or one of 'relu'"),
-    ({"activation": jax.nn.relu}, ValueError, "activation= ... one of 'relu'"),
+    ({"activation": "tanh"}, ValueError, "activation='tanh' must be None, one of 'relu'"),
+    ({"activation": jax.nn.elu}, ValueError, "activation= ... one of 'relu'"),
     ({"strides": 0}, ValueError, "strides=0 must be at least 1"),
     ({"strides": (1, 1, 1)}, ValueError, "strides=(1, 1, 1) has 3 entries ... 2 spatial axes"),
     ({"kernel_dilation": (1, -1)}, ValueError, "kernel_dilation=(1, -1) must be at least 1"),
@@ -121,6 +137,29 @@ BAD_MASKED = [
     ({"mask": ones(8, 9)}, TypeError, "mask must be bool or integer; got float32"),
     ({"mask": None}, TypeError, "mask must be bool or integer; got None"),
     ({"mask": [[1], [1, 0]]}, TypeError, "mask must be an array of bools or integers"),
+]
+BAD_PARTIAL = [
+    ({"mask": ones(2, 8, 9)}, TypeError, "mask must be bool or integer; got float32"),
+    (
+        {"mask": ones(2, 9, 8, dtype=bool)},
+        ValueError,
+        "(2, 9, 8) ... of x ... (2, 8, 9) ... by channel",
+    ),
+    (
+        {"mask": ones(2, 8, 9, 3, dtype=bool)},
+        ValueError,
+        "(2, 8, 9, 3) ... shape of x, (2, 8, 9, 6)",
+    ),
+    (
+        {"mask": ones(3, 8, 9, 1, dtype=bool)},
+        ValueError,
+        "(3, 8, 9, 1) ... shape of x, (2, 8, 9, 6)",
+    ),
+    (
+        {"mask": ones(2, 1, 9, 6, dtype=bool)},
+        ValueError,
+        "(2, 1, 9, 6) ... shape of x, (2, 8, 9, 6)",
+    ),
 ]
 BAD_POOL = [
     ({"pool": "min"}, ValueError, "pool='min' must be 'max' or 'avg'"),
@@ -169,6 +208,7 @@ BAD_MATMUL = [
 CALLS = [
     (rr.region_conv, GOOD, BAD),
     (rr.masked_conv, VALUES | {"mask": ones(8, 9, dtype=bool)}, BAD_MASKED),
+    (rr.partial_conv, VALUES, BAD_PARTIAL),
     (rr.conv_pool, VALUES | {"pool_window": 2}, BAD_POOL),
     (rr.quantized_conv, INT8 | {"x_scale": 1, "kernel_scale": 1, "out_scale": 1}, BAD_QUANTIZED),
     (rr.conv1x1_matmul, {"a": ones(3, 4), "b": ones(4, 5)}, BAD_MATMUL),

@@ -53,9 +53,14 @@ both = pytest.mark.parametrize("api", [Nnx, Linen])
 
 # For each layer: its own arguments, its further inputs, and the function that it stands for.
 LAYERS = {
-    "RegionConv": ({"pad_label": 0, "normalize": "count"}, (REGIONS,), rr.region_conv),
+    "RegionConv": (
+        {"pad_label": 0, "normalize": "count", "empty_value": 2},
+        (REGIONS,),
+        rr.region_conv,
+    ),
     "GroupedConv": ({}, (), rr.grouped_conv),
     "MaskedConv": ({}, (REGIONS > 0,), rr.masked_conv),
+    "PartialConv": ({"padding_mode": ("wrap", "edge")}, (REGIONS > 1,), rr.partial_conv),
     "ConvPool": ({"pool_window": 2, "pool": "avg", "pool_padding": "SAME"}, (), rr.conv_pool),
 }
 
@@ -89,7 +94,7 @@ def test_grouped_conv_is_flax_conv(api, options):
 def test_a_layer_is_its_function_on_the_parameters_of_flax(api, name):
     own, inputs, function = LAYERS[name]
     options = {"feature_group_count": 4, "strides": 1}
-    ours = api(getattr(api.ours, name), (X, *inputs), activation="gelu", **options, **own)
+    ours = api(getattr(api.ours, name), (X, *inputs), activation=nnx.gelu, **options, **own)
     theirs = api(api.flax.Conv, (X,), **options)
     jax.tree.map(np.testing.assert_array_equal, ours.params, theirs.params)
     bias, kernel = jax.tree.leaves(theirs.params)
@@ -195,7 +200,10 @@ def test_out_sharding_is_that_of_nnx_conv(name, batch):
     wanted, spec = layer(x, *labels), P("a", None, None, "b")
     with jax.set_mesh(mesh):
         y = jax.jit(lambda x: layer(x, *labels, out_sharding=spec))(x)
-        assert y.sharding.spec == jax.jit(lambda x: theirs(x, spec))(x).sharding.spec
+        assert (
+            jax.tree.leaves(y)[0].sharding.spec
+            == jax.jit(lambda x: theirs(x, spec))(x).sharding.spec
+        )
     assert_trees_close(y, wanted)
 
 
@@ -234,7 +242,7 @@ def test_linen_sharding_metadata():
         ({"conv_general_dilated": print}, "cannot use a custom conv_general_dilated"),
         ({"mask": np.ones(3)}, "mask multiplies the kernel"),
         ({"feature_group_count": 5}, "feature_group_count=5 must divide the 12 input channels"),
-        ({"activation": jax.nn.relu}, "must be None or one of 'relu'"),
+        ({"activation": jax.nn.elu}, "must be None, one of 'relu'"),
     ],
 )
 def test_errors(api, options, message):
@@ -247,6 +255,9 @@ def test_errors(api, options, message):
 def test_only_a_causal_layer_streams(api):
     with pytest.raises(ValueError, match="streaming needs 1 spatial axis, padding='CAUSAL'"):
         api(api.ours.GroupedConv, (X,), 3).layer.empty_state(X.shape)
+    wrapped = api(api.ours.GroupedConv, (X,), 3, padding="CAUSAL", padding_mode="wrap")
+    with pytest.raises(ValueError, match="streaming needs padding_mode='zeros'"):
+        wrapped.layer.empty_state(X.shape)
 
 
 def test_the_package_does_not_import_flax():

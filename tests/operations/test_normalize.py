@@ -10,6 +10,7 @@ import pytest
 import jax_rrconv as rr
 from tests.support.cases import TYPICAL, Case, on_all_paths
 from tests.support.paths import compile_on, run_on, skip_normalize_on
+from tests.support.tolerance import assert_trees_close
 
 on_one_channel = pytest.mark.parametrize(
     ("path", "case"), on_all_paths({"1d": Case((1, 3, 1), (3,), "sequence strip")})
@@ -109,3 +110,23 @@ def test_the_warning_reads_the_layout_and_spares_other_kernels():
     sharpening, negative, unused = [-1, 3, -1], [1, -3, 1], [0, 0, 0]
     y = conv([[sharpening], [negative], [unused]], normalize="weight")
     assert y[0, :, 2].tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+def test_an_empty_window_gives_the_empty_value_and_no_gradient(normalize):
+    def conv(x, kernel, empty_value):
+        options = {"normalize": normalize, "empty_value": empty_value, "pad_label": 9}
+        return rr.region_conv(x, kernel, [0, 1, 1], [0, 2, 9], bias=[1], **options)[:, 0]
+
+    x, kernel = jnp.full((3, 1), 2.0), jnp.ones((1, 1, 1))
+    assert jax.jit(conv)(x, kernel, 5).tolist() == [3, 6, 0]
+    y, pull = jax.vjp(partial(conv, empty_value=np.nan), x, kernel)
+    np.testing.assert_array_equal(y, [3, np.nan, 0])
+    assert_trees_close(pull(y), pull(jnp.array([3.0, 0, 0])))
+
+
+def test_without_labels_only_the_padding_is_left_out():
+    x, kernel = np.float32([[1], [2], [6]]), np.ones((3, 1, 1), np.float32)
+    assert rr.region_conv(x, kernel, None, pad_label=0)[:, 0].tolist() == [3, 9, 8]
+    assert rr.region_conv(x, kernel, normalize="weight")[:, 0].tolist() == [1.5, 3, 4]
+    assert rr.region_conv(x, kernel, normalize="count")[:, 0].tolist() == [4.5, 9, 12]

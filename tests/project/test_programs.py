@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import matplotlib.image
+import numpy as np
 import pytest
 
 from docs import write_reference
@@ -102,15 +103,36 @@ def test_benchmark_checks_masks_pools_and_int8():
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, page in PAGES.items() if "```python" in page.read_text()]
-)
+def code_of(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if code_of(name)])
 def test_the_code_of_a_page(name):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
+    code = "\n".join(code_of(name))
     if "import nnx" in code:
         needs_nnx()
     printed = run("-c", code)
     assert ("runs " in printed) == ("rr.explain" in code)
+
+
+@pytest.mark.parametrize(
+    ("mode", "boundary"), [("zeros", "fill"), ("edge", "extend"), ("wrap", "wrap"), (None, "fill")]
+)
+@pytest.mark.filterwarnings("ignore:nan_treatment='interpolate'")  # astropy's, of empty windows
+def test_the_smoothing_recipe_equals_astropy(mode, boundary):
+    convolve = pytest.importorskip("astropy.convolution").convolve
+    recipe, rng = {}, np.random.default_rng(0)
+    exec(code_of("images.md")[0], recipe)
+    image, weights = rng.standard_normal((14, 17)), rng.random((3, 5))
+    image[rng.random(image.shape) < 0.2] = image[4:9, 5:12] = np.nan
+    wanted = convolve(image, weights, boundary, fill_value=np.nan if mode else 0)
+    if mode is None:  # astropy's default
+        result = recipe["smooth"](np.pad(image, 2), weights)[2:-2, 2:-2]
+    else:
+        result = recipe["smooth"](image, weights, mode)
+    assert np.isnan(wanted).any()
+    np.testing.assert_allclose(result, wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", PAGES)

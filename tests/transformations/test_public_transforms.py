@@ -74,6 +74,11 @@ DIFFERENTIABLE = {
     "region_conv weight": (normalized, f"{_WEIGHTS} regions", 1),
     "grouped_conv": (with_groups(rr.grouped_conv, activation="relu"), _WEIGHTS, 2),
     "masked_conv": (with_groups(rr.masked_conv, activation="silu"), f"{_WEIGHTS} mask", 1),
+    "partial_conv": (
+        lambda **a: with_groups(rr.partial_conv, activation="gelu")(**a)[0],
+        f"{_ALL} mask",
+        2,
+    ),
     "conv_pool": (pool(), _WEIGHTS, 2),
     "conv_pool residual": (pool("relu"), _ALL, 1),
     "conv_pool recomputed": (pool("gelu"), _WEIGHTS, 2),

@@ -51,6 +51,11 @@ def quantized(x, kernel, bias, **options):
     return rr.quantized_conv(int8(x), int8(kernel), **jax.lax.stop_gradient(scales), **options)
 
 
+def inpainted(**arguments):
+    y, mask = rr.partial_conv(**arguments)
+    return y * mask[..., None]
+
+
 def streamed(x, kernel, regions, **options):
     # Slices of the operands are sharded as they are.
     state = rr.CausalState(x[:, :3] * 0, regions[:, :3] * 0, regions[:, :3] < 0)
@@ -72,6 +77,10 @@ OPERATIONS = {
         operands("bias", width=2, groups=16),
     ),
     "masked": (call(rr.masked_conv), operands("mask bias", width=2, groups=16)),
+    "partial": (
+        call(inpainted, padding_mode=("edge", "symmetric")),
+        operands("mask bias", width=2, groups=16),
+    ),
     "max-pool": (
         call(rr.conv_pool, pool_window=2, activation="relu"),
         operands("bias", width=2, groups=16),

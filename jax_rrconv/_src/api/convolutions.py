@@ -2,18 +2,25 @@
 
 import jax
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_rrconv._src.arguments.checks import (
+    Activation,
     ArrayInput,
     as_values,
-    check_choice,
     names_errors,
     parse_flag,
 )
-from jax_rrconv._src.arguments.conv import check_weight_sums, float_values, int8_values, parse_conv
+from jax_rrconv._src.arguments.conv import float_values, int8_values, parse_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.layout import DimensionNumbers
-from jax_rrconv._src.arguments.result_sharding import sharded_conv, sharded_matmul
+from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
+from jax_rrconv._src.arguments.padding import PaddingMode
+from jax_rrconv._src.arguments.result_sharding import (
+    sharded_conv,
+    sharded_matmul,
+    sharded_partial_conv,
+)
 
 
 @names_errors
@@ -21,16 +28,18 @@ from jax_rrconv._src.arguments.result_sharding import sharded_conv, sharded_matm
 def region_conv(
     x: ArrayInput,
     kernel: ArrayInput,
-    regions: ArrayInput,
+    regions: ArrayInput | None = None,
     out_regions: ArrayInput | None = None,
     *,
     pad_label: int | None = None,
     normalize: str | None = None,
+    empty_value: ArrayLike = 0,
     bias: ArrayInput | None = None,
     residual: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -56,21 +65,26 @@ def region_conv(
         kernel: ``(*window, in_channels // feature_group_count, out_channels)``.
         regions: Integer or bool labels, ``(*batch, *spatial)``, or ``spatial`` to share them across
             the batch. Every value is an ordinary label, and new labels never recompile.
+            None means no labels, so that ``pad_label`` has nothing to match.
         out_regions: The outputs' labels, likewise. By default `propagate_regions` gives them.
         pad_label: A static label. Inputs with it feed nothing and get zero gradient; outputs with
             it are exactly 0.
         normalize: Applied before the bias. ``"count"`` multiplies by window size / taps kept, as a
             partial convolution does. ``"weight"`` divides by the sum of the weights kept, as a
-            smoothing filter does. Where the divisor is 0 the quotient and its gradients are 0.
-            A kernel whose weights cancel gets a warning, unless it is traced.
+            smoothing filter does. Weights that cancel get a warning, unless they are traced.
+        empty_value: The quotient where the divisor is 0, as in a window that keeps nothing. No
+            gradient reaches ``x`` or ``kernel`` from there.
         bias: ``(out_channels,)``.
         residual: Added before the activation; it has the output's shape.
-        activation: ``"relu"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` or ``"gelu"``, as in
-            ``jax.nn``.
+        activation: ``"relu"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` (or ``"swish"``)
+            or ``"gelu"``, or the ``jax.nn`` function of that name.
         strides: An int, or one per spatial axis.
         padding: ``"SAME"``, ``"SAME_LOWER"``, ``"VALID"``, ``"CAUSAL"`` (1-D), ``"CIRCULAR"``,
             ``"REFLECT"``, an int, or per axis an int or ``(low, high)``; negative amounts crop.
-            ``"CIRCULAR"`` and ``"REFLECT"`` pad labels like values.
+            ``"CIRCULAR"`` and ``"REFLECT"`` are Flax's, and imply a ``padding_mode``.
+        padding_mode: What lies in the padding, for all axes or for each: ``"zeros"``, whose taps
+            are skipped, or the copies of ``jnp.pad``'s ``"wrap"``, ``"reflect"``, ``"symmetric"``
+            or ``"edge"``. Labels are padded like values.
         kernel_dilation: An int, or one per spatial axis.
         feature_group_count: Any divisor of both channel counts; ``in_channels`` is depthwise.
         dimension_numbers: None for the layouts above, or any ``lax`` spelling, such as
@@ -88,13 +102,13 @@ def region_conv(
     Raises:
         ValueError, TypeError: While tracing, if a shape, type or option does not fit.
     """
-    check_choice("normalize", normalize, ("count", "weight"))
+    normalization = parse_normalization(normalize, empty_value)
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
-        feature_group_count, dimension_numbers, precision, implementation,
+        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
     )  # fmt: skip
     check_weight_sums(normalize, kernel, conv.layout)
-    return conv.with_labels(regions, out_regions, pad_label).run(normalize)
+    return conv.with_labels(regions, out_regions, pad_label).run(normalization)
 
 
 @names_errors
@@ -105,9 +119,10 @@ def grouped_conv(
     *,
     bias: ArrayInput | None = None,
     residual: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -119,8 +134,8 @@ def grouped_conv(
     This is `region_conv` without labels; the arguments and the result are described there.
     """
     return parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
-        feature_group_count, dimension_numbers, precision, implementation,
+        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
     ).run()  # fmt: skip
 
 
@@ -133,9 +148,10 @@ def masked_conv(
     *,
     bias: ArrayInput | None = None,
     residual: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -153,10 +169,52 @@ def masked_conv(
             `propagate_mask` makes one from a mask of the inputs.
     """
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
-        feature_group_count, dimension_numbers, precision, implementation,
+        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
     )  # fmt: skip
     return conv.with_mask(mask).run()
+
+
+@names_errors
+@sharded_partial_conv
+def partial_conv(
+    x: ArrayInput,
+    kernel: ArrayInput,
+    mask: ArrayInput,
+    *,
+    bias: ArrayInput | None = None,
+    residual: ArrayInput | None = None,
+    activation: Activation = None,
+    strides: IntsLike = 1,
+    padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
+    kernel_dilation: IntsLike = 1,
+    feature_group_count: int = 1,
+    dimension_numbers: DimensionNumbers = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The partial convolution of Liu et al. (2018), for inputs with holes::
+
+        y = activation(sum over the valid inputs * slots / valid slots + bias + residual)
+
+    A slot is a tap, or with a mask by channel a tap and an input channel of the output's group.
+    Padding of zeros is not valid. Where no slot is valid ``y`` is exactly 0. What ``x`` holds under
+    the mask, even NaN, reaches no result or gradient. The other arguments are those of
+    `region_conv`.
+
+    Args:
+        mask: Bool or integer, nonzero where ``x`` is valid. It is shaped like labels, or has the
+            axes of ``x`` with one channel or all of them.
+
+    Returns:
+        ``y``, and the mask for the next layer: bool, ``(*batch, *out_spatial)``, true where any
+        slot is valid.
+    """
+    return parse_conv(
+        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+    ).run_partial(mask)  # fmt: skip
 
 
 @names_errors
@@ -171,9 +229,10 @@ def conv_pool(
     pool: str = "max",
     bias: ArrayInput | None = None,
     residual: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -198,8 +257,8 @@ def conv_pool(
         ``(*batch, *pooled_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
     """
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, kernel_dilation,
-        feature_group_count, dimension_numbers, precision, implementation,
+        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
     )  # fmt: skip
     return conv.with_pool(pool, pool_window, pool_strides, pool_padding).run()
 
@@ -214,9 +273,10 @@ def quantized_conv(
     kernel_scale: ArrayInput,
     out_scale: ArrayInput,
     bias: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -248,8 +308,8 @@ def quantized_conv(
         TypeError: If it is differentiated.
     """
     conv = parse_conv(
-        int8_values(x, kernel, bias), activation, strides, padding, kernel_dilation,
-        feature_group_count, dimension_numbers, lax.Precision.DEFAULT, implementation,
+        int8_values(x, kernel, bias), activation, strides, padding, padding_mode,
+        kernel_dilation, feature_group_count, dimension_numbers, "default", implementation,
     )  # fmt: skip
     return conv.with_scales(x_scale, kernel_scale, out_scale).run()
 
@@ -293,4 +353,6 @@ def conv1x1_matmul(
             f"over, {lhs.shape[1]} and {rhs.shape[0]}, must be equal."
         )
     values = {"x": lhs, "kernel": rhs[None]}
-    return parse_conv(values, None, 1, "VALID", 1, 1, None, precision, implementation).run()
+    return parse_conv(
+        values, None, 1, "VALID", "zeros", 1, 1, None, precision, implementation
+    ).run()

@@ -60,8 +60,8 @@ def conv_general_dilated(
     def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
         conv = parse_conv(
-            float_values(lhs, rhs, None, None), None, window_strides, padding, rhs_dilation,
-            feature_group_count, numbers, precision, None,
+            float_values(lhs, rhs, None, None), None, window_strides, padding, "zeros",
+            rhs_dilation, feature_group_count, numbers, precision, None,
         )  # fmt: skip
         return conv.replacing_lax().run()
 

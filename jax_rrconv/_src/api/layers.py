@@ -1,22 +1,30 @@
 """What the NNX and Linen layers share: from the fields of Flax's ``Conv`` to our functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_rrconv._src.api.convolutions import conv_pool, grouped_conv, masked_conv, region_conv
+from jax_rrconv._src.api.convolutions import (
+    conv_pool,
+    grouped_conv,
+    masked_conv,
+    partial_conv,
+    region_conv,
+)
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
 from jax_rrconv._src.arguments.geometry import parse_kernel_size, positive_ints
 
-# A layer is a Flax Conv with the fields activation and implementation, and a method _operands(x)
-# that gives x, the kernel and the bias in the type of the computation.
+# A layer is a Flax Conv with the fields activation, implementation and padding_mode, and a method
+# _operands(x) that gives x, the kernel and the bias in the type of the computation.
 Layer = Any
+
+_R = TypeVar("_R")
 
 
 def as_input(layer: Layer, x: ArrayInput) -> jax.Array:
@@ -59,29 +67,32 @@ def _options(layer: Layer) -> dict[str, Any]:
     return {field: getattr(layer, field) for field in fields}
 
 
-def _apply(
-    layer: Layer, conv: Callable[..., jax.Array], x: ArrayInput, *labels: Any, **more: Any
-) -> jax.Array:
+def _padding_mode(layer: Layer) -> Any:
+    return getattr(layer, "padding_mode", "zeros")  # a layer that version 0.1 stored has none
+
+
+def _apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, **more: Any) -> _R:
     x, kernel, bias = layer._operands(as_input(layer, x))
     dilation = _steps(layer, "input_dilation")
     if max(dilation) > 1:
-        if conv is region_conv or isinstance(layer.padding, str):
+        if conv in (region_conv, partial_conv) or isinstance(layer.padding, str):
             raise ValueError(
                 f"{type(layer).__name__}: input_dilation={layer.input_dilation!r} needs padding "
-                "in numbers, as in Flax, and a layer without labels."
+                "in numbers, as in Flax, and a layer without labels or holes."
             )
         gaps = [0] * (x.ndim - 1 - len(dilation)) + [step - 1 for step in dilation] + [0]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in gaps])
     options = _options(layer) | {"strides": layer.strides, "padding": layer.padding}
-    return conv(x, kernel, *labels, bias=bias, **options, **more)
+    return conv(x, kernel, *labels, bias=bias, padding_mode=_padding_mode(layer), **options, **more)
 
 
 def _label_options(layer: Layer) -> dict[str, Any]:
-    return {field: getattr(layer, field, None) for field in ("pad_label", "normalize")}
+    defaults = {"pad_label": None, "normalize": None, "empty_value": 0}
+    return {field: getattr(layer, field, default) for field, default in defaults.items()}
 
 
 def region(
-    layer: Layer, x: ArrayInput, regions: ArrayInput, out_regions: ArrayInput | None
+    layer: Layer, x: ArrayInput, regions: ArrayInput | None, out_regions: ArrayInput | None
 ) -> jax.Array:
     return _apply(layer, region_conv, x, regions, out_regions, **_label_options(layer))
 
@@ -94,12 +105,21 @@ def masked(layer: Layer, x: ArrayInput, mask: ArrayInput) -> jax.Array:
     return _apply(layer, masked_conv, x, mask)
 
 
+def partial(layer: Layer, x: ArrayInput, mask: ArrayInput) -> tuple[jax.Array, jax.Array]:
+    return _apply(layer, partial_conv, x, mask)
+
+
 def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
     fields = ("pool_window", "pool_strides", "pool_padding", "pool")
     return _apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
 
 
 def _check_causal(layer: Layer) -> None:
+    if _padding_mode(layer) not in ("zeros", ("zeros",), ["zeros"]):
+        raise ValueError(
+            f"{type(layer).__name__}: streaming needs padding_mode='zeros'; got "
+            f"{layer.padding_mode!r}."
+        )
     is_causal = isinstance(layer.padding, str) and layer.padding.upper() == "CAUSAL"
     if not (is_causal and _steps(layer, "strides") == _steps(layer, "input_dilation") == (1,)):
         raise ValueError(

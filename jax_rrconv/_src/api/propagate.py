@@ -4,13 +4,14 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
 from jax_rrconv._src.arguments.explicit_meshes import like_batch_of
-from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, copy_mode, parse_window_over
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_window_over
 from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
+from jax_rrconv._src.arguments.padding import PaddingMode, parse_copies
+from jax_rrconv._src.core.pooling import reduce_taps
 
 
 @names_errors
@@ -58,6 +59,7 @@ def propagate_mask(
     *,
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
+    padding_mode: PaddingMode = "zeros",
     kernel_dilation: IntsLike = 1,
 ) -> jax.Array:
     """The outputs that a mask of the inputs reaches: 1 where any tap of the window is nonzero.
@@ -72,6 +74,7 @@ def propagate_mask(
         kernel_size: The window, one size per spatial axis. As in Flax, an int means one axis.
         strides: As in `region_conv`.
         padding: As in `region_conv`.
+        padding_mode: As in `region_conv`.
         kernel_dilation: As in `region_conv`.
 
     Returns:
@@ -81,20 +84,6 @@ def propagate_mask(
     window = parse_window_over("mask", mask.shape, kernel_size, strides, padding, kernel_dilation)
     check_no_channel_axis("mask", mask.shape, window.shape)
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
-    if 0 in window.out_shape:
-        return jnp.zeros(batch + window.out_shape, dtype)
-
-    reached, widths = jnp.asarray(mask != 0, jnp.uint8), ((0, 0),) * len(batch) + window.padding
-    if mode := copy_mode(padding):
-        reached = jnp.pad(reached, widths, mode)
-    else:
-        reached = lax.pad(reached, np.uint8(0), [(*pair, 0) for pair in widths])
-    # One axis at a time costs the sum of the window's sizes, not their product.
-    for axis, along in enumerate(zip(window.shape, window.strides, window.dilation, strict=True)):
-        shape, steps, dilation = (
-            [value if i == len(batch) + axis else 1 for i in range(mask.ndim)] for value in along
-        )
-        reached = lax.reduce_window(
-            reached, np.uint8(0), lax.max, shape, steps, "VALID", window_dilation=dilation
-        )
-    return reached.astype(dtype)
+    copies = parse_copies(window, padding, padding_mode)
+    reached = copies.fill(jnp.asarray(mask != 0, jnp.uint8), len(batch))
+    return reduce_taps(copies.remaining(window), reached, lax.max, len(batch)).astype(dtype)

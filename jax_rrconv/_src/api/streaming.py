@@ -8,14 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_rrconv._src.arguments.checks import ArrayInput, as_array, check_choice, names_errors, warn
-from jax_rrconv._src.arguments.conv import check_weight_sums, float_values, parse_conv
+from jax_rrconv._src.arguments.checks import (
+    Activation,
+    ArrayInput,
+    as_array,
+    names_errors,
+    warn,
+)
+from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.explicit_meshes import Arguments, entries, on_explicit_meshes
 from jax_rrconv._src.arguments.geometry import IntsLike, parse_int, parse_kernel_size, parse_window
 from jax_rrconv._src.arguments.labels import Labels, as_labels, parse_pad_label, too_wide, unify
 from jax_rrconv._src.arguments.layout import parse_layout
+from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
 from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
 
 
@@ -162,9 +169,10 @@ def causal_conv_step(
     reset: ArrayInput | None = None,
     pad_label: int | None = None,
     normalize: str | None = None,
+    empty_value: ArrayLike = 0,
     bias: ArrayInput | None = None,
     residual: ArrayInput | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     precision: lax.PrecisionLike = None,
@@ -187,7 +195,7 @@ def causal_conv_step(
     Returns:
         The output, ``(*batch, length, out_channels)``, and the next state.
     """
-    check_choice("normalize", normalize, ("count", "weight"))
+    normalization = parse_normalization(normalize, empty_value)
     values = float_values(x, kernel, bias, residual)
     chunk = values["x"]
     layout = parse_layout(chunk.shape, values["kernel"].shape, None)
@@ -210,10 +218,10 @@ def causal_conv_step(
         jnp.concatenate([state.filled, jnp.ones(labels.shape, bool)], -1),
     )
     conv = parse_conv(
-        values | {"x": joined.values}, activation, 1, "VALID", kernel_dilation,
+        values | {"x": joined.values}, activation, 1, "VALID", "zeros", kernel_dilation,
         feature_group_count, None, precision, implementation,
     )  # fmt: skip
     check_weight_sums(normalize, kernel, layout)
-    y = conv.with_labels(joined.regions, labels, pad_label).run(normalize)
+    y = conv.with_labels(joined.regions, labels, pad_label).run(normalization)
     last = lambda new, old: lax.slice_in_dim(new, length, None, axis=len(batch)).astype(old.dtype)
     return y, jax.tree.map(last, joined, state)

@@ -11,11 +11,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jax_rrconv._src.core.epilogue import ACTIVATIONS
+
 ArrayInput = ArrayLike | Sequence[Any]
+Activation = str | Callable[..., Any] | None
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_ACTIVATION_NAMES = (*ACTIVATIONS, "swish")
 _VALUE_TYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -44,6 +48,20 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(
             f"{name}={value!r} must be None or one of {', '.join(map(repr, choices))}."
         )
+
+
+def parse_activation(activation: Any) -> str | None:
+    """The name under which the primitives know an activation."""
+    for name in ACTIVATIONS:
+        if activation is getattr(jax.nn, name):
+            return name
+    if activation is None or (isinstance(activation, str) and activation in _ACTIVATION_NAMES):
+        return "silu" if activation == "swish" else activation
+    names = ", ".join(map(repr, _ACTIVATION_NAMES))
+    raise ValueError(
+        f"activation={activation!r} must be None, one of {names}, or the jax.nn function of that "
+        "name. Apply any other to the result."
+    )
 
 
 def check_no_channel_axis(name: str, shape: tuple[int, ...], window: tuple[int, ...]) -> None:

@@ -9,19 +9,18 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.arguments.checks import (
+    Activation,
     ArrayInput,
     as_integers,
     as_scale,
     as_values,
     check_choice,
-    known_values,
+    parse_activation,
     parse_precision,
-    warn,
 )
 from jax_rrconv._src.arguments.geometry import (
     IntsLike,
     PaddingLike,
-    copy_mode,
     parse_int,
     parse_pool,
     parse_window,
@@ -35,8 +34,8 @@ from jax_rrconv._src.arguments.labels import (
     unify,
 )
 from jax_rrconv._src.arguments.layout import DimensionNumbers, Layout, parse_layout
-from jax_rrconv._src.core.epilogue import ACTIVATIONS
-from jax_rrconv._src.core.normalize import normalized_conv
+from jax_rrconv._src.arguments.padding import Copies, PaddingMode, parse_copies
+from jax_rrconv._src.core.normalize import Normalization, normalized_conv, partial_conv
 from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, channels, is_quantized
@@ -50,22 +49,31 @@ class Conv:
     arrays: dict[str, jax.Array]
     layout: Layout
     batch: Shape
-    copy_mode: str | None
+    copies: Copies
 
-    def run(self, normalize: str | None = None) -> jax.Array:
-        spec, arrays = self.spec, dict(self.arrays)
-        if self.copy_mode is not None:
-            widths = ((0, 0),) * len(self.batch) + spec.window.padding
-            arrays["x"] = jnp.pad(arrays["x"], (*widths, (0, 0), (0, 0)), self.copy_mode)
-            if "regions" in arrays:
-                arrays["regions"] = jnp.pad(arrays["regions"], widths, self.copy_mode)
-            spec = dataclasses.replace(spec, window=spec.window.without_padding())
-        if normalize is None:
-            primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
-            (y,) = bind(primitive, spec, arrays, ("y",))
-        else:
-            y = normalized_conv(spec, arrays, normalize)
+    def _filled(self) -> tuple[Spec, dict[str, jax.Array]]:
+        """The call with the copies in its padding written out."""
+        fill = lambda role, a: (
+            self.copies.fill(a, len(self.batch)) if role in ("x", "regions") else a
+        )
+        spec = dataclasses.replace(self.spec, window=self.copies.remaining(self.spec.window))
+        return spec, {role: fill(role, array) for role, array in self.arrays.items()}
+
+    def _to_caller(self, y: jax.Array) -> jax.Array:
         return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+
+    def run(self, normalization: Normalization | None = None) -> jax.Array:
+        spec, arrays = self._filled()
+        if normalization is not None:
+            return self._to_caller(normalized_conv(spec, arrays, normalization))
+        primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
+        return self._to_caller(*bind(primitive, spec, arrays, ("y",)))
+
+    def run_partial(self, mask: Any) -> tuple[jax.Array, jax.Array]:
+        """The result, and the new mask in the order of the result's spatial axes."""
+        valid = self.layout.arrange_validity(as_mask(mask) != 0, self.arrays["x"].shape)
+        y, kept = partial_conv(*self._filled(), self.copies.fill(valid, len(self.batch)))
+        return self._to_caller(y), self.layout.labels_to_caller(kept)
 
     def replacing_lax(self) -> "Conv":
         return dataclasses.replace(self, spec=dataclasses.replace(self.spec, replaces_lax=True))
@@ -75,13 +83,19 @@ class Conv:
             labels = as_labels(name, value)
             return self.layout.arrange_labels(name, labels, self.batch, spatial)
 
-        window = self.spec.window
+        window, pad_label = self.spec.window, parse_pad_label(pad_label)
+        if regions is None:
+            if out_regions is not None:
+                raise ValueError(
+                    "out_regions needs regions: with regions=None there are no labels."
+                )
+            return self
         ins = arrange("regions", regions, window.in_shape)
         if out_regions is None:
             outs = propagate(ins, window)
         else:
             outs = arrange("out_regions", out_regions, window.out_shape)
-        *labels, pad_label = unify(ins, outs, parse_pad_label(pad_label))
+        *labels, pad_label = unify(ins, outs, pad_label)
         return dataclasses.replace(
             self,
             spec=dataclasses.replace(self.spec, pad_label=pad_label),
@@ -171,25 +185,6 @@ def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -
         )
 
 
-def check_weight_sums(normalize: str | None, kernel: Any, layout: Layout) -> None:
-    """Warns of weights that cancel. A traced kernel cannot be checked."""
-    known = known_values(kernel) if normalize == "weight" else None
-    if known is None:
-        return
-    dtype = jax.dtypes.canonicalize_dtype(known.dtype)
-    rounding = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0
-    weights, axes = known.astype(np.float64), layout.kernel[:-1]
-    sizes = np.abs(weights).sum(axes)
-    with np.errstate(invalid="ignore"):
-        cancels = np.isfinite(sizes) & (sizes > 0) & (abs(weights.sum(axes)) <= rounding * sizes)
-    if cancels.any():
-        warn(
-            f"normalize='weight' divides by the sum of the weights, but those of output channel "
-            f"{cancels.argmax()} cancel, so the divisor is 0 or only rounding error. For a filter "
-            "that sums to zero, use normalize='count' or None."
-        )
-
-
 def float_values(
     x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None, residual: ArrayInput | None
 ) -> dict[str, jax.Array]:
@@ -204,16 +199,17 @@ def int8_values(x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None) -> d
 
 def parse_conv(
     values: dict[str, jax.Array],
-    activation: str | None,
+    activation: Activation,
     strides: IntsLike,
     padding: PaddingLike,
+    padding_mode: PaddingMode,
     kernel_dilation: IntsLike | None,
     feature_group_count: int,
     dimension_numbers: DimensionNumbers,
     precision: lax.PrecisionLike,
     implementation: str | ForcedFamily | None,
 ) -> Conv:
-    check_choice("activation", activation, ACTIVATIONS)
+    activation = parse_activation(activation)
     if not isinstance(implementation, ForcedFamily):
         check_choice("implementation", implementation, ("native", "xla"))
     layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
@@ -248,4 +244,4 @@ def parse_conv(
         shared = (1,) * len(batch) if role in ("kernel", "bias") else ()
         arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
     spec = Spec(window, None, activation, parse_precision(precision), implementation)
-    return Conv(spec, arrays, layout, batch, copy_mode(padding))
+    return Conv(spec, arrays, layout, batch, parse_copies(window, padding, padding_mode))

@@ -17,7 +17,7 @@ PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 _POOL_PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID")
 _PADDING_NAMES = (*_POOL_PADDING_NAMES, "CAUSAL", "CIRCULAR", "REFLECT")
-_COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
+COPY_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 _MAX_REACH = 2**30  # positions in a dilated window or its padding; the kernels count in 32 bits
 
 
@@ -38,19 +38,19 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)
 
 
-def _per_axis(name: str, value: Any, rank: int) -> list[Any]:
+def per_axis(name: str, value: Any, rank: int, kind: str = "int") -> list[Any]:
     if not _is_sequence(value):
         return [value] * rank
     if len(value) != rank:
         raise ValueError(
             f"{name}={value!r} has {len(value)} entries, but the window has {rank} spatial "
-            f"{'axis' if rank == 1 else 'axes'}; pass one entry per axis, or a single int."
+            f"{'axis' if rank == 1 else 'axes'}; pass one entry per axis, or a single {kind}."
         )
     return list(value)
 
 
 def positive_ints(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    ints = tuple(parse_int(name, entry) for entry in _per_axis(name, value, rank))
+    ints = tuple(parse_int(name, entry) for entry in per_axis(name, value, rank))
     if not all(1 <= entry < 2**63 for entry in ints):
         raise ValueError(f"{name}={value!r} must be at least 1, and below 2^63, on every axis.")
     return ints
@@ -66,7 +66,7 @@ def parse_kernel_size(kernel_size: IntsLike) -> tuple[int, ...]:
 
 def _explicit_padding(name: str, padding: PaddingLike, rank: int) -> Pairs:
     pairs = []
-    for entry in _per_axis(name, padding, rank):
+    for entry in per_axis(name, padding, rank):
         pair = entry if _is_sequence(entry) else (entry, entry)
         if len(pair) != 2:
             raise ValueError(
@@ -98,7 +98,7 @@ def _named_padding(padding: str, window: Window) -> Pairs:
                 f"padding='CAUSAL' needs 1 spatial axis; the window has {window.rank}."
             )
         return ((window.extent[0] - 1, 0),)
-    if name in _COPY_MODES:
+    if name in COPY_MODES:
         if 0 in window.in_shape:
             raise ValueError(
                 f"padding={padding!r} cannot pad an empty spatial shape {window.in_shape}."
@@ -106,11 +106,6 @@ def _named_padding(padding: str, window: Window) -> Pairs:
         return tuple(((extent - 1) // 2, extent // 2) for extent in window.extent)
     pairs = lax.padtype_to_pads(window.in_shape, window.extent, window.strides, name)
     return tuple((int(low), int(high)) for low, high in pairs)
-
-
-def copy_mode(padding: PaddingLike) -> str | None:
-    """The ``jnp.pad`` mode of a padding that holds copies of the input, or None."""
-    return _COPY_MODES.get(padding.upper()) if isinstance(padding, str) else None
 
 
 def parse_window(

@@ -39,9 +39,11 @@ class Layout:
     def _spatial_order(self, role: str) -> np.ndarray:
         return np.argsort((self.x if role == "x" else self.y)[-1 - self.rank : -1])
 
-    def arrange_labels(self, name: str, labels: Labels, batch: Shape, spatial: Shape) -> Labels:
+    def arrange_labels(
+        self, name: str, labels: Labels, batch: Shape, spatial: Shape, of_inputs: bool = False
+    ) -> Labels:
         """Checks labels, which follow the spatial order of their values, and adds batch axes."""
-        role, of = ("x", "x") if name == "regions" else ("y", "the output")
+        role, of = ("x", "x") if of_inputs or name == "regions" else ("y", "the output")
         order, wanted = self._spatial_order(role), self.caller_spatial(role, spatial)
         leading = labels.shape[: -self.rank] or (1,) * len(batch)
         if (
@@ -56,6 +58,35 @@ class Layout:
             )
         labels = labels.reshape(leading + wanted)
         return labels.transpose((*range(len(batch)), *(len(batch) + np.argsort(order)).tolist()))
+
+    def labels_to_caller(self, labels: jax.Array) -> jax.Array:
+        """Gives labels of the outputs the spatial order that the caller's result has."""
+        batch_rank = labels.ndim - self.rank
+        return labels.transpose(
+            (*range(batch_rank), *(batch_rank + self._spatial_order("y")).tolist())
+        )
+
+    def arrange_validity(self, mask: Labels, x: Shape) -> jax.Array:
+        """Checks a mask of the inputs, and makes it broadcast against x as primitives take it."""
+        batch, spatial, channels = x[: -2 - self.rank], x[-2 - self.rank : -2], x[-2] * x[-1]
+        if mask.ndim != len(self.x):
+            try:
+                pixels = self.arrange_labels("mask", mask, batch, spatial, of_inputs=True)
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} For a mask by channel, give it every axis of x."
+                ) from None
+            return jnp.asarray(pixels)[..., None, None]
+        ordered = jnp.transpose(mask, self.x)
+        *leading, width = ordered.shape[: len(batch)] + ordered.shape[-1:]
+        is_shared = all(size in (1, full) for size, full in zip(leading, batch, strict=True))
+        if not is_shared or ordered.shape[len(batch) : -1] != spatial or width not in (1, channels):
+            wanted = tuple((*batch, *spatial, channels)[axis] for axis in np.argsort(self.x))
+            raise ValueError(
+                f"mask has shape {mask.shape}. With every axis of x it must have the shape of x, "
+                f"{wanted}, except that it may have one channel, or be shared along batch axes."
+            )
+        return ordered.reshape(*ordered.shape[:-1], *((1, 1) if width == 1 else x[-2:]))
 
 
 def parse_layout(x: Shape, kernel: Shape, dimension_numbers: DimensionNumbers) -> Layout:

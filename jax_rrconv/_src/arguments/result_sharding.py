@@ -12,24 +12,29 @@ from jax_rrconv._src.arguments.explicit_meshes import (
     on_explicit_meshes,
 )
 from jax_rrconv._src.arguments.geometry import parse_int
-from jax_rrconv._src.arguments.layout import parse_layout
+from jax_rrconv._src.arguments.layout import Layout, parse_layout
 
 _LABELS = ("regions", "out_regions", "mask")
-CONV_ARRAYS = ("x", "kernel", "bias", "residual", "x_scale", "kernel_scale", "out_scale", *_LABELS)
+_SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")
+CONV_ARRAYS = ("x", "kernel", "bias", "residual", *_SCALARS, *_LABELS)
+
+
+def _layout_of(arguments: Arguments) -> Layout:
+    x, kernel = (as_array(name, arguments[name], "numbers").shape for name in ("x", "kernel"))
+    return parse_layout(x, kernel, arguments.get("dimension_numbers"))
 
 
 def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     """The batch axes and whole groups are split as in the first operand that splits them."""
-    x, kernel = (as_array(name, arguments[name], "numbers").shape for name in ("x", "kernel"))
-    layout = parse_layout(x, kernel, arguments.get("dimension_numbers"))
-    batch_rank = len(x) - 1 - layout.rank
+    layout = _layout_of(arguments)
+    batch_rank = len(layout.x) - 1 - layout.rank
 
     def ordered(name: str, order: tuple[int, ...]) -> list[Entry]:
         given = entries(arguments.get(name))
         return [given[axis] if len(given) == len(order) else None for axis in order]
 
     values = [ordered("x", layout.x), ordered("residual", layout.y)]
-    labels = [ordered(name, tuple(range(len(x) - 1))) for name in _LABELS]
+    labels = [ordered(name, tuple(range(len(layout.x) - 1))) for name in _LABELS]
     weights = [ordered("kernel", layout.kernel), ordered("bias", (0,))]
     spec: list[Entry] = []
     for axis in range(batch_rank):
@@ -40,6 +45,12 @@ def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     return PartitionSpec(*(spec[axis] for axis in np.argsort(layout.y)))
 
 
+def _partial_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
+    """The new mask is split along the batch as the result is."""
+    y, layout = conv_spec(mesh, arguments), _layout_of(arguments)
+    return y, PartitionSpec(*(y[axis] for axis in layout.y[: -1 - layout.rank]))
+
+
 def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     a = entries(arguments["a"])
     rows = int(parse_flag("transpose_a", arguments["transpose_a"]))
@@ -47,4 +58,5 @@ def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
 
 
 sharded_conv = on_explicit_meshes(conv_spec, *CONV_ARRAYS)
+sharded_partial_conv = on_explicit_meshes(_partial_specs, *CONV_ARRAYS)
 sharded_matmul = on_explicit_meshes(_matmul_spec, "a", "b")

@@ -1,18 +1,26 @@
-"""Normalised convolution: the quotient of two region convolutions."""
+"""Normalised and partial convolution: sums, scaled by how much of the window they kept."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core.derivatives import convolve
 from jax_rrconv._src.core.epilogue import epilogue, flatten_pixels
+from jax_rrconv._src.core.pooling import reduce_taps
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Spec, accumulator
 
 # The room that products and quotients of the smallest weights get before they leave the type.
 _HEADROOM = 2.0**48
+
+
+class Normalization(NamedTuple):
+    kind: str  # "count" or "weight"
+    empty_value: jax.Array | np.ndarray  # the quotient where the divisor is 0
 
 
 def _lift_tiny_weights(kernel: jax.Array, rank: int) -> jax.Array:
@@ -27,8 +35,8 @@ def _lift_tiny_weights(kernel: jax.Array, rank: int) -> jax.Array:
     return kernel * jnp.where(lifted, _HEADROOM, 1).astype(kernel.dtype)
 
 
-def _divide(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
-    """``dividend / divisor``, or 0 where the divisor is 0.
+def _divide(dividend: jax.Array, divisor: jax.Array, empty_value: jax.Array) -> jax.Array:
+    """``dividend / divisor``, or ``empty_value`` where the divisor is 0.
 
     The derivative of a quotient squares the divisor, which can underflow or overflow. So both are
     first multiplied by the power of two that brings the divisor near 1, which rounds nothing.
@@ -37,17 +45,17 @@ def _divide(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
     divisor, one = jnp.where(empty, 1, divisor), info.maxexp - 1  # the biased exponent of 1
     exponent = lax.bitcast_convert_type(jnp.abs(divisor), f"int{info.bits}") >> info.nmant
     scale = lax.bitcast_convert_type(jnp.maximum(2 * one - exponent, 1) << info.nmant, info.dtype)
-    return jnp.where(empty, 0, (dividend * scale) / (divisor * scale))
+    return jnp.where(empty, empty_value, (dividend * scale) / (divisor * scale))
 
 
-def normalized_conv(spec: Spec, arrays: Arrays, normalize: str) -> jax.Array:
-    labels = {role: arrays[role] for role in LABELS}
+def normalized_conv(spec: Spec, arrays: Arrays, normalization: Normalization) -> jax.Array:
+    labels = {role: arrays[role] for role in LABELS if role in arrays}
     # The sums can overflow a half type where their quotient does not.
     dtype = accumulator(arrays["x"].dtype)
     x, kernel = arrays["x"].astype(dtype), arrays["kernel"].astype(dtype)
 
     window, shared = spec.window, (1,) * len(spec.batch_of("x", x))
-    if normalize == "count":
+    if normalization.kind == "count":
         weights, scale = jnp.ones((*shared, *window.shape, 1, 1, 1), dtype), window.taps
     else:
         kernel = _lift_tiny_weights(kernel, window.rank)
@@ -59,5 +67,26 @@ def normalized_conv(spec: Spec, arrays: Arrays, normalize: str) -> jax.Array:
     divisor_spec = dataclasses.replace(spec, implementation="native") if forced else spec
     divisor = convolve(divisor_spec.linear(), {"x": ones, "kernel": weights, **labels})
 
-    quotient = _divide(flatten_pixels(spec, sums) * scale, flatten_pixels(spec, divisor))
+    dividend, divisor = flatten_pixels(spec, sums) * scale, flatten_pixels(spec, divisor)
+    quotient = _divide(dividend, divisor, jnp.asarray(normalization.empty_value, dtype))
     return epilogue(spec, arrays, quotient.reshape(sums.shape)).astype(arrays["x"].dtype)
+
+
+def partial_conv(spec: Spec, arrays: Arrays, valid: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The result, and which outputs had a valid input.
+
+    ``valid`` is bool and broadcasts against x. Zeros take the place of the other inputs, so the
+    convolution needs no labels and runs on the fastest path for its channels.
+    """
+    x, window = arrays["x"], spec.window
+    sums = convolve(spec.linear(), {"x": jnp.where(valid, x, 0), "kernel": arrays["kernel"]})
+    in_pixel = valid.sum(-1, jnp.int32, keepdims=True)
+    counts = reduce_taps(window, in_pixel, lax.add, valid.ndim - 2 - window.rank)
+    dtype, slots = accumulator(x.dtype), window.taps * valid.shape[-1]
+    z = sums.astype(dtype) * (slots / jnp.maximum(counts, 1).astype(dtype))
+    # An output without valid inputs is 0, as if it had the pad label, but for each group apart.
+    kept = counts > 0
+    if "residual" in arrays:
+        arrays = {**arrays, "residual": jnp.where(kept, arrays["residual"], 0)}
+    y = jnp.where(kept, epilogue(spec, arrays, z), 0).astype(x.dtype)
+    return y, jnp.broadcast_to(kept.any((-2, -1)), y.shape[:-2])

@@ -26,6 +26,29 @@ def _pad(values: jax.Array, widths: list[tuple[int, int]]) -> jax.Array:
     return lax.pad(values, np.array(0, values.dtype), config)
 
 
+def reduce_taps(
+    window: Window, values: jax.Array, operation: Callable[..., Any], first_axis: int
+) -> jax.Array:
+    """Folds nonnegative integers over each window, whose padding holds zeros."""
+    spatial, zero = slice(first_axis, first_axis + window.rank), np.zeros((), values.dtype)
+    if 0 in window.out_shape:
+        shape = list(values.shape)
+        shape[spatial] = window.out_shape
+        return jnp.zeros(shape, values.dtype)
+    config = [(0, 0, 0)] * values.ndim
+    config[spatial] = [(*pair, 0) for pair in window.padding]
+    values = lax.pad(values, zero, config)
+    # One axis at a time costs the sum of the window's sizes, not their product.
+    for axis, along in enumerate(zip(window.shape, window.strides, window.dilation, strict=True)):
+        shape, steps, dilation = (
+            [value if i == first_axis + axis else 1 for i in range(values.ndim)] for value in along
+        )
+        values = lax.reduce_window(
+            values, zero, operation, shape, steps, "VALID", window_dilation=dilation
+        )
+    return values
+
+
 def reduce_windows(pool: Pool, z: jax.Array) -> jax.Array:
     """Any pool, by ``lax.reduce_window``."""
     window, batch = pool.window, z.shape[: -2 - pool.window.rank]

@@ -38,10 +38,6 @@ class Window:
         axes = zip(self.padded_shape, self.extent, self.strides, strict=True)
         return tuple(max((size - extent) // stride + 1, 0) for size, extent, stride in axes)
 
-    def without_padding(self) -> "Window":
-        """The same window on an input that is already padded."""
-        return dataclasses.replace(self, in_shape=self.padded_shape, padding=((0, 0),) * self.rank)
-
 
 @dataclasses.dataclass(frozen=True)
 class Pool:

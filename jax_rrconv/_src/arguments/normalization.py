@@ -1,0 +1,44 @@
+"""The options ``normalize`` and ``empty_value``."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rrconv._src.arguments.checks import as_array, check_choice, known_values, warn
+from jax_rrconv._src.arguments.layout import Layout
+from jax_rrconv._src.core.normalize import Normalization
+
+
+def parse_normalization(normalize: str | None, empty_value: Any) -> Normalization | None:
+    check_choice("normalize", normalize, ("count", "weight"))
+    value = as_array("empty_value", empty_value, "real numbers")
+    is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    if value.shape != () or not is_real:
+        raise TypeError(f"empty_value must be one real number; got {empty_value!r}.")
+    if normalize is None and known_values(value) != 0:
+        raise ValueError(
+            f"empty_value={empty_value!r} is the quotient of a window that keeps nothing, so it "
+            "needs normalize='count' or 'weight'."
+        )
+    return None if normalize is None else Normalization(normalize, value)
+
+
+def check_weight_sums(normalize: str | None, kernel: Any, layout: Layout) -> None:
+    """Warns of weights that cancel. A traced kernel cannot be checked."""
+    known = known_values(kernel) if normalize == "weight" else None
+    if known is None:
+        return
+    dtype = jax.dtypes.canonicalize_dtype(known.dtype)
+    rounding = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0
+    weights, axes = known.astype(np.float64), layout.kernel[:-1]
+    sizes = np.abs(weights).sum(axes)
+    with np.errstate(invalid="ignore"):
+        cancels = np.isfinite(sizes) & (sizes > 0) & (abs(weights.sum(axes)) <= rounding * sizes)
+    if cancels.any():
+        warn(
+            f"normalize='weight' divides by the sum of the weights, but those of output channel "
+            f"{cancels.argmax()} cancel, so the divisor is 0 or only rounding error. For a filter "
+            "that sums to zero, use normalize='count' or None."
+        )
