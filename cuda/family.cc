@@ -18,10 +18,7 @@ Choice Choose(const Problem& problem, const Gpu& gpu, std::string_view only) {
   if (std::none_of(choice.refusals.begin(), choice.refusals.end(), lacks_scratch)) return choice;
   // The program was exported before this GPU was known. Every release reserves what a plan for the
   // H100 needs, and such a plan is right here too.
-  Gpu like_h100 = kH100;
-  like_h100.shared_per_block = gpu.shared_per_block;
-  like_h100.runs_wgmma = gpu.runs_wgmma;
-  return ChooseAmong(Families(), problem, like_h100, only);
+  return ChooseAmong(Families(), problem, kH100.Within(gpu), only);
 }
 
 size_t WorstScratchBytes(const Problem& problem, std::string_view only) {

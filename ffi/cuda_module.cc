@@ -8,13 +8,25 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// The attribute `family` is for tests. It is empty, or a family's name, or that and a known GPU to
+// plan for, as in "gemm@L4".
+std::string_view FamilyName(std::string_view family) { return family.substr(0, family.find('@')); }
+
+Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
+  const std::string_view name = FamilyName(family);
+  for (const Gpu& model : KnownGpus()) {
+    if (name != family && family.substr(name.size() + 1) == model.name) gpu = model.Within(gpu);
+  }
+  return Choose(problem, gpu, name);
+}
+
 ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                ffi::Dictionary attributes) try {
   int device = -1;  // which QueryGpu refuses
   cudaGetDevice(&device);
-  const auto& [request, choice, launches] =
-      FindPlan(device, args, rets, attributes,
-               [&](const Request& r) { return Choose(r.problem, QueryGpu(device), r.family); });
+  const auto& [request, choice, launches] = FindPlan(
+      device, args, rets, attributes,
+      [&](const Request& r) { return ChooseAsAsked(r.problem, QueryGpu(device), r.family); });
   const Buffers buffers = ReadBuffers(request, args, rets, /*alignment=*/16);
   if (const cudaError_t error = choice.offer.launch(buffers, stream)) {
     return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
@@ -53,11 +65,11 @@ NB_MODULE(_cuda_kernels, m) {
         const Call call = MakeCall(arrays, attributes);
         Problem problem = Describe(call);
         problem.scratch_limit = limit;
-        return Report(Choose(problem, gpu, call.family));
+        return Report(ChooseAsAsked(problem, gpu, call.family));
       },
       "arrays"_a, "attributes"_a, "gpu"_a, "scratch_limit"_a = SIZE_MAX);
   m.def("worst_scratch_bytes", [](const Arrays& arrays, const nanobind::dict& attributes) {
     const Call call = MakeCall(arrays, attributes);
-    return WorstScratchBytes(Describe(call), call.family);
+    return WorstScratchBytes(Describe(call), FamilyName(call.family));
   });
 }

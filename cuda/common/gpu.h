@@ -19,6 +19,14 @@ struct Gpu {
   int shared_per_block;
   bool runs_wgmma;  // it is a Hopper GPU, and this build has code for sm_90a
 
+  // This GPU's facts, limited to what another can run. A plan made with them runs on that one.
+  Gpu Within(const Gpu& other) const {
+    Gpu limited = *this;
+    limited.shared_per_block = std::min(shared_per_block, other.shared_per_block);
+    limited.runs_wgmma &= other.runs_wgmma;
+    return limited;
+  }
+
   int64_t threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }
 
   // The blocks that a multiprocessor runs at once, if their registers allow `most`. The driver

@@ -81,6 +81,9 @@ def test_partial_sums_follow_the_gpu_and_scratch_is_reserved_for_the_most(family
     (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dkernel" in c[0]]
     needs = {name: native.cuda.choose(*call, gpu)[2] for name, gpu in GPUS.items()}
     assert len({needs["L4"], needs["A100"], needs["B200"]}) == 3
+    for name, need in needs.items():
+        as_if = call[0], call[1] | {"family": f"{family}@{name}"}
+        assert native.cuda.choose(*as_if, GPUS["H100"])[2] == need
     for gpu in GPUS:
         assert max(needs.values()) in {choice.scratch_bytes for choice in explain(step, gpu)}
 

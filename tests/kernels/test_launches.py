@@ -77,3 +77,24 @@ def test_kernels_replay_from_a_command_buffer(path, case):
             compiled(*operands), case.reference.products(*operands), strict=True
         ):
             np.testing.assert_array_equal(result, wanted)
+
+
+_FILLS_A_GPU = {
+    "sequence": Case((8, 2048, 512), (4,), padding="CAUSAL", labels="cells"),
+    "small": Case((16, 56, 56, 128), (3, 3), dtype="bfloat16"),
+    "strip": Case((16, 40, 40, 128), (7, 7), labels="cells"),
+    "banded": Case((16, 40, 70, 64), (31, 31), labels="cells", dtype="bfloat16"),
+    "gemm": wide((16, 40, 40, 128), (3, 3), 1, labels="cells", pad_label=0, dtype="bfloat16"),
+    "general": Case((4, 40, 40, 8), (3, 3)),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", _FILLS_A_GPU)
+def test_plans_for_other_gpus_give_the_same_sums(family):
+    case = _FILLS_A_GPU[family]
+    operands = jax.device_put(case.operands(integers=True))
+    wanted = run_on("general", case.step("general"), *operands)
+    for gpu in ("A100", "L4", "B200", "RTX 5090"):
+        results = run_on(family, case.step(f"{family}@{gpu}"), *operands)
+        assert all(map(jnp.array_equal, results, wanted)), gpu
