@@ -142,6 +142,12 @@ GROUPED = {
         (64, 112, 112, 64), (3, 3), "bfloat16", groups=1, activation="relu", pool=2
     ),
 }
+FEW_CHANNELS = {
+    "grey-3": Workload((8, 2048, 2048, 1), (3, 3), "float32", "cells", 32),
+    "grey-15": Workload((8, 2048, 2048, 1), (15, 15), "float32", "cells", 32),
+    "rgb-7": Workload((16, 1024, 1024, 3), (7, 7), "float32", "cells", 32),
+    "vol-1": Workload((1, 256, 256, 256, 1), (5, 5, 5), "float32", "cells", 32),
+}
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
@@ -251,6 +257,7 @@ SCALING = {title: w for name in _SCALED for title, w in _tenfold(name).items()}
 SUITES = {
     "mge": MGE,
     "depthwise": DEPTHWISE,
+    "few-channels": FEW_CHANNELS,
     "windows": WINDOWS,
     "neighbours": NEIGHBOURS,
     "blocks": BLOCKS,

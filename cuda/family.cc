@@ -2,13 +2,13 @@
 
 namespace rrconv {
 
-extern const Family kSequenceFamily, kTinyFamily, kSmallFamily, kBandedFamily, kStripFamily,
-    kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily;
+extern const Family kPixelFamily, kSequenceFamily, kTinyFamily, kSmallFamily, kBandedFamily,
+    kStripFamily, kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily, &kStripFamily,
-      &kStemFamily,     &kWideFamily, &kGemmFamily,  &kGeneralFamily};
+      &kPixelFamily, &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily,
+      &kStripFamily, &kStemFamily,     &kWideFamily, &kGemmFamily,  &kGeneralFamily};
   return families;
 }
 

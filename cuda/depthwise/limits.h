@@ -6,10 +6,10 @@
 namespace rrconv {
 
 // The reason, or null.
-inline const char* DepthwiseLimits(const Problem& p) {
+inline const char* DepthwiseLimits(const Problem& p, bool has_float64 = false) {
   if (!p.depthwise()) return "needs one input and one output channel per group";
   if (p.has_output) return "has no backward pass from the output";
-  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.type == ValueType::kF64 && !has_float64) return "has no float64 kernels";
   if (p.type == ValueType::kI8) return "has no int8 kernels";
   if (p.pooled()) return "has no pooling";
   // Threads are numbered with 32-bit integers. Element offsets are 64 bits wide.

@@ -52,7 +52,11 @@ def test_the_shared_suite_covers_every_family():
     [
         (((1, 14, 14, 64), (7, 7)), "cuda:tiny"),
         (((32, 32, 32, 64), (3, 3)), "cuda:small"),
-        (((8, 32, 32, 3), (3, 3)), "cuda:strip"),
+        (((8, 512, 512, 3), (3, 3)), "cuda:pixel"),
+        (((8, 16, 16, 3), (3, 3)), "cuda:strip"),
+        (((8, 512, 512, 4), (3, 3)), "cuda:small"),
+        (((8, 512, 512, 8), (7, 7)), "cuda:strip"),
+        (((8, 65536, 2), (4,)), "cuda:pixel"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
         (((32, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
@@ -65,7 +69,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 256), (3, 3), "bfloat16", 2, False), "xla:conv"),
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
         (((8, 32, 32, 64), (1, 1), "float32", 1, False), "xla:dot"),
-        (((8, 32, 32, 1), (3, 3), "float32", 1, False), "cuda:strip"),
+        (((8, 32, 32, 1), (3, 3), "float32", 1, False), "cuda:pixel"),
     ],
 )
 def test_automatic_choice(arguments, kernel):

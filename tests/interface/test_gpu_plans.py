@@ -16,6 +16,7 @@ every_gpu = pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "RTX 5
 
 # A training step that each family takes on every GPU.
 STEPS = {
+    "pixel": problem((8, 512, 512, 3), (7, 7)),
     "sequence": problem((8, 4096, 1024), (4,), "bfloat16", activation="silu"),
     "tiny": problem((1, 7, 7, 64), (7, 7)),
     "small": problem((64, 32, 32, 384), (3, 3)),
@@ -72,7 +73,7 @@ def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
 def test_being_slower_is_told_apart_from_being_unable():
     (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 5), "bfloat16"), gpu="H100")
     assert choice.slower == {"tiny", "banded"}
-    assert choice.refusals.keys() - choice.slower == {"sequence", "small"}
+    assert choice.refusals.keys() - choice.slower == {"pixel", "sequence", "small"}
 
 
 @pytest.mark.parametrize("family", ["small", "strip", "gemm"])

@@ -46,7 +46,7 @@ def test_a_region_changes_no_bit_of_another(path, case, activation):
 
 @pytest.mark.parametrize(
     ("path", "case"),
-    on_all_paths({"15x15": Case((1, 48, 32, 6), (15, 15), "banded strip", dtype="bfloat16")}),
+    on_all_paths({"15x15": Case((1, 48, 32, 6), (15, 15), "pixel banded strip", dtype="bfloat16")}),
 )
 def test_repairing_one_region_keeps_the_negative_zeros_of_others(path, case):
     blocks = np.int32(np.indices(case.shape[:-1])[1:].T // 12 @ [3, 1]).T
@@ -125,8 +125,9 @@ def test_packed_documents_equal_separate_calls(path, case):
 
 _LARGE = {
     "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)),
-    "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16"),
-    "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)),
+    "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16").without("pixel"),
+    "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)).without("pixel"),
+    "rgb": Case((4, 200, 300, 3), (7, 7), "pixel", labels="cells", only_tuned=True),
     "groups-of-8": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=8, dtype="bfloat16"),
     "dense": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=1),
 }

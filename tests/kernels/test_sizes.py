@@ -84,7 +84,7 @@ _WIDE = {
     "65536-short-images": half((65536, 3, 4, 4), (3, 3), _2D, labels=None),
     "65536-images-dense": grouped((65536, 3, 4, 4), (3, 3), 1),
     "65536-images-wide": wide((65536, 3, 4, 8), (3, 3), 1, only_tuned=True),
-    "4096x4096": half((1, 4096, 4096, 4), (3, 3), "small strip gemm"),
+    "4096x4096": half((1, 4096, 4096, 4), (3, 3), "pixel small strip gemm"),
     "4096x4096-no-labels": half((1, 4096, 4096, 2), (3, 3), "banded", labels=None),
     "4096x4096-dense": grouped((1, 4096, 4096, 3), (3, 3), 1, 2, dtype="float16"),
     "4099-tokens": half((1, 4099, 10240), (4,), _1D, padding="CAUSAL"),
@@ -95,6 +95,7 @@ _HUGE = {
     "one-image": half((1, 4100, 4100, 128), (3, 3), _2D),
     "one-image-no-labels": half((1, 4100, 4100, 128), (3, 3), _2D, labels=None),
     "many-images": half((4100, 64, 64, 128), (3, 3), _2D),
+    "few-channels": half((1, 16400, 16400, 8), (3, 3), "pixel", only_tuned=True),
     "one-image-groups": grouped((1, 4100, 4100, 128), (3, 3), 16, dtype="bfloat16"),
     "many-images-dense": wide((4100, 64, 64, 128), (3, 3), 1, dtype="bfloat16", only_tuned=True),
 }

@@ -77,7 +77,13 @@ def test_64_bit_labels(path, case):
 
 @pytest.mark.parametrize(
     ("path", "case"),
-    on_all_paths({k: c.but(dtype="float64", tuned="") for k, c in TYPICAL.items()}, every_set=True),
+    on_all_paths(
+        {
+            k: c.but(dtype="float64", tuned="pixel" * ("pixel" in c.paths))
+            for k, c in TYPICAL.items()
+        },
+        every_set=True,
+    ),
 )
 def test_float64(path, case):
     with jax.enable_x64():

@@ -16,7 +16,7 @@ from tests.support.tolerance import assert_same_bits
 
 CASES = {
     "depthwise-3x3": Case((2, 20, 35, 8), (3, 3), "tiny small strip"),
-    "depthwise-7x7": Case((2, 35, 36, 8), (7, 7), "banded strip"),
+    "depthwise-7x7": Case((2, 35, 36, 8), (7, 7), "pixel banded strip"),
     "depthwise-1d": Case((2, 300, 8), (4,), "sequence strip", padding="CAUSAL"),
     "grouped-3d": GEOMETRY["grouped-3d"],
     "strided": wide((2, 19, 34, 16), (3, 5), 2, strides=2, dilation=(2, 1), padding="VALID"),

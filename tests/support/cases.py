@@ -145,57 +145,69 @@ DEPTHWISE = {
     "3x3": Case((2, 9, 13, 8), (3, 3), _3X3),
     "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _3X3, labels=None),
     "3x3-valid": Case((1, 6, 19, 132), (3, 3), _3X3, padding="VALID", labels="extremes"),
-    "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), _3X3, padding=((4, 0), (3, 5))),
+    "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), f"pixel {_3X3}", padding=((4, 0), (3, 5))),
     "3x3-cropped": Case((2, 9, 11, 4), (3, 3), _3X3, padding=((-2, 1), (-1, -2))),
-    "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), _3X3),
+    "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), f"pixel {_3X3}"),
     "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _3X3, strides=2, labels=None),
-    "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), _3X3, strides=2, pad_label=0),
+    "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), f"pixel {_3X3}", strides=2, pad_label=0),
     "3x3-stride-2-cropped": Case(
-        (1, 12, 13, 4), (3, 3), _3X3, strides=2, padding=((-1, 0), (2, -3))
+        (1, 12, 13, 4), (3, 3), f"pixel {_3X3}", strides=2, padding=((-1, 0), (2, -3))
     ),
     "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
-    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "strip"),
-    "1x1": Case((2, 3, 5, 6), (1, 1), "strip", strides=(1, 2)),
+    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "pixel strip"),
+    "1x1": Case((2, 3, 5, 6), (1, 1), "pixel strip", strides=(1, 2)),
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
-    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "strip", labels="cells"),
-    "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "strip", padding="REFLECT", strides=(1, 2)),
+    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "pixel strip", labels="cells"),
+    "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "pixel strip", padding="REFLECT", strides=(1, 2)),
     "5x4-unequal": Case((2, 9, 11, 20), (5, 4), "tiny strip", strides=(3, 2), dilation=(2, 3)),
     "2x7-cropped": Case(
-        (3, 21, 23, 4), (2, 7), "tiny strip", padding=((-2, 3), (9, -1)), pad_label=0
+        (3, 21, 23, 4), (2, 7), "pixel tiny strip", padding=((-2, 3), (9, -1)), pad_label=0
     ),
     "7x7": Case((2, 14, 17, 130), (7, 7), _2D, labels="cells", pad_label=2),
     "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), f"tiny {_2D}", labels=None),
-    "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), _2D, labels="many"),
-    "11x11-extreme-labels": Case((1, 12, 20, 4), (11, 11), _2D, labels="extremes", pad_label=-1),
+    "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), f"pixel {_2D}", labels="many"),
+    "11x11-extreme-labels": Case(
+        (1, 12, 20, 4), (11, 11), f"pixel {_2D}", labels="extremes", pad_label=-1
+    ),
     "13x13": Case((1, 15, 35, 66), (13, 13), _2D),
-    "15x15-seven-channels": Case((1, 17, 18, 7), (15, 15), "strip", labels="cells"),
-    "31x31": Case((1, 33, 34, 4), (31, 31), _2D, labels="cells"),
-    "31x31-over-image": Case((2, 5, 7, 2), (31, 31), _2D),
+    "15x15-seven-channels": Case((1, 17, 18, 7), (15, 15), "pixel strip", labels="cells"),
+    "31x31": Case((1, 33, 34, 4), (31, 31), f"pixel {_2D}", labels="cells"),
+    "31x31-over-image": Case((2, 5, 7, 2), (31, 31), f"pixel {_2D}"),
     "27x27-no-labels": Case((2, 14, 14, 16), (27, 27), _2D, labels=None),
     "15x15-mixed-tiles": Case((2, 35, 67, 8), (15, 15), _2D, labels="mixed", pad_label=1),
     "30x9-cropped": Case((1, 70, 45, 8), (30, 9), _2D, padding=((-3, 2), (-5, 1)), labels="cells"),
-    "4x30-wide-padding": Case((1, 5, 70, 2), (4, 30), _2D, padding=((40, 1), (2, 66))),
-    "51x5": Case((1, 56, 9, 2), (51, 5), "strip"),
-    "5x51": Case((1, 6, 70, 2), (5, 51), "strip", labels=None),
-    "3x5-unequal": Case((2, 9, 12, 6), (3, 5), "strip", strides=(2, 3), dilation=(3, 2)),
-    "5x5-dilated": Case((1, 13, 70, 4), (5, 5), "strip", dilation=(2, 4)),
-    "4x6-shared-factor": Case((2, 15, 41, 2), (4, 6), "strip", strides=(2, 4), dilation=(4, 6)),
-    "7x7-stride-2": Case((2, 15, 40, 8), (7, 7), "strip", strides=2, labels=None),
-    "2x2-stride-over-window": Case((2, 11, 23, 2), (2, 2), "strip", strides=5, padding="VALID"),
+    "4x30-wide-padding": Case((1, 5, 70, 2), (4, 30), f"pixel {_2D}", padding=((40, 1), (2, 66))),
+    "51x5": Case((1, 56, 9, 2), (51, 5), "pixel strip"),
+    "5x51": Case((1, 6, 70, 2), (5, 51), "pixel strip", labels=None),
+    "3x5-unequal": Case((2, 9, 12, 6), (3, 5), "pixel strip", strides=(2, 3), dilation=(3, 2)),
+    "5x5-dilated": Case((1, 13, 70, 4), (5, 5), "pixel strip", dilation=(2, 4)),
+    "4x6-shared-factor": Case(
+        (2, 15, 41, 2), (4, 6), "pixel strip", strides=(2, 4), dilation=(4, 6)
+    ),
+    "7x7-stride-2": Case((2, 15, 40, 8), (7, 7), "pixel strip", strides=2, labels=None),
+    "2x2-stride-over-window": Case(
+        (2, 11, 23, 2), (2, 2), "pixel strip", strides=5, padding="VALID"
+    ),
     "1d-causal": Case((2, 67, 8), (4,), _1D, padding="CAUSAL", labels="cells"),
     "1d-dilated": Case((2, 131, 12), (5,), _1D, dilation=16, labels=None),
     "1d-32": Case((2, 49, 10), (32,), _1D, labels="cells", pad_label=0),
     "1d-long": Case((1, 1031, 132), (4,), _1D, padding="CAUSAL", pad_label=1),
-    "1d-one-token": Case((3, 1, 7), (2,), _1D, padding="CAUSAL"),
+    "1d-one-token": Case((3, 1, 7), (2,), f"pixel {_1D}", padding="CAUSAL"),
     "1d-cropped": Case((2, 90, 130), (3,), _1D, dilation=3, padding=((-20, -11),)),
-    "1d-wide-padding": Case((2, 5, 4), (8,), _1D, dilation=7, padding=((60, 23),)),
+    "1d-wide-padding": Case((2, 5, 4), (8,), f"pixel {_1D}", dilation=7, padding=((60, 23),)),
     "1d-15": Case((2, 300, 33), (15,), _1D, labels="extremes", dilation=2),
     "1d-31-documents": Case((2, 700, 6), (31,), _1D, labels="cells", pad_label=3),
-    "1d-9-no-labels": Case((2, 150, 3), (9,), _1D, labels=None, dilation=3),
-    "1d-100": Case((1, 150, 2), (100,), "strip", labels="cells"),
-    "1d-strided": Case((2, 100, 5), (9,), "strip", strides=2, padding=3),
-    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "strip"),
-    "3d-unequal": Case((1, 7, 6, 9, 3), (3, 2, 4), "strip", strides=(2, 1, 2), dilation=(1, 3, 1)),
+    "1d-9-no-labels": Case((2, 150, 3), (9,), f"pixel {_1D}", labels=None, dilation=3),
+    "1d-100": Case((1, 150, 2), (100,), "pixel strip", labels="cells"),
+    "1d-strided": Case((2, 100, 5), (9,), "pixel strip", strides=2, padding=3),
+    "grey-inner-tiles": Case((1, 100, 200, 1), (7, 9), "pixel", labels="cells", pad_label=2),
+    "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "pixel", labels=None),
+    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "pixel", padding="VALID", labels=None),
+    "1d-folded": Case((2, 6500, 2), (21,), "pixel", labels="cells", pad_label=1),
+    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "pixel strip"),
+    "3d-unequal": Case(
+        (1, 7, 6, 9, 3), (3, 2, 4), "pixel strip", strides=(2, 1, 2), dilation=(1, 3, 1)
+    ),
 }
 
 # Aimed at the edges of row, channel and reduction tiles, and at groups that share a tile.
@@ -238,8 +250,8 @@ GEOMETRY = DEPTHWISE | GROUPED
 # One small problem for each kind of kernel, for tests that multiply cases by something else.
 TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
-    "7x7": Case((2, 6, 18, 2), (7, 7), _2D),
-    "1d": Case((2, 21, 4), (4,), _1D, padding="CAUSAL"),
+    "7x7": Case((2, 6, 18, 2), (7, 7), f"pixel {_2D}"),
+    "1d": Case((2, 21, 4), (4,), f"pixel {_1D}", padding="CAUSAL"),
     "grouped": grouped((2, 5, 6, 4), (2, 3), 2, 6, strides=(1, 2)),
     "groups-of-8": wide((2, 5, 6, 16), (2, 2), 2, only_tuned=True),
 }

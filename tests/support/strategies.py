@@ -48,6 +48,8 @@ def cases(draw, family):
     groups, ins, outs = draw(_sizes(1, 9) | _sizes(10, 140)), 1, 1
     if family == "sequence":
         geometry = _geometry(1, _sizes(1, 4) | _sizes(5, 32), strides=1)
+    elif family == "pixel":
+        geometry, groups = _geometry(rank), draw(_sizes(1, 8))
     elif family == "tiny":
         geometry = _geometry(min(rank, 2), _sizes(1, 7))
         groups = 4 * math.ceil(groups / 4)

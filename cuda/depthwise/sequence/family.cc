@@ -6,6 +6,9 @@
 #include "cuda/depthwise/sequence/sequence.h"
 
 namespace rrconv {
+
+extern const Family kPixelFamily;
+
 namespace sequence {
 namespace {
 
@@ -59,8 +62,15 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-// With pairs of channels, the strip family does a long window's products in fewer instructions.
-const char* Slower(const Problem& p) {
+const char* Slower(const Problem& p, const Gpu& gpu) {
+  // The pixel family comes first in the other directions, but has no fused backward pass.
+  if (p.direction == Direction::kBackward) {
+    Problem part = p;
+    part.direction = Direction::kKernelGrad;
+    const Offer rival = kPixelFamily.offer(part, gpu);
+    if (!rival.cannot && !rival.slower) return "is slower on a few channels than separate passes";
+  }
+  // With pairs of channels, the strip family does a long window's products in fewer instructions.
   const bool recomputes = p.direction == Direction::kBackward && p.activation != Activation::kNone;
   if (p.width.taps <= kMaxVectorTaps || p.groups % 2 != 0 || recomputes) return nullptr;
   return "is slower on more than 8 taps, except backward through an activation";
@@ -82,7 +92,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);
   };
-  return {sums * sizeof(float), launch, Slower(p)};
+  return {sums * sizeof(float), launch, Slower(p, gpu)};
 }
 
 }  // namespace
