@@ -5,169 +5,32 @@ gradients of x, kernel and bias in one jit.
 """
 
 import argparse
-import concurrent.futures
 import dataclasses
 import json
 import pathlib
-import sys
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import jax_rrconv as rr
 from benchmarks import cpu
-from benchmarks.contenders import CONTENDERS, ours, reference
-from benchmarks.timing import Timing, measure
+from benchmarks.contenders import CONTENDERS, ours
+from benchmarks.runner import Row, speedups, time_all
 from benchmarks.workloads import SUITES as GPU_SUITES
-from benchmarks.workloads import Inputs, Workload
-
-Forward = Callable[[Inputs], jax.Array]
-Mode = Callable[[Forward, Inputs, jax.Array], list[jax.Array]]
-Row = dict[str, list[Timing]]
+from benchmarks.workloads import Workload
 
 SUITES = GPU_SUITES | cpu.SUITES
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
 
-# The reference is not timed, so XLA need not search for its fastest form.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-
-
-def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    y = forward(inputs)
-    if inputs.mlp is not None:
-        widen, narrow = inputs.mlp
-        y = inputs.x + jax.nn.gelu(jax.nn.standardize(y) @ widen) @ narrow
-    return [y]
-
-
-def training_step(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    model = lambda values: forward_pass(forward, values._replace(regions=inputs.regions), dy)[0]
-    y, pull = jax.vjp(model, inputs._replace(regions=None))
-    return jax.tree.leaves([y, pull(dy)])
-
-
-def by_example(mode: Mode, forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    return jax.vmap(partial(mode, forward), (Inputs(0, None, None, None, 0), 0))(inputs, dy)  # type: ignore[arg-type]
-
-
-def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
-    inputs = workload.inputs()
-    y = jax.eval_shape(partial(ours, workload), inputs)
-    return inputs, jax.random.normal(jax.random.key(1), y.shape).astype(y.dtype)
-
-
-def modes(workload: Workload) -> list[Mode]:
-    return [forward_pass] if workload.is_quantized else [forward_pass, training_step]
-
-
-def reference_step(workload: Workload, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    widen = lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a
-    return modes(workload)[-1](partial(reference, workload), *jax.tree.map(widen, (inputs, dy)))
-
-
-@jax.jit
-def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The largest error over the largest value, and the same for root mean squares."""
-    wanted = wanted.astype(jnp.float32)
-    error = result.astype(jnp.float32) - wanted
-    return abs(error).max() / abs(wanted).max(), jnp.sqrt((error**2).sum() / (wanted**2).sum())
-
-
-def check(
-    what: str, workload: Workload, rival: bool, results: list[Any], wanted: list[Any]
-) -> None:
-    # Only depthwise float32 never uses TF32. Rivals round their partial sums, and a block rounds
-    # after each layer.
-    accurate = workload.dtype == "float32" and workload.groups is None
-    limit = 0 if workload.is_quantized else 1e-4 if accurate else 1e-2
-    limit += 3e-2 * (rival or workload.block)
-    for i, pair in enumerate(zip(results, wanted, strict=False)):
-        largest, typical = errors(*pair)
-        # Rounding moves a few values across a kink, where the gradient jumps.
-        kinked = i > 0 and workload.activation in ("relu", "hard_swish")
-        if not (typical <= 5 * limit if kinked else largest <= limit):
-            raise SystemExit(f"{what}: result {i} is wrong by {largest:.2g} of its largest value")
-
-
-def channels_first(inputs: Inputs, dy: Any) -> tuple[Inputs, jax.Array]:
-    return inputs._replace(x=jnp.moveaxis(inputs.x, -1, 1)), jnp.moveaxis(dy, -1, 1)
-
-
-def start_compiling(
-    pool: concurrent.futures.Executor, workload: Workload, names: list[str]
-) -> dict[tuple[str, int], concurrent.futures.Future[Any]]:
-    make = partial(make_operands, workload)
-    operands = jax.eval_shape(make)
-    lowered = {
-        ("operands", 0): jax.jit(make).lower(),
-        ("reference", 0): jax.jit(partial(reference_step, workload)).lower(*operands),
-    }
-    for name in names:
-        contender = CONTENDERS[name]
-        if contender.applies(workload):
-            types = (
-                jax.eval_shape(channels_first, *operands) if contender.channels_first else operands
-            )
-            for i, mode in enumerate(modes(workload)[: 1 + contender.trains]):
-                run = partial(by_example, mode) if contender.by_example else mode
-                lowered[name, i] = jax.jit(
-                    partial(run, partial(contender.forward, workload))
-                ).lower(*types)
-    return {
-        key: pool.submit(program.compile, None if key[0] in CONTENDERS else _UNTUNED)
-        for key, program in lowered.items()
-    }
-
-
-def finish_compiling(title: str, pending: dict[tuple[str, int], Any]) -> dict[tuple[str, int], Any]:
-    """Leaves out the rivals that XLA cannot compile, such as some integer convolutions."""
-    failed = set()
-    for (name, _), future in pending.items():
-        if name in CONTENDERS and CONTENDERS[name].rival and future.exception():
-            print(f"{title}, {name}: {str(future.exception())[:200]}", file=sys.stderr)
-            failed.add(name)
-    return {key: future.result() for key, future in pending.items() if key[0] not in failed}
-
-
-def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int], Any]) -> Row:
-    operands = programs.pop(("operands", 0))()
-    wanted = programs.pop(("reference", 0))(*operands)
-    row: Row = {}
-    for (name, _), program in programs.items():
-        contender = CONTENDERS[name]
-        run = partial(
-            program, *(channels_first(*operands) if contender.channels_first else operands)
-        )
-        if contender.same_answer(workload):
-            results = run()
-            if contender.channels_first:
-                results[:2] = [jnp.moveaxis(result, 1, -1) for result in results[:2]]
-            if contender.by_example:
-                results[2:] = [result.sum(0) for result in results[2:]]
-            check(f"{title}, {name}", workload, contender.rival, results, wanted)
-        row.setdefault(name, []).append(measure(run))
-    return row
-
 
 def format_row(title: str, workload: Workload, names: list[str], row: Row) -> str:
     cells = [" / ".join(f"{t.microseconds:.0f}" for t in row.get(name, [])) for name in names]
-    rivals = [
-        t for n, t in row.items() if CONTENDERS[n].rival and CONTENDERS[n].same_answer(workload)
-    ]
     first = row.get(names[0], [])
-    speedups = [
-        min(r[i].microseconds for r in rivals) / t.microseconds
-        for i, t in enumerate(first)
-        if rivals
-    ]
     inputs = jax.eval_shape(workload.inputs)
     implementation = names[0] if names[0] in ("native", "xla") else None
     kernel = rr.explain(partial(ours, workload, implementation=implementation), inputs)[0].kernel
     spread = f"{max((t.spread for t in first), default=0):.0%}"
-    ratios = " / ".join(f"{speedup:.1f}" for speedup in speedups)
+    ratios = " / ".join(f"{speedup:.1f}" for speedup in speedups(workload, row, names[0]))
     return f"| {' | '.join([title, kernel, *cells, ratios, spread])} |"
 
 
@@ -197,25 +60,17 @@ def main() -> None:
     if args.batch:
         workloads = {name: w.but(shape=(args.batch, *w.shape[1:])) for name, w in workloads.items()}
 
-    # Everything is compiled first, so that autotuning cannot disturb a measurement.
-    print("Compiling; XLA takes minutes to autotune the rivals of a whole suite.", file=sys.stderr)
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pending = {}
-        for name, w in workloads.items():
-            timed = [
-                c for c in args.contenders if CONTENDERS[c].same_answer(w) or not args.same_answer
-            ]
-            pending[name] = start_compiling(pool, w, timed)
+    def timed(w: Workload) -> list[str]:
+        return [c for c in args.contenders if CONTENDERS[c].same_answer(w) or not args.same_answer]
 
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}; microseconds, forward / training step\n")
     header = ["workload", "kernel", *args.contenders, "speed-up over plain JAX", "spread"]
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     rows = {}
-    for name, workload in workloads.items():
-        programs = finish_compiling(name, pending.pop(name))
-        rows[name] = time_workload(name, workload, programs)
-        print(format_row(name, workload, args.contenders, rows[name]), flush=True)
+    for name, row in time_all(workloads, timed):
+        rows[name] = row
+        print(format_row(name, workloads[name], args.contenders, row), flush=True)
         if args.json:
             args.json.write_text(json.dumps(rows, default=dataclasses.asdict, indent=1))
 

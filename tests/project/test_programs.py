@@ -10,6 +10,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 
+from benchmarks import sweep
 from docs import write_reference
 from tests.support.sampling import EXHAUSTIVE
 
@@ -98,6 +99,15 @@ def test_benchmark_checks_masks_pools_and_int8():
     printed = run("-m", "benchmarks", *rows, "--batch", 1, "--with", "ours")
     for name, cell in rows.items():
         assert re.search(rf"\| {name} \| \S+ \| {cell} \|", printed)
+
+
+def test_the_sweep_is_seeded_and_reports_its_worst_call():
+    calls = lambda seed: [sweep.draw(seed, s, i, 2**20) for s in sweep.SCENES for i in range(4)]
+    assert calls(0) == calls(0) != calls(1)
+    options = ["--scenes", "language-model", "--count", 1, "--elements", 1, "--seed", 11]
+    printed = run("-m", "benchmarks.sweep", *options)
+    assert re.search(r"\| speed-up, training step (\| [\d.]+ ){5}\|", printed)
+    assert re.search(r"\| language-model-0 \| .* \| [\d.]+ / [\d.]+ \| [\d.]+ \|", printed)
 
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
