@@ -133,7 +133,8 @@ def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
     def term(tap: tuple[Any, ...]) -> jax.Array:
         values, weights = shift(x, tap), a.kernel[tap]
         if regions is not None:
-            values = jnp.where(jnp.expand_dims(shift(regions, tap) == a.regions, -1), values, 0)
+            out_regions = jnp.asarray(a.regions)[:, *[slice(None, None, w.stride)] * len(spans)]
+            values = jnp.where(jnp.expand_dims(shift(regions, tap) == out_regions, -1), values, 0)
         if w.groups is None:
             return values.astype(jnp.float32) * weights[0].astype(jnp.float32)
         values = values.reshape(*values.shape[:-1], w.groups, -1)

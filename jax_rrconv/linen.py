@@ -59,7 +59,7 @@ class RegionConv(_StreamingConv):
     normalize: str | None = None
     empty_value: float = dataclasses.field(default=0, kw_only=True)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         x: ArrayInput,
         regions: ArrayInput | None = None,
