@@ -72,8 +72,8 @@ def draw(seed: int, scene: str, index: int, most_elements: int) -> Workload:
     rng = random.Random(f"{seed} {scene} {index}")
     workload = SCENES[scene](rng)
     batch = max(int(most_elements / 30 ** rng.random()) // math.prod(workload.shape), 1)
-    labels = workload.labels if rng.random() < 0.75 else None
-    return workload.but(shape=(batch, *workload.shape[1:]), labels=labels)
+    workload = workload.but(shape=(batch, *workload.shape[1:]))
+    return workload if rng.random() < 0.75 else workload.but(labels=None, label_count=0)
 
 
 def _contenders(workload: Workload) -> list[str]:

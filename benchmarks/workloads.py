@@ -148,6 +148,11 @@ FEW_CHANNELS = {
     "rgb-7": Workload((16, 1024, 1024, 3), (7, 7), "float32", "cells", 32),
     "vol-1": Workload((1, 256, 256, 256, 1), (5, 5, 5), "float32", "cells", 32),
 }
+# The calls on which the sweep finds plain JAX furthest ahead.
+LOSSES = {
+    "signal-12": Workload((3, 441000, 12), (3,), "float32"),
+    "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
+}
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
@@ -258,6 +263,7 @@ SUITES = {
     "mge": MGE,
     "depthwise": DEPTHWISE,
     "few-channels": FEW_CHANNELS,
+    "losses": LOSSES,
     "windows": WINDOWS,
     "neighbours": NEIGHBOURS,
     "blocks": BLOCKS,
