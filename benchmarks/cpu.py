@@ -31,10 +31,22 @@ CROSSOVER = {
     "cpu-dense-64": _DENSE.but(shape=(4, 56, 56, 64), labels=None),
     "cpu-dense-1x1": _DENSE.but(shape=(4, 28, 28, 256), window=(1, 1), labels=None),
     "cpu-stem": _DENSE.but(shape=(1, 112, 112, 3), labels=None, out_channels=64),
-    "cpu-channels-1": DEPTHWISE["photo"].but(shape=(1, 128, 128, 1), window=(7, 7)),
-    "cpu-channels-3": DEPTHWISE["photo"].but(shape=(1, 128, 128, 3), window=(7, 7)),
     "cpu-channels-8-k3": _DENSE.but(shape=(1, 128, 128, 8), groups=None),
     "cpu-channels-16-k3": _DENSE.but(shape=(1, 128, 128, 16), groups=None),
 }
 
-SUITES = {"cpu": ROWS, "cpu-neighbours": NEIGHBOURS, "cpu-crossover": CROSSOVER}
+# Nearly the same number of values in each, so that times compare the cost of a value.
+FEW_CHANNELS = {
+    f"cpu-k{k}-channels-{channels}": DEPTHWISE["photo"].but(
+        shape=(1, side, side, channels), window=(k, k)
+    )
+    for k in (3, 13)
+    for channels, side in ((1, 1024), (2, 724), (3, 591), (4, 512), (32, 181))
+}
+
+SUITES = {
+    "cpu": ROWS,
+    "cpu-neighbours": NEIGHBOURS,
+    "cpu-few-channels": FEW_CHANNELS,
+    "cpu-crossover": CROSSOVER,
+}

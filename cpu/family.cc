@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "cpu/pixel/halo.h"
 #include "cpu/taps.h"
 
 namespace rrconv::cpu {
@@ -32,25 +33,40 @@ const char* Limits(const Problem& p, Method method) {
     return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
   }
   if (!p.depthwise()) return "needs one channel a group, in and out";
+  static_assert(kMostPixelChannels == 16);
+  if (method == Method::kPixel && p.groups > kMostPixelChannels) return "needs at most 16 channels";
   static_assert(TapsByPixel::kCapacity == 8192);
   return p.taps() > TapsByPixel::kCapacity ? "needs a window of at most 8192 taps" : nullptr;
+}
+
+// The pixel method fills its lanes with any number of channels, but first copies its sources. The
+// more taps read each of them, the more channels that pays for. docs/cpu.md has the measurements.
+const char* Slower(const Problem& p, Method method) {
+  if (method != Method::kPixel) return nullptr;
+  const double reads = 1. * p.taps() / p.depth.stride / p.height.stride / p.width.stride;
+  if (p.groups > (reads > 9 ? 12 : reads > 4 ? 8 : 4)) return "is slower with this many channels";
+  return p.width.out < p.groups ? "is slower on rows this short" : nullptr;
 }
 
 auto Offers(Method method, const InstructionSet& instructions) {
   return [method, &instructions](const Problem& p, const Processor&) -> Family::Offer {
     if (const char* limit = Limits(p, method)) return Family::Offer::Cannot(limit);
     return {ScratchBytes(p, method),
-            [=, &instructions](const Buffers& b) { return MakeJob(p, b, method, instructions); }};
+            [=, &instructions](const Buffers& b) { return MakeJob(p, b, method, instructions); },
+            Slower(p, method)};
   };
 }
 
 const Family kBaseline[] = {
+    {"pixel-baseline", Offers(Method::kPixel, baseline::kInstructions)},
     {"depthwise-baseline", Offers(Method::kDepthwise, baseline::kInstructions)},
     {"grouped-baseline", Offers(Method::kGrouped, baseline::kInstructions)}};
 #ifdef RRCONV_X86
-const Family kAvx2[] = {{"depthwise-avx2", Offers(Method::kDepthwise, avx2::kInstructions)},
+const Family kAvx2[] = {{"pixel-avx2", Offers(Method::kPixel, avx2::kInstructions)},
+                        {"depthwise-avx2", Offers(Method::kDepthwise, avx2::kInstructions)},
                         {"grouped-avx2", Offers(Method::kGrouped, avx2::kInstructions)}};
-const Family kAvx512[] = {{"depthwise-avx512", Offers(Method::kDepthwise, avx512::kInstructions)},
+const Family kAvx512[] = {{"pixel-avx512", Offers(Method::kPixel, avx512::kInstructions)},
+                          {"depthwise-avx512", Offers(Method::kDepthwise, avx512::kInstructions)},
                           {"grouped-avx512", Offers(Method::kGrouped, avx512::kInstructions)}};
 #endif
 

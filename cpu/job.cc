@@ -1,5 +1,7 @@
 #include "cpu/job.h"
 
+#include "cpu/pixel/halo.h"
+
 namespace rrconv::cpu {
 namespace {
 
@@ -13,6 +15,8 @@ constexpr int64_t kPartialSumBytes = 24 << 20;
 constexpr int kSmallTileValues = 1 << 14;
 // Vector operations that take about as long as waking a thread.
 constexpr double kWorkPerThread = 3e4;
+// The pixel method's copies to and from planes take as long as this many taps.
+constexpr double kCopyingCost = 16;
 
 class Planner {
  public:
@@ -45,11 +49,18 @@ class Planner {
     pass.buffers = b_;
     pass.transposed = transposed;
     const int lanes = vector_bytes_ / std::max(SizeOf(p_.type), sizeof(float));
-    pass.blocking = Blocking(method_ == Method::kDepthwise, lanes, p_.groups,
+    pass.blocking = Blocking(method_ != Method::kGrouped, lanes, p_.groups,
                              transposed ? p_.out_per_group : p_.in_per_group,
                              transposed ? p_.in_per_group : p_.out_per_group);
     pass.tiles = CeilDiv(pass.pixels(), kTilePixels);
     pass.rows = p_.taps();
+    if (method_ == Method::kPixel) {
+      const Point shape = PhaseShape(pass);
+      pass.tile = ChooseTile(pass);
+      pass.tiles = 1;
+      for (int i = 0; i < 3; ++i) pass.tiles *= CeilDiv(shape[i], pass.tile[i]);
+      pass.ranges = std::min(CeilDiv(kEnoughTasks, p_.sets), CeilDiv(p_.images * pass.tiles, 8));
+    }
     return pass;
   }
 
@@ -61,7 +72,11 @@ class Planner {
     return std::min<int64_t>(CeilDiv(kEnoughTasks, tasks), pass.blocking.count);
   }
 
-  static double Products(const Pass& pass) {
+  double Products(const Pass& pass) const {
+    if (method_ == Method::kPixel) {
+      const double values = 1. * p_.batch() * pass.pixels() * pass.channels();
+      return values * (p_.taps() + kCopyingCost) / pass.blocking.lanes;
+    }
     return 1. * PackedVectors(pass) / pass.splits * pass.problem.images * pass.pixels();
   }
 
@@ -74,10 +89,13 @@ class Planner {
   void AddGather(Pass pass, void* result) {
     const int64_t tiles = p_.batch() * pass.tiles;
     pass.result = result;
-    pass.ranges = Ranges(pass, 2 * tiles);  // each range lists the taps again
     pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);
     Add(kernels_.pack_weights, pass, int64_t{p_.sets} * pass.blocking.count,
         4. * PackedVectors(pass));
+    if (method_ == Method::kPixel) {
+      return Add(kernels_.pixel, pass, int64_t{p_.sets} * pass.ranges, Products(pass));
+    }
+    pass.ranges = Ranges(pass, 2 * tiles);  // each range lists the taps again
     Add(method_ == Method::kDepthwise ? kernels_.depthwise : kernels_.grouped, pass,
         tiles * pass.ranges, Products(pass));
   }
@@ -108,15 +126,21 @@ class Planner {
     }
     const int64_t taps = b_.dkernel != nullptr ? p_.taps() : 0;
     pass.rows = taps + (b_.dbias != nullptr);
-    pass.batches = std::max<int64_t>(CeilDiv(taps, kBatchTaps), 1);
+    const bool by_pixel = method_ == Method::kPixel;
+    pass.batches = by_pixel ? 1 : std::max<int64_t>(CeilDiv(taps, kBatchTaps), 1);
     const int64_t tasks = int64_t{p_.sets} * pass.batches;
     const int64_t splits =
         std::min({CeilDiv(kEnoughTasks, tasks), p_.images * pass.pixels() / kPixelsPerSplit,
                   kPartialSumBytes / (PackedVectors(pass) * vector_bytes_)});
     pass.splits = std::max<int64_t>(splits, 1);
-    pass.ranges = Ranges(pass, 2 * tasks * pass.splits);
+    if (by_pixel) pass.splits = pass.ranges = std::min(pass.splits, pass.ranges);
     pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);
-    Add(kernels_.partial_sums, pass, tasks * pass.splits * pass.ranges, Products(pass));
+    if (by_pixel) {
+      Add(kernels_.pixel_partial_sums, pass, tasks * pass.splits, Products(pass));
+    } else {
+      pass.ranges = Ranges(pass, 2 * tasks * pass.splits);
+      Add(kernels_.partial_sums, pass, tasks * pass.splits * pass.ranges, Products(pass));
+    }
     Add(kernels_.reduce, pass, int64_t{p_.sets} * pass.blocking.count, 4. * PackedVectors(pass));
   }
 

@@ -7,7 +7,7 @@
 
 namespace rrconv::cpu {
 
-enum class Method { kDepthwise, kGrouped };
+enum class Method { kPixel, kDepthwise, kGrouped };
 
 // Tasks that may run in any order and on any threads. No two write the same memory.
 struct Stage {

@@ -2,7 +2,8 @@
 option(RRCONV_SANITIZE "Build the CPU kernels with AddressSanitizer and UBSan" OFF)
 
 add_kernel_module(
-  _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc cpu/family.cc cpu/job.cc cpu/taps.cc)
+  _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc cpu/family.cc cpu/job.cc cpu/taps.cc
+  cpu/pixel/halo.cc)
 if(RRCONV_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   target_compile_options(_cpu_kernels PRIVATE ${sanitizers})
@@ -14,7 +15,8 @@ function(add_instruction_set name vector_bytes)
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_compile_definitions(${name} PRIVATE RRCONV_ISA=${name} RRCONV_VECTOR_BYTES=${vector_bytes})
   # The kernels say what to unroll and vectorise, so -O3 would only add compile time.
-  target_compile_options(${name} PRIVATE -O2 -Wall -ffp-contract=fast ${ARGN} ${sanitizers})
+  target_compile_options(
+    ${name} PRIVATE -O2 -Wall -ffp-contract=fast -fopenmp-simd ${ARGN} ${sanitizers})
   target_link_libraries(_cpu_kernels PRIVATE ${name})
 endfunction()
 

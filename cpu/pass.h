@@ -1,6 +1,8 @@
 // One sweep over a convolution, split into tasks. Nothing under cpu/ knows of XLA or Python.
 #pragma once
 
+#include <array>
+
 #include "core/problem.h"
 #include "cpu/blocking.h"
 
@@ -12,6 +14,9 @@ constexpr int kTilePixels = 128, kBatchTaps = 64;
 
 // Up to this many taps, depthwise convolution is bound by memory and not by the cache.
 constexpr int kSmallWindow = 9;
+
+// The pixel method takes this many channels. They are one block on every instruction set.
+constexpr int kMostPixelChannels = 16;
 
 // Returns index % size and leaves index / size in index.
 inline int DivMod(int64_t& index, int64_t size) {
@@ -42,6 +47,9 @@ struct Pass {
   int tile_pixels = kTilePixels;
   int64_t tiles = 1;  // of an image
   int ranges = 1;     // of blocks
+  // The pixel method has tiles of this depth, height and width, and its ranges are of a set's
+  // tiles.
+  std::array<int, 3> tile = {1, 1, 1};
   // The kernel gradient also splits the taps into batches, and the tiles of a set into partial
   // sums.
   int batches = 1, splits = 1;
@@ -65,10 +73,11 @@ using Kernel = void (*)(const Pass&, int64_t task);
 
 // The comments give the axes of each kernel's tasks.
 struct Kernels {
-  Kernel pack_weights;        // (sets, blocks)
-  Kernel depthwise, grouped;  // (sets, images, ranges, tiles)
-  Kernel partial_sums;        // (sets, splits, ranges, batches)
-  Kernel reduce;              // (sets, blocks)
+  Kernel pack_weights;               // (sets, blocks)
+  Kernel depthwise, grouped;         // (sets, images, ranges, tiles)
+  Kernel partial_sums;               // (sets, splits, ranges, batches)
+  Kernel reduce;                     // (sets, blocks)
+  Kernel pixel, pixel_partial_sums;  // (sets, ranges)
 };
 
 // cpu/kernels/kernels.cc defines one of these each time that it is compiled.

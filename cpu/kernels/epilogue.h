@@ -1,6 +1,8 @@
 // What happens between a block's sums and memory.
 #pragma once
 
+#include <vector>
+
 #include "cpu/kernels/activation.h"
 #include "cpu/pass.h"
 
@@ -37,6 +39,41 @@ class Epilogue {
     RR_UNROLL
     for (int v = 0; v < kVectors; ++v) spilled[v] = sums[v];
     FinishAny(block, at, spilled);
+  }
+
+  // Whether sums are stored as they are.
+  bool plain() const { return plain_; }
+
+  // The bias of a row of pixels, for FinishRow.
+  void RepeatBias(int pixels, std::vector<T>& repeated) const {
+    repeated.resize(bias_ != nullptr ? pixels * channels_ : 0);
+    for (T* to = repeated.data(); to != repeated.data() + repeated.size(); to += channels_) {
+      std::copy_n(bias_, channels_, to);
+    }
+  }
+
+  // Finishes all channels of `count` pixels that are `step` apart, from sums that are adjacent.
+  // Only an input gradient has a step other than 1, and it is plain.
+  void FinishRow(int pixel, int count, int step, const Vector<T>* sums, const T* bias) const {
+    const int values = count * channels_;
+    T* to = result_ + pixel * channels_;
+    if (!plain_) {
+      Epilogue row = *this;
+      row.bias_ = bias_ != nullptr ? bias : nullptr;
+      return row.FinishAny({0, values, 0, 0}, pixel * channels_, sums);
+    }
+    if (step == 1) {
+      for (int i = 0; i < values; i += kLanes<T>) Store(*sums++, to + i, values - i);
+      return;
+    }
+    for (int i = 0, channel = 0; i < values; i += kLanes<T>, ++sums) {
+      T narrow[kLanes<T>];
+      Store(*sums, narrow);
+      for (int lane = 0; lane < std::min(kLanes<T>, values - i); ++lane) {
+        to[channel] = narrow[lane];
+        if (++channel == channels_) channel = 0, to += step * channels_;
+      }
+    }
   }
 
   void Zero(const Block& block, int pixel) const {

@@ -1,4 +1,6 @@
 // Compiled once for each instruction set, which RRCONV_ISA and RRCONV_VECTOR_BYTES describe.
+#include "cpu/pixel/kernels.h"
+
 #include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/grouped.h"
 #include "cpu/kernels/kernel_grad.h"
@@ -8,7 +10,8 @@ namespace rrconv::cpu::RRCONV_ISA {
 namespace {
 
 template <typename T>
-constexpr Kernels kKernels = {PackWeights<T>, Depthwise<T>, Grouped<T>, PartialSums<T>, Reduce<T>};
+constexpr Kernels kKernels = {PackWeights<T>, Depthwise<T>,   Grouped<T>,         PartialSums<T>,
+                              Reduce<T>,      PixelGather<T>, PixelPartialSums<T>};
 
 Kernels KernelsFor(ValueType type) {
   if (type == ValueType::kF16) return kKernels<Float16>;

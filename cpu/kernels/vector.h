@@ -11,6 +11,7 @@
 
 #define RR_INLINE [[gnu::always_inline]] inline
 #define RR_UNROLL _Pragma("GCC unroll 16")
+#define RR_UNROLL_4 _Pragma("GCC unroll 4")
 
 namespace rrconv::cpu::RRCONV_ISA {
 

@@ -22,6 +22,7 @@ from tests.support.reference import ACTIVATIONS, slope
 pytestmark = [needs_cpu, pytest.mark.cpu_kernels]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 every_depthwise = pytest.mark.parametrize("path", cpu_paths("depthwise", every_set=True))
+every_pixel = pytest.mark.parametrize("path", cpu_paths("pixel", every_set=True))
 every_grouped = pytest.mark.parametrize("path", cpu_paths("grouped", every_set=True))
 
 
@@ -37,6 +38,44 @@ def test_every_instruction_set_of_the_processor_is_offered():
 def test_every_size_of_block(path, vectors):
     lanes = {"avx512": 16, "avx2": 8, "baseline": 4}[path.split("-")[1]]
     check_exact(path, Case((2, 5, 6, vectors * lanes - 1), (2, 3), pad_label=0))
+
+
+@every_pixel
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 8, 11, 16])
+def test_pixels_of_every_width_are_split_and_joined(path, channels):
+    check_exact(
+        path, Case((2, 9, 75, channels), (2, 3), pad_label=0, strides=(1, channels % 3 + 1))
+    )
+
+
+@every_pixel
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.int32([0x6B3F59A2, 0x6B3F59A3, 0]),  # the codes of the padding and of the pad label
+        np.int64([0x6B3F59A3, 0x6B3F59A2, 7]),
+        np.int64([5, 5 + 2**32, -(2**63)]),  # equal in their low halves
+    ],
+    ids=["clashing", "clashing-int64", "wide"],
+)
+def test_labels_that_cannot_be_their_own_codes(path, dtype, labels):
+    case = Case((2, 20, 70, 2), (3, 4), dtype=dtype)
+    x, kernel, dy, regions = case.operands(integers=True)
+    wanted = case.reference.products(x, kernel, dy, regions, pad_label=2)
+    with jax.enable_x64():
+        step = case.but(pad_label=int(labels[2])).step(path)
+        results = run_on(path, step, x, kernel, dy, labels[regions])
+    jax.tree.map(np.testing.assert_array_equal, results, tuple(wanted))
+
+
+@every_pixel
+def test_an_infinite_weight_never_meets_the_padding(path):
+    x, kernel = np.ones((1, 3, 40, 1), np.float32), np.ones((3, 3, 1, 1), np.float32)
+    kernel[0, 0] = np.inf
+    conv = lambda x: rr.grouped_conv(x, kernel, implementation=implementation(path))
+    y = np.asarray(run_on(path, conv, x))[0, ..., 0]
+    assert np.isinf(y[1:, 1:]).all() and np.isfinite(y[0]).all() and np.isfinite(y[:, 0]).all()
 
 
 @every_grouped
@@ -55,7 +94,7 @@ def test_the_grouped_family_takes_any_groups_and_window(path, case):
 
 @pytest.mark.parametrize(("taps", "method"), [(8192, "depthwise"), (8193, "grouped")])
 def test_the_largest_depthwise_window(taps, method):
-    case = Case((1, taps + 2, 2), (taps,), padding="VALID", labels=None)
+    case = Case((1, taps + 2, 17), (taps,), padding="VALID", labels=None)
     x, kernel, _, _ = case.operands(integers=True)
     y = run_on(cpu_paths(method)[0], lambda x: case.conv(None, x, kernel, None), x)
     np.testing.assert_array_equal(
@@ -109,6 +148,7 @@ from tests.support.cases import Case, grouped
 from tests.support.paths import CPU_FAMILIES, compile_on
 
 kinds = {
+    "pixel": [Case((2, 150, 160, 3), (5, 5)), Case((2, 30000, 2), (4,))],
     "depthwise": [Case((2, 24, 24, 72), (7, 7)), Case((2, 700, 136), (4,))],
     "grouped": [grouped((2, 24, 24, 32), (3, 3), 8), grouped((2, 24, 24, 32), (3, 3), 1)],
 }

@@ -36,7 +36,9 @@ class Case:
 
     def cpu_paths(self, every_set=False):
         depthwise = self.kernel_shape[-2:] == (1, self.shape[-1])
-        return cpu_paths("depthwise" if depthwise else "grouped", every_set=every_set)
+        few_channels = ["pixel"] * (depthwise and self.shape[-1] <= 16)
+        methods = ["depthwise" if depthwise else "grouped", *few_channels]
+        return cpu_paths(*methods, every_set=every_set)
 
     def on(self, path):
         """The case in a type that the path has."""
