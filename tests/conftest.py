@@ -18,7 +18,9 @@ import jax
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-pytest.register_assert_rewrite("tests.support.paths", "tests.support.tolerance")
+pytest.register_assert_rewrite(
+    "tests.support.meshes", "tests.support.paths", "tests.support.tolerance"
+)
 
 
 def pytest_sessionstart():

@@ -187,13 +187,15 @@ def test_a_dozen_calls_end_and_give_the_same_bits_on_any_number_of_threads():
     ("arguments", "kernel"),
     [
         (((2, 32, 32, 64), (3, 3)), "cpu:depthwise"),
-        (((2, 32, 32, 4), (7, 7), "bfloat16"), "cpu:depthwise"),
+        (((2, 32, 32, 4), (7, 7), "bfloat16"), "cpu:pixel"),
         (((2, 32, 32, 64), (3, 3), "float32", 16, False), "cpu:grouped"),
         (((2, 32, 32, 64), (3, 3), "float32", 1), "cpu:grouped"),
         (((2, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
         (((2, 32, 32, 64), (1, 1), "float32", 1, False), "xla:dot"),
-        (((2, 32, 32, 1), (7, 7)), "xla:taps"),
-        (((2, 32, 32, 3), (9, 9)), "cpu:depthwise"),
+        (((2, 32, 32, 1), (7, 7)), "cpu:pixel"),
+        (((2, 500, 2), (4,)), "cpu:pixel"),
+        (((2, 32, 32, 13), (7, 7)), "cpu:depthwise"),
+        (((2, 32, 2, 3), (7, 7)), "cpu:depthwise"),
     ],
 )
 def test_automatic_choice(arguments, kernel):
@@ -204,10 +206,10 @@ def test_automatic_choice(arguments, kernel):
     assert (native.TARGET in jax.jit(conv).lower(*args).as_text()) == is_native
 
 
-def test_few_channels_use_the_kernels_for_the_kernel_gradient_alone():
-    conv, *args = problem((2, 32, 32, 3), (7, 7))
-    ours = [c.direction for c in rr.explain(training(conv), *args) if c.kernel != "xla:taps"]
-    assert ours == ["kernel_grad"]
+def test_a_small_window_on_few_channels_goes_forward_on_xla_and_back_on_the_kernels():
+    conv, *args = problem((2, 32, 32, 3), (3, 3))
+    kernels = {choice.direction: choice.kernel for choice in rr.explain(training(conv), *args)}
+    assert kernels == {"forward": "xla:taps", "backward": f"cpu:pixel-{INSTRUCTION_SETS[0]}"}
 
 
 def test_native_int8_says_why_not():

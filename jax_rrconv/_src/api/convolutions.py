@@ -15,7 +15,7 @@ from jax_rrconv._src.arguments.conv import float_values, int8_values, parse_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.layout import DimensionNumbers
 from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
-from jax_rrconv._src.arguments.padding import PaddingMode
+from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode
 from jax_rrconv._src.arguments.result_sharding import (
     sharded_conv,
     sharded_matmul,
@@ -45,6 +45,7 @@ def region_conv(
     dimension_numbers: DimensionNumbers = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> jax.Array:
     """A convolution in which a tap counts only where the input's label equals the output's.
 
@@ -95,6 +96,9 @@ def region_conv(
             convolution always keeps float32 accuracy.
         implementation: None for the fastest path, ``"native"`` for our CUDA or CPU kernels or an
             error that says why not, ``"xla"`` for plain JAX on any platform. See `explain`.
+        spatial_axis_names: Inside ``shard_map``: for each spatial axis the mesh axis that splits
+            it, a tuple of them, or None. The shards then exchange halos, and padding applies to
+            the edges of the whole array. Under ``jit`` alone this happens by itself.
 
     Returns:
         ``(*batch, *out_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
@@ -106,6 +110,7 @@ def region_conv(
     conv = parse_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+        spatial_axis_names,
     )  # fmt: skip
     check_weight_sums(normalize, kernel, conv.layout)
     return conv.with_labels(regions, out_regions, pad_label).run(normalization)
@@ -128,6 +133,7 @@ def grouped_conv(
     dimension_numbers: DimensionNumbers = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> jax.Array:
     """``activation(conv(x, kernel) + bias + residual)``, dense, grouped or depthwise.
 
@@ -136,6 +142,7 @@ def grouped_conv(
     return parse_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+        spatial_axis_names,
     ).run()  # fmt: skip
 
 
@@ -157,6 +164,7 @@ def masked_conv(
     dimension_numbers: DimensionNumbers = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> jax.Array:
     """``where(mask, grouped_conv(x, kernel, ...), 0)``, without the work of masked outputs.
 
@@ -171,6 +179,7 @@ def masked_conv(
     conv = parse_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+        spatial_axis_names,
     )  # fmt: skip
     return conv.with_mask(mask).run()
 
@@ -193,6 +202,7 @@ def partial_conv(
     dimension_numbers: DimensionNumbers = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The partial convolution of Liu et al. (2018), for inputs with holes::
 
@@ -214,6 +224,7 @@ def partial_conv(
     return parse_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+        spatial_axis_names,
     ).run_partial(mask)  # fmt: skip
 
 
@@ -238,6 +249,7 @@ def conv_pool(
     dimension_numbers: DimensionNumbers = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> jax.Array:
     """``pool(activation(conv(x, kernel) + bias + residual))``.
 
@@ -259,6 +271,7 @@ def conv_pool(
     conv = parse_conv(
         float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
+        spatial_axis_names,
     )  # fmt: skip
     return conv.with_pool(pool, pool_window, pool_strides, pool_padding).run()
 
@@ -281,6 +294,7 @@ def quantized_conv(
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
     implementation: str | None = None,
+    spatial_axis_names: AxisNames = None,
 ) -> jax.Array:
     """A grouped convolution of int8 values, for inference.
 
@@ -310,6 +324,7 @@ def quantized_conv(
     conv = parse_conv(
         int8_values(x, kernel, bias), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, "default", implementation,
+        spatial_axis_names,
     )  # fmt: skip
     return conv.with_scales(x_scale, kernel_scale, out_scale).run()
 

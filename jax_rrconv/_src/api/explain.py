@@ -82,10 +82,11 @@ def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
 def _report(call: PlannedCall, platform: str) -> KernelChoice:
     direction, op, arrays, chosen = call
     owner = platform if chosen.family else "xla"
+    method = xla_method(platform, direction, op.spec, arrays)
     return KernelChoice(
         direction,
         _describe(op, arrays),
-        f"{owner}:{chosen.family or xla_method(op.spec, arrays)}",
+        f"{owner}:{chosen.family or ('taps' if method == 'loop' else method)}",
         chosen.reason,
         chosen.refusals,
         chosen.scratch_bytes,

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
-from jax_rrconv._src.arguments.explicit_meshes import like_batch_of
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_window_over
 from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
-from jax_rrconv._src.arguments.padding import PaddingMode, parse_copies
+from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
+from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
+from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.pooling import reduce_taps
 
 
 @names_errors
-@like_batch_of("regions")
+@sharded_regions
 def propagate_regions(
     regions: ArrayInput,
     kernel_size: IntsLike,
@@ -52,7 +53,7 @@ def propagate_regions(
 
 
 @names_errors
-@like_batch_of("mask")
+@sharded_mask
 def propagate_mask(
     mask: ArrayInput,
     kernel_size: IntsLike,
@@ -84,6 +85,6 @@ def propagate_mask(
     window = parse_window_over("mask", mask.shape, kernel_size, strides, padding, kernel_dilation)
     check_no_channel_axis("mask", mask.shape, window.shape)
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
-    copies = parse_copies(window, padding, padding_mode)
-    reached = copies.fill(jnp.asarray(mask != 0, jnp.uint8), len(batch))
-    return reduce_taps(copies.remaining(window), reached, lax.max, len(batch)).astype(dtype)
+    border = Border(with_modes(window, padding, padding_mode))
+    reached = border.fill(jnp.asarray(mask != 0, jnp.uint8), len(batch))
+    return reduce_taps(border.remaining, reached, lax.max, len(batch)).astype(dtype)

@@ -34,7 +34,7 @@ from jax_rrconv._src.arguments.labels import (
     unify,
 )
 from jax_rrconv._src.arguments.layout import DimensionNumbers, Layout, parse_layout
-from jax_rrconv._src.arguments.padding import Copies, PaddingMode, parse_copies
+from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode, parse_mesh_axes, with_modes
 from jax_rrconv._src.core.normalize import Normalization, normalized_conv, partial_conv
 from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
 from jax_rrconv._src.core.roles import LABELS
@@ -49,21 +49,12 @@ class Conv:
     arrays: dict[str, jax.Array]
     layout: Layout
     batch: Shape
-    copies: Copies
-
-    def _filled(self) -> tuple[Spec, dict[str, jax.Array]]:
-        """The call with the copies in its padding written out."""
-        fill = lambda role, a: (
-            self.copies.fill(a, len(self.batch)) if role in ("x", "regions") else a
-        )
-        spec = dataclasses.replace(self.spec, window=self.copies.remaining(self.spec.window))
-        return spec, {role: fill(role, array) for role, array in self.arrays.items()}
 
     def _to_caller(self, y: jax.Array) -> jax.Array:
         return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
     def run(self, normalization: Normalization | None = None) -> jax.Array:
-        spec, arrays = self._filled()
+        spec, arrays = self.spec, self.arrays
         if normalization is not None:
             return self._to_caller(normalized_conv(spec, arrays, normalization))
         primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
@@ -72,7 +63,7 @@ class Conv:
     def run_partial(self, mask: Any) -> tuple[jax.Array, jax.Array]:
         """The result, and the new mask in the order of the result's spatial axes."""
         valid = self.layout.arrange_validity(as_mask(mask) != 0, self.arrays["x"].shape)
-        y, kept = partial_conv(*self._filled(), self.copies.fill(valid, len(self.batch)))
+        y, kept = partial_conv(self.spec, self.arrays, valid)
         return self._to_caller(y), self.layout.labels_to_caller(kept)
 
     def replacing_lax(self) -> "Conv":
@@ -125,6 +116,14 @@ class Conv:
         self, pool: str, window: IntsLike, strides: IntsLike | None, padding: PaddingLike
     ) -> "Conv":
         parsed = parse_pool(self.spec.window.out_shape, pool, window, strides, padding)
+        for axis, names in enumerate(self.spec.mesh_axes):
+            if names and not parsed.stays_in_shards(axis):
+                raise ValueError(
+                    f"spatial_axis_names splits spatial axis {axis}, and the pool's windows must "
+                    f"stay within a shard: pool_window={window!r} must fit in the strides, which "
+                    f"must divide the shard's {parsed.window.in_shape[axis]} outputs, with no "
+                    "padding before them."
+                )
         return dataclasses.replace(self, spec=dataclasses.replace(self.spec, pool=parsed))
 
     def with_scales(self, x_scale: Any, kernel_scale: Any, out_scale: Any) -> "Conv":
@@ -208,6 +207,7 @@ def parse_conv(
     dimension_numbers: DimensionNumbers,
     precision: lax.PrecisionLike,
     implementation: str | ForcedFamily | None,
+    spatial_axis_names: AxisNames = None,
 ) -> Conv:
     activation = parse_activation(activation)
     if not isinstance(implementation, ForcedFamily):
@@ -243,5 +243,9 @@ def parse_conv(
     for role, array in arrays.items():
         shared = (1,) * len(batch) if role in ("kernel", "bias") else ()
         arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
-    spec = Spec(window, None, activation, parse_precision(precision), implementation)
-    return Conv(spec, arrays, layout, batch, parse_copies(window, padding, padding_mode))
+    window = with_modes(window, padding, padding_mode)
+    spec = Spec(
+        window, None, activation, parse_precision(precision), implementation,
+        mesh_axes=parse_mesh_axes(window, spatial_axis_names),
+    )  # fmt: skip
+    return Conv(spec, arrays, layout, batch)

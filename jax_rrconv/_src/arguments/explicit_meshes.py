@@ -13,8 +13,6 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_rrconv._src.arguments.geometry import parse_kernel_size
-
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -82,10 +80,5 @@ def on_explicit_meshes(
 
 
 def like_batch_of(name: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Shards the result as the axes of ``name`` before its ``kernel_size`` axes, or its last."""
-
-    def specs(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
-        rank = len(parse_kernel_size(arguments.get("kernel_size", 1)))
-        return PartitionSpec(*entries(arguments[name])[:-rank])
-
-    return on_explicit_meshes(specs, name)
+    """Shards the result as the axes of ``name`` before its last."""
+    return on_explicit_meshes(lambda _, given: PartitionSpec(*entries(given[name])[:-1]), name)

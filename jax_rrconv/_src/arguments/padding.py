@@ -1,56 +1,21 @@
-"""What lies in the padding: nothing, or copies of the input."""
+"""What lies in the padding: nothing, copies of the input, or the neighbouring shards."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jax_rrconv._src.arguments.geometry import COPY_MODES, PaddingLike, per_axis
+from jax_rrconv._src.core.padding import MeshAxes
 from jax_rrconv._src.core.window import Window
 
 PaddingMode = str | Sequence[str]
+AxisNames = str | Sequence[str | Sequence[str] | None] | None
 
 _MODES = ("zeros", "wrap", "reflect", "symmetric", "edge")
 
 
-def _pad_axis(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
-    if mode != "edge":
-        return jnp.pad(array, [pair if i == axis else (0, 0) for i in range(array.ndim)], mode)
-    # jnp.pad would slice the ends off every axis, which moves data between the shards of a batch.
-    low, high = (
-        lax.index_in_dim(array, end, axis).repeat(count, axis)
-        for end, count in zip((0, -1), pair, strict=True)
-    )
-    return jnp.concatenate([low, array, high], axis)
-
-
-@dataclasses.dataclass(frozen=True)
-class Copies:
-    """For each spatial axis, a mode of ``jnp.pad`` and the amounts that it fills."""
-
-    modes: tuple[str, ...]
-    amounts: tuple[tuple[int, int], ...]
-
-    def fill(self, array: jax.Array, first_axis: int) -> jax.Array:
-        """Pads the array, whose spatial axes start at ``first_axis``."""
-        for axis, (mode, pair) in enumerate(zip(self.modes, self.amounts, strict=True), first_axis):
-            if any(pair):
-                array = _pad_axis(array, axis, pair, mode)
-        return array
-
-    def remaining(self, window: Window) -> Window:
-        """The same window on a filled array."""
-        axes = list(zip(window.in_shape, window.padding, self.amounts, strict=True))
-        return dataclasses.replace(
-            window,
-            in_shape=tuple(size + sum(filled) for size, _, filled in axes),
-            padding=tuple((pair[0] - filled[0], pair[1] - filled[1]) for _, pair, filled in axes),
-        )
-
-
-def parse_copies(window: Window, padding: PaddingLike, padding_mode: PaddingMode) -> Copies:
+def with_modes(window: Window, padding: PaddingLike, padding_mode: PaddingMode) -> Window:
     modes = per_axis("padding_mode", padding_mode, window.rank, "string")
     if not all(isinstance(mode, str) and mode in _MODES for mode in modes):
         raise ValueError(
@@ -65,12 +30,41 @@ def parse_copies(window: Window, padding: PaddingLike, padding_mode: PaddingMode
             )
         modes = [implied] * window.rank
     # A negative amount crops, whatever the mode.
-    amounts = tuple(
-        (0, 0) if mode == "zeros" else (max(low, 0), max(high, 0))
-        for mode, (low, high) in zip(modes, window.padding, strict=True)
-    )
-    if any(size == 0 and any(pair) for size, pair in zip(window.in_shape, amounts, strict=True)):
+    copies = [m != "zeros" and max(pair) > 0 for m, pair in zip(modes, window.padding, strict=True)]
+    if any(size == 0 and copied for size, copied in zip(window.in_shape, copies, strict=True)):
         raise ValueError(
             f"padding_mode={padding_mode!r} cannot pad an empty spatial shape {window.in_shape}."
         )
-    return Copies(tuple(map(str, modes)), amounts)
+    return dataclasses.replace(window, modes=tuple(map(str, modes))) if any(copies) else window
+
+
+def parse_mesh_axes(window: Window, spatial_axis_names: AxisNames) -> tuple[MeshAxes, ...]:
+    """``window`` lies over one shard."""
+    if spatial_axis_names is None:
+        return ()
+    given = f"spatial_axis_names={spatial_axis_names!r}"
+    entries = [spatial_axis_names] if isinstance(spatial_axis_names, str) else spatial_axis_names
+    if not isinstance(entries, Sequence) or len(entries) != window.rank:
+        raise ValueError(
+            f"{given} must have one entry for each of the {window.rank} spatial axes: the name of "
+            "a mesh axis, a tuple of names, or None."
+        )
+    mesh_axes = tuple(
+        () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+        for entry in entries
+    )
+    names, manual = sum(mesh_axes, ()), jax.sharding.get_abstract_mesh().manual_axes
+    if not all(name in manual for name in names) or len(set(names)) < len(names):
+        raise ValueError(
+            f"{given} must name different manual axes of an enclosing shard_map, which are "
+            f"{manual}. Outside shard_map leave it out: halos are exchanged without it."
+        )
+    for axis in range(window.rank):
+        if mesh_axes[axis] and not window.lines_up(axis):
+            raise ValueError(
+                f"{given} splits spatial axis {axis}, so each shard must give one output for each "
+                f"stride. With {window.in_shape[axis]} positions, stride {window.strides[axis]} "
+                f"and padding {window.padding[axis]} it gives {window.out_shape[axis]}. Use SAME "
+                "or CAUSAL padding, and shards that the stride divides."
+            )
+    return mesh_axes

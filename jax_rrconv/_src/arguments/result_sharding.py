@@ -1,5 +1,8 @@
 """How the result of a convolution is sharded over Explicit mesh axes."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -11,21 +14,47 @@ from jax_rrconv._src.arguments.explicit_meshes import (
     first_free,
     on_explicit_meshes,
 )
-from jax_rrconv._src.arguments.geometry import parse_int
+from jax_rrconv._src.arguments.geometry import (
+    parse_int,
+    parse_pool,
+    parse_window,
+    parse_window_over,
+)
 from jax_rrconv._src.arguments.layout import Layout, parse_layout
+from jax_rrconv._src.core.spec import Shape
 
 _LABELS = ("regions", "out_regions", "mask")
 _SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")
 CONV_ARRAYS = ("x", "kernel", "bias", "residual", *_SCALARS, *_LABELS)
 
 
+def _shape_of(arguments: Arguments, name: str) -> Shape:
+    return as_array(name, arguments[name], "numbers").shape
+
+
 def _layout_of(arguments: Arguments) -> Layout:
-    x, kernel = (as_array(name, arguments[name], "numbers").shape for name in ("x", "kernel"))
+    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
     return parse_layout(x, kernel, arguments.get("dimension_numbers"))
 
 
+def _geometry(arguments: Arguments) -> tuple[Any, ...]:
+    """A stream has no strides, and is causal."""
+    defaults = {"strides": 1, "padding": "CAUSAL", "kernel_dilation": 1}
+    return tuple(arguments.get(name, default) for name, default in defaults.items())
+
+
+def _out_shape(arguments: Arguments, layout: Layout) -> Shape:
+    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
+    spatial = [x[axis] for axis in layout.x[-1 - layout.rank : -1]]
+    window = parse_window(spatial, [kernel[i] for i in layout.kernel[:-2]], *_geometry(arguments))
+    if "pool" in arguments:
+        options = (arguments[f"pool{end}"] for end in ("", "_window", "_strides", "_padding"))
+        window = parse_pool(window.out_shape, *options).window
+    return window.out_shape
+
+
 def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
-    """The batch axes and whole groups are split as in the first operand that splits them."""
+    """Each axis is split as in the first operand that splits it; channels, by whole groups."""
     layout = _layout_of(arguments)
     batch_rank = len(layout.x) - 1 - layout.rank
 
@@ -39,16 +68,27 @@ def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     spec: list[Entry] = []
     for axis in range(batch_rank):
         spec.append(first_free(mesh, [operand[axis] for operand in values + labels], spec))
+    for axis, size in enumerate(_out_shape(arguments, layout), batch_rank):
+        spec.append(first_free(mesh, [operand[axis] for operand in values], spec, size))
     groups = parse_int("feature_group_count", arguments["feature_group_count"])
-    channels = first_free(mesh, [operand[-1] for operand in values + weights], spec, groups)
-    spec += [None] * layout.rank + [channels]
+    spec.append(first_free(mesh, [operand[-1] for operand in values + weights], spec, groups))
     return PartitionSpec(*(spec[axis] for axis in np.argsort(layout.y)))
 
 
 def _partial_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
-    """The new mask is split along the batch as the result is."""
+    """The new mask is split as the result is."""
     y, layout = conv_spec(mesh, arguments), _layout_of(arguments)
-    return y, PartitionSpec(*(y[axis] for axis in layout.y[: -1 - layout.rank]))
+    batch, spatial = layout.y[: -1 - layout.rank], layout.y[-1 - layout.rank : -1]
+    return y, PartitionSpec(*(y[axis] for axis in (*batch, *sorted(spatial))))
+
+
+def _propagated_spec(name: str, mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+    shape, given = _shape_of(arguments, name), entries(arguments[name])
+    window = parse_window_over(name, shape, arguments["kernel_size"], *_geometry(arguments))
+    spatial = zip(given[-window.rank :], window.out_shape, strict=False)
+    return PartitionSpec(
+        *given[: -window.rank], *(first_free(mesh, [e], [], n) for e, n in spatial)
+    )
 
 
 def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
@@ -59,4 +99,6 @@ def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
 
 sharded_conv = on_explicit_meshes(conv_spec, *CONV_ARRAYS)
 sharded_partial_conv = on_explicit_meshes(_partial_specs, *CONV_ARRAYS)
+sharded_regions = on_explicit_meshes(partial(_propagated_spec, "regions"), "regions")
+sharded_mask = on_explicit_meshes(partial(_propagated_spec, "mask"), "mask")
 sharded_matmul = on_explicit_meshes(_matmul_spec, "a", "b")

@@ -14,6 +14,9 @@ from jax.interpreters import mlir, partial_eval
 # On a CPU, a maximum that XLA fuses into a reduction ignores NaN. This can go once JAX 0.12.1 is
 # the oldest that is supported.
 MAXIMUM_DROPS_NAN = jax.__version_info__ < (0, 12, 1)
+# The CPU backend crashes on some sums of products from seven axes up (jax-ml/jax#39257). This can
+# go once JAX 0.11.1 is the oldest.
+MANY_AXES_CRASH = jax.__version_info__ < (0, 11, 1)
 
 
 def register_dce_rule(

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_rrconv._src.core.compat import MAXIMUM_DROPS_NAN
+from jax_rrconv._src.core.compat import MANY_AXES_CRASH, MAXIMUM_DROPS_NAN
 from jax_rrconv._src.core.spec import Arrays, Spec, accumulator
 
 
@@ -29,19 +30,35 @@ def spread_bias(spec: Spec, bias: jax.Array) -> jax.Array:
     return jnp.expand_dims(bias, range(-2 - spec.window.rank, -2))
 
 
+def keep_pixels(kept: jax.Array, values: jax.Array) -> jax.Array:
+    """Zeroes all channels of the other pixels."""
+    shape = jnp.broadcast_shapes((*kept.shape, 1, 1), values.shape)
+    kept, values = (
+        lax.broadcast_in_dim(kept, shape, range(kept.ndim)),
+        jnp.broadcast_to(values, shape),
+    )
+    return lax.select(kept, values, jnp.zeros_like(values))
+
+
+@jax.jit(static_argnums=2)  # so that a program holds it once
+def _unless_label(labels: jax.Array, y: jax.Array, label: int) -> jax.Array:
+    return keep_pixels(labels != label, y)
+
+
 def zero_padding(spec: Spec, arrays: Arrays, y: jax.Array) -> jax.Array:
     """Zeroes the outputs whose label is the pad label."""
     if spec.pad_label is None:
         return y
-    return jnp.where((arrays["out_regions"] != spec.pad_label)[..., None, None], y, 0)
+    return _unless_label(arrays["out_regions"], y, spec.pad_label)
 
 
 def flatten_pixels(spec: Spec, values: jax.Array) -> jax.Array:
-    """Merges the spatial axes of outputs, for a nonlinear step.
+    """Merges the spatial axes of outputs, for a nonlinear step whose derivatives would crash.
 
-    Such a step's derivatives are sums of products, on which the CPU backend of jaxlib 0.10.2 and
-    0.11.0 crashes from seven axes up (jax-ml/jax#39257). Merging channels would split a GPU fusion.
+    Merging channels instead would split a GPU fusion, and on a mesh any merging may gather.
     """
+    if not (MANY_AXES_CRASH and jax.typeof(values).sharding.mesh.empty):
+        return values
     pixels = math.prod(spec.window.out_shape)
     return values.reshape(*spec.batch_of("y", values), pixels, *values.shape[-2:])
 

@@ -10,7 +10,6 @@ from jax import lax
 
 from jax_rrconv._src.core.derivatives import convolve
 from jax_rrconv._src.core.epilogue import epilogue, flatten_pixels
-from jax_rrconv._src.core.pooling import reduce_taps
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Spec, accumulator
 
@@ -48,6 +47,12 @@ def _divide(dividend: jax.Array, divisor: jax.Array, empty_value: jax.Array) -> 
     return jnp.where(empty, empty_value, (dividend * scale) / (divisor * scale))
 
 
+def _divisor_spec(spec: Spec) -> Spec:
+    """A divisor has other channel counts than its sums, which a forced family may not take."""
+    forced = isinstance(spec.implementation, ForcedFamily)
+    return (dataclasses.replace(spec, implementation="native") if forced else spec).linear()
+
+
 def normalized_conv(spec: Spec, arrays: Arrays, normalization: Normalization) -> jax.Array:
     labels = {role: arrays[role] for role in LABELS if role in arrays}
     # The sums can overflow a half type where their quotient does not.
@@ -62,10 +67,7 @@ def normalized_conv(spec: Spec, arrays: Arrays, normalization: Normalization) ->
         weights, scale = kernel.sum(-3, keepdims=True), 1
     sums = convolve(spec.linear(), {"x": x, "kernel": kernel, **labels})
     ones = jnp.ones((*shared, *window.in_shape, weights.shape[-2], 1), dtype)
-    # The divisor has other channel counts, which a forced family may not take.
-    forced = isinstance(spec.implementation, ForcedFamily)
-    divisor_spec = dataclasses.replace(spec, implementation="native") if forced else spec
-    divisor = convolve(divisor_spec.linear(), {"x": ones, "kernel": weights, **labels})
+    divisor = convolve(_divisor_spec(spec), {"x": ones, "kernel": weights, **labels})
 
     dividend, divisor = flatten_pixels(spec, sums) * scale, flatten_pixels(spec, divisor)
     quotient = _divide(dividend, divisor, jnp.asarray(normalization.empty_value, dtype))
@@ -80,10 +82,12 @@ def partial_conv(spec: Spec, arrays: Arrays, valid: jax.Array) -> tuple[jax.Arra
     """
     x, window = arrays["x"], spec.window
     sums = convolve(spec.linear(), {"x": jnp.where(valid, x, 0), "kernel": arrays["kernel"]})
-    in_pixel = valid.sum(-1, jnp.int32, keepdims=True)
-    counts = reduce_taps(window, in_pixel, lax.add, valid.ndim - 2 - window.rank)
     dtype, slots = accumulator(x.dtype), window.taps * valid.shape[-1]
-    z = sums.astype(dtype) * (slots / jnp.maximum(counts, 1).astype(dtype))
+    shared = (1,) * len(spec.batch_of("x", x))
+    ones = jnp.ones((*shared, *window.shape, 1, valid.shape[-2], 1), dtype)
+    in_pixel = valid.sum(-1, dtype, keepdims=True)
+    counts = convolve(_divisor_spec(spec), {"x": in_pixel, "kernel": ones})
+    z = sums.astype(dtype) * (slots / jnp.maximum(counts, 1))
     # An output without valid inputs is 0, as if it had the pad label, but for each group apart.
     kept = counts > 0
     if "residual" in arrays:

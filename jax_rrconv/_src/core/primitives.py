@@ -20,6 +20,7 @@ from jax.interpreters import batching, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rrconv._src.core.compat import register_dce_rule
+from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, result_dtype
 
 forward_p = Primitive("rrconv_forward")
@@ -39,6 +40,8 @@ def bind(
     results: tuple[str, ...],
     kept: tuple[bool, ...] | None = None,
 ) -> list[jax.Array]:
+    if any(spec.mesh_axes):
+        return bind_with_border(primitive, Op(spec, tuple(arrays), results, kept), arrays)
     # Under shard_map all operands must vary over the same mesh axes. The cast transposes to the
     # psum that the gradient of a replicated operand needs.
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays.values()]
@@ -48,6 +51,21 @@ def bind(
         for array, axes in zip(arrays.values(), missing, strict=True)
     ]
     return primitive.bind(*operands, op=Op(spec, tuple(arrays), results, kept))
+
+
+def bind_with_border(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:
+    """The call, on inputs to which their copies and halos have been joined."""
+    border = Border(op.spec.window, op.spec.mesh_axes)
+    spec = dataclasses.replace(op.spec, window=border.remaining, mesh_axes=())
+    fill = partial(border.fill, first_axis=len(spec.batch_shape(arrays)))
+    filled = {role: fill(a) if role in ("x", "regions") else a for role, a in arrays.items()}
+    results = bind(primitive, spec, filled, op.results, op.kept)
+    if "dx" in op.results:
+        # The gradient of each copy goes back to where the copy came from.
+        i, shape = op.results.index("dx"), op.result_shapes(arrays)["dx"]
+        unfilled = jax.typeof(results[i]).update(shape=shape)
+        (results[i],) = jax.linear_transpose(fill, unfilled)(results[i])
+    return results
 
 
 def _abstract_eval(*avals: Any, op: Op) -> list[Any]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rrconv._src.core.padding import MeshAxes
 from jax_rrconv._src.core.roles import OUTPUTS, ROLES, Axes
 from jax_rrconv._src.core.window import Pool, Window
 
@@ -47,6 +48,9 @@ class Spec:
     pool: Pool | None = None
     # Whether the call stands in for lax's convolution, which then runs wherever no kernel does.
     replaces_lax: bool = False
+    # Inside shard_map, what splits each spatial axis. `bind` exchanges the halos, so no primitive
+    # has this.
+    mesh_axes: tuple[MeshAxes, ...] = ()
 
     def linear(self) -> "Spec":
         return dataclasses.replace(self, activation=None, pool=None)

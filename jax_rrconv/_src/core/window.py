@@ -15,6 +15,15 @@ class Window:
     strides: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: Pairs
+    # What lies in the padding of each axis. It is empty if no padding holds copies.
+    modes: tuple[str, ...] = ()
+
+    def mode(self, axis: int) -> str:
+        return self.modes[axis] if self.modes else "zeros"
+
+    def lines_up(self, axis: int) -> bool:
+        """Whether equal parts of the input give equal parts of the output, given their halos."""
+        return 0 < self.in_shape[axis] == self.out_shape[axis] * self.strides[axis]
 
     @property
     def rank(self) -> int:
@@ -43,3 +52,8 @@ class Window:
 class Pool:
     kind: str  # "max" or "avg"
     window: Window  # over the convolution's output
+
+    def stays_in_shards(self, axis: int) -> bool:
+        """Whether equal parts of the result need no halo along the axis."""
+        w = self.window
+        return w.lines_up(axis) and w.padding[axis][0] == 0 and w.shape[axis] <= w.strides[axis]

@@ -12,27 +12,37 @@ from jax_rrconv._src.core.spec import Direction, Shaped, Spec, channels, is_dept
 _WIDE_GROUP = 64
 # From this many weights a tap and group, a matrix product per tap beats a kernel that is not tuned.
 _MANY_WEIGHTS = 64
-# On a CPU, XLA's vectors run along pixels and ours along channels, so XLA wins where a pixel has at
-# most this many channels and taps.
-_LITTLE_WORK = ((8, 9), (3, 49))
+# The most taps that the XLA path writes out.
+_SHORT_WINDOW = 32
+# On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
+# slices win on images with at most this many channels and taps.
+_LITTLE_WORK = ((1, 27), (8, 9))
 
 
 def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
-    """Whether XLA has an operation for this call that beats the loop over taps.
+    """Whether XLA has an operation for this call that beats a sum over taps.
 
     Its convolution knows no labels and cannot give int32 sums on a GPU, and with one channel a
-    group the loop is faster.
+    group the sum is faster.
     """
     return not ("regions" in arrays or is_quantized(arrays) or channels(arrays)[0] == 1)
 
 
-def xla_method(spec: Spec, arrays: Mapping[str, Shaped], partitioned: bool = False) -> xla.Method:
+def xla_method(
+    platform: str,
+    direction: Direction,
+    spec: Spec,
+    arrays: Mapping[str, Shaped],
+    partitioned: bool = False,
+) -> xla.Method:
     """``partitioned`` says that XLA will split the call, and it gathers for grouped convolution."""
     window, groups = spec.window, channels(arrays)[1]
     if spec.replaces_lax:
         return "conv"
     if not _has_own_operation(spec, arrays) or (partitioned and groups > 1):
-        return "taps"
+        # A CPU does not fuse the sums of a kernel gradient, and would keep all taps' products.
+        saves_memory = platform == "cpu" and direction == "kernel_grad" and not partitioned
+        return "loop" if window.taps > _SHORT_WINDOW or saves_memory else "taps"
     pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
     return "dot" if pointwise and groups == 1 else "conv"
 
@@ -46,8 +56,10 @@ def xla_beats_tuned_kernels(
         return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
     if not is_depthwise(arrays):
         return groups == 1 and _has_own_operation(spec, arrays)
+    if spec.replaces_lax and groups > 1:
+        return False  # the alternative is then lax's grouped convolution, which is far slower
     little_work = any(groups <= most and taps <= most_taps for most, most_taps in _LITTLE_WORK)
-    return groups == 1 or (little_work and direction != "kernel_grad")
+    return little_work and spec.window.rank > 1 and direction in ("forward", "input_grad")
 
 
 def xla_beats_untuned_kernels(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:

@@ -1,9 +1,11 @@
-"""Splits a primitive over devices, along its batch axes and its groups.
+"""Splits a primitive over devices, along its batch axes, its groups and its spatial axes.
 
 XLA cannot see into a custom call, and would run all of it on every device. So it is told which axes
-are independent, and once it has propagated shardings it asks for the program of one shard.
+are independent, and once it has propagated shardings it asks for the program of one shard. A
+spatial axis counts as independent if it lines up: a shard then first gets its neighbours' halos.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,8 +21,10 @@ from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_rrconv._src.core import compat
-from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Op, Shape
+from jax_rrconv._src.core.primitives import bind_with_border
+from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
+from jax_rrconv._src.core.spec import Op, Shape, Spec
+from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.version import __version__
 
 # For each axis of an array: the independent axis of the problem that it runs along, if any.
@@ -31,19 +35,61 @@ MeshAxes = tuple[str, ...]
 def _factors(op: Op, role: str, array: Any) -> Factors:
     batch = op.spec.batch_of(role, array)
     factors: Factors = [None if size == 1 else f"batch{i}" for i, size in enumerate(batch)]
-    factors += [None] * op.spec.role_rank(role)
+    if ROLES[role] not in (Axes.KERNEL, Axes.CHANNELS):
+        spatial = (f"space{axis}" for axis in range(op.spec.window.rank))
+        factors += [name if name in _spatial_parts(op.spec) else None for name in spatial]
+    factors += [None] * (array.ndim - len(factors))
     if role not in LABELS:
         factors[-2] = "groups"
     return factors
 
 
-def _rule(factors: Sequence[Factors], operands: int) -> str:
-    """In einsum's notation. Each other axis has a name of its own, so no sharding crosses it."""
+def _spatial_parts(spec: Spec) -> dict[str, int]:
+    """For each spatial axis that can be split, the most parts that it can have."""
+    window, pool = spec.window, spec.pool
+    return {
+        f"space{axis}": (pool.window if pool else window).out_shape[axis]
+        for axis in range(window.rank)
+        if window.lines_up(axis) and (pool is None or pool.stays_in_shards(axis))
+    }
+
+
+def _rule(
+    spec: Spec, arrays: Sequence[Any], factors: Sequence[Factors], operands: int
+) -> dict[str, Any]:
+    """In einsum's notation. Each other axis has a name of its own, so no sharding crosses it.
+
+    Before a stride, a spatial axis is the product of its factor and that stride.
+    """
+    parts, sizes = _spatial_parts(spec), {}
+
+    def term(own_name: str, factor: str | None, size: int) -> str:
+        if factor not in parts or size == parts[factor]:
+            return factor or own_name
+        sizes[factor], sizes[own_name] = parts[factor], size // parts[factor]
+        return f"({factor} {own_name})"
+
     terms = [
-        " ".join(factor or f"whole{i}_{axis}" for axis, factor in enumerate(array))
-        for i, array in enumerate(factors)
+        " ".join(term(f"whole{i}_{j}", names[j], size) for j, size in enumerate(array.shape))
+        for i, (array, names) in enumerate(zip(arrays, factors, strict=True))
     ]
-    return f"{', '.join(terms[:operands])} -> {', '.join(terms[operands:])}"
+    rule = f"{', '.join(terms[:operands])} -> {', '.join(terms[operands:])}"
+    return {"sharding_rule": rule, **{n: size for n, size in sizes.items() if n not in parts}}
+
+
+def _of_shard(spec: Spec, mesh: Mesh, assigned: dict[str, MeshAxes]) -> Spec:
+    mesh_axes = tuple(assigned.get(f"space{axis}", ()) for axis in range(spec.window.rank))
+
+    def shrink(window: Window) -> Window:
+        axes = zip(window.in_shape, mesh_axes, strict=True)
+        return dataclasses.replace(window, in_shape=tuple(n // _ways(mesh, a) for n, a in axes))
+
+    pool = spec.pool and dataclasses.replace(spec.pool, window=shrink(spec.pool.window))
+    return dataclasses.replace(spec, window=shrink(spec.window), pool=pool, mesh_axes=mesh_axes)
+
+
+def _ways(mesh: Mesh, axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in axes)
 
 
 def _prime_shapes(count: int) -> Iterator[Shape]:
@@ -80,16 +126,19 @@ def _common_mesh(devices: Sequence[Any], arrays: Sequence[Any]) -> Mesh:
     return mesh
 
 
-def _assign(mesh: Mesh, arrays: Sequence[Any], factors: Sequence[Factors]) -> dict[str, MeshAxes]:
-    """Gives each factor the widest split that an array has for it. Batch axes choose first."""
+def _assign(
+    spec: Spec, mesh: Mesh, arrays: Sequence[Any], factors: Sequence[Factors]
+) -> dict[str, MeshAxes]:
+    """Gives each factor the widest split that an array has for it. Groups choose last."""
+    parts = _spatial_parts(spec)
     offers = [
-        (factor, axes, size)
+        (factor, axes, parts.get(factor, size))
         for array, names in zip(arrays, factors, strict=True)
         if array.sharding is not None
         for factor, axes, size in zip(names, _mesh_axes(mesh, array), array.shape, strict=True)
         if factor is not None and axes
     ]
-    ways = lambda axes: math.prod(mesh.shape[name] for name in axes)
+    ways = partial(_ways, mesh)
     assigned: dict[str, MeshAxes] = {}
     for factor, axes, size in sorted(offers, key=lambda o: (o[0] == "groups", -ways(o[1]))):
         is_free = factor not in assigned and set(axes).isdisjoint(sum(assigned.values(), ()))
@@ -110,7 +159,7 @@ def _partition(
 ) -> tuple[Any, ...]:
     arrays, count = [*operands, *results], len(operands)
     mesh = _common_mesh(devices, [array for array in arrays if array.sharding is not None])
-    assigned = _assign(mesh, arrays, factors)
+    assigned = _assign(op.spec, mesh, arrays, factors)
     shardings = [
         NamedSharding(mesh, PartitionSpec(*(assigned.get(f) if f else None for f in names)))
         for names in factors
@@ -123,7 +172,9 @@ def _partition(
 
     def shard(*parts: jax.Array) -> list[jax.Array]:
         with jax.sharding.use_abstract_mesh(manual):
-            sums = zip(primitive.bind(*parts, op=op), summed, strict=True)
+            local = dataclasses.replace(op, spec=_of_shard(op.spec, mesh, assigned))
+            named = dict(zip(op.operands, parts, strict=True))
+            sums = zip(bind_with_border(primitive, local, named), summed, strict=True)
             return [lax.psum(part, axes) if axes else part for part, axes in sums]
 
     return mesh, shard, shardings[count:], tuple(shardings[:count])
@@ -142,7 +193,7 @@ def lower(
         partition,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],  # without Shardy
         decode_shardings=False,
-        sharding_rule=_rule(factors, len(operands)),
+        **_rule(op.spec, avals, factors, len(operands)),
     )
 
     def described(*arrays: jax.Array) -> Any:

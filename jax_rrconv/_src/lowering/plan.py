@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
     PRIMITIVES,
     backward_p,
+    bind_with_border,
     forward_p,
     input_grad_p,
     kernel_grad_p,
@@ -32,8 +34,8 @@ DIRECTIONS: dict[Primitive, Direction] = {
     quantized_p: "forward",
 }
 
-# The fused primitives in terms of the plain ones, which are then planned on their own.
-EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+# The fused primitives in terms of the plain ones.
+_EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
     **LINEAR_EXPANSIONS,
     pool_p: expand_pool,
 }
@@ -78,11 +80,20 @@ def _plan_native(
     return Plan(family, "the fastest family that takes this call", refusals, slower, scratch_bytes)
 
 
+def expansion(primitive: Primitive, op: Op) -> Callable[[Op, Arrays], list[jax.Array]] | None:
+    """The call in terms of simpler ones, which are then planned on their own."""
+    if op.spec.window.modes and primitive in DIRECTIONS:
+        return partial(bind_with_border, primitive)
+    return _EXPANSIONS.get(primitive)
+
+
 def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
-    """A plan without a family for a fused primitive means: run its expansion."""
+    """A plan without a family means: run the expansion, if the call has one."""
     implementation = op.spec.implementation
     if primitive not in DIRECTIONS:
         return Plan(None, "forward mode has no kernel of its own")
+    if op.spec.window.modes:
+        return Plan(None, "the copies in the padding are written out first")
     if implementation == "xla":
         return Plan(None, "implementation='xla' was asked for")
     shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
@@ -103,7 +114,7 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
         chosen = Plan(None, limit)
     else:
         chosen = _plan_native(direction, op, arrays, device)
-    if chosen.family is None and implementation is not None and primitive not in EXPANSIONS:
+    if chosen.family is None and implementation is not None and primitive not in _EXPANSIONS:
         raise ValueError(f"implementation={implementation!r} cannot run: {chosen.reason}")
     return chosen
 
@@ -129,8 +140,8 @@ def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
             for role, aval in zip(op.operands, avals, strict=True)
         }
         chosen = plan(eqn.primitive, op, arrays, device)
-        if chosen.family is None and eqn.primitive in EXPANSIONS:
-            expansion = jax.make_jaxpr(EXPANSIONS[eqn.primitive], static_argnums=0)(op, arrays)
-            yield from planned_calls(expansion.jaxpr, device)
+        if chosen.family is None and (expand := expansion(eqn.primitive, op)):
+            expanded = jax.make_jaxpr(expand, static_argnums=0)(op, arrays)
+            yield from planned_calls(expanded.jaxpr, device)
             continue
         yield PlannedCall(DIRECTIONS[eqn.primitive], op, arrays, chosen)

@@ -18,9 +18,9 @@ from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.crossovers import xla_method
 from jax_rrconv._src.lowering.plan import (
     DIRECTIONS,
-    EXPANSIONS,
     NATIVE_PLATFORMS,
     Plan,
+    expansion,
     folded_results,
     plan,
 )
@@ -33,34 +33,54 @@ def _warn_once(reason: str) -> None:
 
 
 def _run(
-    primitive: Primitive, op: Op, chosen: Plan, partitioned: bool, *operands: jax.Array
+    primitive: Primitive,
+    platform: str,
+    op: Op,
+    chosen: Plan,
+    partitioned: bool,
+    *operands: jax.Array,
 ) -> list[jax.Array]:
     arrays = dict(zip(op.operands, operands, strict=True))
-    if chosen.family is None and primitive in EXPANSIONS:
-        return EXPANSIONS[primitive](op, arrays)
-    direction, fold = DIRECTIONS[primitive], BatchFold(op, arrays)
-    folded, types = {role: fold.fold(a) for role, a in arrays.items()}, folded_results(op, arrays)
-    if chosen.family is None:
-        method = xla_method(op.spec, arrays, partitioned)
+    if chosen.family is None and (expand := expansion(primitive, op)):
+        return expand(op, arrays)
+    direction, shapes = DIRECTIONS[primitive], op.result_shapes(arrays)
+    method = (
+        None if chosen.family else xla_method(platform, direction, op.spec, arrays, partitioned)
+    )
+    if method in ("taps", "loop"):
+        (shape,) = shapes.values()
+        return [xla.compute(method, direction, op.spec, arrays, shape, op.kept)]
+    fold, types = BatchFold(op, arrays), folded_results(op, arrays)
+    folded = {role: fold.fold(a) for role, a in arrays.items()}
+    if method is None:
+        results = custom_call.call(direction, op.spec, folded, types, chosen.scratch_bytes)
+    else:
         results = {
             role: xla.compute(method, direction, op.spec, folded, t.shape)
             for role, t in types.items()
         }
-    else:
-        results = custom_call.call(direction, op.spec, folded, types, chosen.scratch_bytes)
-    return [fold.unfold(results[role], shape) for role, shape in op.result_shapes(arrays).items()]
+    return [fold.unfold(results[role], shape) for role, shape in shapes.items()]
 
 
 def _needs_partition_rule(
-    primitive: Primitive, op: Op, avals: Mapping[str, Shaped], chosen: Plan
+    primitive: Primitive, platform: str, op: Op, avals: Mapping[str, Shaped], chosen: Plan
 ) -> bool:
-    """XLA splits its own operations in more ways than ours, but gathers groups and folded axes."""
+    """Whether XLA, left to itself, would gather what our rule splits."""
+    if op.spec.implementation == "xla" or primitive not in DIRECTIONS:
+        return False
     if chosen.family is not None:
         return True
-    if op.spec.implementation == "xla" or op.spec.replaces_lax or primitive in EXPANSIONS:
+    if op.spec.window.modes:
+        # A pool that reaches across shards is XLA's to split, and its convolution comes back here.
+        pool = op.spec.pool
+        return pool is None or all(map(pool.stays_in_shards, range(pool.window.rank)))
+    if op.spec.replaces_lax or expansion(primitive, op):
         return False
+    method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
+    if method in ("taps", "loop"):
+        return method == "loop"
     is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
-    return is_folded or (channels(avals)[1] > 1 and xla_method(op.spec, avals) == "conv")
+    return is_folded or (channels(avals)[1] > 1 and method == "conv")
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
@@ -72,10 +92,12 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
     chosen = plan(primitive, op, avals, native.find_device(platform))
     if chosen.lacks_build:
         _warn_once(chosen.reason)
-    if compat.can_call_back(ctx) and _needs_partition_rule(primitive, op, avals, chosen):
+    # Other platforms, such as TPUs, have no way to call a partitioning rule.
+    can_split = platform in NATIVE_PLATFORMS and compat.can_call_back(ctx)
+    if can_split and _needs_partition_rule(primitive, platform, op, avals, chosen):
         # Each shard comes back here.
         return partitioning.lower(primitive, op, chosen.family, ctx, operands)
-    run = functools.partial(_run, primitive, op, chosen, compat.will_be_partitioned(ctx))
+    run = functools.partial(_run, primitive, platform, op, chosen, compat.will_be_partitioned(ctx))
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

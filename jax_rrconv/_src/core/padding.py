@@ -1,0 +1,114 @@
+"""Padding that holds values: copies of the input, or the edges of the neighbouring shards.
+
+No back end knows of either. A `Border` joins them to the input, and the call runs on the result.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rrconv._src.core.window import Window
+
+# The mesh axes that split a spatial axis, major first. None do if it is empty.
+MeshAxes = tuple[Hashable, ...]
+
+
+def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
+    if mode != "edge":
+        widths = [pair if i == axis else (0, 0) for i in range(array.ndim)]
+        return jnp.pad(array, widths, "constant" if mode == "zeros" else mode)
+    # jnp.pad would slice the ends off every axis, which moves data between the shards of a batch.
+    low, high = (
+        lax.index_in_dim(array, end, axis).repeat(count, axis)
+        for end, count in zip((0, -1), pair, strict=True)
+    )
+    return jnp.concatenate([low, array, high], axis)
+
+
+def _neighbours(
+    shard: jax.Array, axis: int, width: int, side: int, wraps: bool, names: MeshAxes
+) -> list[jax.Array]:
+    """The ``width`` positions before (side -1) or after (+1) a shard, in pieces and in order.
+
+    Past the ends of an axis that does not wrap they are zeros.
+    """
+    count, size, pieces = lax.axis_size(names), shard.shape[axis], []
+    for hops, begin in enumerate(range(0, width, size), 1):
+        length = min(size, width - begin)
+        start = size - length if side < 0 else 0
+        senders = [(i + side * hops, i) for i in range(count)]
+        pairs = [(i % count, to) for i, to in senders if wraps or 0 <= i < count]
+        piece = lax.slice_in_dim(shard, start, start + length, axis=axis)
+        pieces.append(lax.ppermute(piece, names, pairs) if pairs else jnp.zeros_like(piece))
+    return pieces[::side]
+
+
+def _exchange(
+    shard: jax.Array, axis: int, pair: tuple[int, int], mode: str, names: MeshAxes
+) -> jax.Array:
+    """A shard with its halos: what `_pad` of the whole array has around it."""
+    size, (low, high) = shard.shape[axis], pair
+    mirrors = mode in ("reflect", "symmetric", "edge")
+    if mirrors and max(pair) > size - (mode == "reflect"):
+        # The copies then come from several shards, in an order that differs between them.
+        whole = _pad(lax.all_gather(shard, names, axis=axis, tiled=True), axis, pair, mode)
+        start = lax.axis_index(names) * size
+        return lax.dynamic_slice_in_dim(whole, start, low + size + high, axis)
+    before = _neighbours(shard, axis, low, -1, mode == "wrap", names)
+    after = _neighbours(shard, axis, high, 1, mode == "wrap", names)
+    if mirrors:
+        own, index = _pad(shard, axis, pair, mode), lax.axis_index(names)
+        part = partial(lax.slice_in_dim, own, axis=axis)
+        is_last = index == lax.axis_size(names) - 1
+        before = [jnp.where(index == 0, part(0, low), halo) for halo in before]
+        after = [jnp.where(is_last, part(low + size, None), halo) for halo in after]
+    return jnp.concatenate([*before, shard, *after], axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Border:
+    """What must be joined to the input of a window before a back end can run it.
+
+    With ``mesh_axes`` the window is a shard's, and its split axes must line up.
+    """
+
+    window: Window
+    mesh_axes: tuple[MeshAxes, ...] = ()
+
+    def _names(self, axis: int) -> MeshAxes:
+        return self.mesh_axes[axis] if self.mesh_axes else ()
+
+    def _amounts(self, axis: int) -> tuple[int, int]:
+        w = self.window
+        low, high = w.padding[axis]
+        if self._names(axis):
+            high = w.extent[axis] - w.strides[axis] - low  # no further than the last window reads
+        elif w.mode(axis) == "zeros":
+            return 0, 0
+        return max(low, 0), max(high, 0)  # a negative amount crops, whatever the mode
+
+    def fill(self, array: jax.Array, first_axis: int) -> jax.Array:
+        """Joins the border to an array whose spatial axes start at ``first_axis``."""
+        for axis in range(self.window.rank):
+            pair, mode, names = self._amounts(axis), self.window.mode(axis), self._names(axis)
+            if any(pair) and names:
+                array = _exchange(array, first_axis + axis, pair, mode, names)
+            elif any(pair):
+                array = _pad(array, first_axis + axis, pair, mode)
+        return array
+
+    @property
+    def remaining(self) -> Window:
+        """The same window on a filled array."""
+        w = self.window
+        axes = list(zip(w.in_shape, w.padding, map(self._amounts, range(w.rank)), strict=True))
+        return dataclasses.replace(
+            w,
+            in_shape=tuple(size + sum(filled) for size, _, filled in axes),
+            padding=tuple((pair[0] - filled[0], pair[1] - filled[1]) for _, pair, filled in axes),
+            modes=(),
+        )
