@@ -31,7 +31,7 @@ demo: $(call with,demo)
 	$(BIN)/python examples/smooth_superpixels.py
 
 example: $(call with,examples)
-	$(BIN)/python examples/$(NAME).py $(ARGS)
+	$(BIN)/python -m examples.$(NAME) $(ARGS)
 
 test test-all: $(call with,test)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)

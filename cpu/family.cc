@@ -1,6 +1,7 @@
 #include "cpu/family.h"
 
 #include <climits>
+#include <deque>
 
 #include "cpu/pixel/halo.h"
 #include "cpu/taps.h"
@@ -57,46 +58,56 @@ auto Offers(Method method, const InstructionSet& instructions) {
   };
 }
 
-const Family kBaseline[] = {
-    {"pixel-baseline", Offers(Method::kPixel, baseline::kInstructions)},
-    {"depthwise-baseline", Offers(Method::kDepthwise, baseline::kInstructions)},
-    {"grouped-baseline", Offers(Method::kGrouped, baseline::kInstructions)}};
-#ifdef RRCONV_X86
-const Family kAvx2[] = {{"pixel-avx2", Offers(Method::kPixel, avx2::kInstructions)},
-                        {"depthwise-avx2", Offers(Method::kDepthwise, avx2::kInstructions)},
-                        {"grouped-avx2", Offers(Method::kGrouped, avx2::kInstructions)}};
-const Family kAvx512[] = {{"pixel-avx512", Offers(Method::kPixel, avx512::kInstructions)},
-                          {"depthwise-avx512", Offers(Method::kDepthwise, avx512::kInstructions)},
-                          {"grouped-avx512", Offers(Method::kGrouped, avx512::kInstructions)}};
-#endif
+constexpr std::pair<const char*, Method> kMethods[] = {
+    {"pixel-", Method::kPixel}, {"depthwise-", Method::kDepthwise}, {"grouped-", Method::kGrouped}};
 
-std::vector<const Family*> SupportedFamilies() {
-  std::vector<const Family*> families;
-  const auto add = [&](const auto& more) {
-    for (const Family& family : more) families.push_back(&family);
-  };
+// The instruction sets of this processor, best first.
+std::vector<std::pair<std::string, const InstructionSet*>> SupportedSets() {
+  std::vector<std::pair<std::string, const InstructionSet*>> sets;
 #ifdef RRCONV_X86
   // Every processor with AVX2 and FMA also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) add(kAvx512);
-    add(kAvx2);
+    if (__builtin_cpu_supports("avx512f")) sets.emplace_back("avx512", &avx512::kInstructions);
+    sets.emplace_back("avx2", &avx2::kInstructions);
   }
 #endif
-  add(kBaseline);
-  return families;
+  sets.emplace_back("baseline", &baseline::kInstructions);
+  return sets;
 }
 
 }  // namespace
 
 const std::vector<const Family*>& Families() {
-  static const std::vector<const Family*> families = SupportedFamilies();
+  static std::deque<std::string> names;
+  static std::deque<Family> owned;
+  static const std::vector<const Family*> families = [] {
+    std::vector<const Family*> listed;
+    for (const auto& [set, instructions] : SupportedSets()) {
+      for (const auto& [prefix, method] : kMethods) {
+        owned.push_back({names.emplace_back(prefix + set).c_str(), Offers(method, *instructions)});
+        listed.push_back(&owned.back());
+      }
+    }
+    return listed;
+  }();
+  return families;
+}
+
+const std::vector<UpdateFamily>& UpdateFamilies() {
+  static const std::vector<UpdateFamily> families = [] {
+    std::vector<UpdateFamily> listed;
+    for (const auto& [set, instructions] : SupportedSets()) {
+      listed.push_back({"update-" + set, instructions});
+    }
+    return listed;
+  }();
   return families;
 }
 
 Choice Choose(const Problem& problem, std::string_view only) {
   // Every instruction set takes the same problems, so only the best one is asked.
   std::vector<const Family*> candidates = Families();
-  if (only.empty()) candidates.resize(std::size(kBaseline));
+  if (only.empty()) candidates.resize(std::size(kMethods));
   return ChooseAmong(candidates, problem, Processor{}, only);
 }
 

@@ -1,6 +1,8 @@
 // The CPU's kernel families, and the choice between them.
 #pragma once
 
+#include <string>
+
 #include "core/choice.h"
 #include "cpu/job.h"
 
@@ -17,5 +19,12 @@ const std::vector<const Family*>& Families();
 
 // A nonempty `only` names the one candidate.
 Choice Choose(const Problem& problem, std::string_view only);
+
+// The kernel that updates a pool of states, on an instruction set. It takes every Update.
+struct UpdateFamily {
+  std::string name;
+  const InstructionSet* instructions;
+};
+const std::vector<UpdateFamily>& UpdateFamilies();  // fastest first
 
 }  // namespace rrconv::cpu

@@ -83,7 +83,7 @@ class Planner {
   void Add(Kernel kernel, const Pass& pass, int64_t tasks, double work) {
     const double threads = std::min<double>(1 + work / kWorkPerThread, tasks);
     job_.useful_threads = std::max<int64_t>(job_.useful_threads, threads);
-    job_.stages.push_back({kernel, pass, tasks});
+    job_.stages.push_back({[kernel, pass](int64_t task) { kernel(pass, task); }, tasks});
   }
 
   void AddGather(Pass pass, void* result) {
@@ -159,6 +159,21 @@ Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
   return Planner(problem, buffers, method, instructions.vector_bytes,
                  instructions.kernels(problem.type))
       .Plan();
+}
+
+Job MakeJob(const Update& update, const InstructionSet& instructions) {
+  // Narrower ranges would give more tasks, but read each token's row in smaller pieces.
+  constexpr int kChannels = 256;
+  const auto kernel = instructions.kernels(update.type).update;
+  const auto run = [=](int64_t task) {
+    kernel(update, task * kChannels, std::min<int>(kChannels, update.channels - task * kChannels));
+  };
+  const int64_t tasks = CeilDiv(update.channels, kChannels);
+  const double rows =
+      1. * update.tokens * (update.window + 8) + 4. * update.requests * update.history;
+  const double work = rows * update.channels * sizeof(float) / instructions.vector_bytes;
+  return {
+      {{run, tasks}}, 0, static_cast<int64_t>(std::min<double>(1 + work / kWorkPerThread, tasks))};
 }
 
 size_t ScratchBytes(const Problem& problem, Method method) {

@@ -1,6 +1,7 @@
 // The stages of work that compute a problem.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "cpu/pass.h"
@@ -11,8 +12,7 @@ enum class Method { kPixel, kDepthwise, kGrouped };
 
 // Tasks that may run in any order and on any threads. No two write the same memory.
 struct Stage {
-  Kernel run;
-  Pass pass;
+  std::function<void(int64_t task)> run;
   int64_t tasks;
 };
 
@@ -25,6 +25,8 @@ struct Job {
 
 Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
             const InstructionSet& instructions);
+
+Job MakeJob(const Update& update, const InstructionSet& instructions);
 
 // Enough for every instruction set, so that a compiled program can move to another machine.
 size_t ScratchBytes(const Problem& problem, Method method);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/problem.h"
+#include "core/update.h"
 #include "cpu/blocking.h"
 
 namespace rrconv::cpu {
@@ -78,6 +79,7 @@ struct Kernels {
   Kernel partial_sums;               // (sets, splits, ranges, batches)
   Kernel reduce;                     // (sets, blocks)
   Kernel pixel, pixel_partial_sums;  // (sets, ranges)
+  void (*update)(const Update&, int first_channel, int channels);
 };
 
 // cpu/kernels/kernels.cc defines one of these each time that it is compiled.

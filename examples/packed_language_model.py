@@ -21,12 +21,17 @@ BATCH, LENGTH, WIDTH, PAD = 8, 256, 96, -1
 
 
 class Block(nnx.Module):
-    def __init__(self, dilation: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, window: int, rngs: nnx.Rngs) -> None:
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.conv = RegionConv(
-            WIDTH, WIDTH, 4, padding="CAUSAL", kernel_dilation=dilation,
-            feature_group_count=WIDTH, pad_label=PAD, rngs=rngs,
-        )  # fmt: skip
+            WIDTH,
+            WIDTH,
+            window,
+            padding="CAUSAL",
+            feature_group_count=WIDTH,
+            pad_label=PAD,
+            rngs=rngs,
+        )
         self.widen = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
         self.narrow = nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
 
@@ -37,7 +42,7 @@ class Block(nnx.Module):
 class Model(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(256, WIDTH, rngs=rngs)
-        self.blocks = nnx.List([Block(dilation, rngs) for dilation in (1, 1, 2, 4)])
+        self.blocks = nnx.List([Block(window, rngs) for window in (4, 4, 8, 12)])
         self.head = nnx.Sequential(nnx.RMSNorm(WIDTH, rngs=rngs), nnx.Linear(WIDTH, 256, rngs=rngs))
 
     def __call__(self, tokens: jax.Array, regions: jax.Array) -> jax.Array:
@@ -95,12 +100,8 @@ def generate(model: Model, prompt: bytes, count: int) -> tuple[jax.Array, jax.Ar
     return jnp.concatenate(chunks[:-1]), jnp.concatenate(logits)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600, help="how long to train")
-    steps = parser.parse_args().steps
-    jax.config.update("jax_default_matmul_precision", "highest")  # so that rounding hides nothing
-
+def train(steps: int) -> tuple[Model, jax.Array, jax.Array]:
+    """The model, and the rows of tokens and labels that it learnt from."""
     paragraphs = (" ".join(p.split()) for text in topics.values() for p in text.split("\n\n"))
     documents = list(dict.fromkeys(p.encode()[:LENGTH] for p in paragraphs if p.endswith(".")))
     tokens, regions = pack(documents)
@@ -115,6 +116,14 @@ def main() -> None:
         losses.append(float(train_step(model, optimizer, tokens[rows], regions[rows])))
         bar.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
     print(f"Training loss in nats a byte: {losses[0]:.2f} at first, {losses[-1]:.2f} at last")
+    return model, tokens, regions
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600, help="how long to train")
+    jax.config.update("jax_default_matmul_precision", "highest")  # so that rounding hides nothing
+    model, tokens, regions = train(parser.parse_args().steps)
 
     apply = nnx.jit(Model.__call__)
     alone = lambda tokens: apply(model, tokens, jnp.zeros_like(tokens))

@@ -8,9 +8,6 @@
 namespace rrconv {
 namespace {
 
-// Positions along an axis, batch indices and channel indices are 32-bit in every kernel.
-constexpr int64_t kMaxExtent = int64_t{1} << 30;
-
 void Require(bool holds, const std::string& rule) {
   if (!holds) throw std::invalid_argument(rule);
 }
@@ -180,7 +177,7 @@ class Describer {
     p_.pad_label = p_.has_pad_label ? call_.pad_label[0] : 0;
     p_.has_bias = Has("bias");
     p_.has_residual = Has("residual");
-    p_.activation = Lookup(kActivations, call_.activation, "activation");
+    p_.activation = ActivationNamed(call_.activation);
     Require(p_.activation == Activation::kNone || p_.direction == Direction::kForward ||
                 p_.direction == Direction::kBackward,
             call_.direction + " takes no activation");
@@ -270,6 +267,10 @@ class Describer {
 };
 
 }  // namespace
+
+Activation ActivationNamed(const std::string& name) {
+  return Lookup(kActivations, name, "activation");
+}
 
 Problem Describe(const Call& call) { return Describer(call).Run(); }
 

@@ -9,6 +9,9 @@
 
 namespace rrconv {
 
+// Positions along an axis, batch indices and channel indices are 32-bit in every kernel.
+constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
 struct ArrayType {
   std::string dtype;  // NumPy's name
   std::vector<int64_t> shape;
@@ -45,6 +48,9 @@ void ForEachAttribute(Call& call, F f) {
   f("pool_strides", call.pool_strides, false);
   f("pool_padding", call.pool_padding, false);
 }
+
+// Throws std::invalid_argument if there is none.
+Activation ActivationNamed(const std::string& name);
 
 // Throws std::invalid_argument unless the arrays and attributes agree with each other, so that a
 // kernel given the result stays inside its buffers.

@@ -22,7 +22,7 @@ class Execution {
       const Stage& stage = stages_[i];
       const bool last = i + 1 == stages_.size();
       for (int64_t task; (task = progress_[i].claimed++) < stage.tasks;) {
-        stage.run(stage.pass, task);
+        stage.run(task);
         if (++progress_[i].finished == stage.tasks && last) done_.SetAvailable();
       }
       if (last || !EndsSoon(i)) return;

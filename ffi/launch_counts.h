@@ -10,6 +10,8 @@
 
 namespace rrconv {
 
+std::atomic<int64_t>& LaunchCounter(const std::string& family, const std::string& direction);
+
 // Counts a plan, and returns the counter for its launches.
 std::atomic<int64_t>& CountPlan(const std::string& family, const std::string& direction);
 

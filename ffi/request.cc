@@ -4,6 +4,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "ffi/attributes.h"
 #include "ffi/call.h"
 
 namespace rrconv {
@@ -64,16 +65,6 @@ std::vector<int64_t> List(Ints span) { return {span.begin(), span.end()}; }
 template <typename Field>
 using ViewOf =
     std::conditional_t<std::is_same_v<std::decay_t<Field>, std::string>, std::string_view, Ints>;
-
-template <typename T>
-T Attribute(const ffi::Dictionary& attributes, const char* name) {
-  const auto value = attributes.get<T>(name);
-  if (!value.has_value()) {
-    throw std::invalid_argument(std::string("the attribute ") + name +
-                                " is missing or has the wrong type");
-  }
-  return value.value();
-}
 
 Call ReadAttributes(const ffi::Dictionary& attributes) {
   Call call;

@@ -20,14 +20,18 @@ from jax_rrconv._src.api.packing import (
     regions_from_positions,
 )
 from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
+from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers the lowerings)
+from jax_rrconv._src.lowering import update as _update  # noqa: F401 (likewise)
 from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [
     "CausalState",
     "Explanation",
     "KernelChoice",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "causal_conv_step",
     "conv1x1_matmul",
     "conv_general_dilated",

@@ -96,9 +96,13 @@ class RegionConv(_StreamingConv):
         regions: ArrayInput | None = None,
         *,
         reset: ArrayInput | None = None,
+        lengths: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return layers.step(self, state, x, regions, reset)
+        return layers.step(
+            self, state, x, regions, reset=reset, lengths=lengths, positions=positions
+        )
 
 
 class GroupedConv(_StreamingConv):
@@ -108,10 +112,16 @@ class GroupedConv(_StreamingConv):
         return self._sharded(layers.grouped(self, x), out_sharding)
 
     def step(
-        self, state: CausalState, x: ArrayInput, *, reset: ArrayInput | None = None
+        self,
+        state: CausalState,
+        x: ArrayInput,
+        *,
+        reset: ArrayInput | None = None,
+        lengths: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
         """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
-        return layers.step(self, state, x, None, reset)
+        return layers.step(self, state, x, None, reset=reset, lengths=lengths, positions=positions)
 
 
 class MaskedConv(_Conv):

@@ -64,7 +64,7 @@ def test_values_gradients_and_the_new_mask(path, case, kind):
         y, pull, new_mask = jax.vjp(conv, x, kernel, bias, residual, has_aux=True)
         return (y, *pull(dy)), new_mask
 
-    step = compile_on(path, step, x, residual, dy)
+    step = compile_on(path, step, x, residual, dy, helpers=True)  # valid slots are counted apart
     results, new_mask = step(x, residual, dy)
     assert {result.dtype for result in results} == {x.dtype}
     assert_trees_close(results, wanted)

@@ -171,6 +171,85 @@ def test_an_implied_label_that_is_the_pad_label_gets_a_warning():
     assert step(pad_label=-1)[0].any()
 
 
+@jax.jit(static_argnames="pad_label")
+def _sum_of_three(state, x, **options):
+    y, state = rr.causal_conv_step(state, x[..., None], jnp.ones((3, 1, 1)), **options)
+    return y[..., 0], state
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [[([1, 2, np.nan], 2), ([4], 1)], [([1, 2], 2), ([np.nan], 0), ([4], 1)]],
+    ids=["right-padded", "sits-out"],
+)
+def test_tokens_past_a_length_take_no_place(chunks):
+    state = rr.CausalState.empty((), 3, 1)
+    for x, length in chunks:
+        y, state = _sum_of_three(state, np.float32(x), lengths=length)
+        assert (y[length:] == 0).all()
+    assert y[-1] == 7
+
+
+def test_positions_continue_a_document_across_chunks():
+    x, state = 2.0 ** np.arange(8, dtype=np.float32), rr.CausalState.empty((), 3, 1)
+    first, state = _sum_of_three(state, x[:4], positions=np.array([0, 1, 0, 1]))
+    second, state = _sum_of_three(state, x[4:], positions=np.array([2, 3, 0, 1]), pad_label=0)
+    assert [*first, *second] == [1, 3, 4, 12, 28, 56, 64, 192]
+    assert _sum_of_three(state, x[:1])[0] == 193  # no labels: the last document goes on
+
+
+@pytest.mark.parametrize("labelled_by", ["regions", "positions"])
+def test_rows_that_advance_by_different_amounts(labelled_by):
+    x, kernel, _ = problem()
+    rng, size, steps = np.random.default_rng(1), 5, 16
+    positions = rng.choice([-1, 0, 1], x.shape[:-1], p=[0.2, 0.2, 0.6])
+    regions = np.where(positions < 0, -1, (positions == 0).cumsum(-1))
+    labels = {"regions": regions, "positions": positions}[labelled_by]
+    lengths = rng.integers(size + 1, size=(steps, 2))
+    indices = (lengths.cumsum(0) - lengths)[..., None] + np.arange(size)
+    consumed, rows = np.arange(size) < lengths[..., None], np.arange(2)[:, None]
+    options = {"feature_group_count": CHANNELS, "kernel_dilation": 2, "pad_label": -1}
+
+    def streamed(x, kernel):
+        def step(state, a):
+            chunk = rr.causal_conv_step(
+                state, a[0], kernel, lengths=a[1], **{labelled_by: a[2]}, **options
+            )
+            return chunk[::-1]
+
+        chunks = jnp.where(consumed[..., None], x[rows, indices], np.nan)
+        state = rr.CausalState.empty(2, TAPS, CHANNELS, kernel_dilation=2)
+        return jax.lax.scan(step, state, (chunks, lengths, labels[rows, indices]))[1]
+
+    def joined(x, kernel):
+        return jnp.where(
+            consumed[..., None], whole(x, kernel, regions, **options)[rows, indices], 0
+        )
+
+    def results(conv):
+        y, pull = jax.vjp(conv, x, kernel)
+        return y, pull(y + 1)
+
+    jax.tree.map(
+        np.testing.assert_array_equal, *jax.jit(lambda: (results(streamed), results(joined)))()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": [1, 2]}, r"lengths has shape \(2,\)"),
+        ({"lengths": 3}, "from 0 to the chunk's 2 tokens"),
+        ({"lengths": 1.0}, "lengths must hold integers"),
+        ({"positions": [0]}, r"positions has shape \(1,\)"),
+        ({"positions": [0, 1], "regions": [0, 0]}, "pass one of them"),
+    ],
+)
+def test_bad_lengths_and_positions(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        _sum_of_three.__wrapped__(rr.CausalState.empty((), 3, 1), np.ones(2), **options)
+
+
 def test_a_wider_state_leaves_the_type_of_the_result():
     x, kernel, _ = problem(groups=1, dtype="bfloat16")
     y, state = rr.causal_conv_step(rr.CausalState.empty(2, TAPS, CHANNELS), x, kernel)

@@ -77,6 +77,12 @@ def test_packed_language_model():
     assert max(packed, streamed) < 1e-4 and unlabelled > 0.1
 
 
+def test_serve_language_model():
+    needs_nnx()
+    printed = run("-m", "examples.serve_language_model", "--steps", 1)
+    assert printed.count("leaves slot") == 7 and figures(printed, "alone by")[0] < 1e-4
+
+
 def test_model_benchmark():
     models, size = (["convnext-t", "replknet-31b"], 64) if EXHAUSTIVE else (["convnext-t"], 32)
     options = ["--batch", 4, "--size", size, "--blocks", 1, "--models", *models]

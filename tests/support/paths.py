@@ -46,7 +46,8 @@ OPTIMIZED = {"xla_backend_optimization_level": 3}
 def on_path(path, *values, name=""):
     """A pytest parameter set that starts with the path."""
     gpu = needs_hopper if path == "wide" else needs_gpu
-    marks = () if path == "xla" else pytest.mark.cpu_kernels if path in CPU_FAMILIES else gpu
+    is_cpu = path.rpartition("-")[2] in INSTRUCTION_SETS
+    marks = () if path == "xla" else pytest.mark.cpu_kernels if is_cpu else gpu
     return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
 
 
@@ -85,7 +86,7 @@ def _compile_and_run(path, fn, args, helpers, optimized=False):
         assert kernels and kernels <= {"xla:taps", "xla:conv", "xla:dot"}
         assert not launched
     else:
-        prefix = "cpu:" if path in CPU_FAMILIES else "cuda:"
+        prefix = "cpu:" if ON_CPU else "cuda:"
         assert prefix + path in kernels
         assert helpers or len(kernels) == 1
         assert launched == {(c.kernel.removeprefix(prefix), c.direction) for c in choices}

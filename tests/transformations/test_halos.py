@@ -51,6 +51,10 @@ OPERATIONS = {
         call(rr.region_conv, padding="CAUSAL", activation="silu", pad_label=0),
         sequence("regions bias"),
     ),
+    "mixer": (
+        lambda a, **more: rr.causal_conv1d(**a, in_gate=a["x"] ** 2, skip=slice(None), **more),
+        sequence("regions bias"),
+    ),
     "strided": (call(rr.region_conv, strides=2, kernel_dilation=(1, 2)), image("regions")),
     "cropped": (call(rr.region_conv, padding=((-1, 3), (3, -1))), image("regions")),
     "wider-than-a-shard": (call(rr.region_conv, kernel_dilation=3), sequence("regions", 13)),

@@ -19,7 +19,7 @@ from tests.support.tolerance import assert_trees_close
 def operands(names, salt=0, width=2):
     rng = np.random.default_rng(salt)
     shapes = {"x": (1, 4, 4), "kernel": (2, width, 4), "bias": (4,), "residual": (1, 4, 4)}
-    shapes |= {"a": (2, 3), "b": (3, 2), "past": (1, 1, 4)}
+    shapes |= {"a": (2, 3), "b": (3, 2), "past": (1, 1, 4), "in_gate": (1, 4, 4)}
     shapes |= {"inp": (1, 2, 2, 3), "weight": (2, 1, 1, 1, 2), "packed": (1, 2, 1, 4)}
     draw = lambda name: (
         rng.standard_normal(shapes[name], np.float32)
@@ -41,6 +41,13 @@ def step(past, regions, **a):
     state = rr.CausalState(past, regions[:, :1], jnp.ones((1, 1), bool))
     y, state = with_groups(partial(rr.causal_conv_step, state))(**a, regions=regions)
     return jnp.append(y, state.values)
+
+
+def serve(past, x, in_gate, **a):
+    y, pool = rr.causal_conv1d_update(
+        past, x[0], **a, slots=[0, -1], cumulative_lengths=[0, 3, 4], in_gate=in_gate[0]
+    )
+    return jnp.append(y, pool)
 
 
 def drop_in(x, kernel):
@@ -85,6 +92,12 @@ DIFFERENTIABLE = {
     "conv_pool average": (pool("silu", pool="avg"), _WEIGHTS, 2),
     "conv_pool overlapping": (pool(pool_strides=1), _WEIGHTS, 2),
     "causal_conv_step": (step, f"{_WEIGHTS} past regions", 1),
+    "causal_conv1d": (
+        partial(rr.causal_conv1d, activation="silu", skip=slice(None), pad_label=0),
+        f"{_WEIGHTS} in_gate regions",
+        1,
+    ),
+    "causal_conv1d_update": (serve, f"{_WEIGHTS} past in_gate", 1),
     "conv1x1_matmul": (rr.conv1x1_matmul, "a b", 1),
     "conv_general_dilated": (drop_in, "x kernel", 2),
     "region_restricted_conv": (megengine, "inp weight rin", 1),

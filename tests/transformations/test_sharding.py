@@ -61,6 +61,10 @@ OPERATIONS = {
     ),
     "avg-pool": (call(rr.conv_pool, pool_window=3, pool_strides=2, pool="avg"), operands("")),
     "int8": (call(quantized), operands("bias", width=2, groups=16)),
+    "mixer": (
+        lambda a: rr.causal_conv1d(**a, out_gate=slice(None), pad_label=0),
+        operands("regions bias", **_1D),
+    ),
     "streamed": (call(streamed), operands("regions", **_1D)),
 }
 

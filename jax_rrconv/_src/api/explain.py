@@ -13,6 +13,7 @@ from jax.interpreters import partial_eval
 from jax_rrconv._src.arguments.checks import check_choice, names_errors
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.spec import Op, Shaped, channels, value_dtype
+from jax_rrconv._src.core.update import Update
 from jax_rrconv._src.lowering.crossovers import xla_method
 from jax_rrconv._src.lowering.plan import PlannedCall, planned_calls
 
@@ -22,8 +23,8 @@ class KernelChoice:
     """One convolution call and the kernel that will run it.
 
     Attributes:
-        direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, or ``"backward"`` for several
-            gradients in one pass.
+        direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, ``"backward"`` for several
+            gradients in one pass, or ``"update"`` for `causal_conv1d_update`.
         problem: The call's type and sizes, in words.
         kernel: ``"cuda:<family>"``, ``"cpu:<family>"``, ``"xla:taps"``, ``"xla:conv"`` or
             ``"xla:dot"``. Family names may change; a CPU family's ends in its instruction set.
@@ -79,19 +80,32 @@ def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
     return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
 
 
+def _describe_update(arrays: Mapping[str, Shaped]) -> str:
+    x, requests, window = arrays["x"], arrays["slots"].shape[0], arrays["kernel"].shape[0]
+    pool = f"pool {arrays['pool'].shape}"
+    return f"{x.dtype.name} {x.shape}, window {window}, {requests} requests, {pool}"
+
+
 def _report(call: PlannedCall, platform: str) -> KernelChoice:
     direction, op, arrays, chosen = call
-    owner = platform if chosen.family else "xla"
-    method = xla_method(platform, direction, op.spec, arrays)
+    if isinstance(op, Update) or direction == "update":
+        problem, method = _describe_update(arrays), "taps"
+    else:
+        problem = _describe(op, arrays)
+        method = xla_method(platform, direction, op.spec, arrays).replace("loop", "taps")
     return KernelChoice(
         direction,
-        _describe(op, arrays),
-        f"{owner}:{chosen.family or ('taps' if method == 'loop' else method)}",
+        problem,
+        f"{platform}:{chosen.family}" if chosen.family else f"xla:{method}",
         chosen.reason,
         chosen.refusals,
         chosen.scratch_bytes,
         chosen.slower,
     )
+
+
+def _is_left_to_lax(call: PlannedCall) -> bool:
+    return isinstance(call.op, Op) and call.op.spec.replaces_lax and call.plan.family is None
 
 
 def _platform_of(args: Any) -> str:
@@ -137,6 +151,5 @@ def explain(
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     platform = platform or ("cuda" if gpu else _platform_of(args))
-    is_ours = lambda call: call.plan.family is not None or not call.op.spec.replaces_lax
-    calls = filter(is_ours, planned_calls(jaxpr, native.find_device(platform, gpu)))
-    return Explanation(_report(call, platform) for call in calls)
+    calls = planned_calls(jaxpr, native.find_device(platform, gpu))
+    return Explanation(_report(call, platform) for call in calls if not _is_left_to_lax(call))

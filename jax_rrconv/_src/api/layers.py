@@ -155,9 +155,9 @@ def step(
     state: CausalState,
     x: ArrayInput,
     regions: ArrayInput | None,
-    reset: ArrayInput | None,
+    **rows: Any,
 ) -> tuple[jax.Array, CausalState]:
     _check_causal(layer)
     x, kernel, bias = layer._operands(as_input(layer, x))
-    options = _options(layer) | _label_options(layer)
-    return causal_conv_step(state, x, kernel, regions, reset=reset, bias=bias, **options)
+    options = _options(layer) | _label_options(layer) | rows
+    return causal_conv_step(state, x, kernel, regions, bias=bias, **options)

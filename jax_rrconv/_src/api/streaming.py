@@ -14,6 +14,9 @@ from jax_rrconv._src.arguments.checks import (
     Activation,
     ArrayInput,
     as_array,
+    as_indices,
+    holds,
+    known_values,
     names_errors,
     warn,
 )
@@ -24,6 +27,10 @@ from jax_rrconv._src.arguments.labels import Labels, as_labels, parse_pad_label,
 from jax_rrconv._src.arguments.layout import parse_layout
 from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
 from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
+from jax_rrconv._src.core.spec import Shape
+
+# The label of negative positions. Those of documents are at most 0.
+_PADDING = 1
 
 
 def _history(kernel_size: IntsLike, kernel_dilation: IntsLike) -> int:
@@ -114,12 +121,11 @@ def _check_state(state: Any, x: jax.Array, kernel: jax.Array, kernel_dilation: I
             f"state holds values of shape {state.values.shape}, but x of shape {x.shape}, a window "
             f"of {len(kernel)} and kernel_dilation={kernel_dilation!r} need {wanted}."
         )
-    with jax.numpy_dtype_promotion("standard"):
-        if jnp.promote_types(state.values.dtype, x.dtype) != state.values.dtype:
-            raise TypeError(
-                f"state holds {state.values.dtype}, which would round x, of type {x.dtype}. Pass "
-                "that dtype to CausalState.empty."
-            )
+    if not holds(state.values.dtype, x.dtype):
+        raise TypeError(
+            f"state holds {state.values.dtype}, which would round x, of type {x.dtype}. Pass "
+            "that dtype to CausalState.empty."
+        )
 
 
 def _chunk_labels(
@@ -154,12 +160,51 @@ def _check_implied_label(regions: Any, pad_label: Any) -> None:
         )
 
 
+def _parse_lengths(lengths: Any, batch: Shape, length: int) -> jax.Array:
+    """With an axis for the tokens."""
+    counts = as_indices("lengths", lengths)
+    if counts.shape not in ((), batch):
+        raise ValueError(f"lengths has shape {counts.shape}; it must be the batch, {batch}.")
+    known = known_values(counts)
+    if known is not None and ((known < 0) | (known > length)).any():
+        raise ValueError(f"lengths must be from 0 to the chunk's {length} tokens; got {known}.")
+    return jnp.broadcast_to(counts, batch).clip(0, length)[..., None]
+
+
+def _follow_positions(state: CausalState, positions: jax.Array) -> tuple[CausalState, jax.Array]:
+    """The state and the chunk's labels, with 0 for a row's last document and less for others.
+
+    So labels never grow, and a later step without labels continues that document.
+    """
+    is_token = state.filled
+    is_last = is_token & (jnp.cumsum(is_token[..., ::-1], -1)[..., ::-1] == 1)
+    current = jnp.where(is_last, state.regions, 0).sum(-1, state.regions.dtype, keepdims=True)
+    starts = (positions == 0).astype(state.regions.dtype)
+    begun = starts.sum(-1, keepdims=True)
+    past = jnp.broadcast_to(-begun, state.regions.shape)
+    labels = jnp.where(positions < 0, _PADDING, starts.cumsum(-1) - begun)
+    return CausalState(state.values, past, is_token & (state.regions == current)), labels
+
+
+def _advance(old: CausalState, joined: CausalState, counts: jax.Array) -> CausalState:
+    """The state after each row's first ``counts`` tokens of the chunk."""
+    axis, history = counts.ndim - 1, old.filled.shape[-1]
+    indices = counts + lax.broadcasted_iota(counts.dtype, old.filled.shape, axis)
+
+    def take(kept: jax.Array, rows: jax.Array) -> jax.Array:
+        spread = lambda a: jnp.expand_dims(a, range(a.ndim, rows.ndim))
+        taken = jnp.take_along_axis(rows, spread(indices), axis, mode="clip")
+        return jnp.where(spread(counts == 0), kept, taken.astype(kept.dtype))
+
+    return jax.tree.map(take, old, joined) if history else old
+
+
 def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:
     return conv_spec(mesh, arguments), _state_specs(arguments["state"])
 
 
 @names_errors
-@on_explicit_meshes(_step_specs, "state", "reset", *CONV_ARRAYS)
+@on_explicit_meshes(_step_specs, "state", "reset", "lengths", "positions", *CONV_ARRAYS)
 def causal_conv_step(
     state: CausalState,
     x: ArrayInput,
@@ -167,6 +212,8 @@ def causal_conv_step(
     regions: ArrayInput | None = None,
     *,
     reset: ArrayInput | None = None,
+    lengths: ArrayInput | None = None,
+    positions: ArrayInput | None = None,
     pad_label: int | None = None,
     normalize: str | None = None,
     empty_value: ArrayLike = 0,
@@ -191,6 +238,11 @@ def causal_conv_step(
         regions: The chunk's labels, ``(*batch, length)`` or ``(length,)``. None is label 0,
             which with ``pad_label=0`` gets a warning.
         reset: Bool, ``(*batch)``: the streams that start anew with this chunk.
+        lengths: ``(*batch)``. A row consumes only its first ``lengths`` tokens and gives 0 for the
+            rest, so it may be padded on the right. With 0 it keeps its state.
+        positions: In place of ``regions``, each token's position in its document: 0 begins one, a
+            negative position is padding, and any other continues the last, across chunks too.
+            ``pad_label`` is then not used. A stream must not mix this with ``regions``.
 
     Returns:
         The output, ``(*batch, length, out_channels)``, and the next state.
@@ -200,22 +252,37 @@ def causal_conv_step(
     chunk = values["x"]
     layout = parse_layout(chunk.shape, values["kernel"].shape, None)
     _check_state(state, jnp.asarray(x), values["kernel"], kernel_dilation)
-    _check_implied_label(regions, pad_label)
     if reset is not None:
         state = _reset(state, "reset", reset)
 
     batch, length, history = chunk.shape[:-2], chunk.shape[-2], state.filled.shape[-1]
-    given = as_labels("regions", jnp.zeros(length, int) if regions is None else regions)
-    given = layout.arrange_labels("regions", given, batch, (length,))
-    labels, pad_label = _chunk_labels(state, given, pad_label)
-    labels = jnp.broadcast_to(labels, (*batch, length))
+    arrange = lambda name, a: layout.arrange_labels(name, a, batch, (length,), of_inputs=True)
+    before, filled = state, jnp.ones((*batch, length), bool)
+    if lengths is not None:
+        counts = _parse_lengths(lengths, batch, length)
+        filled = consumed = lax.broadcasted_iota(counts.dtype, filled.shape, len(batch)) < counts
+        # What follows a row's tokens, even NaN, must reach no gradient.
+        chunk = jnp.where(consumed[..., None], chunk, 0)
+        if "residual" in values and values["residual"].shape[:-1] == consumed.shape:
+            values["residual"] = jnp.where(consumed[..., None], values["residual"], 0)
+    if positions is None:
+        _check_implied_label(regions, pad_label)
+        given = as_labels("regions", jnp.zeros(length, int) if regions is None else regions)
+        labels, pad_label = _chunk_labels(state, arrange("regions", given), pad_label)
+        labels = jnp.broadcast_to(labels, (*batch, length))
+    elif regions is None:
+        places = jnp.where(filled, arrange("positions", as_indices("positions", positions)), -1)
+        state, labels = _follow_positions(state, places)
+        filled, pad_label = places >= 0, _PADDING
+    else:
+        raise ValueError("positions stands in place of regions; pass one of them.")
 
     # Every label is an ordinary one, so empty slots borrow one that no output in reach has.
-    past = jnp.where(state.filled, state.regions, _unused_label(labels[..., :history]))
+    unused = _unused_label(labels[..., :history]) if positions is None else _PADDING
     joined = CausalState(
         jnp.concatenate([state.values.astype(chunk.dtype), chunk], -2),
-        jnp.concatenate([past, labels], -1),
-        jnp.concatenate([state.filled, jnp.ones(labels.shape, bool)], -1),
+        jnp.concatenate([jnp.where(state.filled, state.regions, unused), labels], -1),
+        jnp.concatenate([state.filled, filled], -1),
     )
     conv = parse_conv(
         values | {"x": joined.values}, activation, 1, "VALID", "zeros", kernel_dilation,
@@ -223,5 +290,7 @@ def causal_conv_step(
     )  # fmt: skip
     check_weight_sums(normalize, kernel, layout)
     y = conv.with_labels(joined.regions, labels, pad_label).run(normalization)
+    if lengths is not None:
+        return jnp.where(consumed[..., None], y, 0), _advance(before, joined, counts)
     last = lambda new, old: lax.slice_in_dim(new, length, None, axis=len(batch)).astype(old.dtype)
     return y, jax.tree.map(last, joined, state)

@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
+from jax_rrconv._src.core.spec import ForcedFamily
 
 ArrayInput = ArrayLike | Sequence[Any]
 Activation = str | Callable[..., Any] | None
@@ -48,6 +49,21 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(
             f"{name}={value!r} must be None or one of {', '.join(map(repr, choices))}."
         )
+
+
+def check_implementation(implementation: Any) -> None:
+    if not isinstance(implementation, ForcedFamily):
+        check_choice("implementation", implementation, ("native", "xla"))
+
+
+def is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer))
+
+
+def holds(dtype: Any, other: Any) -> bool:
+    """Whether the type has every value of the other."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, other) == dtype
 
 
 def parse_activation(activation: Any) -> str | None:
@@ -123,10 +139,23 @@ def as_integers(name: str, value: Any, dtype: str) -> jax.Array:
     return jnp.asarray(array.astype(dtype))
 
 
+def as_indices(name: str, value: Any) -> jax.Array | np.ndarray:
+    """Integers of any type as int32. Those beyond its range become its ends, and never wrap."""
+    array = as_array(name, value, "integers")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        if array.size:
+            raise TypeError(
+                f"{name} must hold integers; got {'None' if value is None else array.dtype}."
+            )
+    elif not np.can_cast(array.dtype, np.int32):
+        array = array.clip(max(jnp.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return array.astype(np.int32)
+
+
 def as_scale(name: str, value: Any, channels: int | None = None) -> jax.Array | np.ndarray:
     """A float32 scalar, or one for each of ``channels``. A traced value cannot be checked."""
     scale = as_array(name, value, "real numbers")
-    if not any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+    if not is_real(scale.dtype):
         got = "None" if value is None else scale.dtype
         raise TypeError(f"{name} must hold real numbers; got {got}.")
     if scale.shape not in ((), (channels,)):

@@ -14,7 +14,7 @@ from jax_rrconv._src.arguments.checks import (
     as_integers,
     as_scale,
     as_values,
-    check_choice,
+    check_implementation,
     parse_activation,
     parse_precision,
 )
@@ -210,8 +210,7 @@ def parse_conv(
     spatial_axis_names: AxisNames = None,
 ) -> Conv:
     activation = parse_activation(activation)
-    if not isinstance(implementation, ForcedFamily):
-        check_choice("implementation", implementation, ("native", "xla"))
+    check_implementation(implementation)
     layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
     groups = parse_int("feature_group_count", feature_group_count)
     if dimension_numbers is None:

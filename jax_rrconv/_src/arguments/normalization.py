@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rrconv._src.arguments.checks import as_array, check_choice, known_values, warn
+from jax_rrconv._src.arguments.checks import as_array, check_choice, is_real, known_values, warn
 from jax_rrconv._src.arguments.layout import Layout
 from jax_rrconv._src.core.normalize import Normalization
 
@@ -14,8 +14,7 @@ from jax_rrconv._src.core.normalize import Normalization
 def parse_normalization(normalize: str | None, empty_value: Any) -> Normalization | None:
     check_choice("normalize", normalize, ("count", "weight"))
     value = as_array("empty_value", empty_value, "real numbers")
-    is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
-    if value.shape != () or not is_real:
+    if value.shape != () or not is_real(value.dtype):
         raise TypeError(f"empty_value must be one real number; got {empty_value!r}.")
     if normalize is None and known_values(value) != 0:
         raise ValueError(

@@ -22,9 +22,11 @@ from jax_rrconv._src.arguments.geometry import (
 )
 from jax_rrconv._src.arguments.layout import Layout, parse_layout
 from jax_rrconv._src.core.spec import Shape
+from jax_rrconv._src.core.update import PER_REQUEST, PER_TOKEN
 
 _LABELS = ("regions", "out_regions", "mask")
 _SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")
+_MIXER = (*PER_TOKEN, "kernel", "bias")
 CONV_ARRAYS = ("x", "kernel", "bias", "residual", *_SCALARS, *_LABELS)
 
 
@@ -91,6 +93,18 @@ def _propagated_spec(name: str, mesh: AbstractMesh, arguments: Arguments) -> Par
     )
 
 
+def _mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+    """The tokens are split as in x, and the channels as in the first operand that splits them."""
+    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
+    tokens = list(entries(arguments["x"])[:-1] or [None] * (len(x) - 1))
+    offers = [entries(arguments.get(name))[-1:] for name in ("pool", *_MIXER)]
+    return PartitionSpec(*tokens, first_free(mesh, list(sum(offers, ())), tokens, *kernel[-1:]))
+
+
+def _update_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
+    return _mixer_spec(mesh, arguments), PartitionSpec(*entries(arguments["pool"]))
+
+
 def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     a = entries(arguments["a"])
     rows = int(parse_flag("transpose_a", arguments["transpose_a"]))
@@ -101,4 +115,6 @@ sharded_conv = on_explicit_meshes(conv_spec, *CONV_ARRAYS)
 sharded_partial_conv = on_explicit_meshes(_partial_specs, *CONV_ARRAYS)
 sharded_regions = on_explicit_meshes(partial(_propagated_spec, "regions"), "regions")
 sharded_mask = on_explicit_meshes(partial(_propagated_spec, "mask"), "mask")
+sharded_mixer = on_explicit_meshes(_mixer_spec, "regions", *_MIXER)
+sharded_update = on_explicit_meshes(_update_specs, "pool", *_MIXER, *PER_REQUEST)
 sharded_matmul = on_explicit_meshes(_matmul_spec, "a", "b")

@@ -10,6 +10,7 @@ import jax
 from jax.extend import backend
 
 TARGET = "jax_rrconv_conv"
+UPDATE_TARGET = "jax_rrconv_update"
 
 _REBUILD = {
     "cuda": "With nvcc on the PATH, reinstall from source: "
@@ -40,6 +41,8 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
     jax.ffi.register_ffi_target(
         TARGET, module.handler(), platform="CUDA" if platform == "cuda" else platform
     )
+    if platform == "cpu":
+        jax.ffi.register_ffi_target(UPDATE_TARGET, module.update_handler(), platform=platform)
     return module, ""
 
 

@@ -52,8 +52,8 @@ class _Mask(NamedTuple):
 
     def __call__(self, values: jax.Array) -> jax.Array:
         counts = self.allowed
-        if self.source_labels is not None:
-            equal = self.source_labels == self.labels
+        if self.source_labels is not None and self.labels is not None:
+            equal = lax.eq(self.source_labels, self.labels)
             counts = equal if counts is None else counts & equal
         return values if counts is None else keep_pixels(counts, values)
 

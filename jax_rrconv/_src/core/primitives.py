@@ -33,6 +33,19 @@ quantized_p = Primitive("rrconv_quantized")
 PRIMITIVES = (forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p)
 
 
+def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Under shard_map all operands of a primitive must vary over the same mesh axes.
+
+    The cast transposes to the psum that the gradient of a replicated operand needs.
+    """
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    return [
+        lax.pcast(array, axes, to="varying") if axes else array
+        for array, axes in zip(arrays, missing, strict=True)
+    ]
+
+
 def bind(
     primitive: Primitive,
     spec: Spec,
@@ -42,14 +55,7 @@ def bind(
 ) -> list[jax.Array]:
     if any(spec.mesh_axes):
         return bind_with_border(primitive, Op(spec, tuple(arrays), results, kept), arrays)
-    # Under shard_map all operands must vary over the same mesh axes. The cast transposes to the
-    # psum that the gradient of a replicated operand needs.
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays.values()]
-    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
-    operands = [
-        lax.pcast(array, axes, to="varying") if axes else array
-        for array, axes in zip(arrays.values(), missing, strict=True)
-    ]
+    operands = vary_alike(list(arrays.values()))
     return primitive.bind(*operands, op=Op(spec, tuple(arrays), results, kept))
 
 

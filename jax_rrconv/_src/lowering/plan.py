@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
@@ -22,6 +22,7 @@ from jax_rrconv._src.core.primitives import (
     quantized_p,
 )
 from jax_rrconv._src.core.spec import Arrays, Direction, ForcedFamily, Op, Shaped, result_dtype
+from jax_rrconv._src.core.update import Update, update_p
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.crossovers import xla_beats_tuned_kernels, xla_beats_untuned_kernels
 
@@ -119,9 +120,30 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
     return chosen
 
 
+def plan_update(op: Update, arrays: Mapping[str, Shaped], platform: str) -> Plan:
+    sizes = [size for array in arrays.values() for size in array.shape]
+    if op.implementation == "xla":
+        return Plan(None, "implementation='xla' was asked for")
+    if 0 in sizes:
+        return Plan(None, "an array is empty")
+    if platform != "cpu":
+        chosen = Plan(None, "the native kernel for a pool of states needs a CPU")
+    elif any(map(jax.export.is_symbolic_dim, sizes)):
+        chosen = Plan(None, "the native kernels need sizes that are not symbolic")
+    elif native.cpu is None:
+        chosen = Plan(None, native.cpu_unavailable_reason, lacks_build=True)
+    elif isinstance(op.implementation, ForcedFamily):
+        chosen = Plan(op.implementation.name, "it was asked for")
+    else:
+        chosen = Plan(native.cpu.update_family(), "the fastest family that takes this call")
+    if chosen.family is None and op.implementation is not None:
+        raise ValueError(f"implementation={op.implementation!r} cannot run: {chosen.reason}")
+    return chosen
+
+
 class PlannedCall(NamedTuple):
-    direction: Direction
-    op: Op
+    direction: Direction | Literal["update"]
+    op: Op | Update
     arrays: Mapping[str, Shaped]
     plan: Plan
 
@@ -129,7 +151,7 @@ class PlannedCall(NamedTuple):
 def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
     """Each convolution in program order, as it will be lowered."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive not in PRIMITIVES:
+        if eqn.primitive not in (*PRIMITIVES, update_p):
             for inner in jaxprs_in_params(eqn.params):
                 yield from planned_calls(inner, device)
             continue
@@ -139,6 +161,9 @@ def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
             role: jax.ShapeDtypeStruct(aval.shape, aval.dtype)
             for role, aval in zip(op.operands, avals, strict=True)
         }
+        if eqn.primitive is update_p:
+            yield PlannedCall("update", op, arrays, plan_update(op, arrays, device.platform))
+            continue
         chosen = plan(eqn.primitive, op, arrays, device)
         if chosen.family is None and (expand := expansion(eqn.primitive, op)):
             expanded = jax.make_jaxpr(expand, static_argnums=0)(op, arrays)

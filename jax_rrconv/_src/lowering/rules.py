@@ -15,6 +15,7 @@ from jax_rrconv._src.core.primitives import PRIMITIVES
 from jax_rrconv._src.core.spec import Op, Shaped, channels
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
+from jax_rrconv._src.lowering.conv_split import split_conv
 from jax_rrconv._src.lowering.crossovers import xla_method
 from jax_rrconv._src.lowering.plan import (
     DIRECTIONS,
@@ -30,6 +31,17 @@ from jax_rrconv._src.lowering.plan import (
 def _warn_once(reason: str) -> None:
     message = f"Convolutions on this device use the much slower XLA path: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def warn_of_missing_build(chosen: Plan) -> None:
+    if chosen.lacks_build:
+        _warn_once(chosen.reason)
+
+
+def platform_to_plan_for(platform: str, ctx: Any, implementation: Any) -> str:
+    """jax.export refuses custom calls by default, so on a CPU it gets one only by asking for it."""
+    is_portable = platform == "cpu" and compat.is_exporting(ctx) and implementation is None
+    return "other" if is_portable else platform
 
 
 def _run(
@@ -84,19 +96,18 @@ def _needs_partition_rule(
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
-    # jax.export refuses custom calls by default, so on a CPU it gets one only by asking for it.
-    if platform == "cpu" and compat.is_exporting(ctx) and op.spec.implementation is None:
-        platform = "other"
-
+    platform = platform_to_plan_for(platform, ctx, op.spec.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan(primitive, op, avals, native.find_device(platform))
-    if chosen.lacks_build:
-        _warn_once(chosen.reason)
+    warn_of_missing_build(chosen)
     # Other platforms, such as TPUs, have no way to call a partitioning rule.
     can_split = platform in NATIVE_PLATFORMS and compat.can_call_back(ctx)
     if can_split and _needs_partition_rule(primitive, platform, op, avals, chosen):
         # Each shard comes back here.
-        return partitioning.lower(primitive, op, chosen.family, ctx, operands)
+        ctx, devices = compat.with_device_assignment(ctx)
+        split = split_conv(primitive, op, chosen.family, [*ctx.avals_in, *ctx.avals_out])
+        split_call = functools.partial(partitioning.call, split, devices)
+        return mlir.lower_fun(split_call, multiple_results=True)(ctx, *operands)
     run = functools.partial(_run, primitive, platform, op, chosen, compat.will_be_partitioned(ctx))
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 

@@ -1,0 +1,147 @@
+"""The primitive that serves requests from a pool of states, and the JAX operations that define it.
+
+Its operands are named as the arguments of `causal_conv1d_update`. ``kernel`` is ``(window,
+channels)``, the indices are int32, and ``x``, the gates and ``skip`` are ``(tokens, any width)``.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, xla
+
+from jax_rrconv._src.core.epilogue import ACTIVATIONS
+from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
+
+update_p = Primitive("rrconv_update")
+
+# The operands that have a row for each token, and those that have an entry for each request.
+PER_TOKEN = ("x", "in_gate", "out_gate", "skip")
+PER_REQUEST = ("slots", "cumulative_lengths", "has_state", "rejected")
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    operands: tuple[str, ...]
+    offsets: tuple[int, ...]  # for each of PER_TOKEN, the first of its channels that is read
+    activation: str | None
+    implementation: str | ForcedFamily | None
+
+
+def bind_update(op: Update, arrays: Arrays) -> list[jax.Array]:
+    """The outputs and the pool."""
+    return update_p.bind(*vary_alike([arrays[role] for role in op.operands]), op=op)
+
+
+def cut_channels(op: Update, arrays: Arrays) -> tuple[Update, dict[str, jax.Array]]:
+    """The same call on arrays that hold only the channels that it reads."""
+    count = arrays["kernel"].shape[-1]
+    cut = {
+        role: lax.slice_in_dim(arrays[role], first, first + count, axis=1)
+        for role, first in zip(PER_TOKEN, op.offsets, strict=True)
+        if role in arrays
+    }
+    return dataclasses.replace(op, offsets=(0,) * len(PER_TOKEN)), {**arrays, **cut}
+
+
+def _rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take(array, indices, axis=0, mode="clip")
+
+
+def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
+    _, a = cut_channels(op, arrays)
+    pool, x, slots = a["pool"], a["x"], a["slots"]
+    (capacity, history, channels), window, wide = pool.shape, len(a["kernel"]), accumulator(x.dtype)
+    if 0 in (capacity, channels, len(x), len(slots)):
+        return [jnp.zeros_like(x), pool]
+
+    # Indices are brought into range first, exactly as the kernels do it.
+    token, is_ragged = jnp.arange(len(x), dtype=jnp.int32), "cumulative_lengths" in a
+    bounds, request = jnp.arange(len(x) + 1, dtype=jnp.int32), token
+    if is_ragged:
+        bounds = lax.cummax(a["cumulative_lengths"].clip(0, len(x)))
+        request = jnp.searchsorted(bounds[1:-1], token, side="right", method="scan_unrolled")
+    starts, lengths = bounds[:-1], jnp.diff(bounds)
+    is_active = (slots >= 0) & (slots < capacity) & (lengths > 0)
+    is_served = _rows(is_active, request) & (token >= bounds[0]) & (token < bounds[-1])
+    served = lambda values: jnp.where(is_served[:, None], values, 0)
+    kept = history - a.get("rejected", jnp.zeros_like(slots)).clip(0, history - window + 1)
+    kept = jnp.where(is_active & a.get("has_state", True), kept, 0)
+
+    inputs = served(x) * served(a["in_gate"]) if "in_gate" in a else served(x)
+    # The old states are read before any is written, which lets XLA update the pool in place.
+    states = lax.optimization_barrier(_rows(pool, slots)).reshape(len(slots) * history, channels)
+
+    def earlier(request: jax.Array, position: jax.Array) -> jax.Array:
+        """The inputs at negative positions, counted from a request's first new token."""
+        if history == 0:
+            return jnp.zeros((*position.shape, channels), pool.dtype)
+        row = _rows(kept, request) + position
+        return jnp.where((row >= 0)[..., None], _rows(states, request * history + row), 0)
+
+    position, kernel = token - _rows(starts, request), a["kernel"].astype(wide)
+    z = inputs.astype(wide) * kernel[-1:]
+    for back in range(1, window):
+        values = earlier(request, position - back).astype(wide)
+        if is_ragged:
+            shifted = lax.pad(inputs, jnp.zeros((), x.dtype), [(back, -back, 0), (0, 0, 0)])
+            values = jnp.where((position >= back)[:, None], shifted.astype(wide), values)
+        z += values * kernel[None, window - 1 - back]
+    y = served(z + a["bias"].astype(wide)[None] if "bias" in a else z)
+    y = y if op.activation is None else ACTIVATIONS[op.activation](y)
+    y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
+    y = y + a["skip"].astype(wide) if "skip" in a else y
+
+    position = lengths[:, None] + jnp.arange(-history, 0, dtype=jnp.int32)[None]
+    latest = jnp.where(
+        (position >= 0)[..., None],
+        _rows(inputs, starts[:, None] + position).astype(pool.dtype),
+        earlier(jnp.arange(len(slots), dtype=jnp.int32)[:, None], position),
+    )
+    written = jnp.where(is_active, slots, capacity)
+    return [served(y).astype(x.dtype), pool.at[written].set(latest, mode="drop")]
+
+
+def _defined(op: Update, *operands: jax.Array) -> list[jax.Array]:
+    return define_update(op, dict(zip(op.operands, operands, strict=True)))
+
+
+def _abstract_eval(*avals: Any, op: Update) -> list[Any]:
+    arrays = dict(zip(op.operands, avals, strict=True))
+    pool, x = arrays["pool"], arrays["x"]
+    return [x.update(shape=(x.shape[0], pool.shape[-1]), weak_type=False), pool]
+
+
+def _require_xla(op: Update, transformation: str) -> None:
+    if op.implementation not in (None, "xla"):
+        raise ValueError(
+            f"causal_conv1d_update runs on the XLA path under {transformation}, so it cannot have "
+            f"implementation={op.implementation!r} there."
+        )
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Update) -> Any:
+    _require_xla(op, "differentiation")
+    varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    of_varied = lambda new: _defined(op, *(new.get(i, old) for i, old in enumerate(primals)))
+    return jax.jvp(of_varied, [{i: primals[i] for i in varied}], [{i: tangents[i] for i in varied}])
+
+
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], *, op: Update) -> Any:
+    if all(axis is None for axis in axes):
+        return update_p.bind(*operands, op=op), [None, None]
+    _require_xla(op, "vmap")
+    return jax.vmap(partial(_defined, op), tuple(axes))(*operands), [0, 0]
+
+
+update_p.multiple_results = True
+update_p.def_impl(partial(xla.apply_primitive, update_p))
+update_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[update_p] = _jvp
+batching.fancy_primitive_batchers[update_p] = _batch

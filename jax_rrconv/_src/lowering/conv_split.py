@@ -1,0 +1,66 @@
+"""How a convolution splits: along its batch axes, its groups and its spatial axes.
+
+A spatial axis counts as independent if it lines up. A shard then first gets its neighbours' halos.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+
+from jax_rrconv._src.core.primitives import bind_with_border
+from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
+from jax_rrconv._src.core.spec import Op, Spec
+from jax_rrconv._src.core.window import Window
+from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
+
+
+def _factors(op: Op, role: str, array: Any) -> Factors:
+    batch = op.spec.batch_of(role, array)
+    factors: Factors = [None if size == 1 else f"batch{i}" for i, size in enumerate(batch)]
+    if ROLES[role] not in (Axes.KERNEL, Axes.CHANNELS):
+        spatial = (f"space{axis}" for axis in range(op.spec.window.rank))
+        factors += [name if name in _spatial_parts(op.spec) else None for name in spatial]
+    factors += [None] * (array.ndim - len(factors))
+    if role not in LABELS:
+        factors[-2] = "groups"
+    return factors
+
+
+def _spatial_parts(spec: Spec) -> dict[str, int]:
+    """For each spatial axis that can be split, the most parts that it can have."""
+    window, pool = spec.window, spec.pool
+    return {
+        f"space{axis}": (pool.window if pool else window).out_shape[axis]
+        for axis in range(window.rank)
+        if window.lines_up(axis) and (pool is None or pool.stays_in_shards(axis))
+    }
+
+
+def _of_shard(spec: Spec, assigned: dict[str, MeshAxes]) -> Spec:
+    mesh_axes = tuple(assigned.get(f"space{axis}", ()) for axis in range(spec.window.rank))
+
+    def shrink(window: Window) -> Window:
+        axes = zip(window.in_shape, mesh_axes, strict=True)
+        return dataclasses.replace(window, in_shape=tuple(n // lax.axis_size(a) for n, a in axes))
+
+    pool = spec.pool and dataclasses.replace(spec.pool, window=shrink(spec.pool.window))
+    return dataclasses.replace(spec, window=shrink(spec.window), pool=pool, mesh_axes=mesh_axes)
+
+
+def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence[Any]) -> Split:
+    """``avals`` are those of the operands and results.
+
+    ``family`` is that of the whole call, which tells builds with and without kernels apart.
+    """
+
+    def run(assigned: dict[str, MeshAxes], *operands: jax.Array) -> list[jax.Array]:
+        local = dataclasses.replace(op, spec=_of_shard(op.spec, assigned))
+        return bind_with_border(primitive, local, dict(zip(op.operands, operands, strict=True)))
+
+    roles = zip(op.operands + op.results, avals, strict=True)
+    factors = [_factors(op, role, aval) for role, aval in roles]
+    return Split(factors, _spatial_parts(op.spec), run, f"{primitive} {family} {op}")

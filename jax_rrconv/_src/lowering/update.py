@@ -1,0 +1,53 @@
+"""Lowers the update of a pool of states, and splits it over its channels."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_rrconv._src.backends import update_call
+from jax_rrconv._src.core import compat
+from jax_rrconv._src.core.spec import Shaped
+from jax_rrconv._src.core.update import PER_REQUEST, Update, cut_channels, define_update, update_p
+from jax_rrconv._src.lowering import partitioning
+from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, plan_update
+from jax_rrconv._src.lowering.rules import platform_to_plan_for, warn_of_missing_build
+
+
+def _split(op: Update, arrays: Mapping[str, Shaped], family: str) -> partitioning.Split:
+    def along(rank: int) -> partitioning.Factors:
+        return [*[None] * (rank - 1), "groups"]
+
+    whole: partitioning.Factors = [None]
+    factors = [whole if role in PER_REQUEST else along(len(a.shape)) for role, a in arrays.items()]
+    run = lambda _, *operands: update_p.bind(*operands, op=op)
+    return partitioning.Split([*factors, along(2), along(3)], {}, run, f"{family} {op}")
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:
+    platform = platform_to_plan_for(platform, ctx, op.implementation)
+    avals = dict(zip(op.operands, ctx.avals_in, strict=True))
+    chosen = plan_update(op, avals, platform)
+    warn_of_missing_build(chosen)
+
+    def run(*values: jax.Array) -> list[jax.Array]:
+        arrays = dict(zip(op.operands, values, strict=True))
+        if chosen.family is None:
+            return define_update(op, arrays)
+        if not compat.can_call_back(ctx):
+            return update_call.call(op, arrays)
+        # The shards of a wider x would not line up with those of the pool.
+        cut_op, arrays = cut_channels(op, arrays)
+        return partitioning.call(_split(cut_op, arrays, chosen.family), devices, *arrays.values())
+
+    devices: tuple[Any, ...] = ()
+    if chosen.family is not None and compat.can_call_back(ctx):
+        ctx, devices = compat.with_device_assignment(ctx)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+mlir.register_lowering(update_p, partial(_lower, "other"))
+for _platform in NATIVE_PLATFORMS:
+    mlir.register_lowering(update_p, partial(_lower, _platform), platform=_platform)

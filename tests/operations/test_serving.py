@@ -1,0 +1,253 @@
+"""causal_conv1d_update gives each request what it gets alone, whatever the schedule."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_rrconv as rr
+from jax_rrconv._src.backends import native
+from tests.support.meshes import MESH_TYPES, check, make_mesh, on_one_device, place
+from tests.support.paths import compile_on, cpu_paths, implementation, needs_cpu, on_path, run_on
+from tests.support.reference import ACTIVATIONS
+from tests.support.tolerance import assert_same_bits, assert_trees_close
+
+every_path = pytest.mark.parametrize(
+    "path", [on_path(path) for path in ("xla", *cpu_paths("update", every_set=True))]
+)
+SLOTS, TOKENS = 5, 48
+
+
+def alone(x, kernel, bias, activation):
+    """The outputs of a request whose tokens hold an input, two gates and a skip."""
+    u, in_gate, out_gate, skip = np.split(np.float64(x), 4, -1)
+    inputs = np.pad(np.float64((u * in_gate).astype(x.dtype)), [(len(kernel) - 1, 0), (0, 0)])
+    z = np.float64(bias) + sum(np.float64(w) * inputs[k : k + len(x)] for k, w in enumerate(kernel))
+    return skip + out_gate * ACTIVATIONS[activation](z)
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("window", "spare", "channels", "dtype", "pool_dtype", "activation", "ragged"),
+    [
+        (4, 0, 70, "float32", "float32", "silu", False),
+        (4, 3, 300, "float32", "float32", "silu", True),
+        (3, 2, 7, "bfloat16", "bfloat16", None, True),
+        (2, 1, 33, "float16", "float32", "relu", False),
+        (19, 2, 16, "float32", "float64", "gelu", True),
+        (1, 2, 9, "float64", "float64", None, True),
+    ],
+)
+def test_random_schedules(path, window, spare, channels, dtype, pool_dtype, activation, ragged):
+    """Requests arrive, idle, have tokens rejected and leave, and their slots are used again."""
+    rng, count = np.random.default_rng(window), SLOTS + 2
+    normal = lambda *shape: rng.standard_normal(shape).astype(jnp.dtype(dtype))
+    kernel, bias = normal(window, channels), normal(channels)
+    names = ("channels", "in_gate", "out_gate", "skip")
+    slices = {name: slice(i * channels, (i + 1) * channels) for i, name in enumerate(names)}
+
+    def update(pool, x, slots, bounds, has_state, rejected):
+        return rr.causal_conv1d_update(
+            pool, x, kernel, slots, bounds if ragged else None, has_state=has_state,
+            rejected=rejected, bias=bias, activation=activation, **slices,
+            implementation=implementation(path),
+        )  # fmt: skip
+
+    pool = np.full((SLOTS, window - 1 + spare, channels), np.nan, jnp.dtype(pool_dtype))
+    accepted, last_step, run = {}, {}, None
+    for _ in range(40):
+        slots = rng.permutation(np.arange(-2, SLOTS + 2))[:count]
+        lengths = rng.multinomial(rng.integers(TOKENS + 1), rng.dirichlet([0.5] * count))
+        lengths = lengths if ragged else np.ones(count, int)
+        bounds = np.pad(lengths.cumsum(), (1, 0))
+        has_state = np.array([slot in accepted and rng.random() < 0.85 for slot in slots])
+        rejected = np.array([rng.integers(min(last_step.get(s, 0), spare) + 1) for s in slots])
+        x = np.full((TOKENS if ragged else count, 4 * channels), np.nan, jnp.dtype(dtype))
+        wanted, served = np.zeros((len(x), channels)), []
+        for i, slot in enumerate(slots):
+            if 0 <= slot < SLOTS and lengths[i]:
+                tokens = slice(bounds[i], bounds[i + 1])
+                past = (
+                    accepted[slot][: len(accepted[slot]) - rejected[i]] if has_state[i] else x[:0]
+                )
+                x[tokens] = normal(lengths[i], 4 * channels)
+                accepted[slot], last_step[slot] = np.concatenate([past, x[tokens]]), lengths[i]
+                wanted[tokens] = alone(accepted[slot], kernel, bias, activation)[len(past) :]
+                served.append(slot)
+
+        arguments = (pool, x, slots, bounds, has_state, rejected)
+        with jax.enable_x64(pool_dtype == "float64"):
+            run = run or compile_on(path, update, *arguments)
+            y, pool = jax.device_get(run(*arguments))
+        tolerance = float(jnp.finfo(dtype).eps) * (64 if x.itemsize > 2 else 1)
+        np.testing.assert_allclose(np.float64(y), wanted, tolerance, tolerance)
+        assert (y.dtype, pool.dtype) == (dtype, pool_dtype) and not y[~wanted.any(1)].any()
+        assert_same_bits(np.delete(pool, served, 0), np.delete(arguments[0], served, 0))
+
+
+def operands(channels=16):
+    rng = np.random.default_rng(0)
+    whole = lambda *shape: rng.integers(-3, 4, shape).astype(np.float32)
+    return {
+        "pool": whole(6, 4, channels),
+        "x": whole(9, channels),
+        "kernel": whole(3, channels),
+        "slots": np.int32([4, 0, 2]),
+        "cumulative_lengths": np.int32([0, 5, 6, 8]),
+        "rejected": np.int32([0, 2, 1]),
+    }
+
+
+def serve(path, a, **options):
+    return rr.causal_conv1d_update(**a, implementation=implementation(path), **options)
+
+
+@every_path
+def test_wild_traced_indices_give_the_same_result_on_every_path(path):
+    rng, a = np.random.default_rng(0), operands()
+    wild = np.int32([-(2**31), -7, -1, 0, 1, 3, 5, 6, 9, 10, 2**31 - 1])
+    run, defined = compile_on(path, partial(serve, path), a), jax.jit(partial(serve, "xla"))
+    for _ in range(100):
+        a |= {name: rng.choice(wild, len(a[name]), False) for name in list(a)[3:]}
+        y, pool = run(a)
+        jax.tree.map(np.testing.assert_array_equal, (y, pool), defined(a))
+        others = ~np.isin(np.arange(6), a["slots"])
+        np.testing.assert_array_equal(np.asarray(pool)[others], a["pool"][others])
+    _, pool = run(operands() | {"slots": np.int32([3, 3, 3])})
+    np.testing.assert_array_equal(np.delete(pool, 3, 0), np.delete(a["pool"], 3, 0))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "int64", "uint64"])
+def test_slots_of_any_type_never_wrap_into_the_pool(dtype):
+    slots = np.array([4, 0, np.iinfo(dtype).max // 2 + 1], dtype)
+    wanted = serve(None, operands() | {"slots": [4, 0, -1]})
+    assert_trees_close(serve(None, operands() | {"slots": slots}), wanted)
+    with jax.enable_x64():
+        assert_trees_close(jax.jit(partial(serve, None))(operands() | {"slots": slots}), wanted)
+
+
+@pytest.mark.parametrize("path", [on_path(path) for path in ("xla", *cpu_paths("update"))])
+def test_a_donated_pool_is_updated_in_place_and_slices_are_not_copied(path):
+    a = operands() | {"x": np.ones((9, 40), np.float32)}
+    del a["pool"]
+    pool = jnp.zeros((4096, 4, 16))
+    step = lambda pool, a: serve(path, a | {"pool": pool}, channels=slice(16), skip=slice(3, 19))
+    compiled = jax.jit(step, donate_argnums=0).lower(pool, a).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pool.nbytes / 100
+    assert not re.search(r"\[4096,4,16\]\S* copy", compiled.as_text())
+    assert path == "xla" or "slice" not in compiled.as_text().split("ENTRY")[1]
+    address = pool.unsafe_buffer_pointer()
+    assert compiled(pool, a)[1].unsafe_buffer_pointer() == address
+
+
+def test_a_pool_that_is_not_donated_keeps_its_values():
+    a = jax.device_put(operands())
+    assert (serve(None, a)[1] != a["pool"]).any() and (a["pool"] == operands()["pool"]).all()
+
+
+@pytest.mark.parametrize("types", ["auto", "explicit", "manual"])
+def test_channels_are_split_over_devices(types):
+    a, mesh = operands(), make_mesh(MESH_TYPES.get(types, MESH_TYPES["auto"]))
+    specs = {n: P(*[None] * (v.ndim - 1), "b") if v.ndim > 1 else P() for n, v in a.items()}
+    step = partial(serve, None, skip=slice(None), activation="relu")
+    wanted = on_one_device(step, a)
+    if types == "manual":
+        step = jax.shard_map(
+            step, mesh=mesh, in_specs=(specs,), out_specs=(specs["x"], specs["pool"])
+        )
+    with jax.set_mesh(mesh):
+        results, text = check(step, place(mesh, a, specs), wanted, allowed=())
+    assert (native.UPDATE_TARGET in text) == (native.cpu is not None)
+    for name, result in zip(("x", "pool"), results, strict=True):
+        assert result.sharding.is_equivalent_to(NamedSharding(mesh, specs[name]), result.ndim)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_other_platforms_take_the_xla_path_and_say_so(platform):
+    (choice,) = rr.explain(partial(serve, None), operands(), platform=platform)
+    assert (choice.direction, choice.kernel) == ("update", "xla:taps") and "CPU" in choice.reason
+    traced = jax.jit(partial(serve, None)).trace(operands())
+    assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+    with pytest.raises(ValueError, match="implementation='native' cannot run"):
+        rr.explain(
+            partial(rr.causal_conv1d_update, implementation="native"),
+            *list(operands().values())[:5],
+            platform=platform,
+        )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"slots": [], "cumulative_lengths": [0], "rejected": None},
+        {"x": np.ones((0, 16), np.float32), "cumulative_lengths": [0] * 4},
+        {"pool": np.ones((0, 4, 16), np.float32)},
+    ],
+    ids=["no-requests", "no-tokens", "no-slots"],
+)
+def test_nothing_to_do(changes):
+    a = operands() | changes
+    y, pool = serve(None, a)
+    assert y.shape == a["x"].shape and not y.any() and (pool == a["pool"]).all()
+
+
+def test_a_window_of_one_needs_no_history():
+    y, _ = rr.causal_conv1d_update(np.ones((2, 0, 1)), [[2.0], [3.0]], [[5]], [1, -1])
+    assert y.tolist() == [[10], [0]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.ones((1, 9, 16))}, r"it must be \(tokens, width\)"),
+        ({"pool": np.ones((6, 1, 16))}, "a history of at least 2"),
+        ({"pool": np.ones((6, 16, 4))}, r"must be \(slots, history, 16\)"),
+        ({"pool": np.ones((6, 4, 16), np.float16)}, "a float type that holds x"),
+        ({"slots": [4, 2, 2]}, "gives slot 2 to two requests"),
+        ({"slots": [4.0, 0, 2]}, "slots must hold integers"),
+        ({"cumulative_lengths": None}, "each token of x is a request"),
+        ({"cumulative_lengths": [5, 1, 2]}, r"must be \(4,\)"),
+        ({"cumulative_lengths": [0, 5, 4, 8]}, "never fall"),
+        ({"cumulative_lengths": [0, 5, 6, 10]}, "within the 9 tokens"),
+        ({"has_state": [True]}, r"has_state has shape \(1,\)"),
+        ({"rejected": [0, 3, 0]}, r"history - \(window - 1\) = 2"),
+    ],
+)
+def test_errors(changes, message):
+    with pytest.raises((TypeError, ValueError), match=f"^causal_conv1d_update: .*{message}"):
+        serve(None, operands() | changes)
+
+
+@needs_cpu
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, None),
+        ({"offsets": np.int64([1, 0, 0, 0])}, "x lacks channels at its offset"),
+        ({"roles": "pool x kernel slots cumulative_lengths slots"}, "name each operand once"),
+        ({"roles": "pool x kernel slots rejected cumulative_lengths"}, "shape that disagrees"),
+        ({"roles": "pool kernel x slots cumulative_lengths rejected"}, "history of at least"),
+        ({"aliases": None}, "must be aliased"),
+        ({"later": "attribute"}, "does not know"),
+    ],
+)
+def test_the_handler_refuses_a_malformed_call(changes, message):
+    a = operands()
+    attributes = {"roles": " ".join(a), "offsets": np.zeros(4, np.int64), "aliases": {0: 1}}
+    attributes |= {"activation": "", "family": ""} | changes
+    types = [jax.ShapeDtypeStruct(a[name].shape, np.float32) for name in ("x", "pool")]
+    call = jax.ffi.ffi_call(
+        native.UPDATE_TARGET, types, input_output_aliases=attributes.pop("aliases")
+    )
+    run = lambda: tuple(jax.device_get(call(*a.values(), **attributes)))
+    if message is None:
+        assert_trees_close(run(), run_on("xla", partial(serve, "xla"), a))
+    else:
+        with pytest.raises(Exception, match=message):
+            run()
