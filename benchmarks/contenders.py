@@ -21,9 +21,11 @@ _MOST_LABEL_PASSES = 8
 def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
     if w.is_matmul:
         return jax.vmap(lambda x: rr.conv1x1_matmul(x, a.kernel[0], **options))(a.x)
+    options |= {"bias": a.bias, "activation": w.activation}
+    if w.mixer is not None:
+        options.pop("precision", None)
+        return rr.causal_conv1d(a.x, a.kernel, a.regions, **options | w.mixer.slices())
     options |= {
-        "bias": a.bias,
-        "activation": w.activation,
         "strides": w.stride,
         "padding": w.padding,
         "kernel_dilation": w.dilation,
@@ -33,10 +35,11 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
         return rr.quantized_conv(a.x, a.kernel, **options | w.scales)
     if w.pool is not None:
         return rr.conv_pool(a.x, a.kernel, pool_window=w.pool, **options)
-    if a.regions is None:
-        return rr.grouped_conv(a.x, a.kernel, **options)
-    conv = rr.region_conv if w.density is None else rr.masked_conv
-    return conv(a.x, a.kernel, a.regions, **options)
+    if a.regions is None or w.density is None:
+        return rr.region_conv(a.x, a.kernel, a.regions, normalize=w.normalize, **options)
+    if w.partial:
+        return rr.partial_conv(a.x, a.kernel, a.regions, **options)[0]
+    return rr.masked_conv(a.x, a.kernel, a.regions, **options)
 
 
 def _max_pool(size: int, y: jax.Array) -> jax.Array:
@@ -100,6 +103,13 @@ def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
     if w.is_quantized:  # bfloat16 holds every int8, and works for any groups.
         sums = _lax_conv(w, a.x.astype(jnp.bfloat16), a.kernel.astype(jnp.bfloat16))
         return _finish(w, a, sums.astype(jnp.float32))
+    if w.partial:
+        valid = jnp.expand_dims(jnp.asarray(a.regions), -1)
+        sums = _lax_conv(w, jnp.where(valid, a.x, 0), a.kernel)
+        ones = jnp.ones((*w.window, 1, 1), a.x.dtype)
+        counts = _lax_conv(w.but(groups=1), valid.astype(a.x.dtype), ones)
+        scaled = sums * (ones.size / jnp.maximum(counts, 1))
+        return _finish(w, a._replace(regions=counts[..., 0] > 0), scaled)
     return _finish(w, a, _lax_conv(w, a.x, a.kernel))
 
 
@@ -113,10 +123,11 @@ def _conv_per_label(w: Workload, a: Inputs) -> jax.Array:
     return _finish(w, a, sum(terms[1:], terms[0]))
 
 
-def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
+def _sum_over_taps(w: Workload, a: Inputs) -> Any:
     """Unrolled, or for large windows a rematerialised loop over unrolled kernel rows."""
     x = jnp.pad(a.x, [(0, 0), *_pads(w), (0, 0)])
     regions = None if w.labels is None else jnp.pad(jnp.asarray(a.regions), [(0, 0), *_pads(w)])
+    wide = jnp.promote_types(x.dtype, jnp.float32)
     spans = [(size - 1) // w.stride * w.stride + 1 for size in w.shape[1:-1]]
 
     def shift(array: jax.Array, tap: tuple[Any, ...]) -> jax.Array:
@@ -136,21 +147,36 @@ def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
             out_regions = jnp.asarray(a.regions)[:, *[slice(None, None, w.stride)] * len(spans)]
             values = jnp.where(jnp.expand_dims(shift(regions, tap) == out_regions, -1), values, 0)
         if w.groups is None:
-            return values.astype(jnp.float32) * weights[0].astype(jnp.float32)
+            return values.astype(wide) * weights[0].astype(wide)
         values = values.reshape(*values.shape[:-1], w.groups, -1)
         products = jnp.einsum(
             "...gi,igo->...go", values, weights.reshape(len(weights), w.groups, -1)
         )
-        return products.reshape(*products.shape[:-2], -1).astype(jnp.float32)
+        return products.reshape(*products.shape[:-2], -1).astype(wide)
 
     def row(k: Any) -> Any:
         return sum(term((k, *rest)) for rest in itertools.product(*map(range, w.window[1:])))
 
     if math.prod(w.window) <= _MOST_UNROLLED_TAPS:
-        return _finish(w, a, sum(map(row, range(w.window[0]))))
+        return sum(map(row, range(w.window[0])))
     step = lambda total, k: (total + jax.checkpoint(row)(k), None)
-    zeros = jnp.zeros(jax.eval_shape(row, 0).shape)
-    return _finish(w, a, lax.scan(step, zeros, jnp.arange(w.window[0]))[0])
+    zeros = jnp.zeros_like(jax.eval_shape(row, 0))
+    return lax.scan(step, zeros, jnp.arange(w.window[0]))[0]
+
+
+def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
+    if w.mixer is not None:
+        parts = {name: a.x[..., channels] for name, channels in w.mixer.slices().items()}
+        gated = a._replace(x=parts["channels"] * parts.get("in_gate", 1))
+        return parts.get("skip", 0) + parts.get("out_gate", 1) * _shifted_sums(
+            w.but(mixer=None), gated
+        )
+    sums = _sum_over_taps(w, a)
+    if w.normalize is not None:
+        taps = math.prod(w.window)
+        weights = a.kernel if w.normalize == "weight" else jnp.full((*w.window, 1, 1), 1 / taps)
+        sums /= _sum_over_taps(w, a._replace(x=jnp.ones_like(a.x[..., :1]), kernel=weights))
+    return _finish(w, a, sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +197,7 @@ CONTENDERS = {
     "vmap": Contender(_ours_by_example),
     "vmap-of-grad": Contender(ours, by_example=True),
     "channels-first": Contender(
-        _ours_channels_first, lambda w: not (w.block or w.is_matmul), channels_first=True
+        _ours_channels_first, lambda w: not (w.block or w.is_matmul or w.mixer), channels_first=True
     ),
     "shifted": Contender(
         _shifted_sums, lambda w: w.labels is not None or w.groups is None, rival=True
@@ -181,7 +207,12 @@ CONTENDERS = {
         lambda w: w.labels == "noise" and w.label_count <= _MOST_LABEL_PASSES,
         rival=True,
     ),
-    "lax": Contender(_ignoring_labels, rival=True, same_answer=lambda w: w.labels is None),
+    "lax": Contender(
+        _ignoring_labels,
+        lambda w: not (w.mixer or w.normalize),
+        rival=True,
+        same_answer=lambda w: w.labels is None,
+    ),
     "lax-int8": Contender(_integer_conv, lambda w: w.is_quantized, rival=True),
     "lax-unmasked": Contender(
         lambda w, a: _ignoring_labels(w.but(density=None), a), lambda w: w.density == 1, rival=True

@@ -1,6 +1,6 @@
 """The problems that are timed on a CPU: float32, at batch sizes that suit a few cores."""
 
-from benchmarks.workloads import DEPTHWISE, GROUPED, Workload, mge
+from benchmarks.workloads import DEPTHWISE, FLOAT64, GROUPED, MIXERS, NORMALIZED, Workload, mge
 
 
 def _small(workload: Workload, batch: int = 2) -> Workload:
@@ -44,7 +44,16 @@ FEW_CHANNELS = {
     for channels, side in ((1, 1024), (2, 724), (3, 591), (4, 512), (32, 181))
 }
 
+# Calls whose kernels have work of JAX's around them, and float64.
+COMPOSED = {
+    "cpu-rgb-7-weight": NORMALIZED["rgb-7-weight"].but(shape=(1, 256, 256, 3)),
+    "cpu-partial": NORMALIZED["partial-mid"].but(shape=(1, 64, 64, 32), dtype="float32"),
+    "cpu-lfm2": MIXERS["lfm2"].but(shape=(1, 512, 6144), dtype="float32"),
+    "cpu-ocean-f64": FLOAT64["ocean-f64"].but(shape=(1, 512, 512, 1)),
+}
+
 SUITES = {
+    "cpu-composed": COMPOSED,
     "cpu": ROWS,
     "cpu-neighbours": NEIGHBOURS,
     "cpu-few-channels": FEW_CHANNELS,

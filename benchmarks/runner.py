@@ -67,7 +67,7 @@ def check(
 ) -> None:
     # Only depthwise float32 never uses TF32. Rivals round their partial sums, and a block rounds
     # after each layer.
-    accurate = workload.dtype == "float32" and workload.groups is None
+    accurate = workload.dtype in ("float32", "float64") and workload.groups is None
     limit = 0 if workload.is_quantized else 1e-4 if accurate else 1e-2
     limit += 3e-2 * (rival or workload.block)
     for i, pair in enumerate(zip(results, wanted, strict=False)):
@@ -144,11 +144,13 @@ def time_all(
     # Everything is compiled first, so that autotuning cannot disturb a measurement.
     print("Compiling; XLA takes minutes to autotune the rivals of a whole suite.", file=sys.stderr)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        pending = {
-            name: start_compiling(pool, w, contenders_of(w)) for name, w in workloads.items()
-        }
+        pending = {}
+        for name, workload in workloads.items():
+            with jax.enable_x64(workload.dtype == "float64"):
+                pending[name] = start_compiling(pool, workload, contenders_of(workload))
     for name, workload in workloads.items():
-        yield name, time_workload(name, workload, finish_compiling(name, pending.pop(name)))
+        with jax.enable_x64(workload.dtype == "float64"):
+            yield name, time_workload(name, workload, finish_compiling(name, pending.pop(name)))
 
 
 def speedups(workload: Workload, row: Row, name: str) -> list[float]:

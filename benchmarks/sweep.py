@@ -17,7 +17,7 @@ import numpy as np
 import jax_rrconv as rr
 from benchmarks.contenders import CONTENDERS, ours
 from benchmarks.runner import Row, speedups, time_all
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Mixer, Workload
 
 # A scene draws a call on a single example.
 Scene = Callable[[random.Random], Workload]
@@ -58,12 +58,31 @@ def _vision_model(rng: random.Random) -> Workload:
     return Workload(shape, (window, window), dtype, "cells", 8, groups).but(**options)
 
 
+def _smoothing(rng: random.Random) -> Workload:
+    return rng.choice([_photograph, _volume])(rng).but(normalize=rng.choice(["weight", "count"]))
+
+
+def _mixer(rng: random.Random) -> Workload:
+    workload = _language_model(rng)
+    width = workload.shape[-1]
+    parts, mixer = rng.choice(
+        [
+            (2, Mixer(width, width)),
+            (3, Mixer(width, 2 * width, 0, width)),
+            (1, Mixer(width, skip=0)),
+        ]
+    )
+    return workload.but(shape=(*workload.shape[:-1], parts * width), mixer=mixer)
+
+
 SCENES: dict[str, Scene] = {
     "photograph": _photograph,
     "volume": _volume,
     "signal": _signal,
     "language-model": _language_model,
     "vision-model": _vision_model,
+    "smoothing": _smoothing,
+    "mixer": _mixer,
 }
 
 

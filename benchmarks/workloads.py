@@ -16,6 +16,22 @@ class Inputs(NamedTuple):
     regions: jax.Array | None  # or the mask
 
 
+class Mixer(NamedTuple):
+    """Slices of `width` channels of x, each given by its first."""
+
+    width: int
+    channels: int = 0
+    in_gate: int | None = None
+    out_gate: int | None = None
+    skip: int | None = None
+
+    def slices(self) -> dict[str, Any]:
+        firsts = {name: first for name, first in self._asdict().items() if name != "width"}
+        return {
+            n: slice(first, first + self.width) for n, first in firsts.items() if first is not None
+        }
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     shape: tuple[int, ...]  # (batch, *spatial, channels)
@@ -33,18 +49,24 @@ class Workload:
     density: float | None = None  # the share of each image's patches that a mask keeps
     patch: int = 16  # the side of those patches
     pool: int | None = None  # the window and stride of a max pool
+    normalize: str | None = None
+    partial: bool = False  # whether the mask is of the inputs, for partial_conv
+    mixer: Mixer | None = None  # for causal_conv1d, whose parameters are float32
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
 
     @property
     def group_count(self) -> int:
-        return self.groups or self.shape[-1]
+        return self.groups or self.channels
+
+    @property
+    def channels(self) -> int:
+        return self.mixer.width if self.mixer else self.shape[-1]
 
     @property
     def kernel_shape(self) -> tuple[int, ...]:
-        channels = self.shape[-1]
-        return (*self.window, channels // self.group_count, self.out_channels or channels)
+        return (*self.window, self.channels // self.group_count, self.out_channels or self.channels)
 
     @property
     def is_matmul(self) -> bool:
@@ -82,7 +104,7 @@ class Workload:
                 spatial
             )
             offsets = jnp.stack(jnp.indices(spatial), -1)[..., None, None, :] - sites
-            return jnp.moveaxis(jnp.square(offsets).sum(-1).argmin(-1), -1, 0)
+            return jnp.moveaxis(jnp.square(offsets).sum(-1).argmin(-1), -1, 0).astype("int32")
         return None
 
     def _mlp(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -102,10 +124,12 @@ class Workload:
                 None,
             )
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
+        kernel = abs(kernel) if self.normalize == "weight" else kernel
+        parameters = "float32" if self.mixer else self.dtype
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
-            kernel.astype(self.dtype),
-            jax.random.normal(keys[2], (channels,), self.dtype) if self.activation else None,
+            kernel.astype(parameters),
+            jax.random.normal(keys[2], (channels,), parameters) if self.activation else None,
             self._mlp(keys[4]) if self.block else None,
             self._regions(keys[3]),
         )
@@ -147,6 +171,35 @@ FEW_CHANNELS = {
     "grey-15": Workload((8, 2048, 2048, 1), (15, 15), "float32", "cells", 32),
     "rgb-7": Workload((16, 1024, 1024, 3), (7, 7), "float32", "cells", 32),
     "vol-1": Workload((1, 256, 256, 256, 1), (5, 5, 5), "float32", "cells", 32),
+}
+_PARTIAL = Workload(
+    (16, 64, 64, 256),
+    (3, 3),
+    "bfloat16",
+    groups=1,
+    activation="relu",
+    density=0.4,
+    patch=8,
+    partial=True,
+)
+NORMALIZED = {
+    "grey-15-weight": FEW_CHANNELS["grey-15"].but(normalize="weight"),
+    "rgb-7-weight": FEW_CHANNELS["rgb-7"].but(normalize="weight"),
+    "cnx-count": DEPTHWISE["convnext"].but(normalize="count"),
+    "partial-mid": _PARTIAL,
+    "partial-stem": _PARTIAL.but(shape=(16, 512, 512, 3), window=(7, 7), stride=2, out_channels=64),
+}
+FLOAT64 = {"ocean-f64": Workload((16, 1024, 1024, 1), (3, 3), "float64", "cells", 32)}
+MIXERS = {
+    "packed-mixed": DEPTHWISE["packed"].but(mixer=Mixer(4096)),
+    "mamba2": DEPTHWISE["packed"].but(shape=(8, 4096, 8512), mixer=Mixer(4352, channels=4096)),
+    "lfm2": DEPTHWISE["packed"].but(
+        shape=(8, 4096, 6144), window=(3,), activation=None, mixer=Mixer(2048, 4096, 0, 2048)
+    ),
+    "canon": DEPTHWISE["packed"].but(mixer=Mixer(4096, skip=0)),
+} | {
+    f"lm-k{k}": DEPTHWISE["packed"].but(shape=(8, 8192, 1024), window=(k,), activation=None)
+    for k in (31, 128)
 }
 # The calls on which the sweep finds plain JAX furthest ahead.
 LOSSES = {
@@ -263,6 +316,9 @@ SUITES = {
     "mge": MGE,
     "depthwise": DEPTHWISE,
     "few-channels": FEW_CHANNELS,
+    "normalized": NORMALIZED,
+    "float64": FLOAT64,
+    "mixers": MIXERS,
     "losses": LOSSES,
     "windows": WINDOWS,
     "neighbours": NEIGHBOURS,

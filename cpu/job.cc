@@ -163,12 +163,12 @@ Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
 
 Job MakeJob(const Update& update, const InstructionSet& instructions) {
   // Narrower ranges would give more tasks, but read each token's row in smaller pieces.
-  constexpr int kChannels = 256;
+  const int width = std::clamp<int64_t>(CeilDiv(update.channels, 4 * 64) * 64, 256, 1024);
   const auto kernel = instructions.kernels(update.type).update;
   const auto run = [=](int64_t task) {
-    kernel(update, task * kChannels, std::min<int>(kChannels, update.channels - task * kChannels));
+    kernel(update, task * width, std::min<int>(width, update.channels - task * width));
   };
-  const int64_t tasks = CeilDiv(update.channels, kChannels);
+  const int64_t tasks = CeilDiv(update.channels, width);
   const double rows =
       1. * update.tokens * (update.window + 8) + 4. * update.requests * update.history;
   const double work = rows * update.channels * sizeof(float) / instructions.vector_bytes;

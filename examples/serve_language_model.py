@@ -89,8 +89,8 @@ def main() -> None:
     requests = [Request(list(p), min(len(p) + 40 + 5 * i, LONGEST)) for i, p in enumerate(PROMPTS)]
     serve(model, requests)
 
-    texts = np.array([np.pad(r.text, (0, LONGEST - len(r.text))) for r in requests])
-    alone = np.asarray(nnx.jit(Model.__call__)(model, texts, np.zeros_like(texts)))
+    texts = jnp.array([np.pad(r.text, (0, LONGEST - len(r.text))) for r in requests])
+    alone = np.asarray(nnx.jit(Model.__call__)(model, texts, jnp.zeros_like(texts)))
     error = max(abs(a[: r.consumed] - r.logits).max() for a, r in zip(alone, requests, strict=True))
     print(f"Logits differ from those of each request alone by {error:.1e}")
 

@@ -3,6 +3,7 @@
 import sys as _sys
 
 from jax_rrconv import megengine
+from jax_rrconv._src.api.accelerate import accelerate, convolutions_saveable
 from jax_rrconv._src.api.convolutions import (
     conv1x1_matmul,
     conv_pool,
@@ -20,6 +21,7 @@ from jax_rrconv._src.api.packing import (
     regions_from_positions,
 )
 from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
+from jax_rrconv._src.api.resampling import region_conv_transpose, region_pool
 from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers the lowerings)
@@ -30,12 +32,14 @@ __all__ = [
     "CausalState",
     "Explanation",
     "KernelChoice",
+    "accelerate",
     "causal_conv1d",
     "causal_conv1d_update",
     "causal_conv_step",
     "conv1x1_matmul",
     "conv_general_dilated",
     "conv_pool",
+    "convolutions_saveable",
     "explain",
     "grouped_conv",
     "masked_conv",
@@ -45,6 +49,8 @@ __all__ = [
     "propagate_regions",
     "quantized_conv",
     "region_conv",
+    "region_conv_transpose",
+    "region_pool",
     "regions_from_cumulative_lengths",
     "regions_from_lengths",
     "regions_from_positions",

@@ -1,8 +1,8 @@
 """Layers for Flax Linen.
 
-Each is a ``linen.Conv``, with its fields, initialisers and parameters, and has the keywords and
-methods of its namesake in `jax_rrconv.nnx`. Linen names a layer after its class, so pass
-``name="Conv_0"`` and so on to load a checkpoint whose layers were named automatically.
+Each is a ``linen.Conv`` or ``linen.ConvTranspose``, with its fields, initialisers and parameters,
+and has the keywords and methods of its namesake in `jax_rrconv.nnx`. Linen names a layer after its
+class, so pass ``name="Conv_0"`` and so on to load a checkpoint whose layers were named that way.
 """
 
 import dataclasses
@@ -19,7 +19,22 @@ from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
 from jax_rrconv._src.arguments.padding import PaddingMode
 
-__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "PartialConv", "RegionConv"]
+__all__ = [
+    "ConvPool",
+    "GroupedConv",
+    "MaskedConv",
+    "PartialConv",
+    "RegionConv",
+    "RegionConvTranspose",
+]
+
+
+def _with_parameters(layer: Any, x: jax.Array, shape: tuple[int, ...]) -> Sequence[Any]:
+    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    bias = None
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
+    return layer.promote_dtype(x, layers.masked_kernel(layer, kernel), bias, dtype=layer.dtype)
 
 
 class _Conv(linen.Conv):
@@ -36,11 +51,7 @@ class _Conv(linen.Conv):
                 f"channels (x has shape {x.shape})."
             )
         shape = (*parse_kernel_size(self.kernel_size), ins // groups, self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        bias = None
-        if self.use_bias:
-            bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
-        return self.promote_dtype(x, layers.masked_kernel(self, kernel), bias, dtype=self.dtype)
+        return _with_parameters(self, x, shape)
 
 
 class _StreamingConv(_Conv):
@@ -128,3 +139,24 @@ class ConvPool(_Conv):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         return layers.pooled(self, x)
+
+
+class RegionConvTranspose(linen.ConvTranspose):
+    """`region_conv_transpose` as a layer."""
+
+    activation: Activation = dataclasses.field(default=None, kw_only=True)
+    pad_label: int | None = dataclasses.field(default=None, kw_only=True)
+    implementation: str | None = dataclasses.field(default=None, kw_only=True)
+
+    @linen.compact
+    def _operands(self, x: jax.Array) -> Sequence[Any]:
+        channels = (x.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
+        return _with_parameters(self, x, (*parse_kernel_size(self.kernel_size), *channels))
+
+    def __call__(
+        self,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        out_regions: ArrayInput | None = None,
+    ) -> jax.Array:
+        return layers.transposed(self, x, regions, out_regions)

@@ -1,8 +1,8 @@
 """Layers for Flax NNX.
 
-Each is an ``nnx.Conv``, with its constructor arguments, initialisers and parameters, so checkpoints
-load either way. Each also takes ``activation``, ``padding_mode`` and ``implementation``, as
-`region_conv` does, and ``out_sharding`` when it is called, as ``nnx.Conv`` does.
+Each but `RegionConvTranspose` is an ``nnx.Conv``, with its constructor arguments, initialisers and
+parameters, so checkpoints load either way. Each also takes ``activation``, ``padding_mode`` and
+``implementation``, as `region_conv` does, and ``out_sharding`` in a call, as ``nnx.Conv`` does.
 ``input_dilation`` is for the layers without labels, a custom ``conv_general_dilated`` is an error,
 and ``preferred_element_type`` becomes the type of the operands.
 """
@@ -20,10 +20,28 @@ from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.padding import PaddingMode
 
-__all__ = ["ConvPool", "GroupedConv", "MaskedConv", "PartialConv", "RegionConv"]
+__all__ = [
+    "ConvPool",
+    "GroupedConv",
+    "MaskedConv",
+    "PartialConv",
+    "RegionConv",
+    "RegionConvTranspose",
+]
+
+
+def _operands(layer: Any, x: jax.Array) -> Sequence[Any]:
+    kernel = layers.masked_kernel(layer, layer.kernel[...])
+    bias = None if layer.bias is None else layer.bias[...]
+    operands = layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
+    if layer.preferred_element_type is None:
+        return operands
+    return jax.tree.map(lambda a: a.astype(layer.preferred_element_type), operands)
 
 
 class _Conv(nnx.Conv):
+    _operands = _operands
+
     def __init__(
         self,
         *args: Any,
@@ -43,14 +61,6 @@ class _Conv(nnx.Conv):
             return y
         flat = y.reshape(-1, *y.shape[-1 - len(self.kernel_size) :])
         return jax.reshard(flat, out_sharding).reshape(y.shape)
-
-    def _operands(self, x: jax.Array) -> Sequence[Any]:
-        kernel = layers.masked_kernel(self, self.kernel[...])
-        bias = None if self.bias is None else self.bias[...]
-        operands = self.promote_dtype((x, kernel, bias), dtype=self.dtype)
-        if self.preferred_element_type is None:
-            return operands
-        return jax.tree.map(lambda a: a.astype(self.preferred_element_type), operands)
 
 
 class _StreamingConv(_Conv):
@@ -165,3 +175,33 @@ class ConvPool(_Conv):
 
     def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
         return self._sharded(layers.pooled(self, x), out_sharding)
+
+
+class RegionConvTranspose(nnx.ConvTranspose):
+    """`region_conv_transpose` as an ``nnx.ConvTranspose``, with its arguments and parameters.
+
+    It also takes ``activation``, ``pad_label`` and ``implementation``.
+    """
+
+    _operands = _operands
+
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation = None,
+        pad_label: int | None = None,
+        implementation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+        self.pad_label = pad_label
+        self.implementation = implementation
+
+    def __call__(
+        self,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        out_regions: ArrayInput | None = None,
+    ) -> jax.Array:
+        return layers.transposed(self, x, regions, out_regions)

@@ -77,7 +77,7 @@ def depthwise(dtype="float32", rank=2, channels=16, **options):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"lhs_dilation": (2, 1), "padding": [(1, 1)] * 2},
+        {"lhs_dilation": (2, 1), "padding": [(1, 1)] * 2, "window_strides": (2, 2)},
         {"channels": 1, "batch_group_count": 2},
         {"dtype": "int8"},
         {"dtype": "complex64"},
@@ -120,6 +120,26 @@ def test_one_trace_serves_every_platform():
     for platform in ("cpu", "cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert (native.TARGET in text) == (platform == "cuda") != ("convolution" in text)
+
+
+@pytest.mark.skipif(not (ON_CPU or ON_GPU), reason="needs native kernels")
+def test_a_transposed_convolution_is_taken():
+    operands, options = depthwise(lhs_dilation=(2, 3), padding=[(1, 2), (-1, 4)])
+    ours, theirs = (partial(m.conv_general_dilated, **options) for m in (rr, lax))
+    assert [choice.direction for choice in rr.explain(ours, *operands)] == ["input_grad"]
+    operands = [a * jnp.arange(a.size).reshape(a.shape) % 5 for a in operands]
+    results, wanted = (jax.jit(partial(with_gradients, f))(*operands) for f in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, results, wanted)
+
+
+@pytest.mark.parametrize("changes", [{}, {"dtype": "int8"}, {"channels": 1}])
+def test_it_can_stand_in_the_place_of_lax(monkeypatch, changes):
+    operands, options = depthwise(**changes)
+    wanted = lax.conv_general_dilated(*operands, **options)
+    monkeypatch.setattr(lax, "conv_general_dilated", rr.conv_general_dilated)
+    conv = jax.jit(partial(lax.conv_general_dilated, **options))
+    np.testing.assert_array_equal(conv(*operands), wanted)
+    assert "convolution" in conv.trace(*operands).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_a_wide_convolution_is_handed_back():

@@ -83,6 +83,14 @@ def test_serve_language_model():
     assert printed.count("leaves slot") == 7 and figures(printed, "alone by")[0] < 1e-4
 
 
+def test_packed_unet(tmp_path):
+    needs_nnx()
+    printed = run("-m", "examples.packed_unet", "--steps", 30, "--output", tmp_path / "canvas.png")
+    assert figures(printed, "denoised")[0] < figures(printed, "squared error")[0]
+    assert figures(printed, "own call by")[0] < 1e-4 and figures(printed, "elsewhere:") == [0]
+    assert matplotlib.image.imread(tmp_path / "canvas.png").std() > 0.1
+
+
 def test_model_benchmark():
     models, size = (["convnext-t", "replknet-31b"], 64) if EXHAUSTIVE else (["convnext-t"], 32)
     options = ["--batch", 4, "--size", size, "--blocks", 1, "--models", *models]
@@ -100,11 +108,19 @@ def test_benchmark_and_its_plot(tmp_path):
     )
 
 
-def test_benchmark_checks_masks_pools_and_int8():
+def test_benchmark_checks_every_kind_of_call():
     rows = {"masked-convnext-40": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
+    rows |= {
+        f"cpu-{name}": r"\d+ / \d+" for name in ("rgb-7-weight", "partial", "lfm2", "ocean-f64")
+    }
     printed = run("-m", "benchmarks", *rows, "--batch", 1, "--with", "ours")
     for name, cell in rows.items():
         assert re.search(rf"\| {name} \| \S+ \| {cell} \|", printed)
+
+
+def test_serving_benchmark():
+    printed = run("-m", "benchmarks.serving", "--rows", "decode-1", "--layers", 2, "--slots", 4)
+    assert re.search(r"\| decode-1 (\| [\d.]+ ){3}\|", printed)
 
 
 def test_the_sweep_is_seeded_and_reports_its_worst_call():

@@ -45,6 +45,11 @@ def drop_in(a):
     return rr.conv_general_dilated(a["x"], a["kernel"], (1, 2), "SAME", None, None, numbers, 20)
 
 
+def transposed(a, **more):
+    labels = a["regions"].repeat(2, 1).repeat(2, 2)
+    return call(rr.region_conv_transpose, strides=2)(a, out_regions=labels, **more)
+
+
 OPERATIONS = {
     "depthwise": (call(rr.region_conv, activation="gelu"), image("regions bias residual", (3, 4))),
     "packed": (
@@ -74,6 +79,13 @@ OPERATIONS = {
     "overlapping-pool": (
         call(rr.conv_pool, pool_window=3, pool_strides=2, pool_padding="SAME", pool="avg"),
         image(""),
+    ),
+    "transposed": (transposed, image("regions bias", (4, 3))),
+    "region-pool": (
+        lambda a, **more: rr.region_pool(
+            a["x"], a["regions"], pool_window=3, pool_strides=2, pool_padding="SAME", **more
+        ),
+        image("regions"),
     ),
     "int8": (call(quantized), image("bias", width=2)),
     "drop-in": (drop_in, image("")),

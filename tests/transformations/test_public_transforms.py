@@ -50,8 +50,13 @@ def serve(past, x, in_gate, **a):
     return jnp.append(y, pool)
 
 
-def drop_in(x, kernel):
-    return rr.conv_general_dilated(x, kernel, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 2)
+def transposed(regions, **a):
+    conv = with_groups(rr.region_conv_transpose, strides=2, activation="silu")
+    return conv(**a, regions=regions, out_regions=jnp.tile(regions, 2))
+
+
+def drop_in(x, kernel, conv=rr.conv_general_dilated):
+    return conv(x, kernel, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 2)
 
 
 def megengine(inp, weight, rin):
@@ -98,6 +103,14 @@ DIFFERENTIABLE = {
         1,
     ),
     "causal_conv1d_update": (serve, f"{_WEIGHTS} past in_gate", 1),
+    "region_conv_transpose": (transposed, f"{_WEIGHTS} regions", 2),
+    "region_pool": (partial(rr.region_pool, pool_window=3, pool_padding="SAME"), "x regions", 1),
+    "region_pool average": (partial(rr.region_pool, pool_window=2, pool="avg"), "x regions", 1),
+    "accelerate": (
+        rr.accelerate(partial(drop_in, conv=jax.lax.conv_general_dilated)),
+        "x kernel",
+        2,
+    ),
     "conv1x1_matmul": (rr.conv1x1_matmul, "a b", 1),
     "conv_general_dilated": (drop_in, "x kernel", 2),
     "region_restricted_conv": (megengine, "inp weight rin", 1),
@@ -120,7 +133,10 @@ INTEGER = {
 def test_every_public_function_is_here():
     members = {n: getattr(m, n) for m in (rr, rr.megengine) for n in m.__all__}
     public = {name for name, member in members.items() if inspect.isfunction(member)}
-    assert public - set(" ".join(DIFFERENTIABLE | INTEGER).split()) == {"explain"}
+    assert public - set(" ".join(DIFFERENTIABLE | INTEGER).split()) == {
+        "explain",
+        "convolutions_saveable",
+    }
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE | INTEGER)

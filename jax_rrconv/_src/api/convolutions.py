@@ -1,6 +1,10 @@
 """The public convolutions."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -11,10 +15,15 @@ from jax_rrconv._src.arguments.checks import (
     names_errors,
     parse_flag,
 )
-from jax_rrconv._src.arguments.conv import float_values, int8_values, parse_conv
+from jax_rrconv._src.arguments.conv import float_values, int8_values, parse_conv, parse_scales
+from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager, eager_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.layout import DimensionNumbers
-from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
+from jax_rrconv._src.arguments.normalization import (
+    check_given_weights,
+    check_weight_sums,
+    parse_normalization,
+)
 from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode
 from jax_rrconv._src.arguments.result_sharding import (
     sharded_conv,
@@ -22,8 +31,11 @@ from jax_rrconv._src.arguments.result_sharding import (
     sharded_partial_conv,
 )
 
+_SCALES = ("x_scale", "kernel_scale", "out_scale")
+
 
 @names_errors
+@compiled_when_eager(*ARRAYS, check_values=check_given_weights)
 @sharded_conv
 def region_conv(
     x: ArrayInput,
@@ -117,6 +129,7 @@ def region_conv(
 
 
 @names_errors
+@eager_conv
 @sharded_conv
 def grouped_conv(
     x: ArrayInput,
@@ -147,6 +160,7 @@ def grouped_conv(
 
 
 @names_errors
+@eager_conv
 @sharded_conv
 def masked_conv(
     x: ArrayInput,
@@ -185,6 +199,7 @@ def masked_conv(
 
 
 @names_errors
+@eager_conv
 @sharded_partial_conv
 def partial_conv(
     x: ArrayInput,
@@ -229,6 +244,7 @@ def partial_conv(
 
 
 @names_errors
+@eager_conv
 @sharded_conv
 def conv_pool(
     x: ArrayInput,
@@ -276,7 +292,12 @@ def conv_pool(
     return conv.with_pool(pool, pool_window, pool_strides, pool_padding).run()
 
 
+def _check_given_scales(given: Mapping[str, Any]) -> None:
+    parse_scales(**{name: given[name] for name in _SCALES}, count=np.size(given["kernel_scale"]))
+
+
 @names_errors
+@compiled_when_eager(*ARRAYS, *_SCALES, check_values=_check_given_scales)
 @sharded_conv
 def quantized_conv(
     x: ArrayInput,
@@ -330,6 +351,7 @@ def quantized_conv(
 
 
 @names_errors
+@compiled_when_eager("a", "b")
 @sharded_matmul
 def conv1x1_matmul(
     a: ArrayInput,

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.lax import conv_general_dilated as lax_conv  # a user may put the drop-in in its place
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
+from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, planned_calls
 
 
+@compiled_when_eager("lhs", "rhs")
 def conv_general_dilated(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -29,17 +32,18 @@ def conv_general_dilated(
 ) -> jax.Array:
     """``jax.lax.conv_general_dilated``, with its arguments, results and errors.
 
-    A call that `grouped_conv` would run on a native kernel runs there. Every other call is
-    ``lax``'s own: wide groups, transposed convolution, batch groups, integer and complex types, a
-    wider result type, and every call on a device without native kernels. The device counts when
-    the program is lowered, not when it is traced. To speed up a Flax model::
+    A call that `grouped_conv` or `region_conv_transpose` would run on a native kernel runs there.
+    Every other call is ``lax``'s own: wide groups, strides together with ``lhs_dilation``, batch
+    groups, integer and complex types, a wider result type, and every call on a device without
+    native kernels. The device counts when the program is lowered, not when it is traced.
+    `accelerate` applies this to any model. One of Flax can also name it::
 
         nnx.Conv(..., conv_general_dilated=rr.conv_general_dilated)
 
     `explain` lists the calls that are taken.
     """
     theirs = partial(
-        lax.conv_general_dilated,
+        lax_conv,
         window_strides=window_strides,
         padding=padding,
         lhs_dilation=lhs_dilation,
@@ -54,14 +58,17 @@ def conv_general_dilated(
     wanted = jax.make_jaxpr(theirs)(lhs, rhs).out_avals[0]
     is_transposed = lhs_dilation is not None and any(step != 1 for step in lhs_dilation)
     same_type = wanted.dtype == jax.typeof(lhs).dtype == jax.typeof(rhs).dtype
-    if is_transposed or batch_group_count != 1 or wanted.weak_type or not same_type:
+    has_both_strides = is_transposed and any(step != 1 for step in window_strides)
+    if has_both_strides or batch_group_count != 1 or wanted.weak_type or not same_type:
         return theirs(lhs, rhs)
 
     def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+        strides = lhs_dilation if lhs_dilation is not None and is_transposed else window_strides
         conv = parse_conv(
-            float_values(lhs, rhs, None, None), None, window_strides, padding, "zeros",
-            rhs_dilation, feature_group_count, numbers, precision, None,
+            float_values(lhs, rhs, None, None), None, strides, padding, "zeros", rhs_dilation,
+            feature_group_count, numbers, precision, None,
+            transpose_kernel=False if is_transposed else None,
         )  # fmt: skip
         return conv.replacing_lax().run()
 

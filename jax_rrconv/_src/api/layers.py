@@ -1,7 +1,7 @@
 """What the NNX and Linen layers share: from the fields of Flax's ``Conv`` to our functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax_rrconv._src.api.convolutions import (
     region_conv,
 )
 from jax_rrconv._src.api.drop_in import conv_general_dilated
+from jax_rrconv._src.api.resampling import region_conv_transpose
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
 from jax_rrconv._src.arguments.geometry import parse_kernel_size, positive_ints
@@ -80,6 +81,12 @@ def _apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, *
                 f"{type(layer).__name__}: input_dilation={layer.input_dilation!r} needs padding "
                 "in numbers, as in Flax, and a layer without labels or holes."
             )
+        is_plain = max(_steps(layer, "strides")) == 1 and _padding_mode(layer) == "zeros"
+        if conv is grouped_conv and is_plain:
+            y = region_conv_transpose(
+                x, kernel, bias=bias, strides=dilation, padding=layer.padding, **_options(layer)
+            )
+            return cast(_R, y)
         gaps = [0] * (x.ndim - 1 - len(dilation)) + [step - 1 for step in dilation] + [0]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in gaps])
     options = _options(layer) | {"strides": layer.strides, "padding": layer.padding}
@@ -112,6 +119,15 @@ def partial(layer: Layer, x: ArrayInput, mask: ArrayInput) -> tuple[jax.Array, j
 def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
     fields = ("pool_window", "pool_strides", "pool_padding", "pool")
     return _apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
+
+
+def transposed(
+    layer: Layer, x: ArrayInput, regions: ArrayInput | None, out_regions: ArrayInput | None
+) -> jax.Array:
+    x, kernel, bias = layer._operands(as_input(layer, x))
+    fields = ("strides", "padding", "kernel_dilation", "transpose_kernel", "precision")
+    options = {f: getattr(layer, f) for f in (*fields, "activation", "pad_label", "implementation")}
+    return region_conv_transpose(x, kernel, regions, out_regions, bias=bias, **options)
 
 
 def _check_causal(layer: Layer) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
+from jax_rrconv._src.arguments.eager import eager_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_window_over
 from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
 from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
@@ -16,6 +17,7 @@ from jax_rrconv._src.core.pooling import reduce_taps
 
 
 @names_errors
+@eager_conv
 @sharded_regions
 def propagate_regions(
     regions: ArrayInput,
@@ -53,6 +55,7 @@ def propagate_regions(
 
 
 @names_errors
+@eager_conv
 @sharded_mask
 def propagate_mask(
     mask: ArrayInput,

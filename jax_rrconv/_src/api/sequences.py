@@ -13,6 +13,7 @@ from jax_rrconv._src.arguments.checks import (
     parse_activation,
 )
 from jax_rrconv._src.arguments.conv import parse_conv
+from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
 from jax_rrconv._src.arguments.geometry import IntsLike
 from jax_rrconv._src.arguments.mixer import parse_mixer
 from jax_rrconv._src.arguments.padding import AxisNames
@@ -24,6 +25,7 @@ from jax_rrconv._src.core.update import PER_TOKEN, Update, bind_update
 
 
 @names_errors
+@compiled_when_eager(*ARRAYS, *PER_TOKEN)
 @sharded_mixer
 def causal_conv1d(
     x: ArrayInput,

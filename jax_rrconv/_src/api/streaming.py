@@ -21,16 +21,22 @@ from jax_rrconv._src.arguments.checks import (
     warn,
 )
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
+from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
 from jax_rrconv._src.arguments.explicit_meshes import Arguments, entries, on_explicit_meshes
 from jax_rrconv._src.arguments.geometry import IntsLike, parse_int, parse_kernel_size, parse_window
 from jax_rrconv._src.arguments.labels import Labels, as_labels, parse_pad_label, too_wide, unify
 from jax_rrconv._src.arguments.layout import parse_layout
-from jax_rrconv._src.arguments.normalization import check_weight_sums, parse_normalization
+from jax_rrconv._src.arguments.normalization import (
+    check_given_weights,
+    check_weight_sums,
+    parse_normalization,
+)
 from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
 from jax_rrconv._src.core.spec import Shape
 
 # The label of negative positions. Those of documents are at most 0.
 _PADDING = 1
+_STEP_ARRAYS = ("state", "reset", "lengths", "positions")
 
 
 def _history(kernel_size: IntsLike, kernel_dilation: IntsLike) -> int:
@@ -160,14 +166,24 @@ def _check_implied_label(regions: Any, pad_label: Any) -> None:
         )
 
 
+def _check_lengths(lengths: Any, length: int) -> None:
+    known = known_values(lengths)
+    if known is not None and ((known < 0) | (known > length)).any():
+        raise ValueError(f"lengths must be from 0 to the chunk's {length} tokens; got {known}.")
+
+
+def _check_given_values(given: Arguments) -> None:
+    check_given_weights(given)
+    if given.get("lengths") is not None:
+        _check_lengths(given["lengths"], given["x"].shape[-2])
+
+
 def _parse_lengths(lengths: Any, batch: Shape, length: int) -> jax.Array:
     """With an axis for the tokens."""
     counts = as_indices("lengths", lengths)
     if counts.shape not in ((), batch):
         raise ValueError(f"lengths has shape {counts.shape}; it must be the batch, {batch}.")
-    known = known_values(counts)
-    if known is not None and ((known < 0) | (known > length)).any():
-        raise ValueError(f"lengths must be from 0 to the chunk's {length} tokens; got {known}.")
+    _check_lengths(counts, length)
     return jnp.broadcast_to(counts, batch).clip(0, length)[..., None]
 
 
@@ -204,7 +220,8 @@ def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:
 
 
 @names_errors
-@on_explicit_meshes(_step_specs, "state", "reset", "lengths", "positions", *CONV_ARRAYS)
+@compiled_when_eager(*ARRAYS, *_STEP_ARRAYS, check_values=_check_given_values)
+@on_explicit_meshes(_step_specs, *_STEP_ARRAYS, *CONV_ARRAYS)
 def causal_conv_step(
     state: CausalState,
     x: ArrayInput,

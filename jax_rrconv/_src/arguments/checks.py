@@ -1,6 +1,9 @@
 """Checks of the public functions' values and options."""
 
 import functools
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -40,8 +43,12 @@ def names_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def warn(message: str) -> None:
-    """For a check that a public function calls. The warning points at that function's caller."""
-    warnings.warn(message, stacklevel=6)
+    """The warning points at the caller of the public function."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    own = itertools.takewhile(lambda name: name.split(".")[0] in ("jax", "jax_rrconv"), modules)
+    warnings.warn(message, stacklevel=len(list(own)) + 1)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -35,10 +35,16 @@ from jax_rrconv._src.arguments.labels import (
 )
 from jax_rrconv._src.arguments.layout import DimensionNumbers, Layout, parse_layout
 from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode, parse_mesh_axes, with_modes
+from jax_rrconv._src.arguments.transposed import (
+    check_transposed_modes,
+    parse_transposed_window,
+    untransposed,
+)
 from jax_rrconv._src.core.normalize import Normalization, normalized_conv, partial_conv
 from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, channels, is_quantized
+from jax_rrconv._src.core.transposed import transposed_conv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +55,15 @@ class Conv:
     arrays: dict[str, jax.Array]
     layout: Layout
     batch: Shape
+    transposed: bool = False  # if so, the window runs from the result to x
 
     def _to_caller(self, y: jax.Array) -> jax.Array:
         return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
     def run(self, normalization: Normalization | None = None) -> jax.Array:
         spec, arrays = self.spec, self.arrays
+        if self.transposed:
+            return self._to_caller(transposed_conv(spec, arrays))
         if normalization is not None:
             return self._to_caller(normalized_conv(spec, arrays, normalization))
         primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
@@ -81,11 +90,12 @@ class Conv:
                     "out_regions needs regions: with regions=None there are no labels."
                 )
             return self
-        ins = arrange("regions", regions, window.in_shape)
+        grids = (window.in_shape, window.out_shape)[:: -1 if self.transposed else 1]
+        ins = arrange("regions", regions, grids[0])
         if out_regions is None:
             outs = propagate(ins, window)
         else:
-            outs = arrange("out_regions", out_regions, window.out_shape)
+            outs = arrange("out_regions", out_regions, grids[1])
         *labels, pad_label = unify(ins, outs, pad_label)
         return dataclasses.replace(
             self,
@@ -129,16 +139,20 @@ class Conv:
     def with_scales(self, x_scale: Any, kernel_scale: Any, out_scale: Any) -> "Conv":
         _, groups, outs = channels(self.arrays)
         count = groups * outs
-        factors = as_scale("x_scale", x_scale), as_scale("kernel_scale", kernel_scale, count)
-        with np.errstate(over="ignore", under="ignore"):
-            product = factors[0] * factors[1]
-        scales = {
-            "scale": as_scale("x_scale * kernel_scale", product, count),
-            "out_scale": as_scale("out_scale", out_scale),
-        }
+        scales = parse_scales(x_scale, kernel_scale, out_scale, count)
         shape = (1,) * len(self.batch) + (groups, outs)
         arrays = {role: jnp.broadcast_to(s, (count,)).reshape(shape) for role, s in scales.items()}
         return dataclasses.replace(self, arrays=self.arrays | arrays)
+
+
+def parse_scales(x_scale: Any, kernel_scale: Any, out_scale: Any, count: int) -> dict[str, Any]:
+    factors = as_scale("x_scale", x_scale), as_scale("kernel_scale", kernel_scale, count)
+    with np.errstate(over="ignore", under="ignore"):
+        product = factors[0] * factors[1]
+    return {
+        "scale": as_scale("x_scale * kernel_scale", product, count),
+        "out_scale": as_scale("out_scale", out_scale),
+    }
 
 
 def _check_layout(x: Shape, kernel: Shape, groups: int) -> None:
@@ -208,11 +222,15 @@ def parse_conv(
     precision: lax.PrecisionLike,
     implementation: str | ForcedFamily | None,
     spatial_axis_names: AxisNames = None,
+    transpose_kernel: bool | None = None,
 ) -> Conv:
+    """``transpose_kernel`` is None unless the convolution is a transposed one."""
     activation = parse_activation(activation)
     check_implementation(implementation)
     layout = parse_layout(values["x"].shape, values["kernel"].shape, dimension_numbers)
     groups = parse_int("feature_group_count", feature_group_count)
+    if transpose_kernel:
+        values = values | {"kernel": untransposed(values["kernel"], values["x"], layout, groups)}
     if dimension_numbers is None:
         _check_layout(values["x"].shape, values["kernel"].shape, groups)
     _check_channels(values, layout, groups)
@@ -227,9 +245,16 @@ def parse_conv(
             f"kernel has shape {values['kernel'].shape}; its window must not be empty."
         )
     batch, spatial = shape[: -1 - layout.rank], shape[-1 - layout.rank : -1]
-    window = parse_window(spatial, window_shape, strides, padding, kernel_dilation)
+    geometry = spatial, window_shape, strides, padding, kernel_dilation
+    if transpose_kernel is None:
+        window = with_modes(parse_window(*geometry), padding, padding_mode)
+    else:
+        window = parse_transposed_window(*geometry, transpose_kernel)
+        window = with_modes(window, padding, padding_mode)
+        check_transposed_modes(window)
     if "residual" in values:
-        wanted = layout.caller_shape((*batch, *window.out_shape, outs))
+        grid = window.out_shape if transpose_kernel is None else window.in_shape
+        wanted = layout.caller_shape((*batch, *grid, outs))
         if values["residual"].shape != wanted:
             raise ValueError(
                 f"residual has shape {values['residual'].shape}; it must have the output's, "
@@ -242,9 +267,8 @@ def parse_conv(
     for role, array in arrays.items():
         shared = (1,) * len(batch) if role in ("kernel", "bias") else ()
         arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
-    window = with_modes(window, padding, padding_mode)
     spec = Spec(
         window, None, activation, parse_precision(precision), implementation,
         mesh_axes=parse_mesh_axes(window, spatial_axis_names),
     )  # fmt: skip
-    return Conv(spec, arrays, layout, batch)
+    return Conv(spec, arrays, layout, batch, transposed=transpose_kernel is not None)

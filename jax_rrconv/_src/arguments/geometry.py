@@ -182,7 +182,7 @@ def parse_pool(
         )
     if 0 in window.out_shape and 0 not in in_shape:
         raise ValueError(
-            f"pool_window={pool_window!r} must fit in the convolution's output, whose spatial "
+            f"pool_window={pool_window!r} must fit in the values that are pooled, whose spatial "
             f"shape is {window.padded_shape} with pool_padding={pool_padding!r}."
         )
     return Pool(pool, window)

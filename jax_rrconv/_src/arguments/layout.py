@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rrconv._src.arguments.geometry import IntsLike, parse_kernel_size
 from jax_rrconv._src.arguments.labels import Labels
 from jax_rrconv._src.core.spec import Shape
 
@@ -87,6 +88,20 @@ class Layout:
                 f"{wanted}, except that it may have one channel, or be shared along batch axes."
             )
         return ordered.reshape(*ordered.shape[:-1], *((1, 1) if width == 1 else x[-2:]))
+
+
+def parse_pool_layout(
+    x: Shape, pool_window: IntsLike, dimension_numbers: DimensionNumbers
+) -> Layout:
+    """As for a convolution. A window that is an int leaves x one batch axis."""
+    rank = len(x) - 2 if np.ndim(pool_window) == 0 else len(parse_kernel_size(pool_window))
+    if not 1 <= rank <= 3 or len(x) <= rank:
+        raise ValueError(
+            f"x has shape {x}, which does not fit pool_window={pool_window!r}. It needs (*batch, "
+            "*spatial, channels) with 1 to 3 spatial axes, and one batch axis if the window is an "
+            "int."
+        )
+    return parse_layout(x, (1,) * (rank + 2), dimension_numbers)
 
 
 def parse_layout(x: Shape, kernel: Shape, dimension_numbers: DimensionNumbers) -> Layout:

@@ -1,5 +1,6 @@
 """The options ``normalize`` and ``empty_value``."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rrconv._src.arguments.checks import as_array, check_choice, is_real, known_values, warn
-from jax_rrconv._src.arguments.layout import Layout
+from jax_rrconv._src.arguments.layout import Layout, parse_layout
 from jax_rrconv._src.core.normalize import Normalization
 
 
@@ -22,6 +23,14 @@ def parse_normalization(normalize: str | None, empty_value: Any) -> Normalizatio
             "needs normalize='count' or 'weight'."
         )
     return None if normalize is None else Normalization(normalize, value)
+
+
+def check_given_weights(given: Mapping[str, Any]) -> None:
+    """`check_weight_sums` for the arguments of a call that has passed its other checks."""
+    if given.get("normalize") == "weight":
+        x, kernel = given["x"].shape, given["kernel"]
+        layout = parse_layout(x, kernel.shape, given.get("dimension_numbers"))
+        check_weight_sums("weight", kernel, layout)
 
 
 def check_weight_sums(normalize: str | None, kernel: Any, layout: Layout) -> None:

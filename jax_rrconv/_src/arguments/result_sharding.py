@@ -20,7 +20,8 @@ from jax_rrconv._src.arguments.geometry import (
     parse_window,
     parse_window_over,
 )
-from jax_rrconv._src.arguments.layout import Layout, parse_layout
+from jax_rrconv._src.arguments.layout import Layout, parse_layout, parse_pool_layout
+from jax_rrconv._src.arguments.transposed import parse_transposed_window
 from jax_rrconv._src.core.spec import Shape
 from jax_rrconv._src.core.update import PER_REQUEST, PER_TOKEN
 
@@ -35,8 +36,10 @@ def _shape_of(arguments: Arguments, name: str) -> Shape:
 
 
 def _layout_of(arguments: Arguments) -> Layout:
-    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
-    return parse_layout(x, kernel, arguments.get("dimension_numbers"))
+    x, numbers = _shape_of(arguments, "x"), arguments.get("dimension_numbers")
+    if "kernel" not in arguments:
+        return parse_pool_layout(x, arguments["pool_window"], numbers)
+    return parse_layout(x, _shape_of(arguments, "kernel"), numbers)
 
 
 def _geometry(arguments: Arguments) -> tuple[Any, ...]:
@@ -46,13 +49,17 @@ def _geometry(arguments: Arguments) -> tuple[Any, ...]:
 
 
 def _out_shape(arguments: Arguments, layout: Layout) -> Shape:
-    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
-    spatial = [x[axis] for axis in layout.x[-1 - layout.rank : -1]]
-    window = parse_window(spatial, [kernel[i] for i in layout.kernel[:-2]], *_geometry(arguments))
+    x = _shape_of(arguments, "x")
+    shape = tuple(x[axis] for axis in layout.x[-1 - layout.rank : -1])
+    if "kernel" in arguments:
+        window = [_shape_of(arguments, "kernel")[axis] for axis in layout.kernel[:-2]]
+        if "transpose_kernel" in arguments:
+            return parse_transposed_window(shape, window, *_geometry(arguments)).in_shape
+        shape = parse_window(shape, window, *_geometry(arguments)).out_shape
     if "pool" in arguments:
         options = (arguments[f"pool{end}"] for end in ("", "_window", "_strides", "_padding"))
-        window = parse_pool(window.out_shape, *options).window
-    return window.out_shape
+        shape = parse_pool(shape, *options).window.out_shape
+    return shape
 
 
 def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
@@ -72,7 +79,9 @@ def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
         spec.append(first_free(mesh, [operand[axis] for operand in values + labels], spec))
     for axis, size in enumerate(_out_shape(arguments, layout), batch_rank):
         spec.append(first_free(mesh, [operand[axis] for operand in values], spec, size))
-    groups = parse_int("feature_group_count", arguments["feature_group_count"])
+    # A pool keeps every channel apart.
+    channels = _shape_of(arguments, "x")[layout.x[-1]]
+    groups = parse_int("feature_group_count", arguments.get("feature_group_count", channels))
     spec.append(first_free(mesh, [operand[-1] for operand in values + weights], spec, groups))
     return PartitionSpec(*(spec[axis] for axis in np.argsort(layout.y)))
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.lax import conv_general_dilated as lax_conv  # a user may put the drop-in in its place
 
 from jax_rrconv._src.backends.xla_int8 import PRODUCTS_THAT_WRAP, requantize
 from jax_rrconv._src.backends.xla_taps import by_taps
@@ -35,7 +35,7 @@ def _by_lax(method: Method, direction: Direction, spec: Spec, arrays: Arrays) ->
         if method == "dot":
             y = jnp.dot(x.reshape(-1, ins), kernel.reshape(ins, outs), precision=spec.precision)
             return y.reshape(*x.shape[:-1], outs)
-        y = lax.conv_general_dilated(
+        y = lax_conv(
             x.reshape(*x.shape[:-2], -1),
             kernel.reshape(*window.shape, ins, -1),
             window.strides,

@@ -17,30 +17,11 @@ from jax import lax
 
 from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.slices import Index, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Direction, Shape, Spec, accumulator
 
 # Taps of a loop that XLA may fuse into one pass over memory.
 _UNROLL = 9
-
-# A position for each spatial axis: integers if the window is written out, and otherwise traced.
-Index = np.ndarray | jax.Array
-
-
-def _slice(
-    array: jax.Array, first_axis: int, start: Index, shape: Shape, steps: Shape
-) -> jax.Array:
-    """Takes ``shape`` positions, ``steps`` apart, along the axes from ``first_axis`` on."""
-    axes = slice(first_axis, first_axis + len(shape))
-    begin, end, strides = [0] * array.ndim, list(array.shape), [1] * array.ndim
-    spans = [(size - 1) * step + 1 for size, step in zip(shape, steps, strict=True)]
-    if isinstance(start, np.ndarray):
-        begin[axes], end[axes] = start.tolist(), (start + spans).tolist()
-    else:
-        starts: list[Any] = [np.int32(0)] * array.ndim
-        starts[axes], end[axes] = list(start), spans
-        array = lax.dynamic_slice(array, starts, end, allow_negative_indices=False)
-    strides[axes] = steps
-    return lax.slice(array, begin, end, strides)
 
 
 class _Mask(NamedTuple):
@@ -122,7 +103,7 @@ class _Taps:
 
     def at(self, start: Index) -> tuple[jax.Array, _Mask]:
         def shift(array: jax.Array) -> jax.Array:
-            return _slice(array, self.batch_rank, start, self.shape, self.strides)
+            return strided_slice(array, self.batch_rank, start, self.shape, self.strides)
 
         present, labels = jax.tree.map(shift, (self.present, self.source_labels))
         return shift(self.source), _Mask(
@@ -160,7 +141,7 @@ def _gather(spec: Spec, taps: _Taps, kernel: jax.Array, loops: bool) -> jax.Arra
     kernel = kernel.squeeze(-3) if kernel.shape[-3] == 1 else kernel
 
     def term(index: Index, start: Index) -> jax.Array:
-        weights = _slice(kernel, taps.batch_rank, index, ones, ones)
+        weights = strided_slice(kernel, taps.batch_rank, index, ones, ones)
         return _tap_product(spec.precision, *taps.at(start), weights)
 
     first, rest = term(taps.indices[0], taps.starts[0]), (taps.indices[1:], taps.starts[1:])

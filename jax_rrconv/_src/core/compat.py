@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 
 # On a CPU, a maximum that XLA fuses into a reduction ignores NaN. This can go once JAX 0.12.1 is
@@ -24,6 +24,17 @@ def register_dce_rule(
 ) -> None:
     """Since JAX 0.12.1 a rule also gets the live inputs. This can go once that is the oldest."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def is_jaxpr(value: Any) -> bool:
+    """Closed or not. This and the next can go once the oldest JAX has one class for both."""
+    return isinstance(value, Jaxpr) or isinstance(getattr(value, "jaxpr", None), Jaxpr)
+
+
+def with_equations(program: Any, eqns: list[JaxprEqn]) -> Any:
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=eqns)
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=eqns))
 
 
 def is_exporting(ctx: Any) -> bool:

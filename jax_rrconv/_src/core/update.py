@@ -6,7 +6,7 @@ channels)``, the indices are int32, and ``x``, the gates and ``skip`` are ``(tok
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -78,21 +78,28 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     # The old states are read before any is written, which lets XLA update the pool in place.
     states = lax.optimization_barrier(_rows(pool, slots)).reshape(len(slots) * history, channels)
 
-    def earlier(request: jax.Array, position: jax.Array) -> jax.Array:
-        """The inputs at negative positions, counted from a request's first new token."""
-        if history == 0:
-            return jnp.zeros((*position.shape, channels), pool.dtype)
-        row = _rows(kept, request) + position
-        return jnp.where((row >= 0)[..., None], _rows(states, request * history + row), 0)
+    def earlier(position: jax.Array) -> jax.Array:
+        """For each request, its inputs at negative positions, counted from its first new token."""
+        row, first = kept[:, None] + position, history * jnp.arange(len(slots))[:, None]
+        values = _rows(states, first + row) if history else states.reshape(*row.shape, channels)
+        return jnp.where(row[..., None] >= 0, values, 0)
 
-    position, kernel = token - _rows(starts, request), a["kernel"].astype(wide)
+    kernel = a["kernel"].astype(wide)
     z = inputs.astype(wide) * kernel[-1:]
-    for back in range(1, window):
-        values = earlier(request, position - back).astype(wide)
-        if is_ragged:
+    if window > 1:
+        # What the state adds to a request's first outputs.
+        past = earlier(jnp.arange(1 - window, 0, dtype=jnp.int32)[None]).astype(wide)
+        terms = (past[:, k:] * kernel[None, None, k] for k in range(window - 1))
+        heads = reduce(jnp.add, (jnp.pad(t, [(0, 0), (0, k), (0, 0)]) for k, t in enumerate(terms)))
+        position = token - _rows(starts, request)
+        head = heads.at[request, position].get(mode="clip") if is_ragged else heads[:, 0]
+        z += jnp.where((position < window - 1)[:, None], head, 0)
+        for back in range(1, window if is_ragged else 0):
             shifted = lax.pad(inputs, jnp.zeros((), x.dtype), [(back, -back, 0), (0, 0, 0)])
-            values = jnp.where((position >= back)[:, None], shifted.astype(wide), values)
-        z += values * kernel[None, window - 1 - back]
+            z += (
+                jnp.where((position >= back)[:, None], shifted.astype(wide), 0)
+                * kernel[None, -1 - back]
+            )
     y = served(z + a["bias"].astype(wide)[None] if "bias" in a else z)
     y = y if op.activation is None else ACTIVATIONS[op.activation](y)
     y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
@@ -102,7 +109,7 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     latest = jnp.where(
         (position >= 0)[..., None],
         _rows(inputs, starts[:, None] + position).astype(pool.dtype),
-        earlier(jnp.arange(len(slots), dtype=jnp.int32)[:, None], position),
+        earlier(position),
     )
     written = jnp.where(is_active, slots, capacity)
     return [served(y).astype(x.dtype), pool.at[written].set(latest, mode="drop")]

@@ -6,14 +6,13 @@ docs/performance.md and docs/cpu.md have the measurements.
 from collections.abc import Mapping
 
 from jax_rrconv._src.backends import xla
+from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Direction, Shaped, Spec, channels, is_depthwise, is_quantized
 
 # From this many channels a group, in and out, XLA's own convolution beats the CUDA families.
 _WIDE_GROUP = 64
 # From this many weights a tap and group, a matrix product per tap beats a kernel that is not tuned.
 _MANY_WEIGHTS = 64
-# The most taps that the XLA path writes out.
-_SHORT_WINDOW = 32
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
@@ -42,7 +41,7 @@ def xla_method(
     if not _has_own_operation(spec, arrays) or (partitioned and groups > 1):
         # A CPU does not fuse the sums of a kernel gradient, and would keep all taps' products.
         saves_memory = platform == "cpu" and direction == "kernel_grad" and not partitioned
-        return "loop" if window.taps > _SHORT_WINDOW or saves_memory else "taps"
+        return "loop" if window.taps > SHORT_WINDOW or saves_memory else "taps"
     pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
     return "dot" if pointwise and groups == 1 else "conv"
 

@@ -1,0 +1,84 @@
+"""region_pool against a loop over windows."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from tests.support.tolerance import assert_trees_close
+
+GEOMETRY = {
+    "overlapping": ((7, 8), (3, 3), (2, 2), ((1, 1), (0, 1))),
+    "disjoint-cropped": ((6, 9), (2, 3), (2, 3), ((0, 0), (-1, 0))),
+    "long": ((45,), (40,), (3,), ((41, 2),)),
+    "3d": ((3, 4, 4), (2, 2, 2), (1, 2, 3), ((0, 0),) * 3),
+}
+
+
+def reference(pool, x, dy, regions, out_regions, window, strides, padding):
+    y, dx = np.zeros_like(dy), np.zeros_like(x)
+    for n, *o in np.ndindex(out_regions.shape):
+        label, first = out_regions[n, *o], np.multiply(o, strides) - np.array(padding)[:, 0]
+        taps = (first + tap for tap in np.ndindex(window))
+        inside = [(n, *i) for i in taps if (i >= 0).all() and (i < x.shape[1:-1]).all()]
+        kept = [i for i in inside if regions[i] == label != 2]
+        for c in range(x.shape[-1]):
+            values = [x[*i, c] for i in kept]
+            for i in [kept[np.argmax(values)]] if pool == "max" and kept else kept:
+                share = 1 if pool == "max" else 1 / len(kept)
+                y[n, *o, c] += share * x[*i, c]
+                dx[*i, c] += share * dy[n, *o, c]
+    return y, dx
+
+
+@pytest.mark.parametrize("name", GEOMETRY)
+@pytest.mark.parametrize("pool", ["max", "avg"])
+def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(pool, name):
+    (spatial, window, strides, padding), rng = GEOMETRY[name], np.random.default_rng(0)
+    options = {"pool_window": window, "pool_strides": strides, "pool_padding": padding}
+    regions = rng.integers(3, size=(2, *spatial))
+    shape = rr.propagate_regions(regions, window, strides=strides, padding=padding).shape
+    out_regions = rng.integers(4, size=shape)  # no input has the label 3
+    x = np.where(regions[..., None] == 2, np.nan, rng.integers(-3, 0, (*regions.shape, 3)))
+    dy = np.where(out_regions[..., None] == 2, np.nan, rng.standard_normal((*shape, 3)))
+
+    @jax.jit
+    def step(x, dy):
+        pooled = lambda x: rr.region_pool(
+            x, regions, out_regions, pool=pool, pad_label=2, **options
+        )
+        y, pull = jax.vjp(pooled, x)
+        return y, *pull(dy)
+
+    wanted = reference(pool, x, dy, regions, out_regions, window, strides, padding)
+    assert_trees_close(step(x, dy), tuple(map(np.float32, wanted)))
+
+
+def test_nan_and_infinity_stay_in_their_regions():
+    x = np.float32([1, np.nan, 5, -np.inf, -np.inf, 2])[:, None]
+    y = rr.region_pool(x, [0, 0, 1, 2, 2, 3], pool_window=(3,), pool_strides=1, pool_padding="SAME")
+    np.testing.assert_array_equal(y[:, 0], [np.nan, np.nan, 5, -np.inf, -np.inf, 2])
+
+
+def test_channels_first_half_values_and_no_labels():
+    x = np.full((1, 2, 4, 6), 60000, np.float16)
+    numbers = ("NCHW", "OIHW", "NCHW")
+    y = rr.region_pool(
+        x, None, pool_window=3, pool_padding=1, pool="avg", dimension_numbers=numbers
+    )
+    np.testing.assert_array_equal(y, x[:, :, :2, :2], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.ones((4, 2))}, "one batch axis if the window is an int"),
+        ({"regions": [0] * 3}, r"regions has shape \(3,\)"),
+        ({"pool": "min"}, "must be 'max' or 'avg'"),
+        ({"pool_window": 5}, "must fit"),
+        ({"implementation": "native"}, "a maximum has no kernel"),
+    ],
+)
+def test_errors(changes, message):
+    with pytest.raises(ValueError, match=f"^region_pool: .*{message}"):
+        rr.region_pool(**{"x": np.ones((1, 4, 2)), "regions": [0] * 4, "pool_window": 2} | changes)
