@@ -169,6 +169,30 @@ def test_a_split_that_does_not_line_up_gives_right_results(options, types):
         assert_trees_close(jax.jit(step)(place(mesh, arrays, specs_of(arrays))), wanted)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        call(rr.region_conv, strides=(2, 1), kernel_dilation=(1, 17), implementation="xla"),
+        lambda a: rr.region_pool(
+            a["x"], a["regions"], pool_window=(1, 31), pool_strides=(2, 1), pool_padding="SAME"
+        ),
+    ],
+    ids=["convolution", "pool"],
+)
+def test_a_stride_on_one_split_axis_and_a_wide_window_on_the_other(function):
+    """XLA would split these gradients wrongly if they held interior padding."""
+    step, arrays = step_of(function), image("regions", (2, 3))
+    sharded = place(make_mesh(), arrays, specs_of(arrays))
+    assert_trees_close(jax.jit(step)(sharded), on_one_device(step, arrays))
+    assert not re.search(r"interior = \[[0, ]*[1-9]", jax.jit(step).lower(sharded).as_text())
+
+
+def test_a_split_batch_of_single_outputs():
+    step, arrays = step_of(call(rr.region_conv, strides=(8, 16))), image("regions")
+    specs = {name: P() if name == "kernel" else P("a") for name in arrays}
+    check(step, place(make_mesh(), arrays, specs), on_one_device(step, arrays))
+
+
 def test_nan_crosses_no_boundary_between_shards():
     conv, arrays = OPERATIONS["packed"]
     arrays = arrays | {"regions": np.arange(128, dtype=np.int32).reshape(2, 64) // 8}

@@ -17,7 +17,7 @@ from jax import lax
 
 from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.slices import Index, strided_slice
+from jax_rrconv._src.core.slices import Index, pad_axes, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Direction, Shape, Spec, accumulator
 
 # Taps of a loop that XLA may fuse into one pass over memory.
@@ -76,11 +76,7 @@ class _Taps:
         offsets = offsets.clip(-spans, sizes)
         first, last = offsets.min(0), offsets.max(0)
         widths = np.stack([-first, last + spans - sizes, np.subtract(spread, 1)], 1)
-
-        def pad(array: jax.Array, fill: int = 0) -> jax.Array:
-            config = [(0, 0, 0)] * array.ndim
-            config[spatial] = map(tuple, widths.tolist())
-            return lax.pad(array, np.array(fill, array.dtype), config)
+        pad = lambda array, fill=0: pad_axes(array, spatial.start, widths.tolist(), fill)
 
         source_labels, labels = (arrays.get(role) for role in roles)
         live = present = None

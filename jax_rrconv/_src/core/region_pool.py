@@ -11,7 +11,7 @@ from jax_rrconv._src.core.derivatives import convolve
 from jax_rrconv._src.core.epilogue import keep_pixels, zero_padding
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.slices import SHORT_WINDOW, Index, strided_slice
+from jax_rrconv._src.core.slices import SHORT_WINDOW, Index, pad_axes, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Spec, accumulator
 
 
@@ -35,10 +35,13 @@ def region_maximum(spec: Spec, arrays: Arrays) -> jax.Array:
     if 0 in (*window.out_shape, *window.in_shape):
         return jnp.zeros((*x.shape[:first_axis], *window.out_shape, *x.shape[-2:]), x.dtype)
 
+    sizes = window.out_shape
+    steps = [stride if size > 1 else 1 for size, stride in zip(sizes, window.strides, strict=True)]
+
     def pad(array: jax.Array) -> jax.Array:
-        config = [(0, 0, 0)] * array.ndim
-        config[first_axis : first_axis + window.rank] = [(*pair, 0) for pair in window.padding]
-        return lax.pad(border.fill(array, first_axis), np.zeros((), array.dtype), config)
+        axes = zip(window.padding, steps, strict=True)
+        widths = [(low, high + step - 1, 0) for (low, high), step in axes]
+        return pad_axes(border.fill(array, first_axis), first_axis, widths)
 
     values, present = pad(x), pad(jnp.ones((1,) * first_axis + spec.window.in_shape, bool))
     labels = pad(arrays["regions"]) if "regions" in arrays else None
@@ -46,7 +49,13 @@ def region_maximum(spec: Spec, arrays: Arrays) -> jax.Array:
     taps = np.arange(window.taps, dtype=np.int32), starts
 
     def shift(array: jax.Array, start: Index) -> jax.Array:
-        return strided_slice(array, first_axis, start, window.out_shape, window.strides)
+        # The transpose of a strided slice would be the interior padding that `pad_axes` avoids.
+        spans, ones = tuple(np.multiply(sizes, steps).tolist()), (1,) * window.rank
+        array = strided_slice(array, first_axis, start, spans, ones)
+        for axis, pair in enumerate(zip(sizes, steps, strict=True), first_axis):
+            array = array.reshape(*array.shape[:axis], *pair, *array.shape[axis + 1 :])
+            array = lax.index_in_dim(array, 0, axis + 1, keepdims=False)
+        return array
 
     def fold(step: Any, carry: Any) -> Any:
         if window.taps > SHORT_WINDOW:

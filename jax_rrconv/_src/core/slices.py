@@ -1,5 +1,6 @@
 """The slice of an array that one tap of a window reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -30,3 +31,22 @@ def strided_slice(
         array = lax.dynamic_slice(array, starts, end, allow_negative_indices=False)
     strides[axes] = steps
     return lax.slice(array, begin, end, strides)
+
+
+def pad_axes(
+    array: jax.Array, first_axis: int, widths: Sequence[Sequence[int]], fill: int = 0
+) -> jax.Array:
+    """``lax.pad`` with a ``(low, high, interior)`` for the axes from ``first_axis`` on.
+
+    XLA's partitioner (up to JAX 0.12.1 at least) can give wrong values for interior padding of a
+    split axis. So the gaps are padded along a new axis, which a reshape then merges.
+    """
+    value, config = np.array(fill, array.dtype), [(0, 0, 0)] * array.ndim
+    for axis, (low, high, gap) in enumerate(widths, first_axis):
+        gap = gap if array.shape[axis] > 1 else 0
+        if gap:
+            gaps = [(0, gap * (i == axis + 1), 0) for i in range(array.ndim + 1)]
+            spread = lax.pad(lax.expand_dims(array, [axis + 1]), value, gaps)
+            array = lax.collapse(spread, axis, axis + 2)
+        config[axis] = (low, high - gap, 0)
+    return lax.pad(array, value, config)

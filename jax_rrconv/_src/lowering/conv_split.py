@@ -33,10 +33,13 @@ def _factors(op: Op, role: str, array: Any) -> Factors:
 def _spatial_parts(spec: Spec) -> dict[str, int]:
     """For each spatial axis that can be split, the most parts that it can have."""
     window, pool = spec.window, spec.pool
+    sizes = (pool.window if pool else window).out_shape
     return {
-        f"space{axis}": (pool.window if pool else window).out_shape[axis]
+        f"space{axis}": sizes[axis]
         for axis in range(window.rank)
-        if window.lines_up(axis) and (pool is None or pool.stays_in_shards(axis))
+        if window.lines_up(axis)
+        and (pool is None or pool.stays_in_shards(axis))
+        and sizes[axis] > 1
     }
 
 
