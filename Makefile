@@ -8,7 +8,7 @@ export RRCONV_CUDA ?= AUTO
 
 BIN := $(VENV)/bin
 # JAX's own GPU support, in the newest CUDA version that the driver runs.
-DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[ UMD]* Version: \([0-9]*\).*/\1/p')
 JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
