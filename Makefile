@@ -23,7 +23,7 @@ INSTALL := $(BIN)/python -m pip install --no-build-isolation
 BUILT := $(VENV)/built-cuda-$(RRCONV_CUDA)
 with = $(BUILT) $(1:%=$(VENV)/extra-%)
 
-.PHONY: build demo example test test-all sanitize sanitize-cuda benchmark dist reference lint format clean
+.PHONY: build demo example test test-all test-arm sanitize sanitize-cuda benchmark dist reference lint format clean
 
 build: $(BUILT)
 
@@ -36,6 +36,15 @@ example: $(call with,examples)
 test test-all: $(call with,test)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 test-all: export RRCONV_EXHAUSTIVE = 1
+
+# The CPU's convolutions for 64-bit Arm, in an emulator. Debian has both tools, in the packages
+# g++-aarch64-linux-gnu and qemu-user.
+ARM_CXX ?= aarch64-linux-gnu-g++
+test-arm:
+	mkdir -p build
+	$(ARM_CXX) -std=c++17 -O2 -static -ffp-contract=fast -fopenmp-simd -I. -DRRCONV_ISA=baseline \
+	  -DRRCONV_VECTOR_BYTES=16 $(wildcard cpu/*.cc cpu/*/*.cc tests/native/*.cc) -o build/test-arm
+	qemu-aarch64 build/test-arm $(ARGS)
 
 # The CPU kernels' tests on every instruction set, under AddressSanitizer and UBSan. It needs Linux
 # and GCC, and keeps its own environment and build.
@@ -78,13 +87,13 @@ reference: $(call with,flax)
 lint: $(call with,test lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*
 	$(BIN)/mypy
 
 format: $(call with,lint)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*
 
 clean:
 	rm -rf $(VENV) $(VENV)-sanitize build

@@ -85,7 +85,7 @@ def test_serve_language_model():
 
 def test_packed_unet(tmp_path):
     needs_nnx()
-    printed = run("-m", "examples.packed_unet", "--steps", 30, "--output", tmp_path / "canvas.png")
+    printed = run("-m", "examples.packed_unet", "--steps", 80, "--output", tmp_path / "canvas.png")
     assert figures(printed, "denoised")[0] < figures(printed, "squared error")[0]
     assert figures(printed, "own call by")[0] < 1e-4 and figures(printed, "elsewhere:") == [0]
     assert matplotlib.image.imread(tmp_path / "canvas.png").std() > 0.1

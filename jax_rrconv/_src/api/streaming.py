@@ -174,6 +174,8 @@ def _check_lengths(lengths: Any, length: int) -> None:
 
 def _check_given_values(given: Arguments) -> None:
     check_given_weights(given)
+    if given.get("positions") is None:
+        _check_implied_label(given.get("regions"), given.get("pad_label"))
     if given.get("lengths") is not None:
         _check_lengths(given["lengths"], given["x"].shape[-2])
 
