@@ -3,7 +3,6 @@
 #include <climits>
 #include <deque>
 
-#include "cpu/pixel/halo.h"
 #include "cpu/taps.h"
 
 namespace rrconv::cpu {

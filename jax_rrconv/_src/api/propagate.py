@@ -4,7 +4,6 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
 from jax_rrconv._src.arguments.eager import eager_conv
@@ -13,7 +12,7 @@ from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_
 from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
 from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.pooling import reduce_taps
+from jax_rrconv._src.core.pooling import largest_tap
 
 
 @names_errors
@@ -90,4 +89,4 @@ def propagate_mask(
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
     border = Border(with_modes(window, padding, padding_mode))
     reached = border.fill(jnp.asarray(mask != 0, jnp.uint8), len(batch))
-    return reduce_taps(border.remaining, reached, lax.max, len(batch)).astype(dtype)
+    return largest_tap(border.remaining, reached, len(batch)).astype(dtype)

@@ -194,14 +194,13 @@ def _follow_positions(state: CausalState, positions: jax.Array) -> tuple[CausalS
 
     So labels never grow, and a later step without labels continues that document.
     """
-    is_token = state.filled
-    is_last = is_token & (jnp.cumsum(is_token[..., ::-1], -1)[..., ::-1] == 1)
+    is_last = state.filled & (jnp.cumsum(state.filled[..., ::-1], -1)[..., ::-1] == 1)
     current = jnp.where(is_last, state.regions, 0).sum(-1, state.regions.dtype, keepdims=True)
     starts = (positions == 0).astype(state.regions.dtype)
     begun = starts.sum(-1, keepdims=True)
     past = jnp.broadcast_to(-begun, state.regions.shape)
     labels = jnp.where(positions < 0, _PADDING, starts.cumsum(-1) - begun)
-    return CausalState(state.values, past, is_token & (state.regions == current)), labels
+    return CausalState(state.values, past, state.filled & (state.regions == current)), labels
 
 
 def _advance(old: CausalState, joined: CausalState, counts: jax.Array) -> CausalState:

@@ -20,7 +20,7 @@ MeshAxes = tuple[Hashable, ...]
 def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
     if mode != "edge":
         widths = [pair if i == axis else (0, 0) for i in range(array.ndim)]
-        return jnp.pad(array, widths, "constant" if mode == "zeros" else mode)
+        return jnp.pad(array, widths, mode)
     # jnp.pad would slice the ends off every axis, which moves data between the shards of a batch.
     low, high = (
         lax.index_in_dim(array, end, axis).repeat(count, axis)

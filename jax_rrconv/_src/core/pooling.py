@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core.compat import MAXIMUM_DROPS_NAN
+from jax_rrconv._src.core.slices import pad_axes
 from jax_rrconv._src.core.spec import Shape, accumulator
 from jax_rrconv._src.core.window import Pool, Window
 
@@ -21,30 +22,24 @@ def _pad(values: jax.Array, widths: list[tuple[int, int]]) -> jax.Array:
     """Pads the spatial axes with zeros, or crops them."""
     if not np.any(widths):
         return values
-    config = [(0, 0, 0)] * values.ndim
-    config[-2 - len(widths) : -2] = [(*pair, 0) for pair in widths]
-    return lax.pad(values, np.array(0, values.dtype), config)
+    return pad_axes(values, values.ndim - 2 - len(widths), [(*pair, 0) for pair in widths])
 
 
-def reduce_taps(
-    window: Window, values: jax.Array, operation: Callable[..., Any], first_axis: int
-) -> jax.Array:
-    """Folds nonnegative integers over each window, whose padding holds zeros."""
+def largest_tap(window: Window, values: jax.Array, first_axis: int) -> jax.Array:
+    """The maximum of nonnegative integers in each window, whose padding holds zeros."""
     spatial, zero = slice(first_axis, first_axis + window.rank), np.zeros((), values.dtype)
     if 0 in window.out_shape:
         shape = list(values.shape)
         shape[spatial] = window.out_shape
         return jnp.zeros(shape, values.dtype)
-    config = [(0, 0, 0)] * values.ndim
-    config[spatial] = [(*pair, 0) for pair in window.padding]
-    values = lax.pad(values, zero, config)
+    values = pad_axes(values, first_axis, [(*pair, 0) for pair in window.padding])
     # One axis at a time costs the sum of the window's sizes, not their product.
     for axis, along in enumerate(zip(window.shape, window.strides, window.dilation, strict=True)):
         shape, steps, dilation = (
             [value if i == first_axis + axis else 1 for i in range(values.ndim)] for value in along
         )
         values = lax.reduce_window(
-            values, zero, operation, shape, steps, "VALID", window_dilation=dilation
+            values, zero, lax.max, shape, steps, "VALID", window_dilation=dilation
         )
     return values
 
