@@ -22,15 +22,46 @@ struct BasicOffer {
   static BasicOffer Cannot(const char* reason) { return {0, {}, nullptr, reason}; }
 };
 
+// Parts of a problem that few families know of. A family is never asked about one that it does not
+// list.
+enum Option : unsigned {
+  kCopiedPadding = 1 << 0,
+  kImagesFirst = 1 << 1,
+  kNormalizing = 1 << 2,  // forward, and backward from the factors that this writes
+  kPixelFactors = 1 << 3,
+  kChannelFactors = 1 << 4,
+};
+
+// The reason why a family with these options cannot run the problem, or null.
+inline const char* MissingOption(const Problem& p, unsigned options) {
+  const auto lacks = [&](Option option) { return (options & option) == 0; };
+  if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
+  if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
+  if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {
+    return lacks(kNormalizing) ? "does not normalise" : nullptr;
+  }
+  if (p.factors == Factors::kByPixel && lacks(kPixelFactors)) return "does not scale its sums";
+  if (p.factors == Factors::kByChannel && lacks(kChannelFactors)) {
+    return "does not scale each channel's sums";
+  }
+  return nullptr;
+}
+
 // A family never sees an empty problem. `Device` holds the facts that it plans with.
 template <typename Device, typename Launch>
 struct BasicFamily {
   using Offer = BasicOffer<Launch>;
 
   const char* name;
-  std::function<Offer(const Problem&, const Device&)> offer;
+  std::function<Offer(const Problem&, const Device&)> make_offer;
+  unsigned options = 0;
   // A family that is not tuned is there to take everything, and XLA's own code may beat it.
   bool tuned = true;
+
+  Offer offer(const Problem& problem, const Device& device) const {
+    const char* missing = MissingOption(problem, options);
+    return missing ? Offer::Cannot(missing) : make_offer(problem, device);
+  }
 };
 
 struct Refusal {

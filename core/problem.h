@@ -22,6 +22,12 @@ enum class ValueType { kF16, kBF16, kF32, kF64, kI8 };
 enum class LabelType { kNone, kInt32, kInt64 };
 enum class Activation { kNone, kRelu, kSigmoid, kHardSwish, kSilu, kGelu };
 enum class Pool { kNone, kMax, kAvg };
+// What lies in the padding: nothing, or the copies that NumPy's pad makes in the mode of that name.
+enum class Padding { kZeros, kWrap, kReflect, kSymmetric, kEdge };
+// Sums are multiplied by the window's taps over those that counted, or divided by the latter's
+// weights.
+enum class Normalize { kNone, kCount, kWeight };
+enum class Factors { kNone, kByPixel, kByChannel };
 
 constexpr size_t SizeOf(ValueType type) {
   if (type == ValueType::kI8) return 1;
@@ -31,6 +37,7 @@ constexpr size_t SizeOf(ValueType type) {
 // One spatial axis. Tap k of output o reads input o * stride + k * dilation - pad.
 struct Axis {
   int in = 1, out = 1, taps = 1, stride = 1, dilation = 1, pad = 0;
+  Padding mode = Padding::kZeros;
 
   bool trivial() const { return in == 1 && out == 1 && taps == 1 && pad == 0; }
 };
@@ -82,10 +89,25 @@ struct Problem {
   // of a pool, or both. It then gives dz, the cotangent of the sums, in place of dx.
   bool has_output = false;
 
+  Normalize normalize = Normalize::kNone;  // forward only
+  bool has_empty_value = false;
+  // What multiplies the sums, in the accumulator's type; 0 marks an empty window. A call that
+  // normalises may write these, and any other is given them. A backward pass multiplies dy by them.
+  Factors factors = Factors::kNone;
+  // Whether a backward pass is given the results of Normalize::kWeight before the bias. The divisor
+  // depends on the kernel too, so dkernel then sums dy * factor * (x - quotient).
+  bool has_quotients = false;
+
+  // Whether dkernel and dbias are float32 although the values have a half type.
+  bool wide_gradients = false;
+  // Whether the batch lies in memory as (images, sets). Channels-first images are such a batch, of
+  // one channel, with a set for each of theirs.
+  bool images_first = false;
+
   // Operands only: results are never shared.
   struct Steps {
     BatchSteps x, kernel, dy, regions, out_regions, bias, residual, scale, out_scale, output,
-        winners;
+        winners, factors, quotients, empty_value;
   } steps;
 
   // The most scratch memory that a family may ask for.
@@ -106,7 +128,17 @@ struct Problem {
   bool sums_over_batch() const {
     return direction == Direction::kKernelGrad || direction == Direction::kBackward;
   }
-  RR_HOST_DEVICE BatchSteps dense_steps() const { return {images, 1}; }
+  RR_HOST_DEVICE BatchSteps dense_steps() const {
+    return images_first ? BatchSteps{1, sets} : BatchSteps{images, 1};
+  }
+  RR_HOST_DEVICE bool pads_with_copies() const {
+    return depth.mode != Padding::kZeros || height.mode != Padding::kZeros ||
+           width.mode != Padding::kZeros;
+  }
+  RR_HOST_DEVICE bool given_factors() const {
+    return factors != Factors::kNone && normalize == Normalize::kNone;
+  }
+  ValueType gradient_type() const { return wide_gradients ? ValueType::kF32 : type; }
 };
 
 // Those that a call does not use are null. On a GPU they are device pointers, aligned to 16 bytes.
@@ -121,6 +153,8 @@ struct Buffers {
   uint8_t* winners = nullptr;  // laid out like y
   const void* output = nullptr;
   void* dz = nullptr;
+  void* factors = nullptr;
+  const void *quotients = nullptr, *empty_value = nullptr;
 };
 
 }  // namespace rrconv

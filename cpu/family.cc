@@ -83,7 +83,8 @@ const std::vector<const Family*>& Families() {
     std::vector<const Family*> listed;
     for (const auto& [set, instructions] : SupportedSets()) {
       for (const auto& [prefix, method] : kMethods) {
-        owned.push_back({names.emplace_back(prefix + set).c_str(), Offers(method, *instructions)});
+        owned.push_back({names.emplace_back(prefix + set).c_str(), Offers(method, *instructions),
+                         method == Method::kPixel ? kImagesFirst : 0u});
         listed.push_back(&owned.back());
       }
     }

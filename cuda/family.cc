@@ -2,13 +2,13 @@
 
 namespace rrconv {
 
-extern const Family kPixelFamily, kSequenceFamily, kTinyFamily, kSmallFamily, kBandedFamily,
-    kStripFamily, kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily;
+extern const Family kRollingFamily, kPixelFamily, kSequenceFamily, kTinyFamily, kSmallFamily,
+    kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kPixelFamily, &kSequenceFamily, &kTinyFamily, &kSmallFamily, &kBandedFamily,
-      &kStripFamily, &kStemFamily,     &kWideFamily, &kGemmFamily,  &kGeneralFamily};
+      &kRollingFamily, &kPixelFamily, &kSequenceFamily, &kTinyFamily, &kSmallFamily,  &kBandedFamily,
+      &kStripFamily,  &kStemFamily,  &kWideFamily,     &kGemmFamily, &kGeneralFamily};
   return families;
 }
 

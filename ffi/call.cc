@@ -1,6 +1,7 @@
 #include "ffi/call.h"
 
 #include <algorithm>
+#include <sstream>
 #include <stdexcept>
 
 #include "ffi/roles.h"
@@ -58,6 +59,13 @@ const std::map<std::string, ValueType> kValueTypes = {
 const std::map<std::string, bool> kAllowsTf32 = {{"", false}, {"tf32", true}};
 const std::map<std::string, Pool> kPools = {
     {"", Pool::kNone}, {"max", Pool::kMax}, {"avg", Pool::kAvg}};
+const std::map<std::string, Normalize> kNormalizations = {
+    {"", Normalize::kNone}, {"count", Normalize::kCount}, {"weight", Normalize::kWeight}};
+const std::map<std::string, Padding> kPaddings = {
+    {"zeros", Padding::kZeros},         {"wrap", Padding::kWrap}, {"reflect", Padding::kReflect},
+    {"symmetric", Padding::kSymmetric}, {"edge", Padding::kEdge},
+};
+const std::map<std::string, bool> kImagesFirstLayouts = {{"", false}, {"images_first", true}};
 const std::map<std::string, LabelType> kLabelTypes = {
     {"int32", LabelType::kInt32},
     {"int64", LabelType::kInt64},
@@ -69,9 +77,12 @@ class Describer {
 
   Problem Run() {
     ReadRoles();
+    ReadLayout();
     ReadPooling();
     ReadSizes();
+    ReadPaddingModes();
     ReadLabelsAndEpilogue();
+    ReadNormalization();
     CheckQuantization();
     CheckShapes();
     p_.forced = !call_.family.empty();
@@ -105,6 +116,15 @@ class Describer {
         Require(0 < size && size <= kMaxExtent,
                 "each axis of " + role + " must have 1 to 2^30 elements");
       }
+    }
+  }
+
+  // From here on, every shape has the sets first.
+  void ReadLayout() {
+    p_.images_first = Lookup(kImagesFirstLayouts, call_.layout, "layout");
+    for (auto& [role, array] : call_.arrays) {
+      const bool has_images = FindRole(role)->shape != Role::kKernel && array.shape.size() >= 2;
+      if (p_.images_first && has_images) std::swap(array.shape[0], array.shape[1]);
     }
   }
 
@@ -143,6 +163,10 @@ class Describer {
     const ArrayType& kernel = Either("dkernel", "kernel");
     p_.type = Lookup(kValueTypes, in.dtype, "value type");
     p_.tf32 = Lookup(kAllowsTf32, call_.precision, "precision") && p_.type == ValueType::kF32;
+    for (const char* role : {"dkernel", "dbias"}) {
+      if (!Has(role) || SizeOf(p_.type) != 2) continue;
+      p_.wide_gradients |= call_.arrays.at(role).dtype == "float32";
+    }
     p_.sets = kernel.shape[0];
     for (const auto& [role, array] : call_.arrays) {
       if (role == "kernel" || role == "dkernel" || array.shape.size() < 2) continue;
@@ -164,6 +188,37 @@ class Describer {
                        kernel.shape[1 + i], call_.strides[i], call_.dilation[i], call_.padding[i]);
       ++i;
     }
+  }
+
+  void ReadPaddingModes() {
+    if (call_.padding_mode.empty()) return;
+    std::istringstream names(call_.padding_mode);
+    for (Axis* axis : {&p_.depth, &p_.height, &p_.width}) {
+      std::string name;
+      names >> name;
+      axis->mode = Lookup(kPaddings, name, "padding mode");
+    }
+    Require(names.eof(), "padding_mode must have 3 names");
+  }
+
+  void ReadNormalization() {
+    p_.normalize = Lookup(kNormalizations, call_.normalize, "normalize");
+    p_.has_empty_value = Has("empty_value");
+    p_.has_quotients = Has("quotients");
+    if (p_.normalize != Normalize::kNone) {
+      Require(p_.direction == Direction::kForward && !Has("given_factors"),
+              "normalize is for a forward pass without given_factors");
+      const bool counts = p_.normalize == Normalize::kCount;
+      if (Has("factors")) p_.factors = counts ? Factors::kByPixel : Factors::kByChannel;
+    } else {
+      Require(!Has("factors") && !p_.has_empty_value, "factors and empty_value need normalize");
+      Require(Has("given_factors") || !p_.has_quotients, "quotients needs given_factors");
+      if (!Has("given_factors")) return;
+      const auto& shape = Either("given_factors", "").shape;
+      p_.factors = shape[5] * shape[6] == 1 ? Factors::kByPixel : Factors::kByChannel;
+    }
+    Require(!p_.pooled() && !p_.has_output && p_.type != ValueType::kI8,
+            "a normalised call has no pool, no output operand and no int8");
   }
 
   void ReadLabelsAndEpilogue() {
@@ -188,6 +243,9 @@ class Describer {
               "a backward pass from the output gives dz and dkernel, and no dx");
       Require(p_.activation == (Has("output") ? Activation::kRelu : Activation::kNone),
               "a backward pass from the output takes output with relu, and no other activation");
+    } else if (p_.direction == Direction::kBackward && Has("given_factors")) {
+      Require(!p_.has_bias && p_.activation == Activation::kNone,
+              "a normalised backward pass takes no bias or activation");
     } else if (p_.direction == Direction::kBackward && !p_.has_bias &&
                p_.activation == Activation::kNone) {
       Require(Has("dx") && Has("dkernel"), "a linear backward pass gives dx and dkernel");
@@ -207,6 +265,10 @@ class Describer {
     switch (role.element) {
       case Role::kValueOrInt32:
         return p_.type == ValueType::kI8 ? "int32" : value;
+      case Role::kGradient:
+        return p_.wide_gradients ? "float32" : value;
+      case Role::kAccumulator:
+        return p_.type == ValueType::kF64 ? "float64" : "float32";
       case Role::kLabel:
         return p_.labels == LabelType::kInt64 ? "int64" : "int32";
       case Role::kFloat32:
@@ -237,6 +299,9 @@ class Describer {
         return {p_.sets, p_.images, d.in, h.in, w.in};
       case Role::kOutputPixels:
         return {p_.sets, p_.images, d.out, h.out, w.out};
+      case Role::kFactors:
+        if (p_.factors == Factors::kByPixel) return {p_.sets, p_.images, d.out, h.out, w.out, 1, 1};
+        [[fallthrough]];
       default:
         return {p_.sets, p_.images, d.out, h.out, w.out, p_.groups, p_.out_per_group};
     }
@@ -257,12 +322,14 @@ class Describer {
         if (array.shape[i] == 1) shape[i] = 1;
       }
       Require(array.shape == shape, "the shape of " + name + " disagrees with the other arrays");
-      const int images = batch_axes == 2 ? shape[1] : 1;
-      if (is_operand) p_.steps.*role.steps = {shape[0] > 1 ? images : 0, images > 1 ? 1 : 0};
+      if (!is_operand) continue;
+      const int sets = shape[0], images = batch_axes == 2 ? shape[1] : 1;
+      const BatchSteps dense = p_.images_first ? BatchSteps{1, sets} : BatchSteps{images, 1};
+      p_.steps.*role.steps = {sets > 1 ? dense.per_set : 0, images > 1 ? dense.per_image : 0};
     }
   }
 
-  const Call& call_;
+  Call call_;
   Problem p_;
 };
 

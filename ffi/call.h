@@ -26,7 +26,8 @@ struct Call {
   std::map<std::string, ArrayType> arrays;          // operands and results by role
 
   // A program may leave these out, which is the same as leaving them empty.
-  std::string precision, pool;
+  std::string precision, pool, normalize, layout;
+  std::string padding_mode;  // three names, separated by spaces
   std::vector<int64_t> pool_input, pool_window, pool_strides,
       pool_padding;  // three each, if pooled
 };
@@ -42,6 +43,9 @@ void ForEachAttribute(Call& call, F f) {
   f("padding", call.padding, true);
   f("pad_label", call.pad_label, true);
   f("precision", call.precision, false);
+  f("normalize", call.normalize, false);
+  f("layout", call.layout, false);
+  f("padding_mode", call.padding_mode, false);
   f("pool", call.pool, false);
   f("pool_input", call.pool_input, false);
   f("pool_window", call.pool_window, false);

@@ -12,9 +12,10 @@ namespace rrconv {
 struct Role {
   enum Access { kOperand, kResult };
   enum Shape {
-    kInput,   // like x
-    kSums,    // like the convolution's output
-    kOutput,  // like y, which is kSums unless there is a pool
+    kInput,    // like x
+    kSums,     // like the convolution's output
+    kOutput,   // like y, which is kSums unless there is a pool
+    kFactors,  // like kSums, or with one channel
     kKernel,
     kChannels,     // a value for each output channel of each image
     kSetChannels,  // the same for each set
@@ -22,7 +23,7 @@ struct Role {
     kOutputPixels,
     kBytes,  // any number
   };
-  enum Element { kValue, kValueOrInt32, kLabel, kFloat32, kUint8 };
+  enum Element { kValue, kValueOrInt32, kGradient, kAccumulator, kLabel, kFloat32, kUint8 };
 
   std::string_view name;
   Access access;
@@ -51,6 +52,12 @@ inline constexpr Role kRoles[] = {
      Bind<&Buffers::winners>, &Problem::Steps::winners},
     {"residual", Role::kOperand, Role::kSums, Role::kValue, "", "f", Bind<&Buffers::residual>,
      &Problem::Steps::residual},
+    {"given_factors", Role::kOperand, Role::kFactors, Role::kAccumulator, "", "fb",
+     Bind<&Buffers::factors>, &Problem::Steps::factors},
+    {"quotients", Role::kOperand, Role::kSums, Role::kValue, "", "b", Bind<&Buffers::quotients>,
+     &Problem::Steps::quotients},
+    {"empty_value", Role::kOperand, Role::kChannels, Role::kAccumulator, "", "f",
+     Bind<&Buffers::empty_value>, &Problem::Steps::empty_value},
     {"kernel", Role::kOperand, Role::kKernel, Role::kValue, "fib", "", Bind<&Buffers::kernel>,
      &Problem::Steps::kernel},
     {"bias", Role::kOperand, Role::kChannels, Role::kValueOrInt32, "", "fb", Bind<&Buffers::bias>,
@@ -65,10 +72,12 @@ inline constexpr Role kRoles[] = {
      Bind<&Buffers::out_regions>, &Problem::Steps::out_regions},
     {"y", Role::kResult, Role::kOutput, Role::kValue, "f", "", Bind<&Buffers::y>},
     {"winners", Role::kResult, Role::kOutput, Role::kUint8, "", "f", Bind<&Buffers::winners>},
+    {"factors", Role::kResult, Role::kFactors, Role::kAccumulator, "", "f",
+     Bind<&Buffers::factors>},
     {"dz", Role::kResult, Role::kSums, Role::kValue, "", "b", Bind<&Buffers::dz>},
     {"dx", Role::kResult, Role::kInput, Role::kValue, "i", "b", Bind<&Buffers::dx>},
-    {"dkernel", Role::kResult, Role::kKernel, Role::kValue, "k", "b", Bind<&Buffers::dkernel>},
-    {"dbias", Role::kResult, Role::kSetChannels, Role::kValue, "", "b", Bind<&Buffers::dbias>},
+    {"dkernel", Role::kResult, Role::kKernel, Role::kGradient, "k", "b", Bind<&Buffers::dkernel>},
+    {"dbias", Role::kResult, Role::kSetChannels, Role::kGradient, "", "b", Bind<&Buffers::dbias>},
     {"scratch", Role::kResult, Role::kBytes, Role::kUint8, "", "fikb", Bind<&Buffers::scratch>},
 };
 

@@ -29,12 +29,14 @@ __all__ = [
 ]
 
 
-def _with_parameters(layer: Any, x: jax.Array, shape: tuple[int, ...]) -> Sequence[Any]:
+def _with_parameters(layer: Any, x: jax.Array, shape: tuple[int, ...]) -> layers.Operands:
     kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
     bias = None
     if layer.use_bias:
         bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
-    return layer.promote_dtype(x, layers.masked_kernel(layer, kernel), bias, dtype=layer.dtype)
+    stored = x, layers.masked_kernel(layer, kernel), bias
+    promoted = layer.promote_dtype(*stored, dtype=layer.dtype)
+    return layers.Operands.of(promoted, stored, layer.promote_dtype is linen.dtypes.promote_dtype)
 
 
 class _Conv(linen.Conv):
@@ -43,7 +45,7 @@ class _Conv(linen.Conv):
     padding_mode: PaddingMode = dataclasses.field(default="zeros", kw_only=True)
 
     @linen.compact
-    def _operands(self, x: jax.Array) -> Sequence[Any]:
+    def _operands(self, x: jax.Array) -> layers.Operands:
         ins, groups = x.shape[-1], parse_int("feature_group_count", self.feature_group_count)
         if groups < 1 or ins % groups:
             raise ValueError(
@@ -149,7 +151,7 @@ class RegionConvTranspose(linen.ConvTranspose):
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
 
     @linen.compact
-    def _operands(self, x: jax.Array) -> Sequence[Any]:
+    def _operands(self, x: jax.Array) -> layers.Operands:
         channels = (x.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
         return _with_parameters(self, x, (*parse_kernel_size(self.kernel_size), *channels))
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
@@ -30,13 +31,15 @@ __all__ = [
 ]
 
 
-def _operands(layer: Any, x: jax.Array) -> Sequence[Any]:
+def _operands(layer: Any, x: jax.Array) -> layers.Operands:
     kernel = layers.masked_kernel(layer, layer.kernel[...])
     bias = None if layer.bias is None else layer.bias[...]
-    operands = layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
-    if layer.preferred_element_type is None:
-        return operands
-    return jax.tree.map(lambda a: a.astype(layer.preferred_element_type), operands)
+    promoted = layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
+    only_casts = layer.promote_dtype is dtypes.promote_dtype
+    if layer.preferred_element_type is not None:
+        promoted = jax.tree.map(lambda a: a.astype(layer.preferred_element_type), promoted)
+        only_casts = False
+    return layers.Operands.of(promoted, (x, kernel, bias), only_casts)
 
 
 class _Conv(nnx.Conv):

@@ -53,11 +53,16 @@ void Reduce(const Pass& pass, int64_t task) {
   const auto reduce_rows = [&](void* result, int64_t rows) {
     if (result == nullptr) return;
     for (int64_t row = 0; row < rows; ++row, partials += pass.blocking.vectors) {
-      T* to = static_cast<T*>(result) + (set * rows + row) * p.out_channels() + block.channel;
+      const int64_t first = (set * rows + row) * p.out_channels() + block.channel;
       for (int v = 0; v < block.vectors; ++v) {
         Vector<T> sum = partials[v];
         for (int split = 1; split < pass.splits; ++split) sum += partials[split * split_step + v];
-        Store(sum, to + v * kLanes<T>, block.channels - v * kLanes<T>);
+        const int64_t at = first + v * kLanes<T>, count = block.channels - v * kLanes<T>;
+        if (p.wide_gradients) {
+          Store(sum, static_cast<std::decay_t<decltype(sum[0])>*>(result) + at, count);
+        } else {
+          Store(sum, static_cast<T*>(result) + at, count);
+        }
       }
     }
   };

@@ -79,6 +79,8 @@ struct ElementOutput : BasicOutputs {
     static __device__ __forceinline__ Vector Round(const Accumulator<T>* sum) { return {T(*sum)}; }
   };
 
+  static constexpr bool kScales = true;
+
   const Problem& p;
   int set, image, channel;
   int64_t pixel;
@@ -91,6 +93,12 @@ struct ElementOutput : BasicOutputs {
   template <typename F>
   __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
     f(0, 0, Read(residual, residual.steps(set, image) * p.out_pixels() + pixel));
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadFactors(const Operand& factors, F f) const {
+    const int64_t row = factors.steps(set, image) * p.out_pixels() + pixel;
+    const int64_t index = p.factors == Factors::kByPixel ? row : row * p.out_channels() + channel;
+    f(0, 0, static_cast<const Accumulator<T>*>(factors.data)[index]);
   }
   __device__ __forceinline__ void Store(int, const Vector& vector) const { result = vector.value; }
 

@@ -13,10 +13,13 @@ struct Operand {
 
 struct Epilogue {
   Activation activation;
-  Operand bias, residual;
+  Operand bias, residual, factors;
 
   static RR_HOST_DEVICE Epilogue Of(const Problem& p, const Buffers& b) {
-    return {p.activation, {b.bias, p.steps.bias}, {b.residual, p.steps.residual}};
+    return {p.activation,
+            {b.bias, p.steps.bias},
+            {b.residual, p.steps.residual},
+            {p.given_factors() ? b.factors : nullptr, p.steps.factors}};
   }
 };
 

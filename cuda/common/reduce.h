@@ -7,7 +7,7 @@ namespace rrconv {
 
 // Partial sums of shape (sets, splits, size + extra_size), in the accumulator type of `type`.
 struct Partials {
-  ValueType type;
+  ValueType type;  // of the results
   const void* sums;
   int64_t sets, splits, size, extra_size = 0;
   // If this points to a zero on the device, `sums` was not written and counts for nothing. If there

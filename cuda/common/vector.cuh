@@ -105,6 +105,17 @@ __device__ __forceinline__ void Widen(const Packed<T, kVector> (&line)[N],
   }
 }
 
+// Stores an element of dkernel or dbias, which has the type of the values unless it is `wide`.
+template <typename T>
+__device__ __forceinline__ void StoreGradient(void* result, int64_t index, Accumulator<T> sum,
+                                              bool wide) {
+  if (sizeof(T) == 2 && wide) {
+    static_cast<float*>(result)[index] = sum;
+  } else {
+    static_cast<T*>(result)[index] = static_cast<T>(sum);
+  }
+}
+
 // Stores the first `valid` bytes of kWords words, at an address with the given alignment.
 template <int kElementBytes, int kWords>
 __device__ __forceinline__ void StoreWords(char* address, const uint32_t (&words)[kWords],

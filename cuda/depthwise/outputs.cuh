@@ -31,13 +31,14 @@ struct ThreadPixels {
   int set, image, channel;
   int64_t first;  // the index of pixel 0's element within its image
   uint32_t stored, live;
+  int first_pixel = 0, pixel_step = 0;  // only for factors
 };
 
 // `pixel(address of pixel 0, i)` is the address of pixel i.
 template <typename T, int kPixels, int kVector, bool kStartedFromBias, typename Pixel>
 struct PixelOutputs : BasicOutputs {
   using Vector = Packed<T, kVector>;
-  static constexpr bool kAddsBias = !kStartedFromBias;
+  static constexpr bool kAddsBias = !kStartedFromBias, kScales = !kStartedFromBias;
 
   const Problem& p;
   const Buffers& b;
@@ -72,6 +73,20 @@ struct PixelOutputs : BasicOutputs {
 #pragma unroll
       for (int c = 0; c < kVector; ++c) f(i, c, values[i][c]);
     }
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void ReadFactors(const Operand& operand, F f) const {
+    const float* first = static_cast<const float*>(operand.data) +
+                         operand.steps(at.set, at.image) * g.dst.pixels() + at.first_pixel;
+    float factors[kPixels];
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) {
+      const float* address = Advance(first, i, at.pixel_step * sizeof(float));
+      factors[i] = TestBit(at.stored, i) ? __ldg(address) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPixels * kVector; ++i) f(i / kVector, i % kVector, factors[i / kVector]);
   }
 
   __device__ __forceinline__ bool AllLive() const { return at.live == at.stored; }

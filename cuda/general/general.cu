@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads)
   const A sum = WeightGradient<T>(p, b, g, static_cast<int>(set), weight, split * run,
                                   min(pixels, (split + 1) * run));
   if (splits == 1) {
-    static_cast<T*>(b.dkernel)[element] = static_cast<T>(sum);
+    StoreGradient<T>(b.dkernel, element, sum, p.wide_gradients);
   } else {
     static_cast<A*>(b.scratch)[element] = sum;
   }
@@ -148,8 +148,8 @@ cudaError_t Launch(const Problem& p, int splits, const Buffers& b, cudaStream_t 
     const int64_t blocks = CeilDiv(p.sets * p.kernel_size() * splits, kThreads);
     RR_RETURN_IF_ERROR(Enqueue(KernelGradKernel<T>, blocks, kThreads, 0, stream, p, b, g, splits));
     if (splits == 1) return cudaSuccess;
-    return ReducePartials({p.type, b.scratch, p.sets, splits, p.kernel_size()}, b.dkernel, nullptr,
-                          stream);
+    return ReducePartials({p.gradient_type(), b.scratch, p.sets, splits, p.kernel_size()},
+                          b.dkernel, nullptr, stream);
   });
 }
 
@@ -164,6 +164,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 
 }  // namespace
 
-extern const Family kGeneralFamily = {"general", MakeOffer, /*tuned=*/false};
+extern const Family kGeneralFamily = {"general", MakeOffer, kPixelFactors | kChannelFactors,
+                                      /*tuned=*/false};
 
 }  // namespace rrconv

@@ -16,6 +16,7 @@ every_gpu = pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "RTX 5
 
 # A training step that each family takes on every GPU.
 STEPS = {
+    "column": problem((8, 512, 512, 3), (3, 3)),
     "pixel": problem((8, 512, 512, 3), (7, 7)),
     "sequence": problem((8, 4096, 1024), (4,), "bfloat16", activation="silu"),
     "tiny": problem((1, 7, 7, 64), (7, 7)),
@@ -72,8 +73,8 @@ def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
 
 def test_being_slower_is_told_apart_from_being_unable():
     (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 5), "bfloat16"), gpu="H100")
-    assert choice.slower == {"tiny", "banded"}
-    assert choice.refusals.keys() - choice.slower == {"pixel", "sequence", "small"}
+    assert choice.slower == {"pixel", "tiny", "banded"}
+    assert choice.refusals.keys() - choice.slower == {"column", "sequence", "small"}
 
 
 @pytest.mark.parametrize("family", ["small", "strip", "gemm"])

@@ -1,4 +1,4 @@
-"""The stem family, which the shared suite cannot force: it has no labels and no gradients."""
+"""The stem family, which the shared suite cannot force: it has no gradients."""
 
 import itertools
 from functools import partial
@@ -72,6 +72,34 @@ def check_values(case, pool, activation, biased=True):
         np.testing.assert_array_equal(conv(a), wanted, strict=True)
 
 
+def check_labels(case, normalize):
+    x, kernel, _, regions = case.operands()
+    bias, out_regions = case.values(case.out_shape[-1:], 8), case.reference.propagate(regions)
+    products = partial(case.reference.products, regions=regions, pad_label=case.pad_label)
+    counts = products(np.ones_like(x), np.ones_like(kernel))[0]
+    scale = kernel[..., 0].size / np.maximum(counts, 1) if normalize else 1
+    live = (out_regions != case.pad_label)[..., None]
+    wanted = live * np.maximum(products(x, kernel)[0] * scale + np.float64(bias), 0)
+    magnitude = products(abs(x), abs(kernel))[0] * scale + abs(np.float64(bias))
+
+    options = {"bias": bias, "activation": "relu", "normalize": normalize}
+    conv = lambda x: case.conv("stem", x, kernel, regions, **options)
+    conv = compile_on("stem", conv, x, helpers=normalize is not None)  # taps are counted apart
+    assert_close(conv(x), wanted, magnitude, kernel[..., 0].size + 64)
+    for poison in (np.nan, np.inf):
+        spoiled = conv(np.where((regions == regions.flat[0])[..., None], x.dtype.type(poison), x))
+        others = out_regions != regions.flat[0]
+        assert_same_bits(spoiled[others], conv(x)[others])
+
+
+@needs_gpu
+@pytest.mark.parametrize("normalize", [None, "count"])
+@pytest.mark.parametrize("name", ["3x3-odd", "7x7-stride-2", "unequal", "cropped"])
+@pytest.mark.parametrize(("labels", "pad_label"), [("noise", None), ("cells", 1)])
+def test_labels(name, labels, pad_label, normalize):
+    check_labels(CASES[name].but(labels=labels, pad_label=pad_label), normalize)
+
+
 @needs_gpu
 @every_pool
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -91,6 +119,10 @@ def test_activations(activation, pool):
 def test_random_problems(run):
     def check(data):
         case = data.draw(strategies.cases("stem"), label="case")
+        if case.labels is not None:
+            return check_labels(
+                case, data.draw(st.sampled_from([None, "count"]), label="normalize")
+            )
         fits = len(case.window) == 2 and min(case.out_shape[1:3]) >= 2
         pool = data.draw(st.sampled_from([None, "max", "avg"] if fits else [None]), label="pool")
         activation = data.draw(st.sampled_from([None, "relu"]), label="activation")

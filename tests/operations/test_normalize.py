@@ -8,41 +8,115 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.support.cases import TYPICAL, Case, on_all_paths
-from tests.support.paths import compile_on, run_on, skip_normalize_on
+from tests.support.cases import GEOMETRY, TYPICAL, Case, on_all_paths
+from tests.support.paths import ELEMENTWISE, compile_on, needs_cuda_build, run_on, skip_normalize_on
+from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_trees_close
 
 on_one_channel = pytest.mark.parametrize(
-    ("path", "case"), on_all_paths({"1d": Case((1, 3, 1), (3,), "sequence strip")})
+    ("path", "case"), on_all_paths({"1d": Case((1, 3, 1), (3,), "pixel sequence strip")})
 )
 
 
+_CASES = TYPICAL | {
+    name: GEOMETRY[name]
+    for name in ("3x3-one-channel", "grey-quads", "3x5-unequal", "3d", "1d-9-no-labels")
+}
+_OPTIONS = {
+    "plain": {},
+    "bias": {"bias": True},
+    "relu": {"bias": True, "residual": True, "activation": "relu"},
+    "silu-and-empty": {"bias": True, "activation": "silu", "empty_value": 2.0},
+}
+
+
+@pytest.mark.parametrize("options", _OPTIONS.values(), ids=_OPTIONS)
 @pytest.mark.parametrize("normalize", ["count", "weight"])
-@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
-def test_normalize(path, case, normalize):
+@pytest.mark.parametrize(("path", "case"), on_all_paths(_CASES))
+def test_normalize(path, case, normalize, options):
     skip_normalize_on(path)
+    check_normalize(path, case, normalize, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "normalize"),
+    [("bfloat16", "count"), ("bfloat16", "weight"), ("float16", "count"), ("float16", "weight")],
+)
+@pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
+def test_half_types(path, case, dtype, normalize):
+    if path == "banded" or (dtype, normalize) != ("bfloat16", "count"):
+        skip_normalize_on(path)
+    check_normalize(path, case.but(dtype=dtype), normalize, bias=True)
+
+
+def check_normalize(path, case, normalize, bias=False, residual=False, **options):
     x, kernel, dy, regions = case.operands()
-    kernel, bias = abs(kernel) + 0.1, case.values(case.out_shape[-1:], 8)
-    out_regions = case.rng(9).integers(4, size=case.out_shape[:-1])  # label 3 has no inputs
-    products = lambda *values: case.reference.products(
-        *values, regions=regions, out_regions=out_regions
-    )
+    kernel = (abs(kernel) + 0.1).astype(case.dtype)
+    offsets = {"bias": case.values(case.out_shape[-1:], 8)} if bias else {}
+    offsets |= {"residual": case.values(case.out_shape, 9)} if residual else {}
+    labels = {}
+    if regions is not None:  # label 3 has no inputs
+        labels = {"out_regions": case.rng(9).integers(4, size=case.out_shape[:-1])}
+    products = partial(case.reference.products, regions=regions, pad_label=case.pad_label, **labels)
 
     ones = np.ones_like(x)
     if normalize == "count":
         divisor = products(ones, np.ones_like(kernel))[0] / kernel[..., 0].size
     else:
         divisor = products(ones, kernel)[0]
-    assert (divisor == 0).any()
+    assert (divisor == 0).any() or regions is None
     scale = np.divide(1, divisor, out=np.zeros_like(divisor), where=divisor != 0)
-    sums, dx, dkernel = products(x, kernel, dy * scale)
+    quotients = np.where(
+        divisor == 0, options.get("empty_value", 0), products(x, kernel)[0] * scale
+    )
+    z = quotients + sum(map(np.float64, offsets.values()))
+    live = (labels["out_regions"] != case.pad_label)[..., None] if labels else True
+    dy = np.where(abs(z) < 0.01, np.zeros_like(dy), dy)  # rounding may cross ReLU's kink
+    dz = live * np.float64(dy) * slope(options.get("activation"), z)
+    _, dx, dkernel = products(x, kernel, dz * scale)
     if normalize == "weight":
-        dkernel -= products(ones, kernel, dy * sums * scale**2)[2]
+        dkernel -= products(ones, kernel, dz * quotients * scale)[2]
+    doffsets = {"bias": dz.reshape(-1, dz.shape[-1]).sum(0), "residual": dz}
+    y = live * ACTIVATIONS[options.get("activation")](z)
 
-    step = case.step(path, out_regions=out_regions, normalize=normalize, bias=bias)
-    results = run_on(path, step, x, kernel, dy, regions, helpers=True)
-    for result, wanted in zip(results, (sums * scale + bias, dx, dkernel), strict=True):
-        np.testing.assert_allclose(result, wanted, atol=2e-5 * abs(wanted).max())
+    def conv(x, kernel, offsets):
+        return case.conv(
+            path, x, kernel, regions, normalize=normalize, **labels, **offsets, **options
+        )
+
+    def step(*operands):
+        y, pull = jax.vjp(conv, *operands)
+        return conv(*operands), y, pull(dy)
+
+    # Those families need no other kernel beside their own, in either pass.
+    results = run_on(path, step, x, kernel, offsets, helpers=path not in ELEMENTWISE)
+    assert_trees_close(results, (y, y, (dx, dkernel, {name: doffsets[name] for name in offsets})))
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("shape", "kernel", "normalize", "wanted"),
+    [
+        ((4, 512, 512, 1), (3, 3, 1, 1), "weight", "column column"),
+        ((4, 512, 512, 3), (7, 7, 1, 3), "weight", "pixel pixel"),
+        ((4, 512, 512, 3), (7, 7, 1, 3), "count", "pixel pixel"),
+        ((32, 56, 56, 96), (7, 7, 1, 96), "weight", "pixel pixel"),
+        # These count the taps of one channel first, and scale their sums.
+        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "pixel strip strip strip"),
+        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "column gemm gemm gemm"),
+        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "column stem gemm gemm"),
+    ],
+)
+def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted):
+    def step(x, kernel, regions):
+        options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel.shape[-2]}
+        y, pull = jax.vjp(lambda *values: rr.region_conv(*values, regions, **options), x, kernel)
+        return pull(y)
+
+    values = [jax.ShapeDtypeStruct(sizes, "bfloat16") for sizes in (shape, kernel)]
+    choices = rr.explain(step, *values, jax.ShapeDtypeStruct(shape[:-1], "int32"), gpu="H100")
+    assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
+    assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
 
 
 def test_normalized_sums_may_exceed_float16():

@@ -1,14 +1,15 @@
 """padding_mode, against an input that NumPy padded."""
 
 import itertools
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.support.cases import TYPICAL, on_all_paths
-from tests.support.paths import run_on
+from tests.support.cases import TYPICAL, Case, on_all_paths
+from tests.support.paths import cuda_text, needs_cuda_build, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 MODES = ("zeros", "wrap", "reflect", "symmetric", "edge")
@@ -32,8 +33,49 @@ def pad(array, padding, modes, fill):
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 def test_values_labels_and_gradients(path, case, modes):
     rank = len(case.window)
-    padding, modes = ((2, 7), (-1, 3))[-rank:], modes[-rank:]
-    case = case.but(padding=padding)
+    check_modes(path, case.but(padding=((2, 7), (-1, 3))[-rank:]), modes[-rank:])
+
+
+# The padding is shorter than each axis and keeps its size, so these families write no copies.
+_IN_PLACE = {
+    "3x3": Case((2, 37, 9, 3), (3, 3), "column pixel", padding=((1, 1), (0, 2))),
+    "quads": Case((1, 21, 40, 1), (6, 9), "pixel", padding=((4, 1), (3, 5))),
+    "strided": Case((1, 12, 36, 2), (5, 4), "pixel", strides=(2, 3), padding=((1, 2), (1, 0))),
+    "1d": Case((2, 700, 1), (31,), "pixel", padding=((30, 0),)),
+    "3d": Case((1, 4, 5, 6, 2), (3, 3, 3), "column pixel", padding=((1, 1),) * 3),
+}
+
+
+@pytest.mark.parametrize("modes", [("wrap", "wrap"), *itertools.pairwise(MODES)], ids="-".join)
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [
+        on_path(path, case, name=name)
+        for name, case in _IN_PLACE.items()
+        for path in case.tuned.split()
+    ],
+)
+def test_copies_that_are_read_in_place(path, case, modes):
+    check_modes(path, case, (modes * 2)[-len(case.window) :])
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("window", [3, 7])
+def test_a_gpu_makes_no_copy_of_a_photograph(window, mode):
+    case = Case((2, 256, 256, 3), (window, window))
+    types = [
+        jax.ShapeDtypeStruct(s, "float32") for s in (case.shape, case.kernel_shape, case.shape)
+    ]
+    step = case.step(None, padding_mode=mode)
+    text = cuda_text(step, *types, jax.ShapeDtypeStruct(case.shape[:-1], "int32"))
+    calls = re.findall(r'jax_rrconv_conv.*direction = "(\w+)"(.*)', text)
+    padded = [direction for direction, rest in calls if f"x{255 + window}x" in rest]
+    assert len(calls) > 1 and padded == ([] if mode == "wrap" else ["input_grad"])
+
+
+def check_modes(path, case, modes):
+    padding = case.padding
     x, kernel, dy, regions = case.operands(integers=True)
     padded = pad(x, padding, modes, 0)
     y, spread, dkernel = case.but(shape=padded.shape, padding="VALID").reference.products(

@@ -102,7 +102,7 @@ class Case:
 
     def conv(self, path, x, kernel, regions, out_regions=None, **options):
         options |= self.options(path)
-        if regions is None:
+        if regions is None and "normalize" not in options:
             return rr.grouped_conv(x, kernel, **options)
         return rr.region_conv(x, kernel, regions, out_regions, pad_label=self.pad_label, **options)
 
@@ -140,7 +140,8 @@ def in_types(cases, *dtypes):
     }
 
 
-_3X3, _1D, _2D = "tiny small strip", "sequence strip", "banded strip"
+_STRIDED_3X3 = "tiny small strip"
+_3X3, _1D, _2D = f"column {_STRIDED_3X3}", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 DEPTHWISE = {
@@ -150,13 +151,15 @@ DEPTHWISE = {
     "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), f"pixel {_3X3}", padding=((4, 0), (3, 5))),
     "3x3-cropped": Case((2, 9, 11, 4), (3, 3), _3X3, padding=((-2, 1), (-1, -2))),
     "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), f"pixel {_3X3}"),
-    "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _3X3, strides=2, labels=None),
-    "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), f"pixel {_3X3}", strides=2, pad_label=0),
+    "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _STRIDED_3X3, strides=2, labels=None),
+    "3x3-stride-2-odd": Case(
+        (2, 9, 17, 8), (3, 3), f"pixel {_STRIDED_3X3}", strides=2, pad_label=0
+    ),
     "3x3-stride-2-cropped": Case(
-        (1, 12, 13, 4), (3, 3), f"pixel {_3X3}", strides=2, padding=((-1, 0), (2, -3))
+        (1, 12, 13, 4), (3, 3), f"pixel {_STRIDED_3X3}", strides=2, padding=((-1, 0), (2, -3))
     ),
     "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
-    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "pixel strip"),
+    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "column pixel strip"),
     "1x1": Case((2, 3, 5, 6), (1, 1), "pixel strip", strides=(1, 2)),
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
     "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "pixel strip", labels="cells"),
@@ -204,9 +207,13 @@ DEPTHWISE = {
     "1d-strided": Case((2, 100, 5), (9,), "pixel strip", strides=2, padding=3),
     "grey-inner-tiles": Case((1, 100, 200, 1), (7, 9), "pixel", labels="cells", pad_label=2),
     "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "pixel", labels=None),
-    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "pixel", padding="VALID", labels=None),
+    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "column pixel", padding="VALID", labels=None),
+    "3x3-bands": Case(
+        (1, 75, 50, 3), (3, 3), "column", dilation=(2, 5), labels="cells", pad_label=1
+    ),
+    "grey-quads": Case((2, 40, 72, 1), (6, 11), "pixel", labels="extremes", pad_label=0),
     "1d-folded": Case((2, 6500, 2), (21,), "pixel", labels="cells", pad_label=1),
-    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "pixel strip"),
+    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "column pixel strip"),
     "3d-unequal": Case(
         (1, 7, 6, 9, 3), (3, 2, 4), "pixel strip", strides=(2, 1, 2), dilation=(1, 3, 1)
     ),

@@ -39,6 +39,8 @@ def cpu_paths(*methods, every_set=False):
 GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
 HALF_ONLY = ("banded", "wide")
+# The CUDA families that have float64, normalise, and read any padding and layout in place.
+ELEMENTWISE = frozenset({"column", "pixel"})
 
 OPTIMIZED = {"xla_backend_optimization_level": 3}
 
@@ -58,7 +60,7 @@ def native_rows(rows):
 
 def skip_normalize_on(path):
     if path in HALF_ONLY:
-        pytest.skip("normalize sums in float32, which this family does not have")
+        pytest.skip("a divisor of weights needs float32 sums, which this family does not have")
 
 
 def implementation(path):

@@ -48,8 +48,10 @@ def cases(draw, family):
     groups, ins, outs = draw(_sizes(1, 9) | _sizes(10, 140)), 1, 1
     if family == "sequence":
         geometry = _geometry(1, _sizes(1, 4) | _sizes(5, 32), strides=1)
+    elif family == "column":
+        geometry = _geometry(max(rank, 2), st.just(3), strides=1, dilation=1)
     elif family == "pixel":
-        geometry, groups = _geometry(rank), draw(_sizes(1, 8))
+        geometry, groups = _geometry(rank), draw(st.just(1) | _sizes(2, 20))
     elif family == "tiny":
         geometry = _geometry(min(rank, 2), _sizes(1, 7))
         groups = 4 * math.ceil(groups / 4)
@@ -74,7 +76,7 @@ def cases(draw, family):
         ins, outs = (8 * draw(_sizes(1, 20)) for _ in range(2))
         groups, dtype = draw(_sizes(1, 160 // max(ins, outs))), draw(st.sampled_from(_FLOATS[1:]))
     spatial, fields = draw(geometry)
-    labels = None if family == "stem" else draw(st.sampled_from(_LABELS))
+    labels = draw(st.sampled_from(_LABELS))
     return Case(
         (draw(_sizes(1, 3)), *spatial, groups * ins),
         groups=groups,

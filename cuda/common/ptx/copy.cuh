@@ -24,6 +24,22 @@ __device__ __forceinline__ void CopyAsync(int offset, const void* source, bool r
 #undef RR_COPY
 }
 
+// The same to a SharedAddress, for a copy that always reads.
+template <int kBytes>
+__device__ __forceinline__ void CopyAsyncTo(uint32_t address, const void* source) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source), "n"(kBytes));
+  }
+}
+
+// Closes a group of this thread's copies, and waits for all but its last kPending groups.
+template <int kPending>
+__device__ __forceinline__ void AwaitEarlierCopies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Waits for this thread's copies.
 __device__ __forceinline__ void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -171,8 +171,8 @@ cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t 
     return fallback.launch(rest, LeftoversOf(plan), stream);
   }
   if (PartialSums(plan) == 0) return cudaSuccess;
-  return ReducePartials({p.type, plan.partials, p.sets, plan.splits, p.kernel_size()}, b.dkernel,
-                        nullptr, stream);
+  return ReducePartials({p.gradient_type(), plan.partials, p.sets, plan.splits, p.kernel_size()},
+                        b.dkernel, nullptr, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

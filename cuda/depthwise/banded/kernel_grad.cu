@@ -41,7 +41,7 @@ __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, b
       const int64_t at = first + (row * p.width.taps + column) * p.groups;
       const float sum = sums[row * kTileWidth + column];
       if (plan.direct) {
-        static_cast<T*>(plan.b.dkernel)[at] = T(sum);
+        StoreGradient<T>(plan.b.dkernel, at, sum, p.wide_gradients);
       } else {
         plan.partials[at] = sum + (first_run ? 0.f : plan.partials[at]);
       }

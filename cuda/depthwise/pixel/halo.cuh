@@ -1,246 +1,205 @@
-// Where a tile lies, and how its source pixels get to shared memory.
+// Copies between the images and a block's planes in shared memory.
 #pragma once
 
-#include "cuda/common/element.cuh"
 #include "cuda/common/ptx/copy.cuh"
-#include "cuda/depthwise/pixel/pixel.h"
+#include "cuda/depthwise/elementwise.cuh"
+#include "cuda/depthwise/pixel/tile.cuh"
 
 namespace rrconv::pixel {
 
-// The first pixel, within the tile, of this thread's warp and of its run.
-__device__ __forceinline__ int WarpRow() { return threadIdx.x / 64 * kWarpHeight; }
-__device__ __forceinline__ int WarpColumn() { return threadIdx.x / 32 % 2 * kWarpWidth; }
-__device__ __forceinline__ int RunRow() { return WarpRow() + threadIdx.x % 32 / kRunsAcross; }
-__device__ __forceinline__ int RunColumn() {
-  return WarpColumn() + threadIdx.x % kRunsAcross * kRun;
-}
-
-// Evenly spaced pixels in one plane of an image.
-struct Grid {
-  int top, left;
-  int row_down, row_across, column_across;  // the steps to the next row and to the next column
-
-  __device__ __forceinline__ Grid(const Plan& plan, int top, int left, int down, int across)
-      : top(top),
-        left(left),
-        row_down(plan.folded ? 0 : down),
-        row_across(plan.folded ? kTileWidth * across : 0),
-        column_across(across) {}
-
-  __device__ __forceinline__ int y(int row) const { return top + row * row_down; }
-  __device__ __forceinline__ int x(int row, int column) const {
-    return left + row * row_across + column * column_across;
-  }
-  __device__ __forceinline__ bool Inside(const Side& side, int row, int column) const {
-    return InRange(y(row), side.height) && InRange(x(row, column), side.width);
-  }
-  // Meaningful only for pixels that are inside.
-  __device__ __forceinline__ int Index(const Side& side, int row, int column) const {
-    return static_cast<unsigned>(y(row)) * side.width + x(row, column);
-  }
-  __device__ __forceinline__ unsigned IndexStep(const Side& side) const {
-    return static_cast<unsigned>(row_down) * side.width + row_across;
-  }
-};
-
-struct PixelTile {
-  int set, image, z;
-  Grid grid;
-
-  // Tiles are numbered (set, image, depth, down, phase down, across, phase across).
-  static __device__ __forceinline__ PixelTile At(const Plan& plan, int index) {
-    const auto first = [&](const AxisPlan& axis, int size) {
-      const int phase = axis.phases.DivMod(index);
-      return axis.tiles.DivMod(index) * size * axis.dst_step + phase;
-    };
-    const int left = first(plan.across, plan.folded ? kTileWidth * kTileHeight : kTileWidth);
-    const int top = first(plan.down, kTileHeight);
-    const int z = plan.depth.DivMod(index), image = plan.images.DivMod(index);
-    return {index, image, z, Grid(plan, top, left, plan.down.dst_step, plan.across.dst_step)};
-  }
-};
-
-// The taps of a pass along one axis, in the order of their source pixels.
-struct Taps {
-  int first, step, count;
-  int src;  // where the first one reads, for the destination that they were made for
-
-  __device__ __forceinline__ Taps(const Axis& axis, const AxisPlan& plan, bool transposed, int pass,
-                                  int dst)
-      : first(pass), step(plan.tap_step), count(axis.taps - pass + step - 1) {
-    plan.tap_step.DivMod(count);
-    if (!transposed) {
-      src = dst * axis.stride + first * axis.dilation - axis.pad;
-      return;
-    }
-    first += (count - 1) * step;
-    step = -step;
-    src = dst + axis.pad - first * axis.dilation;
-    if (axis.stride == 1) return;
-    if (src % axis.stride != 0) count = 0;  // they fall between two outputs
-    src /= axis.stride;
-  }
-};
-
-struct Pass {
-  int depth_tap, src_z;  // src_z is -1 in the padding
-  Taps rows, columns;
-
-  // Passes are numbered (depth, down, across).
-  static __device__ __forceinline__ Pass At(const Plan& plan, const PixelTile& tile, int index) {
-    const Problem& p = plan.p;
-    const bool transposed = plan.g.transposed;
-    const int across = plan.across.passes.DivMod(index), down = plan.down.passes.DivMod(index);
-    return {index,
-            transposed ? SourcePosition<true>(p.depth, tile.z, index)
-                       : SourcePosition<false>(p.depth, tile.z, index),
-            Taps(p.height, plan.down, transposed, down, tile.grid.top),
-            Taps(p.width, plan.across, transposed, across, tile.grid.left)};
-  }
-
-  __device__ __forceinline__ bool empty() const {
-    return src_z < 0 || rows.count == 0 || columns.count == 0;
-  }
-
-  // The index in a set's kernel.
-  __device__ __forceinline__ int Weight(const Problem& p, int row, int column, int channel) const {
-    const int line = depth_tap * p.height.taps + rows.first + row * rows.step;
-    return (line * p.width.taps + columns.first + column * columns.step) * p.groups + channel;
-  }
-};
-
-constexpr unsigned kWholeRun = (1 << kRun) - 1;
-
-// A thread's destination pixels. A call without labels has the label 0 everywhere.
-template <typename L>
-struct Run {
-  int first, step;  // pixels, counted within the image
-  unsigned inside;  // a bit for each pixel that is in the image
-  unsigned live;    // and for each of those that does not have the pad label
-  L labels[kRun];
-
-  __device__ __forceinline__ Run(const Plan& plan, const PixelTile& tile)
-      : step(tile.grid.column_across), inside(0), live(0) {
-    const Side& dst = plan.g.dst;
-    first = 1u * tile.z * dst.height * dst.width + tile.grid.Index(dst, RunRow(), RunColumn());
-    if (tile.grid.Inside(dst, RunRow(), RunColumn() + kRun - 1)) {
-      inside = kWholeRun;
-    } else {
-#pragma unroll 1
-      for (int i = 0; tile.grid.Inside(dst, RunRow(), RunColumn() + i); ++i) inside |= 1 << i;
-    }
-    const L* own =
-        static_cast<const L*>(dst.labels) + dst.first_label(tile.set, tile.image) + first;
-    Read(own, sizeof(L), plan.p.labelled() ? inside : 0, labels);
-  }
-
-  // Reads the pixels in `wanted` of an array, given the first one's address. The others become 0.
-  template <typename V, typename A>
-  __device__ __forceinline__ void Read(const V* own, int pixel_bytes, unsigned wanted,
-                                       A (&values)[kRun]) const {
-    V read[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const V* address = Advance(own, i, step * pixel_bytes);
-      read[i] = TestBit(wanted, i) ? __ldg(address) : V{};
-    }
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = A(read[i]);
-  }
-
-  // Apart from the constructor, so that other loads can start before these labels arrive.
-  __device__ __forceinline__ void FindLive(const Problem& p) {
-    live = inside;
-    if (!p.has_pad_label) return;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) live &= ~(unsigned{labels[i] == p.pad_label} << i);
-  }
-
-  __device__ __forceinline__ bool Has(L label) const {
-    bool found = false;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) found |= labels[i] == label;
-    return found;
-  }
-};
-
-// A label that no destination pixel of the tile has. The whole block must call this.
-template <typename L>
-__device__ __forceinline__ L UnusedLabel(const Run<L>& run) {
-  L label = INT32_MIN;
-  while (__syncthreads_or(run.Has(label))) ++label;
-  return label;
-}
-
-// Calls f(row, column, place) for this thread's share of a halo. In the first 64 columns it keeps
-// to one column, so that addresses advance by constants.
+// Calls f(plane, column, first row, end row) for each of this thread's tasks.
 template <typename F>
-__device__ __forceinline__ void ForEachPlace(const Plan& plan, const Pass& pass, F f) {
-  const int height = kTileHeight + pass.rows.count - 1;
-#pragma unroll 4
-  for (int row = threadIdx.x / kTileWidth; row < height; row += kThreads / kTileWidth) {
-    const int column = threadIdx.x % kTileWidth;
-    f(row, column, row * plan.halo_pitch + column);
-  }
+__device__ __forceinline__ void ForEachTask(const Deal& deal, const Planes& planes, F f) {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < height * plan.border_width; i += kThreads) {
-    int row = i;
-    const int column = kTileWidth + plan.border_width.DivMod(row);
-    f(row, column, row * plan.halo_pitch + column);
+  for (int task = threadIdx.x; task < deal.tasks; task += blockDim.x) {
+    int band = task, column = deal.columns.DivMod(band);
+    const int plane = deal.planes.DivMod(column);
+    f(plane, column, band * deal.band_rows, Min((band + 1) * deal.band_rows, planes.height));
   }
 }
 
-// Starts to fill the halo with one channel, and with labels unless it `has_labels` already. Padding
-// gets a label that matches nothing. A call without labels gets them only beside padding or if it
-// `needs_labels`; the result says whether the halo has any. The whole block must call this, and
-// then wait for the copies.
-template <typename T, typename L>
-__device__ __forceinline__ bool LoadHalo(const Plan& plan, const PixelTile& tile, const Pass& pass,
-                                         const Run<L>& run, int channel, bool has_labels,
-                                         bool needs_labels = false) {
-  using A = Accumulator<T>;
-  const Side& src = plan.g.src;
-  const Grid grid(plan, pass.rows.src, pass.columns.src, plan.down.src_step, plan.across.src_step);
-  const int height = kTileHeight + pass.rows.count - 1, width = kTileWidth + plan.border_width;
-  const bool has_padding = !grid.Inside(src, 0, 0) || !grid.Inside(src, height - 1, width - 1);
-  const bool labelled = plan.p.labelled();
-  const int plane = pass.src_z * src.height * src.width, channels = plan.channels;
-  const T* values = static_cast<const T*>(src.values) +
-                    (src.first_value(tile.set, tile.image) + plane) * channels + channel;
-  const L* labels =
-      static_cast<const L*>(src.labels) + src.first_label(tile.set, tile.image) + plane;
+// Calls f(row, rows, pixel, step) for the pieces of a column in which pixels are evenly spaced:
+// before the image, in it, after it, and past all padding. The pixel is -1 where none stands.
+template <typename F>
+__device__ __forceinline__ void ForEachPiece(const Grid& grid, bool all_inside, bool has_copies,
+                                             int column, int row, int end, F f) {
+  const Problem& p = grid.plan.p;
+  const Padding down = has_copies ? p.height.mode : Padding::kZeros;
+  const Padding across = has_copies ? p.width.mode : Padding::kZeros;
+  const Padding mode = grid.plan.folded ? across : down;
+#pragma unroll 1
+  for (int piece = 0; row < end; ++piece) {
+    int stop = end, y = grid.y(row), x = grid.x(row, column), step = grid.PixelStep();
+    if (!all_inside) {
+      const int limit = piece * grid.Length() - (piece == 2 && mode != Padding::kWrap);
+      if (piece < (mode == Padding::kZeros ? 2 : 3))
+        stop = Min(grid.RowsBefore(column, limit), end);
+      if (stop <= row) continue;
+      y = piece == 3 ? -1 : Unpadded(down, y, grid.side.height);
+      x = Unpadded(across, x, grid.side.width);
+      if (piece != 1 && mode != Padding::kWrap) step = mode == Padding::kEdge ? 0 : -step;
+    }
+    f(row, stop - row, (x | y) < 0 ? -1 : int(grid.Pixel(y, x)), step);
+    row = stop;
+  }
+}
 
-  const bool copies_labels = labelled && !has_labels;
-  const unsigned corner = grid.Index(src, 0, 0), row_step = grid.IndexStep(src);
-  const auto copy = [&](auto is_inside) {
-    ForEachPlace(plan, pass, [&](int row, int column, int place) {
-      const bool inside = is_inside(row, column);
-      const int pixel = inside ? corner + column * grid.column_across + row * row_step : 0;
-      const T* value = Advance(values, pixel, channels * sizeof(T));
-      if constexpr (std::is_same_v<T, A>) {
-        CopyAsync<sizeof(T)>(place * sizeof(T), value, true);
-      } else {
-        Shared<A>(0)[place] = A(__ldg(value));
-      }
-      CopyAsync<sizeof(L)>(plan.labels_offset + place * sizeof(L), labels + pixel, true,
-                           inside && copies_labels);
-    });
+// Copies a piece of a column, whose places start at byte `to`. Planes of V take half values too, if
+// V is float.
+template <typename V>
+__device__ __forceinline__ void CopyPiece(const Copy& copy, ValueType type, const char* image,
+                                          int pixel, int step, int rows, int to, int pitch) {
+  const auto copy_async = [&](auto bytes) {
+    uint32_t place = SharedAddress(to);
+#pragma unroll 4
+    for (; rows > 0; --rows, place += pitch, pixel += step) {
+      CopyAsyncTo<bytes.value>(place, Advance(image, pixel, copy.pixel_bytes));
+    }
   };
-  const auto is_inside = [&](int row, int column) { return grid.Inside(src, row, column); };
-  if (has_padding) {
-    copy(is_inside);
-  } else {
-    copy([](int, int) { return true; });
+  if (copy.columns > 1) return copy_async(std::integral_constant<int, 16>{});
+  if (!std::is_same_v<V, float> || copy.element_bytes != 2) {
+    return copy_async(std::integral_constant<int, sizeof(V)>{});
   }
-  needs_labels |= has_padding;
-  if (needs_labels && !has_labels) {
-    const L unused = UnusedLabel(run);
-    ForEachPlace(plan, pass, [&](int row, int column, int place) {
-      const bool inside = is_inside(row, column);
-      if (!inside || !labelled) Shared<L>(plan.labels_offset)[place] = inside ? 0 : unused;
-    });
+  // Rows past the last repeat it, so that no load or store needs a condition.
+  constexpr int kAtOnce = 10;
+#pragma unroll 1
+  for (int first = 0; first < rows; first += kAtOnce) {
+    uint16_t bits[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const char* address =
+          Advance(image, pixel + Min(first + i, rows - 1) * step, copy.pixel_bytes);
+      bits[i] = __ldg(reinterpret_cast<const uint16_t*>(address));
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      *Shared<float>(to + Min(first + i, rows - 1) * pitch) = WidenHalf(type, bits[i]);
+    }
   }
-  return labelled || needs_labels;
+}
+
+// Starts to fill planes of V. Where no pixel stands, it writes `blank`.
+template <typename V>
+__device__ __forceinline__ void StartCopy(const Copy& copy, const PixelTile& tile, const Grid& grid,
+                                          bool has_copies, V blank = 0) {
+  const char* image = static_cast<const char*>(copy.data) +
+                      tile.first_channel * copy.channel_bytes +
+                      copy.steps(tile.set, tile.image) * copy.image_bytes;
+  const Planes& planes = grid.planes;
+  const bool all_inside = grid.AllInside();
+  ForEachTask(copy.deal, planes, [&](int plane, int task_column, int begin, int end) {
+    const int column = task_column * copy.columns;
+    const auto copy_piece = [&](int row, int rows, int pixel, int step) {
+      const int to = copy.offset + (plane * planes.size + row * planes.pitch + column) * sizeof(V);
+      if (pixel >= 0 && copy.data != nullptr) {
+        return CopyPiece<V>(copy, grid.plan.p.type, image + plane * copy.channel_bytes, pixel, step,
+                            rows, to, planes.pitch * sizeof(V));
+      }
+      struct alignas(16) Vector {
+        V values[16 / sizeof(V)];
+      } filler;
+#pragma unroll
+      for (V& value : filler.values) value = pixel < 0 ? blank : 0;
+#pragma unroll 1
+      for (V* place = Shared<V>(to); rows > 0; --rows, place += planes.pitch) {
+        if (copy.columns > 1) {
+          *reinterpret_cast<Vector*>(place) = filler;
+        } else {
+          *place = filler.values[0];
+        }
+      }
+    };
+    ForEachPiece(grid, all_inside, has_copies, column, begin, end, copy_piece);
+  });
+}
+
+// Starts to copy the weights of all passes.
+template <typename A>
+__device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int first_channel) {
+  const Problem& p = plan.p;
+  const int64_t first = p.steps.kernel(set, 0) * p.kernel_size();
+  ForEachWeight(plan, first_channel, [&](int place, int plane, int index) {
+    const int to =
+        plan.weights_offset + (plane * plan.passes * plan.pass_weights + place) * sizeof(A);
+    if (sizeof(A) == 4 && p.type != ValueType::kF32) {
+      *Shared<A>(to) =
+          WidenHalf(p.type, __ldg(static_cast<const uint16_t*>(plan.b.kernel) + first + index));
+    } else {
+      CopyAsyncTo<sizeof(A)>(SharedAddress(to),
+                             static_cast<const A*>(plan.b.kernel) + first + index);
+    }
+  });
+}
+
+// Multiplies the halo's cotangents by their factors. Nothing comes back from an empty window, even
+// if its cotangent or its quotient is NaN.
+template <bool kQuotients, typename A>
+__device__ __forceinline__ void ScaleHalo(const Plan& plan) {
+#pragma unroll 1
+  for (int i = threadIdx.x * kQuad; i < plan.channels * plan.halo.size; i += blockDim.x * kQuad) {
+    A values[kQuad], factors[kQuad];
+    ReadQuad(Shared<A>(0) + i, values);
+    ReadQuad(Shared<A>(plan.factors.offset) + i, factors);
+#pragma unroll
+    for (int j = 0; j < kQuad; ++j) {
+      values[j] = factors[j] == 0 ? 0 : values[j] * factors[j];
+      if (kQuotients && factors[j] == 0) Shared<A>(plan.quotients.offset)[i + j] = 0;
+    }
+    WriteQuad(values, Shared<A>(0) + i);
+  }
+}
+
+// Stores a run straight from its registers.
+template <typename A>
+__device__ __forceinline__ void StoreSums(const Plan& plan, const PixelTile& tile, const Seat& seat,
+                                          const A (&sums)[kRun]) {
+  const Grid grid = tile.grid(plan);
+  const int y = grid.y(seat.row()), x = grid.x(seat.row(), seat.column());
+  A* first = static_cast<A*>(plan.g.result) + grid.Pixel(y, x) +
+             plan.p.dense_steps()(tile.set, tile.image) * grid.side.pixels();
+#pragma unroll
+  for (int i = 0; i < kRun; i += kQuad) {
+    if (y < grid.side.height && x + i < grid.side.width) WriteQuad(sums + i, first + i);
+  }
+}
+
+// Takes the tile's sums from shared memory through the epilogue.
+template <Mode kMode, typename A, typename L>
+__device__ __forceinline__ void StoreResults(const Plan& plan, const PixelTile& tile) {
+  constexpr int kAtOnce = 8;
+  const Grid grid = tile.grid(plan);
+  ForEachTask(plan.results, plan.tile, [&](int plane, int column, int row, int end) {
+    if (grid.x(0, column) >= grid.side.width) return;
+    end = Min(end, grid.RowsBefore(column, grid.Length()));
+    const ElementResults<A> results(plan, tile.set, tile.image, tile.first_channel + plane);
+    const A* sums_in = Shared<A>(plan.results_offset) + plane * plan.tile.size + column;
+#pragma unroll 1
+    for (; row < end; row += kAtOnce) {
+      const uint32_t stored = (1u << Min(end - row, kAtOnce)) - 1;
+      ThreadElements at = {grid.Pixel(grid.y(row), grid.x(row, column)),
+                           grid.PixelStep(),
+                           stored,
+                           stored};
+      if (plan.p.has_pad_label && !SumsTaps(kMode)) {
+        const L* labels = static_cast<const L*>(grid.side.labels) + grid.side.first_label(tile.set, tile.image);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const L label = __ldg(labels + (at.first + Min(i, end - row - 1) * at.step));
+          at.live &= ~(uint32_t{label == plan.p.pad_label} << i);
+        }
+      }
+      // Bands are whole batches of rows, so this reads nothing outside the plane.
+      A sums[kAtOnce][1], divisors[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const A* place = sums_in + (row + i) * plan.tile.pitch;
+        sums[i][0] = *place;
+        if constexpr (kMode == Mode::kNormalizedGather)
+          divisors[i] = place[plan.channels * plan.tile.size];
+      }
+      results.template Finish<kMode>(at, sums, divisors);
+    }
+  });
 }
 
 }  // namespace rrconv::pixel

@@ -1,107 +1,244 @@
 // Slides the window over a thread's run, in the halo that shared memory holds.
 #pragma once
 
-#include "cuda/common/dispatch.cuh"
-#include "cuda/common/gpu.h"
-#include "cuda/depthwise/pixel/halo.cuh"
+#include "cuda/depthwise/elementwise.cuh"
+#include "cuda/depthwise/pixel/tile.cuh"
 
+#ifndef CHUNKB
+#define CHUNKB 8
+#define CHUNKF 16
+#endif
 namespace rrconv::pixel {
 
-template <typename V>
-struct alignas(16) Quad {
-  V values[kQuad];
-};
-
-template <typename V>
-__device__ __forceinline__ void ReadQuad(const V* from, V* to) {
-  const Quad<V> quad = *reinterpret_cast<const Quad<V>*>(from);
+// The bitwise or of f(label) over this lane's share of its warp's halo.
+template <typename L, typename F>
+__device__ __forceinline__ L ScanHalo(const Plan& plan, const Seat& seat, F f) {
+  const int lane = threadIdx.x % 32;
+  const int height = plan.halo.height - plan.tile.height + kWarpHeight;
+  const int width = plan.halo.width - plan.tile.width + kWarpWidth;
+  const L* labels =
+      Shared<L>(plan.labels.offset) + seat.warp_row * plan.halo.pitch + seat.warp_column;
+  L found = 0;
+  const auto scan = [&](int row, int column) {
+    L quad[kQuad];
+    ReadQuad(labels + row * plan.halo.pitch + column, quad);
 #pragma unroll
-  for (int i = 0; i < kQuad; ++i) to[i] = quad.values[i];
+    for (int i = 0; i < kQuad; ++i) found |= f(quad[i]);
+  };
+#pragma unroll 1
+  for (int row = lane; row < height; row += 32) {
+#pragma unroll
+    for (int column = 0; column < kWarpWidth; column += kQuad) scan(row, column);
+#pragma unroll 1
+    for (int column = kWarpWidth; column < width; column += kQuad) scan(row, column);
+  }
+  return found;
 }
 
 // Whether this warp's pixels and their halo all have one label. Finding that out costs about as
 // much as it saves on a small window, for which the answer is always no.
 template <typename L>
-__device__ __forceinline__ bool SeesOneLabel(const Plan& plan, const Pass& pass,
+__device__ __forceinline__ bool SeesOneLabel(const Plan& plan, const Seat& seat, const Pass& pass,
                                              const Run<L>& run) {
-  constexpr int kFewestTaps = 20;
+  constexpr int kFewestTaps = 12;
   if (pass.rows.count * pass.columns.count < kFewestTaps) return false;
-  const L* labels = Shared<L>(plan.labels_offset) + WarpRow() * plan.halo_pitch + WarpColumn();
-  const L label = labels[0];
+  const L first = __shfl_sync(kAllLanes, run.labels[0], 0);
   L differences = 0;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) differences |= run.labels[i] ^ label;
+  for (int i = 0; i < kRun; ++i) differences |= run.labels[i] ^ first;
   if (__any_sync(kAllLanes, differences != 0)) return false;
-  const int lane = threadIdx.x % 32, width = kWarpWidth + pass.columns.count - 1;
-  for (int row = lane / 4; row < kWarpHeight + pass.rows.count - 1; row += 8) {
-    for (int column = lane % 4 * kQuad; column < width; column += 4 * kQuad) {
-      L quad[kQuad];
-      ReadQuad(labels + row * plan.halo_pitch + column, quad);
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) differences |= quad[i] ^ label;
-    }
-  }
-  return !__any_sync(kAllLanes, differences != 0);
+  return !__any_sync(kAllLanes,
+                     ScanHalo<L>(plan, seat, [&](L label) { return label ^ first; }) != 0);
 }
 
-// The source pixels under a chunk of a kernel row: tap k of output i reads pixel i + k.
-template <typename A, typename L, bool kCompares>
-struct Chunk {
-  A values[kRun + kChunk];
-  L labels[kRun + kChunk];
+// Gives the pixels that are not live a label that is nowhere in their warp's halo.
+template <typename L>
+__device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Seat& seat, Run<L>& run) {
+  int unused = INT32_MAX;
+  const auto is_unused = [&](L label) { return label == unused; };
+  while (__any_sync(kAllLanes, ScanHalo<L>(plan, seat, is_unused))) unused = NextCandidate(unused);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) run.labels[i] = TestBit(run.live, i) ? run.labels[i] : unused;
+}
 
-  __device__ __forceinline__ void Read(const Plan& plan, int place, int first) {
-    ReadQuad(Shared<A>(0) + place + first, values + first);
-    if constexpr (kCompares)
-      ReadQuad(Shared<L>(plan.labels_offset) + place + first, labels + first);
+// Returns the warp's total of sums[lane / (32 / N)]. At each step a lane keeps one half of its
+// values and hands its partner the other, so N totals take little more than N shuffles.
+template <int N, int kDistance = 16, typename A>
+__device__ __forceinline__ A SumOverLanes(A* sums) {
+  if constexpr (kDistance == 0) {
+    return sums[0];
+  } else if constexpr (N == 1) {
+    sums[0] += __shfl_xor_sync(kAllLanes, sums[0], kDistance);
+    return SumOverLanes<1, kDistance / 2>(sums);
+  } else {
+    const bool upper = threadIdx.x & kDistance;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const A low = sums[i], high = sums[i + N / 2];
+      sums[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kDistance);
+    }
+    return SumOverLanes<N / 2, kDistance / 2>(sums);
   }
+}
 
-  __device__ __forceinline__ bool Counts(const Run<L>& run, int i, int k) const {
-    if constexpr (kCompares) return labels[i + k] == run.labels[i];
-    return true;
+constexpr int kLanesPerTotal = 32 / kQuad;
+
+// What a thread holds for its run, besides the labels. Each mode uses some.
+template <typename A>
+struct RunValues {
+  A sums[kRun] = {}, divisors[kRun] = {};
+  A own[kRun];  // x or dy, whichever the halo does not hold
+};
+
+// Where a thread is in the halo and among the weights, as shared addresses. The compiler keeps them
+// in registers instead of working them out again for each row.
+struct Cursor {
+  uint32_t values, labels, weights, totals;
+
+  template <typename V>
+  static __device__ __forceinline__ V* At(uint32_t& address) {
+    asm volatile("" : "+r"(address));
+    return static_cast<V*>(__cvta_shared_to_generic(address));
   }
 };
 
-// Calls f(chunk, place of its first tap among the weights, taps) for each chunk of the pass.
-template <typename A, bool kCompares, typename L, typename F>
-__device__ __forceinline__ void ForEachChunk(const Plan& plan, const Pass& pass, F f) {
-#pragma unroll 1
-  for (int row = 0; row < pass.rows.count; ++row) {
-    int place = (RunRow() + row) * plan.halo_pitch + RunColumn(), weight = row * plan.weight_pitch;
-    Chunk<A, L, kCompares> chunk;
+// One row of a chunk of the window, in which tap k of output i reads source i + k. Without
+// kCompares every pair matches.
+template <Mode kMode, bool kCompares, typename A, typename L>
+class ChunkRow {
+ public:
+  static constexpr int kTaps = sizeof(A) == 8 || sizeof(L) == 8 ? kQuad : SumsTaps(kMode) ? CHUNKB : CHUNKF;
+
+  __device__ __forceinline__ ChunkRow(const Plan& plan, const Run<L>& run, RunValues<A>& mine,
+                                      Cursor& cursor)
+      : plan_(plan),
+        run_(run),
+        mine_(mine),
+        values_in_(Cursor::At<A>(cursor.values)),
+        labels_in_(kCompares ? Cursor::At<L>(cursor.labels) : nullptr),
+        weights_(kMode != Mode::kKernelGrad ? Cursor::At<A>(cursor.weights) : nullptr),
+        totals_(SumsTaps(kMode) ? Cursor::At<A>(cursor.totals) : nullptr) {}
+
+  // Adds taps [begin, end), of which the first is in the first quad. Without kCompares all outputs
+  // have the same divisor, which goes to `divisor`.
+  __device__ __forceinline__ void Add(int begin, int end, A& divisor) {
 #pragma unroll
-    for (int i = 0; i < kRun; i += kQuad) chunk.Read(plan, place, i);
-    int taps = pass.columns.count;
-#pragma unroll 1
-    for (; taps > kChunk; taps -= kChunk, place += kChunk, weight += kChunk) {
-      chunk.Read(plan, place, kRun);
-      chunk.Read(plan, place, kRun + kQuad);
-      f(chunk, weight, kChunk);
+    for (int i = 0; i < kRun; i += kQuad) Read(i);
+    A weights[kQuad], sums[kQuad] = {};
+    if (kMode != Mode::kKernelGrad) ReadQuad(weights_, weights);
+    Read(kRun);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        chunk.values[i] = chunk.values[i + kChunk];
-        if constexpr (kCompares) chunk.labels[i] = chunk.labels[i + kChunk];
+    for (int k = 0; k < kQuad; ++k) {
+      if (k >= begin && k < end) AddTap(k, weights[k], sums[k], divisor);
+    }
+    AddFrom<kQuad>(end, sums, divisor);
+  }
+
+ private:
+  // Whole quads of taps have no branch between them.
+  template <int k>
+  __device__ __forceinline__ void AddFrom(int end, A (&last_sums)[kQuad], A& divisor) {
+    if constexpr (k < kTaps) {
+      A weights[kQuad], sums[kQuad] = {};
+      if (k + kQuad <= end) {
+        if (kMode != Mode::kKernelGrad) ReadQuad(weights_ + k, weights);
+        Read(kRun + k);
+        AddToTotals(k - kQuad, last_sums);
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j) AddTap(k + j, weights[j], sums[j], divisor);
+        return AddFrom<k + kQuad>(end, sums, divisor);
+      }
+      if (k < end) {
+        if (kMode != Mode::kKernelGrad) ReadQuad(weights_ + k, weights);
+        AddToTotals(k - kQuad, last_sums);
+        AddTap(k, weights[0], sums[0], divisor);
+        if (k + 1 < end) {
+          Read(kRun + k);
+          AddTap(k + 1, weights[1], sums[1], divisor);
+          if (k + 2 < end) AddTap(k + 2, weights[2], sums[2], divisor);
+        }
+        return AddToTotals(k, sums);
       }
     }
-    chunk.Read(plan, place, kRun);
-    if (taps > kQuad + 1) chunk.Read(plan, place, kRun + kQuad);
-    f(chunk, weight, taps);
+    AddToTotals(k - kQuad, last_sums);
   }
-}
 
-// Enqueues `kernel_of(T{}, L{})` for the plan's types of values and labels.
-template <typename KernelOf>
-cudaError_t EnqueueTiles(const Plan& plan, int64_t blocks, cudaStream_t stream,
-                         KernelOf kernel_of) {
-  return WithAnyType(plan.p.type, [&](auto zero) {
-    auto kernel = kernel_of(zero, int32_t{});
-    if constexpr (sizeof(zero) > 2) {
-      if (plan.p.labels == LabelType::kInt64) kernel = kernel_of(zero, int64_t{});
+  __device__ __forceinline__ void Read(int i) {
+    ReadQuad(values_in_ + i, values_ + i);
+    if constexpr (kCompares) ReadQuad(labels_in_ + i, labels_ + i);
+    if constexpr (kMode == Mode::kQuotientBackward) {
+      const char* quotients = reinterpret_cast<const char*>(values_in_) + plan_.quotients.offset;
+      ReadQuad(reinterpret_cast<const A*>(quotients) + i, quotients_ + i);
     }
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
-    return Enqueue(kernel, blocks, kThreads, plan.shared_bytes, stream, plan);
-  });
+  }
+
+  __device__ __forceinline__ void AddTap(int k, A weight, A& tap_sum, A& divisor) {
+    constexpr bool kDivides = kMode == Mode::kNormalizedGather;
+    const A term = kDivides ? DivisorTerm(plan_.p, weight) : 0;
+    if constexpr (kDivides && !kCompares) divisor += term;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const A value = values_[i + k];
+      A own = 0;
+      if constexpr (SumsTaps(kMode)) own = mine_.own[i];
+      if constexpr (kMode == Mode::kQuotientBackward) own -= quotients_[i + k];
+      if (!kCompares || labels_[i + k] == run_.labels[i]) {
+        if constexpr (kMode != Mode::kKernelGrad) mine_.sums[i] = fma(value, weight, mine_.sums[i]);
+        if constexpr (kDivides && kCompares) mine_.divisors[i] += term;
+        if constexpr (SumsTaps(kMode)) tap_sum = fma(value, own, tap_sum);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void AddToTotals(int k, A* sums) const {
+    if constexpr (SumsTaps(kMode)) {
+      const A total = SumOverLanes<kQuad>(sums);
+      if (threadIdx.x % kLanesPerTotal == 0) totals_[k] += total;
+    }
+  }
+
+  const Plan& plan_;
+  const Run<L>& run_;
+  RunValues<A>& mine_;
+  const A* values_in_;
+  const L* labels_in_;
+  const A* weights_;
+  A* totals_;
+  A values_[kRun + kTaps], quotients_[kRun + kTaps];
+  L labels_[kRun + kTaps];
+};
+
+// Passes are numbered by `index`.
+template <Mode kMode, bool kCompares, typename A, typename L>
+__device__ __forceinline__ void AddPass(const Plan& plan, const Seat& seat, const Pass& pass,
+                                        int index, const Run<L>& run, RunValues<A>& mine) {
+  using Row = ChunkRow<kMode, kCompares, A, L>;
+  A divisor = 0;
+#pragma unroll 1
+  for (int column = 0; column < plan.shift + pass.columns.count; column += Row::kTaps) {
+    const auto weight = [&](int owner) {
+      return ((owner * plan.passes + index) * plan.pass_weights + column) * sizeof(A);
+    };
+    Cursor cursor = {
+        SharedAddress((seat.OwnPlace(plan.halo) + column) * sizeof(A)),
+        SharedAddress(plan.labels.offset + (seat.Place(plan.halo) + column) * sizeof(L)),
+        SharedAddress(plan.weights_offset + weight(seat.plane)),
+        SharedAddress(plan.totals_offset + weight(threadIdx.x / 32)) +
+            threadIdx.x % 32 / kLanesPerTotal * unsigned{sizeof(A)}};
+    const int begin = plan.shift - column, end = begin + pass.columns.count;
+#pragma unroll 1
+    for (int rows = pass.rows.count; rows > 0; --rows) {
+      Row(plan, run, mine, cursor).Add(begin, end, divisor);
+      cursor.values += plan.halo.pitch * sizeof(A);
+      cursor.labels += plan.halo.pitch * sizeof(L);
+      cursor.weights += plan.weight_pitch * sizeof(A);
+      cursor.totals += plan.weight_pitch * sizeof(A);
+    }
+  }
+  if constexpr (kMode == Mode::kNormalizedGather && !kCompares) {
+#pragma unroll
+    for (A& own : mine.divisors) own += divisor;
+  }
 }
 
 }  // namespace rrconv::pixel

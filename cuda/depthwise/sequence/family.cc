@@ -63,10 +63,11 @@ const char* Limits(const Problem& p) {
 }
 
 const char* Slower(const Problem& p, const Gpu& gpu) {
-  // The pixel family comes first in the other directions, but has no fused backward pass.
+  // The pixel family comes first, but has no backward pass through a bias or an activation.
   if (p.direction == Direction::kBackward) {
     Problem part = p;
-    part.direction = Direction::kKernelGrad;
+    part.has_bias = false;
+    part.activation = Activation::kNone;
     const Offer rival = kPixelFamily.offer(part, gpu);
     if (!rival.cannot && !rival.slower) return "is slower on a few channels than separate passes";
   }
@@ -81,8 +82,9 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   if (p.direction == Direction::kForward) return LaunchForward(plan, stream);
   RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
   if (!WantsSums(plan)) return cudaSuccess;
-  return ReducePartials({p.type, plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.groups},
-                        plan.b.dkernel, plan.b.dbias, stream);
+  return ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.groups},
+      plan.b.dkernel, plan.b.dbias, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

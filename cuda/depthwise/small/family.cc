@@ -60,7 +60,7 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   if (!p.sums_over_batch()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  return ReducePartials({p.type, plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
+  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
                         plan.b.dkernel, nullptr, stream);
 }
 

@@ -182,8 +182,9 @@ cudaError_t Launch(Plan plan, cudaStream_t stream) {
       RR_RETURN_IF_ERROR(compute(plan, pass, stream));
     }
     if (plan.direct) continue;
-    char* result = static_cast<char*>(b.dkernel) + set * p.kernel_size() * SizeOf(p.type);
-    Partials partials = {p.type, plan.partials, sets, plan.splits, p.kernel_size()};
+    char* result =
+        static_cast<char*>(b.dkernel) + set * p.kernel_size() * SizeOf(p.gradient_type());
+    Partials partials = {p.gradient_type(), plan.partials, sets, plan.splits, p.kernel_size()};
     partials.written = reinterpret_cast<const int*>(leftovers.share);
     partials.more_sums = leftovers.partials + set * p.kernel_size() * leftovers.splits;
     partials.more_splits = leftovers.splits;
@@ -218,6 +219,6 @@ LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& la
 
 }  // namespace strip
 
-extern const Family kStripFamily = {"strip", strip::MakeOffer};
+extern const Family kStripFamily = {"strip", strip::MakeOffer, kPixelFactors};
 
 }  // namespace rrconv

@@ -54,10 +54,11 @@ __global__ void __launch_bounds__(kGatherThreads, BlocksPerSm(sizeof(T) * kVecto
 
   const Side& dst = plan.g.dst;
   const int pixels = min(kStrip, (dst.width - at.x + plan.across.dst - 1) / plan.across.dst);
-  const int64_t first = int64_t{(at.z * dst.height + at.y) * dst.width + at.x} * p.groups + channel;
+  const int pixel = (at.z * dst.height + at.y) * dst.width + at.x;
+  const int64_t first = int64_t{pixel} * p.groups + channel;
   const int dst_step = plan.across.dst * pixel_bytes;
   FinishPixels<T, /*kStartedFromBias=*/false>(
-      plan, {at.set, at.image, channel, first, (1u << pixels) - 1, live},
+      plan, {at.set, at.image, channel, first, (1u << pixels) - 1, live, pixel, plan.across.dst},
       [&](auto* base, int t) { return Advance(base, t, dst_step); }, sums);
 }
 

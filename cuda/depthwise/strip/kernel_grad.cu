@@ -54,16 +54,18 @@ __global__ void __launch_bounds__(kKernelGradThreads, BlocksPerSm(sizeof(T) * kV
   }
 
   const ChunkPosition at = LocateChunk(plan, chunk);
-  T* result = static_cast<T*>(plan.b.dkernel) + (pass.first_set + set) * p.kernel_size();
-  float* partials = plan.partials + (int64_t{set} * plan.splits + split) * p.kernel_size();
+  const int64_t first = (pass.first_set + set) * p.kernel_size();
+  float* partials = plan.direct
+                        ? static_cast<float*>(plan.b.dkernel) + first
+                        : plan.partials + (int64_t{set} * plan.splits + split) * p.kernel_size();
 #pragma unroll
   for (int j = 0; j < kWidth; ++j) {
     const int kx = at.x + j * plan.across.tap;
     if (kx >= p.width.taps) break;
     const int64_t weight =
         int64_t{(at.z * p.height.taps + row) * p.width.taps + kx} * p.groups + channel;
-    if (plan.direct) {
-      Packed<T, kVector>::Round(sums[j]).Store(result + weight);
+    if (plan.direct && !p.wide_gradients) {
+      Packed<T, kVector>::Round(sums[j]).Store(static_cast<T*>(plan.b.dkernel) + first + weight);
       continue;
     }
     if (pass.first_strip > 0) {

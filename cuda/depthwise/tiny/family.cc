@@ -52,7 +52,8 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
                      {g.src.labels, g.src.label_steps},
                      {g.dst.labels, g.dst.label_steps},
                      {b.dy, p.steps.dy},
-                     p.has_pad_label ? p.pad_label : INT64_MAX};
+                     p.has_pad_label ? p.pad_label : INT64_MAX,
+                     p.wide_gradients};
   return p.sums_over_batch() ? LaunchKernelGrad(p, args, stream) : LaunchGather(p, args, stream);
 }
 

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   float sum = 0;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) sum += warp_sums[warp][threadIdx.x];
-  static_cast<T*>(args.result)[weight_row * channels + channel] = static_cast<T>(sum);
+  StoreGradient<T>(args.result, weight_row * channels + channel, sum, args.wide_gradients);
 }
 
 }  // namespace

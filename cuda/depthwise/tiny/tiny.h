@@ -35,6 +35,7 @@ struct Args {
   Epilogue epilogue;
   Operand src_labels, dst_labels, dy;
   int64_t pad_label;  // outside the range of int if there is none
+  bool wide_gradients;
 };
 
 cudaError_t LaunchGather(const Problem& p, const Args& args, cudaStream_t stream);

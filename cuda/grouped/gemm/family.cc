@@ -111,8 +111,8 @@ cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
                                       stream, args.masks));
   RR_RETURN_IF_ERROR(LaunchKernelGrad(args, stream));
   if (b.dbias == nullptr) return cudaSuccess;
-  return ReducePartials({p.type, rest, p.sets, plan.splits, p.out_channels()}, b.dbias, nullptr,
-                        stream);
+  return ReducePartials({p.gradient_type(), rest, p.sets, plan.splits, p.out_channels()}, b.dbias,
+                        nullptr, stream);
 }
 
 cudaError_t Launch(const Problem& p, const GemmPlans& plans, const Buffers& b,
@@ -151,6 +151,9 @@ const char* ProblemLimits(const Problem& p) {
   if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
     return "needs one bias and scale for all images that share a kernel";
   }
+  if (p.given_factors() && p.images > 1 && p.steps.factors.per_image == 0) {
+    return "needs factors for each image";
+  }
   if (const char* limit = ShapeLimits(p)) return limit;
   if (p.type == ValueType::kI8 && LargestInt8Sum(p) > INT_MAX) {
     return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
@@ -168,6 +171,6 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::MakeOffer};
+extern const Family kGemmFamily = {"gemm", gemm::MakeOffer, kPixelFactors | kChannelFactors};
 
 }  // namespace rrconv

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(
   const int slice_number = plan.slices.DivMod(set),
             first_patch = plan.tiles.DivMod(set) * t.tile_patches;
   const Slice slice(plan, kShape, set, slice_number);
-  const ThreadBias<kAll> bias(args, slice);
+  const ThreadBias<kAll> bias(args, slice, !p.given_factors());
   Patch* patches = Shared<Patch>(plan.shared.patches);
   const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + set);
 #pragma unroll 1

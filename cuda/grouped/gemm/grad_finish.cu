@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
       if (isnan(sum)) {
         sum = WeightGradient<T>(p, args.b, args.g, item.set, weight, 0, p.images * p.out_pixels());
       }
-      static_cast<T*>(args.b.dkernel)[item.set * p.kernel_size() + weight] = static_cast<T>(sum);
+      StoreGradient<T>(args.b.dkernel, item.set * p.kernel_size() + weight, sum, p.wide_gradients);
     }
   }
 }

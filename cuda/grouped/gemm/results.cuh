@@ -16,13 +16,13 @@ __device__ __forceinline__ uint32_t Magnitude(uint32_t int_bits) {
   return min(int_bits, -int_bits);
 }
 
-// The bias of the calling thread's columns, which its sums start from.
+// The bias of the calling thread's columns, which its sums start from unless they are scaled.
 template <int kAll>
 struct ThreadBias {
   uint2 pairs[kAll] = {};
 
-  __device__ __forceinline__ ThreadBias(const GatherArgs& args, const Slice& slice) {
-    if (!args.p.has_bias) return;
+  __device__ __forceinline__ ThreadBias(const GatherArgs& args, const Slice& slice, bool wanted) {
+    if (!args.p.has_bias || !wanted) return;
     const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
     const uint2* mine =
         reinterpret_cast<const uint2*>(args.biases) + number * 4 * kAll + threadIdx.x % 4;
@@ -84,13 +84,45 @@ __device__ __forceinline__ void StageOperand(const GatherArgs& args, const Slice
 template <typename T, int kAll>
 struct RowOutputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kOneAtATime = true, kReluLast = true;
+  static constexpr bool kAddsBias = false, kScales = true, kOneAtATime = true, kReluLast = true;
 
   const GatherArgs& args;
   const Slice& slice;
 
   __device__ __forceinline__ T* Address(int i) const {
     return ResultPair<T, kAll>(args.plan, SumRow(i / 2 / kAll, i % 2), i / 2 % kAll);
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void ReadFactors(const Operand& operand, F f) const {
+    const Problem& p = args.p;
+    const int by_channel = p.factors == Factors::kByChannel;
+    const int pitch = by_channel ? p.out_channels() : 1, columns = by_channel ? slice.channels : 0;
+    const float* first = static_cast<const float*>(operand.data) +
+                         operand.steps(slice.set, 0) * p.out_pixels() * pitch +
+                         by_channel * slice.first_channel;
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      const int pixel = Shared<PixelRef>(args.plan.shared.rows)[SumRow(r / 2, r % 2)].pixel;
+      const float* row = Advance(first, Max(pixel, 0), pitch * sizeof(float));
+      const float common = __ldg(row);
+#pragma unroll
+      for (int c = 0; c < 2 * kAll; ++c) {
+        const int column = SumColumn(c / 2, c % 2);
+        f((r / 2 * kAll + c / 2) * 2 + r % 2, c % 2,
+          column < columns ? __ldg(row + column) : common);
+      }
+    }
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
+    const ThreadBias<kAll> bias(args, slice, true);
+#pragma unroll
+    for (int i = 0; i < 8 * kAll; ++i) {
+      f(i, 0, __uint_as_float(bias.pairs[i / 2 % kAll].x));
+      f(i, 1, __uint_as_float(bias.pairs[i / 2 % kAll].y));
+    }
   }
 
   template <typename F>

@@ -1,7 +1,7 @@
 // Decides what the stem family takes, and cuts it into tiles.
 #include "cuda/family.h"
 
-#include "cuda/grouped/stem/stem.h"
+#include "cuda/grouped/stem/gradients.h"
 
 namespace rrconv {
 namespace stem {
@@ -9,17 +9,14 @@ namespace {
 
 constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxTileWidth = 16;
 constexpr int kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 48 << 10;
-// The input of the shortest tile, whose halves are one row of quads, always fits.
-static_assert((kMaxStride + kMaxSpan) * (2 * kMaxTileWidth * kMaxStride + kMaxSpan) * kSlotBytes <=
-              kMaxBoxBytes);
 
 // The input positions that this many quads read.
 int BoxSize(const Axis& axis, int quads) {
   return (2 * quads - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
 }
 
-Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p, {}, Gather(p, {}, false)};
+ForwardPlan PlanForward(const Problem& p, const Gpu& gpu) {
+  ForwardPlan plan = {p, {}, Gather(p, {}, false)};
   plan.quads_down = p.pooled() ? p.pooling.height.out : CeilDiv(p.height.out, 2);
   plan.quads_across = p.pooled() ? p.pooling.width.out : CeilDiv(p.width.out, 2);
   plan.images = p.images;
@@ -34,11 +31,64 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
     plan.tiles_down = CeilDiv(plan.quads_down, rows);
     plan.half_height = CeilDiv(plan.quads_down, 2 * plan.tiles_down);
     plan.slots = BoxSize(p.height, plan.half_height) * plan.box_width;
-    if (plan.slots * kSlotBytes <= kMaxBoxBytes &&
-        plan.blocks() >= gpu.multiprocessors * kBlocksPerSm) {
+    if (plan.box_bytes() <= kMaxBoxBytes && plan.blocks() >= gpu.multiprocessors * kBlocksPerSm) {
       break;
     }
   }
+  return plan;
+}
+
+KernelGradPlan PlanKernelGrad(const Problem& p, const Gpu& gpu) {
+  constexpr int kSide = KernelGradPlan::kSide;
+  KernelGradPlan plan = {p, {}, Gather(p, {}, false)};
+  plan.tiles_across = CeilDiv(p.width.out, kSide);
+  plan.tiles_down = CeilDiv(p.height.out, kSide);
+  plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
+  plan.box_width = BoxSize(p.width, kSide / 2);
+  plan.box_pixels = BoxSize(p.height, kSide / 2) * plan.box_width;
+  plan.window_width = p.width.taps;
+  plan.slices = CeilDiv(p.out_per_group, kGradChannels);
+  const int warps = CeilDiv(p.taps(), KernelGradPlan::kWarpGroups * kGroupTaps);
+  plan.tap_warps = warps > 2 ? kWarps : warps;
+  plan.tap_parts = CeilDiv(warps, plan.tap_warps);
+  const int most = p.in_per_group < 4 ? KernelGradPlan::kBlocksPerSm : 2;
+  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
+  const int64_t fitting = kPartialSumBytes / (plan.row_warps() * p.kernel_size() * sizeof(float));
+  plan.splits = std::clamp<int64_t>(std::min(wave / plan.slices / plan.tap_parts, fitting) / p.sets, 1, plan.tiles_per_set);
+  return plan;
+}
+
+// The outputs that reach the inputs of one stride: the first, and how many follow it.
+std::pair<int, int> Reach(const Axis& axis) {
+  const auto divide_up = [&](int n) { return n > 0 ? CeilDiv(n, axis.stride) : n / axis.stride; };
+  const int first = divide_up(axis.pad - (axis.taps - 1) * axis.dilation);
+  return {first, divide_up(axis.pad) - first};
+}
+
+// The tile that needs the fewest blocks. The smallest always fits.
+InputGradPlan PlanInputGrad(const Problem& p) {
+  constexpr int kInputs = InputGradPlan::kInputs;
+  InputGradPlan plan = {p, {}, Gather(p, {}, true)};
+  const auto [top, more_rows] = Reach(p.height);
+  const auto [left, more_columns] = Reach(p.width);
+  int64_t fewest = INT64_MAX;
+  for (int columns = 1; columns <= 32; ++columns) {
+    for (int groups = 1; groups * columns * plan.phases() <= InputGradPlan::kThreads; ++groups) {
+      if ((groups * kInputs + more_rows) * (columns + more_columns) > InputGradPlan::kOutputs) break;
+      const int64_t across = CeilDiv(p.width.in, columns * p.width.stride);
+      const int64_t down = CeilDiv(p.height.in, groups * kInputs * p.height.stride);
+      if (across * down > fewest) continue;
+      fewest = across * down;
+      plan.tiles_across = across, plan.tiles_down = down;
+      plan.columns = columns, plan.row_groups = groups;
+    }
+  }
+  plan.images = p.images;
+  plan.phases_across = p.width.stride;
+  plan.window_width = p.width.taps;
+  plan.halo_width = plan.columns + more_columns;
+  plan.halo_height = plan.row_groups * kInputs + more_rows;
+  plan.top = top, plan.left = left;
   return plan;
 }
 
@@ -53,9 +103,10 @@ const char* Limits(const Problem& p) {
   if (p.groups != 1 || p.in_per_group > kPixelChannels) {
     return "needs one group of at most 4 input channels";
   }
-  if (p.direction != Direction::kForward) return "has only a forward pass";
+  if (p.direction == Direction::kBackward) return "has no fused backward pass";
   if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
-  if (p.labelled() || p.has_residual) return "has no labels, mask or residual";
+  if (p.has_residual) return "has no residual";
+  if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
   if (p.out_per_group % kThreadChannels != 0) return "needs a multiple of 8 output channels";
   if (!p.depth.trivial()) return "needs at most two spatial axes";
   for (const Axis& axis : {p.height, p.width}) {
@@ -74,18 +125,30 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-Offer MakeOffer(const Problem& p, const Gpu& gpu) {
-  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const auto launch = [plan = MakePlan(p, gpu)](const Buffers& b, cudaStream_t stream) {
-    return LaunchForward(WithBuffers(plan, b), stream);
+template <typename Plan>
+Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t), size_t scratch_bytes = 0) {
+  const Problem& p = plan.p;
+  if (plan.shared_bytes() > kPortableSharedBytes) {
+    return Offer::Cannot("has no room in shared memory for these weights and labels");
+  }
+  const auto launch = [=](const Buffers& b, cudaStream_t stream) {
+    return launch_plan(WithBuffers(plan, b), stream);
   };
   const bool is_small = std::min(p.height.out, p.width.out) < 8;
-  return {0, launch, is_small ? "is slower on small images, which do not fill its tiles" : nullptr};
+  return {scratch_bytes, launch, is_small ? "is slower on small images, which do not fill its tiles" : nullptr};
+}
+
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  if (p.direction == Direction::kForward) return OfferPlan(PlanForward(p, gpu), LaunchForward);
+  if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
+  const KernelGradPlan plan = PlanKernelGrad(p, gpu);
+  return OfferPlan(plan, LaunchKernelGrad, p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
 }
 
 }  // namespace
 }  // namespace stem
 
-extern const Family kStemFamily = {"stem", stem::MakeOffer};
+extern const Family kStemFamily = {"stem", stem::MakeOffer, kPixelFactors};
 
 }  // namespace rrconv

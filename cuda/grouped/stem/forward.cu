@@ -19,7 +19,7 @@ struct Quads {
   bool exist[2];
 
   // An index past the end of a half reads what its last quad reads.
-  __device__ __forceinline__ Quads(const Plan& plan, const QuadTile& tile, int index) {
+  __device__ __forceinline__ Quads(const ForwardPlan& plan, const QuadTile& tile, int index) {
     int row = Min(index, plan.half_quads() - 1);
     const int column = plan.tile_width.DivMod(row);
     const int slot = row * plan.p.height.stride * plan.box_width + column * plan.p.width.stride;
@@ -33,26 +33,44 @@ struct Quads {
   }
 };
 
-template <typename T>
-__device__ __forceinline__ void StartFromBias(const Plan& plan, const QuadTile& tile, int channel,
-                                              Sums& sums) {
+// Reads what an array holds for each of the thread's pixels, as [position][half]. A pixel past the
+// image's edge gets the nearest one's.
+template <typename V>
+__device__ __forceinline__ void ReadPixels(const ForwardPlan& plan, const QuadTile& tile,
+                                           const Quads& quads, const Operand& operand,
+                                           V (&values)[4][2]) {
+  const Problem& p = plan.p;
+  const V* image =
+      static_cast<const V*>(operand.data) + operand.steps(tile.set, tile.image) * p.out_pixels();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int y = Min(2 * quads.y[i % 2] + i / 4, p.height.out - 1);
+    const int x = Min(2 * quads.x + i / 2 % 2, p.width.out - 1);
+    values[i / 2][i % 2] = __ldg(image + y * p.width.out + x);
+  }
+}
+
+// Calls f(i, c, bias) for each pair i of the sums, or with zeros unless `wanted`.
+template <typename T, typename F>
+__device__ __forceinline__ void ForEachBias(const ForwardPlan& plan, const QuadTile& tile, int channel,
+                                            bool wanted, F f) {
   const Problem& p = plan.p;
   const T* all = static_cast<const T*>(plan.b.bias);
   const auto bias =
-      Channels<T>::LoadIf(p.has_bias && channel < p.out_per_group,
+      Channels<T>::LoadIf(wanted && channel < p.out_per_group,
                           all + p.steps.bias(tile.set, tile.image) * p.out_per_group + channel);
 #pragma unroll
   for (int c = 0; c < kThreadChannels; ++c) {
     const float value = bias[c];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i / 2][c / 2][i % 2 * 2 + c % 2] = value;
+    for (int i = 0; i < 8; ++i) f(i / 2 * 8 + c / 2 * 2 + i % 2, c % 2, value);
   }
 }
 
 // Of the 16 terms of an `mma`, a lane supplies the four channels of one tap.
-template <typename T>
-__device__ __forceinline__ void AddSteps(const Plan& plan, const Quads& quads, int slice,
-                                         Sums& sums) {
+template <typename T, bool kLabelled>
+__device__ __forceinline__ void AddSteps(const ForwardPlan& plan, const Quads& quads, int slice,
+                                         const int (&labels)[4][2], Sums& sums) {
   const int across = plan.p.width.stride * kSlotBytes;
   const int down = plan.p.height.stride * plan.box_width * kSlotBytes;
   const int* taps = Shared<int>(plan.taps_offset()) + threadIdx.x % 4;
@@ -65,8 +83,16 @@ __device__ __forceinline__ void AddSteps(const Plan& plan, const Quads& quads, i
     const int corner = quads.offset + taps[kStepTaps * step];
 #pragma unroll
     for (int position = 0; position < 4; ++position) {
-      const uint4 slot = *Shared<uint4>(corner + position / 2 * down + position % 2 * across);
-      const uint32_t a[4] = {slot.x, slot.y, slot.z, slot.w};
+      const int apart = position / 2 * down + position % 2 * across;
+      const uint4 slot = *Shared<uint4>(corner + apart);
+      uint32_t a[4] = {slot.x, slot.y, slot.z, slot.w};
+      if constexpr (kLabelled) {
+        static_assert(kSlotBytes == 2 * kSlotLabelBytes);
+        const int2 seen = *Shared<int2>(plan.labels_offset() - plan.box_offset() / 2 +
+                                        (corner >> 1) + (apart >> 1));
+        if (seen.x != labels[position][0]) a[0] = a[2] = 0;
+        if (seen.y != labels[position][1]) a[1] = a[3] = 0;
+      }
 #pragma unroll
       for (int f = 0; f < 4; ++f) Mma(T(), sums[position][f], a, b + 2 * f);
     }
@@ -76,8 +102,9 @@ __device__ __forceinline__ void AddSteps(const Plan& plan, const Quads& quads, i
 // Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
 // so each NaN is computed again, tap by tap.
 template <typename T>
-__device__ __noinline__ Channels<T> WithNansRecomputed(const Plan& plan, Channels<T> run, int y,
+__device__ __noinline__ Channels<T> WithNansRecomputed(const ForwardPlan& plan, Channels<T> run, int y,
                                                        int x, int channel) {
+  if (y >= plan.p.height.out || x >= plan.p.width.out) return run;
   const QuadTile tile(plan);
   T values[kThreadChannels];
   memcpy(values, &run, sizeof(run));
@@ -95,30 +122,48 @@ __device__ __noinline__ Channels<T> WithNansRecomputed(const Plan& plan, Channel
 template <typename T>
 struct Outputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kAddsResidual = false, kReluLast = true;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kScales = true, kReluLast = true;
 
+  const ForwardPlan& plan;
+  const QuadTile& tile;
+  const Quads& quads;
+  int channel;
+  uint32_t dead;  // bit 2 * position + half says that a pixel has the pad label
   Channels<T> (&results)[2][4];
 
+  template <typename F>
+  __device__ __forceinline__ void ReadFactors(const Operand& operand, F f) const {
+    float factors[4][2];
+    ReadPixels(plan, tile, quads, operand, factors);
+#pragma unroll
+    for (int i = 0; i < 64; ++i) f(i / 2, i % 2, factors[i / 16][i / 2 % 2]);
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
+    ForEachBias<T>(plan, tile, channel, true, f);
+  }
+  __device__ __forceinline__ bool AllLive() const { return dead == 0; }
+  __device__ __forceinline__ bool Live(int i) const { return !TestBit(dead, i / 8 * 2 + i % 2); }
   __device__ __forceinline__ void Store(int i, const Vector& pair) const {
     results[i % 2][i / 8].words[i / 2 % 4] = pair.words[0];
   }
 };
 
 template <typename T>
-__device__ __forceinline__ void FinishQuads(const Plan& plan, const Quads& quads, int channel,
-                                            Sums& sums, Channels<T> (&results)[2][4]) {
-  auto& pairs = reinterpret_cast<float (&)[32][2]>(sums);
-  if (!Finish(Epilogue::Of(plan.p, plan.b), Outputs<T>{{}, results}, pairs)) return;
+__device__ __forceinline__ void FinishQuads(const Outputs<T>& outputs, float (&pairs)[32][2]) {
+  const ForwardPlan& plan = outputs.plan;
+  const Quads& quads = outputs.quads;
+  if (!Finish(Epilogue::Of(plan.p, plan.b), outputs, pairs)) return;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    Channels<T>& run = results[i / 4][i % 4];
+    Channels<T>& run = outputs.results[i / 4][i % 4];
     run = WithNansRecomputed<T>(plan, run, 2 * quads.y[i / 4] + i / 2 % 2, 2 * quads.x + i % 2,
-                                channel);
+                                outputs.channel);
   }
 }
 
 template <typename T>
-__device__ __forceinline__ void StoreQuad(const Plan& plan, const QuadTile& tile, int quad_y,
+__device__ __forceinline__ void StoreQuad(const ForwardPlan& plan, const QuadTile& tile, int quad_y,
                                           int quad_x, int channel,
                                           const Channels<T> (&results)[4]) {
   const Problem& p = plan.p;
@@ -143,13 +188,14 @@ __device__ __forceinline__ void StoreQuad(const Plan& plan, const QuadTile& tile
   }
 }
 
-template <typename T>
+template <typename T, bool kLabelled>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    ForwardKernel(const __grid_constant__ Plan plan) {
+    ForwardKernel(const __grid_constant__ ForwardPlan plan) {
+  const Problem& p = plan.p;
   const QuadTile tile(plan);
   LoadWeights<T>(plan, tile.set);
   ListTaps(plan);
-  LoadBox(plan, tile);
+  LoadBox<kLabelled>(plan, tile);
   __syncthreads();
 
   const int items = (plan.half_quads() + kItemQuads - 1) / kItemQuads * plan.slices;
@@ -158,12 +204,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const int slice = plan.slices.DivMod(run);
     const int channel = slice * kSliceChannels + threadIdx.x % 4 * kThreadChannels;
     const Quads quads(plan, tile, run * kItemQuads + threadIdx.x % 32 / 4);
+    int labels[4][2] = {};
+    uint32_t dead = 0;
+    if constexpr (kLabelled) {
+      ReadPixels(plan, tile, quads, {plan.b.out_regions, p.steps.out_regions}, labels);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) dead |= uint32_t{IsPad(p, labels[i / 2][i % 2])} << i;
+    }
     Sums sums;
-    StartFromBias<T>(plan, tile, channel, sums);
-    AddSteps<T>(plan, quads, slice, sums);
-    if (channel < plan.p.out_per_group) {
+    auto& pairs = reinterpret_cast<float (&)[32][2]>(sums);
+    ForEachBias<T>(plan, tile, channel, p.has_bias && !p.given_factors(),
+                   [&](int i, int c, float bias) { pairs[i][c] = bias; });
+    if (!kLabelled || __any_sync(kAllLanes, dead != 0xff)) {
+      AddSteps<T, kLabelled>(plan, quads, slice, labels, sums);
+    }
+    if (channel < p.out_per_group) {
       Channels<T> results[2][4];
-      FinishQuads<T>(plan, quads, channel, sums, results);
+      FinishQuads(Outputs<T>{{}, plan, tile, quads, channel, dead, results}, pairs);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if (quads.exist[h]) StoreQuad<T>(plan, tile, quads.y[h], quads.x, channel, results[h]);
@@ -175,12 +232,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 }  // namespace
 
-cudaError_t LaunchForward(const Plan& plan, cudaStream_t stream) {
-  const auto kernel =
-      plan.p.type == ValueType::kF16 ? ForwardKernel<__half> : ForwardKernel<__nv_bfloat16>;
-  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          kPortableSharedBytes));
-  return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+cudaError_t LaunchForward(const ForwardPlan& plan, cudaStream_t stream) {
+  return WithConstant<0, 1>(plan.p.labelled(), [&](auto labelled) {
+    const auto kernel = plan.p.type == ValueType::kF16
+                            ? ForwardKernel<__half, labelled.value>
+                            : ForwardKernel<__nv_bfloat16, labelled.value>;
+    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kPortableSharedBytes));
+    return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+  });
 }
 
 }  // namespace rrconv::stem

@@ -1,7 +1,7 @@
 // Fills a block's shared memory.
 #pragma once
 
-#include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/grouped/stem/stem.h"
 
@@ -13,7 +13,7 @@ using Channels = Packed<T, kThreadChannels>;  // of a pixel's or a tap's output 
 struct QuadTile {
   int set, image, top, left;  // the corner is in quads
 
-  __device__ __forceinline__ explicit QuadTile(const Plan& plan) : set(blockIdx.x) {
+  __device__ __forceinline__ explicit QuadTile(const ForwardPlan& plan) : set(blockIdx.x) {
     left = plan.tiles_across.DivMod(set) * plan.tile_width;
     top = plan.tiles_down.DivMod(set) * 2 * plan.half_height;
     image = plan.images.DivMod(set);
@@ -24,7 +24,7 @@ struct QuadTile {
 // 4 * n + t holds tap t of column n. Column n of operand f is channel n / 2 * 8 + 2 * f + n % 2 of
 // the slice, so that the sums of one thread are neighbouring channels.
 template <typename T>
-__device__ __forceinline__ void LoadWeights(const Plan& plan, int set) {
+__device__ __forceinline__ void LoadWeights(const ForwardPlan& plan, int set) {
   const Problem& p = plan.p;
   const T* kernel = static_cast<const T*>(plan.b.kernel) + p.steps.kernel(set, 0) * p.kernel_size();
   const int t = threadIdx.x % 4, run = threadIdx.x / 4 % 4;
@@ -54,7 +54,7 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set) {
 }
 
 // Taps past the last have zero weights, and read the first tap's pixel.
-__device__ __forceinline__ void ListTaps(const Plan& plan) {
+__device__ __forceinline__ void ListTaps(const ForwardPlan& plan) {
   const Problem& p = plan.p;
   for (int tap = threadIdx.x; tap < plan.steps * kStepTaps; tap += kThreads) {
     int y = tap < p.taps() ? tap : 0;
@@ -64,12 +64,15 @@ __device__ __forceinline__ void ListTaps(const Plan& plan) {
   }
 }
 
-// What lies outside the image becomes zeros.
-__device__ __forceinline__ void LoadBox(const Plan& plan, const QuadTile& tile) {
+// What lies outside the image becomes zeros, and gets any label.
+template <bool kLabelled>
+__device__ __forceinline__ void LoadBox(const ForwardPlan& plan, const QuadTile& tile) {
   constexpr int kBatch = 3;  // slots that a thread has in flight
   const Problem& p = plan.p;
   const uint16_t* image = static_cast<const uint16_t*>(plan.b.x) +
                           plan.g.src.first_value(tile.set, tile.image) * p.in_per_group;
+  const int* labels =
+      static_cast<const int*>(plan.b.regions) + plan.g.src.first_label(tile.set, tile.image);
   const int top = 2 * tile.top * p.height.stride - p.height.pad;
   const int left = 2 * tile.left * p.width.stride - p.width.pad;
   const int lower = 2 * plan.half_height * p.height.stride;
@@ -84,7 +87,12 @@ __device__ __forceinline__ void LoadBox(const Plan& plan, const QuadTile& tile) 
       for (int h = 0; h < 2; ++h) {
         const int y = top + row + h * lower;
         const bool inside = InRange(y, p.height.in) && InRange(x, p.width.in);
-        const uint16_t* pixel = Advance(image, inside ? y * p.width.in + x : 0, 2 * p.in_per_group);
+        const int index = inside ? y * p.width.in + x : 0, slot = first + i * kThreads;
+        const uint16_t* pixel = Advance(image, index, 2 * p.in_per_group);
+        if constexpr (kLabelled) {
+          CopyAsync<4>(plan.labels_offset() + slot * kSlotLabelBytes + 4 * h, labels + index, true,
+                       slot < plan.slots);
+        }
 #pragma unroll
         for (int c = 0; c < kPixelChannels; ++c) {
           values[i][h][c] = inside && c < p.in_per_group ? __ldg(pixel + c) : 0;
@@ -99,6 +107,7 @@ __device__ __forceinline__ void LoadBox(const Plan& plan, const QuadTile& tile) 
       }
     }
   }
+  if constexpr (kLabelled) AwaitCopies();
 }
 
 }  // namespace rrconv::stem

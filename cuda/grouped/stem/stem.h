@@ -1,6 +1,6 @@
-// The stem family: the forward pass of a network's first layer, a dense convolution of half values
-// with up to four input channels. Its sums are so short that the gemm family's tables cost more
-// than they do. Its gradients are left to that family.
+// The stem family: a network's first layer, a dense convolution of half values with up to four input
+// channels. Its sums are so short that the gemm family's tables cost more than they do. This is the
+// forward pass; gradients.h has the rest.
 //
 // Outputs come in *quads* of 2x2 pixels, and a block takes a tile of quads. It keeps in shared
 // memory all the weights and the tile's *box*: the inputs that it reads.
@@ -11,6 +11,9 @@
 // The halves go together because `mma` takes two rows from each lane. So a *slot* of the box holds
 // a pixel of each half, padded to four channels. Each *step* of the product adds four taps. A
 // thread ends with eight channels of two whole quads, which it pools and stores by itself.
+//
+// With labels a slot also has those of its two pixels, and a lane puts zeros in the place of a
+// pixel whose label is not its output's.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -21,11 +24,11 @@ namespace rrconv::stem {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 constexpr int kBlocksPerSm = 4;  // blocks on a multiprocessor
-constexpr int kPixelChannels = 4, kSlotBytes = 16;
+constexpr int kPixelChannels = 4, kSlotBytes = 16, kSlotLabelBytes = 8;
 constexpr int kItemQuads = 8, kSliceChannels = 32, kThreadChannels = 8, kStepTaps = 4;
 constexpr int kStepBytes = 2 * kStepTaps * kPixelChannels * kSliceChannels;  // of a slice's weights
 
-struct Plan {
+struct ForwardPlan {
   Problem p;
   Buffers b;
   Gather g;
@@ -36,15 +39,17 @@ struct Plan {
   int half_height, slots;
   FastDivisor steps, slices;
 
-  // Shared memory holds the weights, each tap's offset in the box, and the box.
+  // Shared memory holds the weights, each tap's offset in the box, the box, and its labels.
   RR_HOST_DEVICE int taps_offset() const { return slices * steps * kStepBytes; }
   RR_HOST_DEVICE int box_offset() const { return taps_offset() + steps * kStepTaps * sizeof(int); }
-  int shared_bytes() const { return box_offset() + slots * kSlotBytes; }
+  RR_HOST_DEVICE int labels_offset() const { return box_offset() + slots * kSlotBytes; }
+  int box_bytes() const { return slots * (kSlotBytes + (p.labelled() ? kSlotLabelBytes : 0)); }
+  int shared_bytes() const { return box_offset() + box_bytes(); }
 
   RR_HOST_DEVICE int half_quads() const { return half_height * tile_width; }
   int64_t blocks() const { return p.batch() * tiles_down * tiles_across; }
 };
 
-cudaError_t LaunchForward(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchForward(const ForwardPlan& plan, cudaStream_t stream);
 
 }  // namespace rrconv::stem

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_rrconv._src.arguments.checks import (
     Activation,
@@ -55,6 +55,7 @@ def region_conv(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -103,6 +104,8 @@ def region_conv(
         dimension_numbers: None for the layouts above, or any ``lax`` spelling, such as
             ``("NCHW", "OIHW", "NCHW")``. Labels still have the batch first and no channel axis;
             their spatial axes come in the same order as those of the values they label.
+        dtype: The type of the computation and the result, which the values are cast to. A float32
+            ``kernel`` or ``bias`` still gets its gradient in float32, never rounded to a half type.
         precision: As in ``lax``. Below ``"highest"``, a GPU may round float32 operands to TF32.
             A dot algorithm counts as ``"default"``, as it does for ``lax``'s convolution. Depthwise
             convolution always keeps float32 accuracy.
@@ -120,7 +123,7 @@ def region_conv(
     """
     normalization = parse_normalization(normalize, empty_value)
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     )  # fmt: skip
@@ -144,6 +147,7 @@ def grouped_conv(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -153,7 +157,7 @@ def grouped_conv(
     This is `region_conv` without labels; the arguments and the result are described there.
     """
     return parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     ).run()  # fmt: skip
@@ -176,6 +180,7 @@ def masked_conv(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -191,7 +196,7 @@ def masked_conv(
             `propagate_mask` makes one from a mask of the inputs.
     """
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     )  # fmt: skip
@@ -215,6 +220,7 @@ def partial_conv(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -237,7 +243,7 @@ def partial_conv(
         slot is valid.
     """
     return parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     ).run_partial(mask)  # fmt: skip
@@ -263,6 +269,7 @@ def conv_pool(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -285,7 +292,7 @@ def conv_pool(
         ``(*batch, *pooled_spatial, out_channels)``, or the layout that ``dimension_numbers`` gives.
     """
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """What the NNX and Linen layers share: from the fields of Flax's ``Conv`` to our functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,29 @@ from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
 from jax_rrconv._src.arguments.geometry import parse_kernel_size, positive_ints
 
 # A layer is a Flax Conv with the fields activation, implementation and padding_mode, and a method
-# _operands(x) that gives x, the kernel and the bias in the type of the computation.
+# _operands(x) that gives its Operands.
 Layer = Any
 
 _R = TypeVar("_R")
+
+
+class Operands(NamedTuple):
+    x: jax.Array
+    kernel: jax.Array
+    bias: jax.Array | None
+    # The type of the computation, unless they all have it already.
+    dtype: DTypeLike | None
+
+    @classmethod
+    def of(cls, promoted: Sequence[Any], stored: Sequence[Any], only_casts: bool) -> "Operands":
+        """Where promotion only casts, the convolution does that to the stored parameters itself.
+
+        Their gradients are then not rounded to the type of the computation.
+        """
+        x, kernel, bias = promoted
+        if only_casts and x.dtype.itemsize == 2:
+            return cls(x, stored[1], stored[2], x.dtype)
+        return cls(x, kernel, bias, None)
 
 
 def as_input(layer: Layer, x: ArrayInput) -> jax.Array:
@@ -73,7 +92,8 @@ def _padding_mode(layer: Layer) -> Any:
 
 
 def _apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, **more: Any) -> _R:
-    x, kernel, bias = layer._operands(as_input(layer, x))
+    x, kernel, bias, dtype = layer._operands(as_input(layer, x))
+    options = _options(layer) | {"bias": bias, "padding": layer.padding, "dtype": dtype}
     dilation = _steps(layer, "input_dilation")
     if max(dilation) > 1:
         if conv in (region_conv, partial_conv) or isinstance(layer.padding, str):
@@ -83,14 +103,11 @@ def _apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, *
             )
         is_plain = max(_steps(layer, "strides")) == 1 and _padding_mode(layer) == "zeros"
         if conv is grouped_conv and is_plain:
-            y = region_conv_transpose(
-                x, kernel, bias=bias, strides=dilation, padding=layer.padding, **_options(layer)
-            )
-            return cast(_R, y)
+            return cast(_R, region_conv_transpose(x, kernel, strides=dilation, **options))
         gaps = [0] * (x.ndim - 1 - len(dilation)) + [step - 1 for step in dilation] + [0]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in gaps])
-    options = _options(layer) | {"strides": layer.strides, "padding": layer.padding}
-    return conv(x, kernel, *labels, bias=bias, padding_mode=_padding_mode(layer), **options, **more)
+    options |= {"strides": layer.strides, "padding_mode": _padding_mode(layer)}
+    return conv(x, kernel, *labels, **options, **more)
 
 
 def _label_options(layer: Layer) -> dict[str, Any]:
@@ -124,10 +141,10 @@ def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
 def transposed(
     layer: Layer, x: ArrayInput, regions: ArrayInput | None, out_regions: ArrayInput | None
 ) -> jax.Array:
-    x, kernel, bias = layer._operands(as_input(layer, x))
+    x, kernel, bias, dtype = layer._operands(as_input(layer, x))
     fields = ("strides", "padding", "kernel_dilation", "transpose_kernel", "precision")
     options = {f: getattr(layer, f) for f in (*fields, "activation", "pad_label", "implementation")}
-    return region_conv_transpose(x, kernel, regions, out_regions, bias=bias, **options)
+    return region_conv_transpose(x, kernel, regions, out_regions, bias=bias, dtype=dtype, **options)
 
 
 def _check_causal(layer: Layer) -> None:
@@ -174,6 +191,8 @@ def step(
     **rows: Any,
 ) -> tuple[jax.Array, CausalState]:
     _check_causal(layer)
-    x, kernel, bias = layer._operands(as_input(layer, x))
+    x, kernel, bias, dtype = layer._operands(as_input(layer, x))
+    if dtype is not None:
+        kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (kernel, bias))
     options = _options(layer) | _label_options(layer) | rows
     return causal_conv_step(state, x, kernel, regions, bias=bias, **options)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.checks import (
     Activation,
@@ -45,6 +46,7 @@ def region_conv_transpose(
     kernel_dilation: IntsLike = 1,
     feature_group_count: int = 1,
     dimension_numbers: DimensionNumbers = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     spatial_axis_names: AxisNames = None,
@@ -70,7 +72,7 @@ def region_conv_transpose(
             "from its encoder."
         )
     conv = parse_conv(
-        float_values(x, kernel, bias, residual), activation, strides, padding, padding_mode,
+        float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names, transpose_kernel=parse_flag("transpose_kernel", transpose_kernel),
     )  # fmt: skip

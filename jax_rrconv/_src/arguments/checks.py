@@ -202,6 +202,17 @@ def as_values(inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
     return {name: lax.convert_element_type(array, dtype) for name, array in arrays.items()}
 
 
+def parse_value_type(dtype: Any) -> jnp.dtype:
+    rule = f"dtype={dtype!r} must be None or one of {', '.join(_VALUE_TYPES)}."
+    try:
+        parsed = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(rule) from None
+    if parsed.name not in _VALUE_TYPES:
+        raise TypeError(rule)
+    return jnp.dtype(jax.dtypes.canonicalize_dtype(parsed))
+
+
 def parse_precision(precision: Any) -> tuple[lax.Precision, lax.Precision]:
     """Reads ``jax.default_matmul_precision`` now: the lowering may run outside its scope."""
     if precision is None:

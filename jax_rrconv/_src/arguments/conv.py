@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.checks import (
     Activation,
     ArrayInput,
     as_integers,
+    as_numbers,
     as_scale,
     as_values,
     check_implementation,
+    is_real,
     parse_activation,
     parse_precision,
+    parse_value_type,
 )
 from jax_rrconv._src.arguments.geometry import (
     IntsLike,
@@ -40,10 +44,12 @@ from jax_rrconv._src.arguments.transposed import (
     parse_transposed_window,
     untransposed,
 )
-from jax_rrconv._src.core.normalize import Normalization, normalized_conv, partial_conv
+from jax_rrconv._src.core.normalize import Normalization, normalized_conv
+from jax_rrconv._src.core.partial import partial_conv
+from jax_rrconv._src.core.planar import as_planes, from_planes, suits_planes
 from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
-from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, channels, is_quantized
+from jax_rrconv._src.core.roles import LABELS, PARAMETERS
+from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, accumulator, channels, is_quantized
 from jax_rrconv._src.core.transposed import transposed_conv
 
 
@@ -64,10 +70,14 @@ class Conv:
         spec, arrays = self.spec, self.arrays
         if self.transposed:
             return self._to_caller(transposed_conv(spec, arrays))
+        by_planes = self.layout.is_channels_first and suits_planes(spec, arrays)
+        arrays = as_planes(arrays) if by_planes else arrays
         if normalization is not None:
-            return self._to_caller(normalized_conv(spec, arrays, normalization))
-        primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
-        return self._to_caller(*bind(primitive, spec, arrays, ("y",)))
+            y = normalized_conv(spec, arrays, normalization)
+        else:
+            primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
+            (y,) = bind(primitive, spec, arrays, ("y",))
+        return self._to_caller(from_planes(y) if by_planes else y)
 
     def run_partial(self, mask: Any) -> tuple[jax.Array, jax.Array]:
         """The result, and the new mask in the order of the result's spatial axes."""
@@ -199,10 +209,28 @@ def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -
 
 
 def float_values(
-    x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None, residual: ArrayInput | None
+    x: ArrayInput,
+    kernel: ArrayInput,
+    bias: ArrayInput | None,
+    residual: ArrayInput | None,
+    dtype: DTypeLike | None = None,
 ) -> dict[str, jax.Array]:
+    """All have one type, but beside a half ``dtype``, wider parameters become float32."""
     optional = {name: v for name, v in (("bias", bias), ("residual", residual)) if v is not None}
-    return as_values({"x": x, "kernel": kernel} | optional)
+    given = {"x": x, "kernel": kernel} | optional
+    if dtype is None:
+        return as_values(given)
+    dtype, arrays = parse_value_type(dtype), {n: as_numbers(n, v) for n, v in given.items()}
+    for name, array in arrays.items():
+        if not (is_real(array.dtype) or array.dtype == bool):
+            raise TypeError(f"{name} is {array.dtype}, which cannot be cast to dtype={dtype.name}.")
+    is_wider = lambda a: jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize > 2
+    has_wider = any(is_wider(array) for name, array in arrays.items() if name in PARAMETERS)
+    parameters = accumulator(dtype) if has_wider else dtype
+    return {
+        name: lax.convert_element_type(array, parameters if name in PARAMETERS else dtype)
+        for name, array in arrays.items()
+    }
 
 
 def int8_values(x: ArrayInput, kernel: ArrayInput, bias: ArrayInput | None) -> dict[str, jax.Array]:
@@ -269,6 +297,7 @@ def parse_conv(
         arrays[role] = array.reshape(*shared, *array.shape[:-1], groups, array.shape[-1] // groups)
     spec = Spec(
         window, None, activation, parse_precision(precision), implementation,
+        wide_gradients=arrays["kernel"].dtype != arrays["x"].dtype,
         mesh_axes=parse_mesh_axes(window, spatial_axis_names),
     )  # fmt: skip
     return Conv(spec, arrays, layout, batch, transposed=transpose_kernel is not None)

@@ -27,6 +27,10 @@ class Layout:
     def rank(self) -> int:
         return len(self.kernel) - 2
 
+    @property
+    def is_channels_first(self) -> bool:
+        return self.x == self.y == (0, *range(2, self.rank + 2), 1)
+
     def caller_shape(self, y_shape: Shape) -> Shape:
         return tuple(y_shape[axis] for axis in np.argsort(self.y))
 

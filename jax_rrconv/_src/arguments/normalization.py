@@ -22,7 +22,11 @@ def parse_normalization(normalize: str | None, empty_value: Any) -> Normalizatio
             f"empty_value={empty_value!r} is the quotient of a window that keeps nothing, so it "
             "needs normalize='count' or 'weight'."
         )
-    return None if normalize is None else Normalization(normalize, value)
+    if normalize is None:
+        return None
+    known = known_values(value)
+    is_zero = known is not None and known == 0 and not np.signbit(known)
+    return Normalization(normalize, None if is_zero else value)
 
 
 def check_given_weights(given: Mapping[str, Any]) -> None:

@@ -23,10 +23,10 @@ from jax_rrconv._src.core.spec import (
 
 
 def _native_shape(spec: Spec, role: str, shape: Shape) -> Shape:
-    """From (sets, images, ...) to three spatial axes, and no image axis on kernels."""
+    """From two batch axes to three spatial axes, and no image axis on kernels."""
     if ROLES[role] is Axes.CHANNELS:
         return shape
-    batch = shape[:1] if ROLES[role] is Axes.KERNEL else shape[:2]
+    batch = (shape[spec.images_first],) if ROLES[role] is Axes.KERNEL else shape[:2]
     return batch + (1,) * (3 - spec.window.rank) + shape[2:]
 
 
@@ -52,6 +52,12 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
     }
     if _allows_tf32(spec, arrays):
         attributes["precision"] = "tf32"
+    if spec.normalize is not None:
+        attributes["normalize"] = spec.normalize
+    if window.modes:
+        attributes["padding_mode"] = " ".join(("zeros",) * missing + window.modes)
+    if spec.images_first:
+        attributes["layout"] = "images_first"
     if spec.pool is not None:
         pool = spec.pool.window
         attributes |= {
@@ -68,7 +74,8 @@ def format_limit(direction: Direction, op: Op) -> str | None:
     """Why the custom call has no form for this combination of results, if it has none."""
     if set(OUTPUTS) & set(op.operands) and "dkernel" not in op.results:
         return "only the kernel gradient is fused with the activation and the pool"
-    if direction == "backward" and len(op.results) == 1 and op.spec.activation is None:
+    is_plain = op.spec.activation is None and "given_factors" not in op.operands
+    if direction == "backward" and len(op.results) == 1 and is_plain:
         return "one gradient alone has a kernel of its own"
     return None
 

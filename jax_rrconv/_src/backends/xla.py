@@ -58,7 +58,14 @@ def _by_lax(method: Method, direction: Direction, spec: Spec, arrays: Arrays) ->
             return transpose(lambda x: conv(x, a["kernel"]), shape, a["dy"])
         (images,) = jnp.broadcast_shapes(a["x"].shape[:1], a["dy"].shape[:1])
         x, dy = (jnp.broadcast_to(a[role], (images, *a[role].shape[1:])) for role in ("x", "dy"))
-        return transpose(lambda kernel: conv(x, kernel), (1, *window.shape, ins, groups, outs), dy)
+        shape = (1, *window.shape, ins, groups, outs)
+        dtype = accumulator(x.dtype) if spec.wide_gradients else x.dtype
+        if method == "dot":
+            rows = x.reshape(-1, ins).T, dy.reshape(-1, outs)
+            return jnp.dot(*rows, precision=spec.precision, preferred_element_type=dtype).reshape(
+                shape
+            )
+        return transpose(lambda kernel: conv(x.astype(dtype), kernel), shape, dy.astype(dtype))
 
     factors = {role: arrays[role] for role in ("x", "kernel", "dy") if role in arrays}
     axes = {role: None if len(array) == 1 else 0 for role, array in factors.items()}
@@ -83,6 +90,8 @@ def compute(
     kept: tuple[bool, ...] | None = None,
 ) -> jax.Array:
     dtype = value_dtype(arrays)
+    if direction == "kernel_grad" and spec.wide_gradients:
+        dtype = accumulator(dtype)
     if 0 in shape:
         return jnp.zeros(shape, dtype)
     if any(array.size == 0 for array in arrays.values()):

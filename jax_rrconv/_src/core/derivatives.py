@@ -47,14 +47,14 @@ def convolve(spec: Spec, arrays: Arrays) -> jax.Array:
     return bind(forward_p, spec, arrays, ("y",))[0]
 
 
-def _select(arrays: Mapping[str, Any], *roles: str) -> dict[str, Any]:
+def select(arrays: Mapping[str, Any], *roles: str) -> dict[str, Any]:
     return {role: arrays[role] for role in roles if role in arrays}
 
 
 def _side(side: str, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None = None) -> jax.Array:
     """Computes one side from the other two in ``arrays``."""
     primitive, result = _SIDES[side]
-    operands = _select(arrays, *(role for role in _SIDES if role != side), *LABELS)
+    operands = select(arrays, *(role for role in _SIDES if role != side), *LABELS)
     kept = kept if side == "kernel" else None
     return bind(primitive, spec.linear(), operands, (result,), kept)[0]
 
@@ -73,41 +73,49 @@ def _own_axes(spec: Spec, avals: Mapping[str, Any]) -> tuple[bool, ...]:
 def _bias_grad(spec: Spec, arrays: Arrays, dy: jax.Array, kept: tuple[bool, ...]) -> jax.Array:
     sums = zero_padding(spec, arrays, dy).astype(accumulator(dy.dtype))
     sums = sums.sum(tuple(range(-2 - spec.window.rank, -2)))
-    return sums.sum([i for i, keep in enumerate(kept) if not keep], keepdims=True).astype(dy.dtype)
+    sums = sums.sum([i for i, keep in enumerate(kept) if not keep], keepdims=True)
+    return sums if spec.wide_gradients else sums.astype(dy.dtype)
 
 
-def broadcast_bias(spec: Spec, bias: jax.Array, shape: Shape) -> jax.Array:
+def _broadcast_bias(spec: Spec, arrays: Arrays, bias: jax.Array, shape: Shape) -> jax.Array:
     """Broadcasts in the accumulator's type, which makes the transpose sum in it."""
     wide = spread_bias(spec, bias.astype(accumulator(bias.dtype)))
-    return jnp.broadcast_to(wide, shape).astype(bias.dtype)
+    return jnp.broadcast_to(wide, shape).astype(arrays["x"].dtype)
 
 
-def _with_tangents(arrays: Arrays, tangents: Arrays) -> Arrays:
+def with_tangents(arrays: Arrays, tangents: Arrays) -> Arrays:
     return {**arrays, **{f"d{role}": tangent for role, tangent in tangents.items()}}
 
 
 def _result_shape(spec: Spec, arrays: Arrays, tangents: Arrays) -> Shape:
     """After vmap, a tangent may have a batch axis that no primal has."""
-    return Op(spec, (), ("y",)).result_shapes(_with_tangents(arrays, tangents))["y"]
+    return Op(spec, (), ("y",)).result_shapes(with_tangents(arrays, tangents))["y"]
+
+
+def offset_tangents(spec: Spec, arrays: Arrays, tangents: Arrays) -> list[jax.Array]:
+    """What the tangents of the bias and the residual add to that of the sums."""
+    terms = []
+    if "bias" in tangents:
+        shape = _result_shape(spec.unpooled(), arrays, select(tangents, "bias"))
+        terms.append(_broadcast_bias(spec, arrays, tangents["bias"], shape))
+    terms += select(tangents, "residual").values()
+    return [zero_padding(spec, arrays, term) for term in terms]
 
 
 def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
     """The tangent of a forward call before its activation."""
-    products = _select(tangents, "x", "kernel")
+    products = select(tangents, "x", "kernel")
     if fuse and len(products) == 2:
-        terms = [_tangent(spec.linear(), _select(arrays, "x", "kernel", *LABELS), products)]
+        terms = [_tangent(spec.linear(), select(arrays, "x", "kernel", *LABELS), products)]
     else:
         terms = [_side("dy", spec, {**arrays, role: t}) for role, t in products.items()]
+    terms += offset_tangents(spec, arrays, tangents)
     shape = _result_shape(spec.unpooled(), arrays, tangents)
-    if "bias" in tangents:
-        terms.append(zero_padding(spec, arrays, broadcast_bias(spec, tangents["bias"], shape)))
-    if "residual" in tangents:
-        terms.append(zero_padding(spec, arrays, tangents["residual"]))
     return jnp.broadcast_to(sum(terms[1:], terms[0]), shape)
 
 
 def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
-    return bind(tangent_p, spec, _with_tangents(arrays, tangents), ("y",))[0]
+    return bind(tangent_p, spec, with_tangents(arrays, tangents), ("y",))[0]
 
 
 def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
@@ -124,7 +132,8 @@ def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
         dz = linear_tangent(spec.linear(), inputs, before, fuse=False)
         terms.append(DisjointWindows(spec.pool.window).select(dz, arrays["output_winners"]))
     if "bias" in tangents:
-        terms.append(broadcast_bias(spec, tangents["bias"], _result_shape(spec, arrays, tangents)))
+        shape = _result_shape(spec, arrays, tangents)
+        terms.append(_broadcast_bias(spec, arrays, tangents["bias"], shape))
     return _gate(spec, arrays, sum(terms[1:], terms[0]))
 
 
@@ -143,14 +152,14 @@ def tangent_from_outputs(
 
 def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     """`tangent_p` in plain primitives."""
-    spec, arrays = op.spec, _select(operands, "x", "kernel", "bias", *LABELS)
+    spec, arrays = op.spec, select(operands, "x", "kernel", "bias", *LABELS)
     tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
     shape = op.result_shapes(operands)["y"]
     arrays["x"] = jnp.broadcast_to(
         arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
     )
     if has_outputs(operands):
-        return [_gated_tangent(spec, arrays | _select(operands, *OUTPUTS), tangents)]
+        return [_gated_tangent(spec, arrays | select(operands, *OUTPUTS), tangents)]
     dz = linear_tangent(spec, arrays, tangents, fuse=False)
     if spec.activation is None:
         return [dz]
@@ -160,7 +169,7 @@ def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
 def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     """`backward_p` in plain primitives."""
     assert op.kept is not None
-    spec, kept, arrays = op.spec, op.kept, _select(operands, "x", "kernel", "bias", *LABELS)
+    spec, kept, arrays = op.spec, op.kept, select(operands, "x", "kernel", "bias", *LABELS)
     dz = operands["dy"]
     dz = jnp.broadcast_to(dz, spec.batch_shape(operands) + dz.shape[-spec.role_rank("dy") :])
     if has_outputs(operands):
@@ -170,11 +179,11 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
         (dz,) = jax.vjp(partial(activate, spec, arrays), z)[1](dz)
     known = {"dbias": _bias_grad(spec, arrays, dz, kept)} if "dbias" in op.results else {}
     if spec.pool is not None:
-        select = partial(
+        winning = partial(
             DisjointWindows(spec.pool.window).select, winners=operands["output_winners"]
         )
         shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
-        (dz,) = jax.linear_transpose(select, jax.typeof(dz).update(shape=shape))(dz)
+        (dz,) = jax.linear_transpose(winning, jax.typeof(dz).update(shape=shape))(dz)
     known["dz"] = dz
     return [
         known[result]
@@ -184,10 +193,8 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     ]
 
 
-LINEAR_EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
-    tangent_p: expand_tangent,
-    backward_p: expand_backward,
-}
+Expansion = Callable[[Op, Arrays], list[jax.Array]]
+LINEAR_EXPANSIONS: dict[Primitive, Expansion] = {}
 
 
 def split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
@@ -242,7 +249,7 @@ def _expanded_jvp(
     if not tangents:
         return constant_jvp(primitive, op, primals)
     expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, {**arrays, **varied})
-    return jax.jvp(expand, (_select(arrays, *tangents),), (tangents,))
+    return jax.jvp(expand, (select(arrays, *tangents),), (tangents,))
 
 
 def _quantized_jvp(
@@ -265,7 +272,7 @@ def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[
 
 def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
     spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
-    if spec.activation is not None or len(_select(linear, *_SIDES)) > 1:
+    if spec.activation is not None or len(select(linear, *_SIDES)) > 1:
         raise TypeError(
             "a convolution can be transposed only without an activation, and in x or the kernel "
             "but not both; use jax.vjp."
@@ -275,7 +282,7 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
     known[_SIDE_OF_RESULT[op.results[0]]] = cotangent
 
     def gradient(role: str) -> jax.Array:
-        kept = _own_axes(spec, _select(linear, role))
+        kept = _own_axes(spec, select(linear, role))
         if role == "bias":
             return _bias_grad(spec, known, cotangent, kept)
         if role == "residual":
@@ -296,32 +303,41 @@ def _expanded_transpose(
     return [gradients.get(role) for role in op.operands]
 
 
-def _tangent_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+def transpose_tangent(
+    tangent: Primitive, backward: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
+) -> list[Any]:
     (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)
     if not linear.keys() <= {"dx", "dkernel", "dbias"}:
-        return _expanded_transpose(tangent_p, cotangents, *args, op=op)
-    operands = _select(known, "x", "kernel", "bias", *LABELS, *OUTPUTS) | {"dy": cotangent}
+        return _expanded_transpose(tangent, cotangents, *args, op=op)
+    primals = "x", "kernel", "bias", *LABELS, *OUTPUTS, "given_factors", "quotients"
+    operands = select(known, *primals) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
-    kept = _own_axes(op.spec, _select(known | linear, "kernel", "dkernel", "dbias"))
+    kept = _own_axes(op.spec, select(known | linear, "kernel", "dkernel", "dbias"))
     roles = tuple("dz" if role == "dx" and has_outputs(known) else role for role in linear)
     if has_outputs(known) and "dz" not in roles:
         roles += ("dz",)
-    results = dict(zip(roles, bind(backward_p, op.spec, operands, roles, kept), strict=True))
+    results = dict(zip(roles, bind(backward, op.spec, operands, roles, kept), strict=True))
     if "dz" in results and "dx" in linear:
         results["dx"] = _side("x", op.spec, known | {"dy": results["dz"]})
     gradients = {role: _fit(results[role], aval.shape) for role, aval in linear.items()}
     return [gradients.get(role) for role in op.operands]
 
 
+def define_by_expansion(primitive: Primitive, expand: Expansion) -> None:
+    """Gives a fused primitive, which is linear in some operands, the derivatives of ``expand``."""
+    LINEAR_EXPANSIONS[primitive] = expand
+    ad.primitive_jvps[primitive] = partial(_expanded_jvp, primitive)
+    ad.primitive_transposes[primitive] = partial(_expanded_transpose, primitive)
+
+
 ad.primitive_jvps[forward_p] = _forward_jvp
 ad.primitive_jvps[quantized_p] = _quantized_jvp
 for _primitive in (input_grad_p, kernel_grad_p):
     ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)
-for _primitive in LINEAR_EXPANSIONS:
-    ad.primitive_jvps[_primitive] = partial(_expanded_jvp, _primitive)
 for _primitive in (forward_p, input_grad_p, kernel_grad_p):
     ad.primitive_transposes[_primitive] = _plain_transpose
-ad.primitive_transposes[tangent_p] = _tangent_transpose
-ad.primitive_transposes[backward_p] = partial(_expanded_transpose, backward_p)
+define_by_expansion(tangent_p, expand_tangent)
+define_by_expansion(backward_p, expand_backward)
+ad.primitive_transposes[tangent_p] = partial(transpose_tangent, tangent_p, backward_p)

@@ -6,6 +6,7 @@ whole tangent of a forward call, kept in one piece so that its transpose, `backw
 kernel that reads the cotangent once. `derivatives` defines both in terms of the first three.
 
 `pool_p` is a forward call with pooling fused in, and `quantized_p` one on int8 values.
+`normalized_p` scales its sums, and has a fused tangent and backward pass of its own.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rrconv._src.core.compat import register_dce_rule
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.spec import Arrays, Op, Spec, result_dtype
+from jax_rrconv._src.core.spec import Arrays, Op, Spec
 
 forward_p = Primitive("rrconv_forward")
 input_grad_p = Primitive("rrconv_input_grad")
@@ -30,7 +31,13 @@ tangent_p = Primitive("rrconv_tangent")
 backward_p = Primitive("rrconv_backward")
 pool_p = Primitive("rrconv_pool")
 quantized_p = Primitive("rrconv_quantized")
-PRIMITIVES = (forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p)
+normalized_p = Primitive("rrconv_normalized")
+scaled_tangent_p = Primitive("rrconv_scaled_tangent")
+scaled_backward_p = Primitive("rrconv_scaled_backward")
+PRIMITIVES = (
+    forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p,
+    normalized_p, scaled_tangent_p, scaled_backward_p,
+)  # fmt: skip
 
 
 def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -83,7 +90,7 @@ def _abstract_eval(*avals: Any, op: Op) -> list[Any]:
     sharding = NamedSharding(mesh, PartitionSpec())
     return [
         values.update(
-            shape=shape, dtype=result_dtype(role, arrays), weak_type=False, sharding=sharding
+            shape=shape, dtype=op.result_dtype(role, arrays), weak_type=False, sharding=sharding
         )
         for role, shape in op.result_shapes(arrays).items()
     ]
@@ -107,7 +114,7 @@ def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], J
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
     wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
-    # No kernel gives winners without y, or a kernel gradient from outputs without dz.
+    # No kernel gives winners or factors without y, or a kernel gradient from outputs without dz.
     wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
     live = [i for i, role in enumerate(op.results) if role in wanted]
     op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
@@ -121,5 +128,5 @@ for _primitive in PRIMITIVES:
     _primitive.def_impl(partial(xla.apply_primitive, _primitive))
     _primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
-for _primitive in (backward_p, pool_p):
+for _primitive in (backward_p, pool_p, normalized_p, scaled_backward_p):
     register_dce_rule(_primitive, _drop_unused_results)

@@ -11,6 +11,7 @@ class Axes(enum.Enum):
     INPUT = "(*in_shape, groups, in_per_group)"
     SUMS = "(*out_shape, groups, out_per_group)"
     OUTPUT = "like SUMS, or with a pool (*pooled_shape, groups, out_per_group)"
+    FACTORS = "like SUMS, or (*out_shape, 1, 1) if all channels have the same"
     KERNEL = "(*window, in_per_group, groups, out_per_group)"
     CHANNELS = "(groups, out_per_group)"
     PIXELS = "in_shape or out_shape"
@@ -27,6 +28,10 @@ ROLES = {
     "winners": Axes.OUTPUT,  # the position of the maximum in each window of a pool
     "output": Axes.OUTPUT,  # y, as an operand of a derivative
     "output_winners": Axes.OUTPUT,  # winners, likewise
+    "factors": Axes.FACTORS,  # what normalisation multiplied the sums by
+    "given_factors": Axes.FACTORS,  # the same, as an operand
+    "quotients": Axes.SUMS,  # those products, as an operand of a derivative
+    "empty_value": Axes.CHANNELS,
     "kernel": Axes.KERNEL,
     "dkernel": Axes.KERNEL,
     "bias": Axes.CHANNELS,
@@ -40,3 +45,4 @@ ROLES = {
 LABELS = tuple(role for role, axes in ROLES.items() if axes is Axes.PIXELS)
 PER_CHANNEL = tuple(role for role, axes in ROLES.items() if axes is Axes.CHANNELS)
 OUTPUTS = ("output", "output_winners")
+PARAMETERS = ("kernel", "bias")

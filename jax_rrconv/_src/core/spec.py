@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rrconv._src.core.padding import MeshAxes
-from jax_rrconv._src.core.roles import OUTPUTS, ROLES, Axes
+from jax_rrconv._src.core.roles import OUTPUTS, PARAMETERS, ROLES, Axes
 from jax_rrconv._src.core.window import Pool, Window
 
 Shape = tuple[int, ...]
@@ -46,14 +46,22 @@ class Spec:
     precision: tuple[lax.Precision, lax.Precision]
     implementation: str | ForcedFamily | None
     pool: Pool | None = None
+    normalize: str | None = None
+    # Whether the labels only tell valid pixels (1) from holes (0, the pad label).
+    holes: bool = False
+    # Whether kernel and bias may be float32 beside half values, which they are then rounded to.
+    # Their gradients are float32.
+    wide_gradients: bool = False
     # Whether the call stands in for lax's convolution, which then runs wherever no kernel does.
     replaces_lax: bool = False
     # Inside shard_map, what splits each spatial axis. `bind` exchanges the halos, so no primitive
     # has this.
     mesh_axes: tuple[MeshAxes, ...] = ()
+    # Whether the back end gets its batch as (images, sets). Only the lowering sets this.
+    images_first: bool = False
 
     def linear(self) -> "Spec":
-        return dataclasses.replace(self, activation=None, pool=None)
+        return dataclasses.replace(self, activation=None, pool=None, normalize=None)
 
     def unpooled(self) -> "Spec":
         return dataclasses.replace(self, pool=None)
@@ -88,14 +96,22 @@ class Op:
         kept = self.kept or (False,) * len(batch)
         summed = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
         last = window if self.spec.pool is None else self.spec.pool.window
+        counts = self.spec.normalize == "count"
         shapes = {
             Axes.INPUT: (*batch, *window.in_shape, groups, ins),
             Axes.SUMS: (*batch, *window.out_shape, groups, outs),
             Axes.OUTPUT: (*batch, *last.out_shape, groups, outs),
+            Axes.FACTORS: (*batch, *window.out_shape, *((1, 1) if counts else (groups, outs))),
             Axes.KERNEL: (*summed, *window.shape, ins, groups, outs),
             Axes.CHANNELS: (*summed, groups, outs),
         }
         return {role: shapes[ROLES[role]] for role in self.results}
+
+    def result_dtype(self, role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
+        if role == "winners":
+            return jnp.dtype(jnp.uint8)
+        is_wide = role == "factors" or (self.spec.wide_gradients and role in ("dkernel", "dbias"))
+        return accumulator(value_dtype(arrays)) if is_wide else value_dtype(arrays)
 
 
 def channels(arrays: Mapping[str, Shaped]) -> Shape:
@@ -118,8 +134,10 @@ def value_dtype(arrays: Mapping[str, Shaped]) -> jnp.dtype:
     return arrays["x" if "x" in arrays else "dy"].dtype
 
 
-def result_dtype(role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
-    return jnp.dtype(jnp.uint8) if role == "winners" else value_dtype(arrays)
+def operand_dtype(role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
+    """The type in which a back end gets an operand."""
+    is_rounded = role in PARAMETERS and not is_quantized(arrays)
+    return value_dtype(arrays) if is_rounded else arrays[role].dtype
 
 
 def is_quantized(arrays: Mapping[str, Shaped]) -> bool:

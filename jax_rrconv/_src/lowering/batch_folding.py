@@ -1,6 +1,7 @@
 """Folds any number of batch axes into the two that the back ends know: sets and images.
 
-The images of a set share one kernel, bias and scale, and a kernel gradient sums over them.
+The images of a set share one kernel, bias and scale, and a kernel gradient sums over them. The sets
+come first, unless the spec says ``images_first``.
 """
 
 import math
@@ -20,13 +21,19 @@ def _set_axes(op: Op, arrays: Mapping[str, Shaped]) -> tuple[bool, ...]:
     return tuple(size != 1 for size in op.spec.batch_shape(shared))
 
 
+def has_images_first(op: Op, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether putting the sets first would move data, and putting the images first would not."""
+    axes = zip(_set_axes(op, arrays), op.spec.batch_shape(arrays), strict=True)
+    are_sets = [is_set for is_set, size in axes if size != 1]
+    return len(set(are_sets)) == 2 and are_sets == sorted(are_sets)
+
+
 class BatchFold:
     def __init__(self, op: Op, arrays: Mapping[str, Shaped]) -> None:
         self._batch = op.spec.batch_shape(arrays)
         kept = _set_axes(op, arrays)
-        self._levels = [
-            [i for i, keep in enumerate(kept) if keep is level] for level in (True, False)
-        ]
+        levels = (False, True) if op.spec.images_first else (True, False)
+        self._levels = [[i for i, keep in enumerate(kept) if keep is level] for level in levels]
         self._order = self._levels[0] + self._levels[1]
 
     def _expanded(self, shape: Shape) -> Shape:
@@ -40,8 +47,8 @@ class BatchFold:
 
     def shape(self, shape: Shape) -> Shape:
         expanded = self._expanded(shape)
-        sets, images = (math.prod(expanded[i] for i in axes) for axes in self._levels)
-        return (sets, images, *shape[len(self._batch) :])
+        sizes = (math.prod(expanded[i] for i in axes) for axes in self._levels)
+        return (*sizes, *shape[len(self._batch) :])
 
     def fold(self, array: jax.Array) -> jax.Array:
         expanded = jnp.broadcast_to(array, self._expanded(array.shape))

@@ -11,11 +11,13 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive
 
-from jax_rrconv._src.core.primitives import bind_with_border
+from jax_rrconv._src.core.normalize import counts_taps
+from jax_rrconv._src.core.primitives import bind
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
+from jax_rrconv._src.lowering.plan import EXPANSIONS
 
 
 def _factors(op: Op, role: str, array: Any) -> Factors:
@@ -25,7 +27,8 @@ def _factors(op: Op, role: str, array: Any) -> Factors:
         spatial = (f"space{axis}" for axis in range(op.spec.window.rank))
         factors += [name if name in _spatial_parts(op.spec) else None for name in spatial]
     factors += [None] * (array.ndim - len(factors))
-    if role not in LABELS:
+    is_shared = ROLES[role] is Axes.FACTORS and array.shape[-2] == 1
+    if role not in LABELS and not is_shared:
         factors[-2] = "groups"
     return factors
 
@@ -51,7 +54,8 @@ def _of_shard(spec: Spec, assigned: dict[str, MeshAxes]) -> Spec:
         return dataclasses.replace(window, in_shape=tuple(n // lax.axis_size(a) for n, a in axes))
 
     pool = spec.pool and dataclasses.replace(spec.pool, window=shrink(spec.pool.window))
-    return dataclasses.replace(spec, window=shrink(spec.window), pool=pool, mesh_axes=mesh_axes)
+    names = mesh_axes if any(mesh_axes) else ()
+    return dataclasses.replace(spec, window=shrink(spec.window), pool=pool, mesh_axes=names)
 
 
 def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence[Any]) -> Split:
@@ -62,8 +66,12 @@ def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence
 
     def run(assigned: dict[str, MeshAxes], *operands: jax.Array) -> list[jax.Array]:
         local = dataclasses.replace(op, spec=_of_shard(op.spec, assigned))
-        return bind_with_border(primitive, local, dict(zip(op.operands, operands, strict=True)))
+        arrays = dict(zip(op.operands, operands, strict=True))
+        if counts_taps(op) and any(local.spec.mesh_axes):
+            return EXPANSIONS[primitive](local, arrays)
+        return bind(primitive, local.spec, arrays, op.results, op.kept)
 
     roles = zip(op.operands + op.results, avals, strict=True)
     factors = [_factors(op, role, aval) for role, aval in roles]
-    return Split(factors, _spatial_parts(op.spec), run, f"{primitive} {family} {op}")
+    sums = [role != "factors" for role in op.results]
+    return Split(factors, _spatial_parts(op.spec), run, f"{primitive} {family} {op}", sums)

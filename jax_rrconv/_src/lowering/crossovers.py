@@ -7,7 +7,15 @@ from collections.abc import Mapping
 
 from jax_rrconv._src.backends import xla
 from jax_rrconv._src.core.slices import SHORT_WINDOW
-from jax_rrconv._src.core.spec import Direction, Shaped, Spec, channels, is_depthwise, is_quantized
+from jax_rrconv._src.core.spec import (
+    Direction,
+    Shaped,
+    Spec,
+    channels,
+    is_depthwise,
+    is_quantized,
+    value_dtype,
+)
 
 # From this many channels a group, in and out, XLA's own convolution beats the CUDA families.
 _WIDE_GROUP = 64
@@ -25,6 +33,10 @@ def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     group the sum is faster.
     """
     return not ("regions" in arrays or is_quantized(arrays) or channels(arrays)[0] == 1)
+
+
+def _widens(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    return spec.wide_gradients and value_dtype(arrays).itemsize == 2
 
 
 def xla_method(
@@ -51,7 +63,9 @@ def xla_beats_tuned_kernels(
 ) -> bool:
     (ins, groups, outs), taps = channels(arrays), spec.window.taps
     if platform == "cuda":
-        is_wide = min(ins, outs) >= _WIDE_GROUP or groups == taps == 1
+        # XLA's convolution gives a float32 gradient only from float32 copies of its operands.
+        needs_copies = direction == "kernel_grad" and _widens(spec, arrays)
+        is_wide = (min(ins, outs) >= _WIDE_GROUP and not needs_copies) or groups == taps == 1
         return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
     if not is_depthwise(arrays):
         return groups == 1 and _has_own_operation(spec, arrays)

@@ -31,6 +31,8 @@ class Split(NamedTuple):
     # The call on one shard, given the mesh axes that split each factor.
     run: Callable[..., list[jax.Array]]
     description: str  # all that `run` depends on
+    # For each result: whether the shards of a factor that it lacks hold parts of a sum, or copies.
+    sums: Sequence[bool]
 
 
 def _rule(split: Split, arrays: Sequence[Any], operands: int) -> dict[str, Any]:
@@ -128,7 +130,9 @@ def _partition(
     ]
     summed = [
         tuple(name for factor, axes in assigned.items() if factor not in names for name in axes)
-        for names in factors[count:]
+        if is_sum
+        else ()
+        for names, is_sum in zip(factors[count:], split.sums, strict=True)
     ]
     manual = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 

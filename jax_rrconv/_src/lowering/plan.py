@@ -1,7 +1,7 @@
 """Chooses how a primitive runs on a device. The lowering and `explain` both ask here."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,10 @@ import jax
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 
 from jax_rrconv._src.backends import custom_call, native
-from jax_rrconv._src.core.derivatives import LINEAR_EXPANSIONS
+from jax_rrconv._src.core import normalize_derivatives  # noqa: F401 (it adds linear expansions)
+from jax_rrconv._src.core.derivatives import LINEAR_EXPANSIONS, Expansion, select
+from jax_rrconv._src.core.normalize import expand_normalized
+from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
     PRIMITIVES,
@@ -18,12 +21,15 @@ from jax_rrconv._src.core.primitives import (
     forward_p,
     input_grad_p,
     kernel_grad_p,
+    normalized_p,
     pool_p,
     quantized_p,
+    scaled_backward_p,
 )
-from jax_rrconv._src.core.spec import Arrays, Direction, ForcedFamily, Op, Shaped, result_dtype
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Direction, ForcedFamily, Op, Shaped, operand_dtype
 from jax_rrconv._src.core.update import Update, update_p
-from jax_rrconv._src.lowering.batch_folding import BatchFold
+from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import xla_beats_tuned_kernels, xla_beats_untuned_kernels
 
 DIRECTIONS: dict[Primitive, Direction] = {
@@ -33,12 +39,15 @@ DIRECTIONS: dict[Primitive, Direction] = {
     backward_p: "backward",
     pool_p: "forward",
     quantized_p: "forward",
+    normalized_p: "forward",
+    scaled_backward_p: "backward",
 }
 
-# The fused primitives in terms of the plain ones.
-_EXPANSIONS: dict[Primitive, Callable[[Op, Arrays], list[jax.Array]]] = {
+# The fused primitives in terms of simpler ones.
+EXPANSIONS: dict[Primitive, Expansion] = {
     **LINEAR_EXPANSIONS,
     pool_p: expand_pool,
+    normalized_p: expand_normalized,
 }
 
 NATIVE_PLATFORMS = ("cpu", "cuda")
@@ -46,77 +55,128 @@ NATIVE_PLATFORMS = ("cpu", "cuda")
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    family: str | None  # a family of native kernels, or None for the XLA path
+    family: str | None  # a family of native kernels; None for an expansion or the XLA path
     reason: str
     refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
     slower: frozenset[str] = frozenset()  # the refusing families that could run the call
     scratch_bytes: int = 0
     lacks_build: bool = False  # whether only the build keeps this call off the native kernels
+    images_first: bool = False  # the order of the batch that the family gets
+    # The call in terms of simpler ones, which are then planned on their own.
+    expand: Expansion | None = None
+
+
+def with_images_first(op: Op, images_first: bool) -> Op:
+    return dataclasses.replace(op, spec=dataclasses.replace(op.spec, images_first=images_first))
 
 
 def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
     fold = BatchFold(op, arrays)
     return {
-        role: jax.ShapeDtypeStruct(fold.shape(shape), result_dtype(role, arrays))
+        role: jax.ShapeDtypeStruct(fold.shape(shape), op.result_dtype(role, arrays))
         for role, shape in op.result_shapes(arrays).items()
     }
 
 
-def _plan_native(
-    direction: Direction, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+def _choose_family(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     spec, fold = op.spec, BatchFold(op, arrays)
-    types = {role: jax.ShapeDtypeStruct(fold.shape(a.shape), a.dtype) for role, a in arrays.items()}
+    types = {
+        role: jax.ShapeDtypeStruct(fold.shape(array.shape), operand_dtype(role, arrays))
+        for role, array in arrays.items()
+    }
     family, tuned, scratch_bytes, refusals, slower = custom_call.choose(
-        device, direction, spec, types | folded_results(op, arrays)
+        device, DIRECTIONS[primitive], spec, types | folded_results(op, arrays)
     )
     if family is None:
         reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
         return Plan(None, f"no {device.platform.upper()} family takes this call: {reasons}")
-    if not tuned and spec.pool is not None and not isinstance(spec.implementation, ForcedFamily):
-        return Plan(None, "no tuned kernel fuses this pool", refusals, slower)
+    if not tuned and primitive in EXPANSIONS and not isinstance(spec.implementation, ForcedFamily):
+        return Plan(None, "no tuned kernel takes the fused call", refusals, slower)
     if not tuned and spec.implementation is None and xla_beats_untuned_kernels(spec, arrays):
         reason = f"no tuned kernel takes this call, and XLA is faster than the {family} one"
         return Plan(None, reason, refusals, slower)
-    return Plan(family, "the fastest family that takes this call", refusals, slower, scratch_bytes)
+    reason = "the fastest family that takes this call"
+    return Plan(family, reason, refusals, slower, scratch_bytes, images_first=spec.images_first)
 
 
-def expansion(primitive: Primitive, op: Op) -> Callable[[Op, Arrays], list[jax.Array]] | None:
-    """The call in terms of simpler ones, which are then planned on their own."""
-    if op.spec.window.modes and primitive in DIRECTIONS:
-        return partial(bind_with_border, primitive)
-    return _EXPANSIONS.get(primitive)
-
-
-def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
-    """A plan without a family means: run the expansion, if the call has one."""
+def _plan_whole(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+) -> Plan:
+    """The family that runs the call as it stands, or why none does."""
     implementation = op.spec.implementation
     if primitive not in DIRECTIONS:
         return Plan(None, "forward mode has no kernel of its own")
-    if op.spec.window.modes:
-        return Plan(None, "the copies in the padding are written out first")
     if implementation == "xla":
         return Plan(None, "implementation='xla' was asked for")
     shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
-    if any(0 in shape for shape in shapes):
-        return Plan(None, "an array is empty, so there is nothing to sum")
-
     platform, direction = device.platform, DIRECTIONS[primitive]
     module, unavailable_reason = native.kernels(platform)
+    if _is_empty(op, arrays):
+        return Plan(None, "an array is empty, so there is nothing to sum")
     if platform not in NATIVE_PLATFORMS:
-        chosen = Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
-    elif implementation is None and xla_beats_tuned_kernels(platform, direction, op.spec, arrays):
-        chosen = Plan(None, "XLA is the better choice for groups of this width")
-    elif any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
-        chosen = Plan(None, "the native kernels need sizes that are not symbolic")
-    elif module is None:
-        chosen = Plan(None, unavailable_reason, lacks_build=True)
-    elif limit := custom_call.format_limit(direction, op):
-        chosen = Plan(None, limit)
-    else:
-        chosen = _plan_native(direction, op, arrays, device)
-    if chosen.family is None and implementation is not None and primitive not in _EXPANSIONS:
-        raise ValueError(f"implementation={implementation!r} cannot run: {chosen.reason}")
+        return Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
+    if implementation is None and xla_beats_tuned_kernels(platform, direction, op.spec, arrays):
+        return Plan(None, "XLA is the better choice for groups of this width")
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        return Plan(None, "the native kernels need sizes that are not symbolic")
+    if module is None:
+        return Plan(None, unavailable_reason, lacks_build=True)
+    if limit := custom_call.format_limit(direction, op):
+        return Plan(None, limit)
+    if has_images_first(op, arrays):
+        in_place = _choose_family(primitive, with_images_first(op, True), arrays, device)
+        if in_place.family is not None:
+            return in_place
+    return _choose_family(primitive, op, arrays, device)
+
+
+def _is_empty(op: Op, arrays: Mapping[str, Shaped]) -> bool:
+    shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
+    return any(0 in shape for shape in shapes)
+
+
+def _prefers_zeros(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: str
+) -> bool:
+    """Whether a call with holes is faster on XLA's own code, which knows no labels."""
+    spec, values = op.spec, {role: a for role, a in arrays.items() if role not in LABELS}
+    if not spec.holes or len(values) == len(arrays) or primitive in LINEAR_EXPANSIONS:
+        return False
+    if spec.implementation is not None:
+        return spec.implementation == "xla"
+    is_native = platform in NATIVE_PLATFORMS
+    return not is_native or xla_beats_tuned_kernels(platform, DIRECTIONS[primitive], spec, values)
+
+
+def _joins_border(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+) -> bool:
+    """Whether to write out the copies in the padding, given that no kernel takes the whole call."""
+    if not op.spec.window.modes or primitive not in DIRECTIONS:
+        return False
+    if primitive is not backward_p or "dkernel" not in op.results:
+        return True
+    # Apart from the input gradient, the kernel gradient may need no copy of x.
+    factors = select(arrays, "x", "dy", *LABELS)
+    part = Op(op.spec.linear(), tuple(factors), ("dkernel",), op.kept)
+    return _plan_whole(kernel_grad_p, part, factors, device).family is None
+
+
+def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
+    if _prefers_zeros(primitive, op, arrays, device.platform):
+        expand = partial(with_zeros_in_holes, primitive)
+        return Plan(None, "zeros stand in for the holes", expand=expand)
+    chosen = _plan_whole(primitive, op, arrays, device)
+    if chosen.family is not None:
+        return chosen
+    if _joins_border(primitive, op, arrays, device):
+        return dataclasses.replace(chosen, expand=partial(bind_with_border, primitive))
+    if primitive in EXPANSIONS:
+        return dataclasses.replace(chosen, expand=EXPANSIONS[primitive])
+    if op.spec.implementation not in (None, "xla") and not _is_empty(op, arrays):
+        raise ValueError(f"implementation={op.spec.implementation!r} cannot run: {chosen.reason}")
     return chosen
 
 
@@ -165,8 +225,8 @@ def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
             yield PlannedCall("update", op, arrays, plan_update(op, arrays, device.platform))
             continue
         chosen = plan(eqn.primitive, op, arrays, device)
-        if chosen.family is None and (expand := expansion(eqn.primitive, op)):
-            expanded = jax.make_jaxpr(expand, static_argnums=0)(op, arrays)
+        if chosen.expand is not None:
+            expanded = jax.make_jaxpr(chosen.expand, static_argnums=0)(op, arrays)
             yield from planned_calls(expanded.jaxpr, device)
             continue
         yield PlannedCall(DIRECTIONS[eqn.primitive], op, arrays, chosen)

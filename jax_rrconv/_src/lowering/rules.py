@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jax_rrconv._src.backends import custom_call, native, xla
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.primitives import PRIMITIVES
-from jax_rrconv._src.core.spec import Op, Shaped, channels
+from jax_rrconv._src.core.spec import Op, Shaped, channels, operand_dtype
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_split import split_conv
@@ -21,9 +21,9 @@ from jax_rrconv._src.lowering.plan import (
     DIRECTIONS,
     NATIVE_PLATFORMS,
     Plan,
-    expansion,
     folded_results,
     plan,
+    with_images_first,
 )
 
 
@@ -53,8 +53,10 @@ def _run(
     *operands: jax.Array,
 ) -> list[jax.Array]:
     arrays = dict(zip(op.operands, operands, strict=True))
-    if chosen.family is None and (expand := expansion(primitive, op)):
-        return expand(op, arrays)
+    arrays = {role: array.astype(operand_dtype(role, arrays)) for role, array in arrays.items()}
+    if chosen.expand is not None:
+        return chosen.expand(op, arrays)
+    op = with_images_first(op, chosen.images_first)
     direction, shapes = DIRECTIONS[primitive], op.result_shapes(arrays)
     method = (
         None if chosen.family else xla_method(platform, direction, op.spec, arrays, partitioned)
@@ -86,7 +88,7 @@ def _needs_partition_rule(
         # A pool that reaches across shards is XLA's to split, and its convolution comes back here.
         pool = op.spec.pool
         return pool is None or all(map(pool.stays_in_shards, range(pool.window.rank)))
-    if op.spec.replaces_lax or expansion(primitive, op):
+    if op.spec.replaces_lax or chosen.expand is not None:
         return False
     method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
     if method in ("taps", "loop"):

@@ -23,7 +23,8 @@ def _split(op: Update, arrays: Mapping[str, Shaped], family: str) -> partitionin
     whole: partitioning.Factors = [None]
     factors = [whole if role in PER_REQUEST else along(len(a.shape)) for role, a in arrays.items()]
     run = lambda _, *operands: update_p.bind(*operands, op=op)
-    return partitioning.Split([*factors, along(2), along(3)], {}, run, f"{family} {op}")
+    factors += [along(2), along(3)]
+    return partitioning.Split(factors, {}, run, f"{family} {op}", sums=(False, False))
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:

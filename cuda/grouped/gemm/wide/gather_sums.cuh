@@ -30,15 +30,23 @@ struct GatherSums {
     return values[r / 2][i / 2][r % 2 * 2 + i % 2];
   }
 
-  __device__ __forceinline__ GatherSums(const GatherArgs& args, const Slice& slice) {
+  // Calls f(r, i, the bias of value i in row r), or with zeros unless `wanted`.
+  template <typename F>
+  static __device__ __forceinline__ void ForEachBias(const GatherArgs& args, const Slice& slice,
+                                                     bool wanted, F f) {
     const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
     const float* biases = reinterpret_cast<const float*>(args.biases) + number * kColumns;
 #pragma unroll
     for (int i = 0; i < 8 * kVectors; i += 4) {
-      const auto bias = Packed<float, 4>::LoadIf(args.p.has_bias, biases + Channel(i));
+      const auto bias = Packed<float, 4>::LoadIf(wanted, biases + Channel(i));
 #pragma unroll
-      for (int j = 0; j < 4 * kRows; ++j) At(j / 4, i + j % 4) = bias[j % 4];
+      for (int j = 0; j < 4 * kRows; ++j) f(j / 4, i + j % 4, bias[j % 4]);
     }
+  }
+
+  __device__ __forceinline__ GatherSums(const GatherArgs& args, const Slice& slice) {
+    ForEachBias(args, slice, args.p.has_bias && !args.p.given_factors(),
+                [&](int r, int i, float bias) { At(r, i) = bias; });
   }
 
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
@@ -70,7 +78,7 @@ struct GatherSums {
   // The epilogue's view of the sums: its vector i is number i % 4 of row i / 4.
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, 8>;
-    static constexpr bool kAddsBias = false, kOneAtATime = true, kReluLast = true;
+    static constexpr bool kAddsBias = false, kScales = true, kOneAtATime = true, kReluLast = true;
 
     const GatherArgs& args;
     const Slice& slice;
@@ -80,6 +88,24 @@ struct GatherSums {
 
     __device__ __forceinline__ bool Exists(int i) const {
       return pixels[i / kVectors] >= 0 && Channel(8 * (i % kVectors)) < slice.channels;
+    }
+
+    template <typename F>
+    __device__ __forceinline__ void ReadFactors(const Operand& operand, F f) const {
+      const float* first = static_cast<const float*>(operand.data) +
+                           operand.steps(slice.set, 0) * args.p.out_pixels();
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const float factor = __ldg(first + Max(pixels[r], 0));
+#pragma unroll
+        for (int i = 0; i < 8 * kVectors; ++i) f(r * kVectors + i / 8, i % 8, factor);
+      }
+    }
+
+    template <typename F>
+    __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
+      ForEachBias(args, slice, true,
+                  [&](int r, int i, float bias) { f(r * kVectors + i / 8, i % 8, bias); });
     }
 
     template <typename F>

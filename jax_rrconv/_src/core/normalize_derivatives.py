@@ -1,0 +1,143 @@
+"""Derivatives of `normalized_p`, which reuse its factors and quotients.
+
+With ``q = factor * conv(x, kernel)``, the tangent is ``factor * (d conv - q * d divisor)``.
+Only the divisor of ``normalize="weight"`` varies. `scaled_tangent_p` is that in one piece, so that
+its transpose, `scaled_backward_p`, can be one kernel.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_rrconv._src.core.derivatives import (
+    constant_jvp,
+    define_by_expansion,
+    linear_tangent,
+    offset_tangents,
+    select,
+    split_jvp,
+    transpose_tangent,
+    with_tangents,
+)
+from jax_rrconv._src.core.epilogue import activate, epilogue, spread_bias, zero_padding
+from jax_rrconv._src.core.normalize import (
+    compose,
+    divisor_spec,
+    kept_weights,
+    ones_like_inputs,
+)
+from jax_rrconv._src.core.primitives import (
+    backward_p,
+    bind,
+    kernel_grad_p,
+    normalized_p,
+    scaled_backward_p,
+    scaled_tangent_p,
+)
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator, channels
+
+
+def _unless_empty(factors: jax.Array, values: jax.Array) -> jax.Array:
+    """What an empty window holds, even NaN, goes nowhere."""
+    return jnp.where(factors == 0, 0, values.astype(factors.dtype))
+
+
+def _expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
+    spec, factors = op.spec, operands["given_factors"]
+    arrays = {role: operands[role].astype(factors.dtype) for role in ("x", "kernel")}
+    tangents = {r: operands[f"d{r}"].astype(factors.dtype) for r in arrays if f"d{r}" in operands}
+    arrays |= select(operands, *LABELS)
+    change = linear_tangent(spec, arrays, tangents, fuse=False)
+    if "quotients" in operands and "kernel" in tangents:
+        quotients = _unless_empty(factors, operands["quotients"])
+        change -= quotients * kept_weights(spec, arrays, tangents["kernel"])
+    dq = (factors * _unless_empty(factors, change)).astype(operands["x"].dtype)
+    return [jnp.broadcast_to(dq, op.result_shapes(operands)["y"])]
+
+
+def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+    spec, factors, dtype = op.spec, operands["given_factors"], operands["x"].dtype
+    # bfloat16 has the range of the factors. In float16 a scaled cotangent could overflow.
+    summed = factors.dtype if dtype == jnp.float16 and not spec.holes else dtype
+    dy = (factors * _unless_empty(factors, operands["dy"])).astype(summed)
+    arrays = {role: operands[role].astype(summed) for role in ("x", "kernel")}
+    labels, wide = select(operands, *LABELS), dataclasses.replace(spec, wide_gradients=True)
+    weighs = "quotients" in operands and "dkernel" in op.results
+    # The two terms of such a kernel gradient nearly cancel, so neither is rounded.
+    sums = bind(
+        backward_p, wide if weighs else spec, arrays | labels | {"dy": dy}, op.results, op.kept
+    )
+    results = dict(zip(op.results, sums, strict=True))
+    if weighs:
+        ones = ones_like_inputs(spec, channels(operands)[1], dy)
+        of_divisors = dy.astype(factors.dtype) * _unless_empty(factors, operands["quotients"])
+        terms = {"x": ones, "dy": of_divisors, **labels}
+        results["dkernel"] -= bind(kernel_grad_p, divisor_spec(spec), terms, ("dkernel",), op.kept)[
+            0
+        ]
+    return [results[role].astype(op.result_dtype(role, operands)) for role in op.results]
+
+
+def _sum_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, kept: Arrays) -> jax.Array:
+    """The tangent before the activation. ``kept`` has the factors and any quotients."""
+    terms = offset_tangents(spec, arrays, tangents)
+    if products := select(tangents, "x", "kernel"):
+        operands = with_tangents(select(arrays, "x", "kernel", *LABELS) | dict(kept), products)
+        terms += bind(scaled_tangent_p, spec.linear(), operands, ("y",))
+    if "empty_value" in tangents:
+        empty = jnp.where(kept["given_factors"] == 0, spread_bias(spec, tangents["empty_value"]), 0)
+        terms.append(zero_padding(spec, arrays, empty).astype(arrays["x"].dtype))
+    return sum(terms[1:], terms[0])
+
+
+def _normalized_jvp(
+    primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return constant_jvp(normalized_p, op, primals)
+    if "given_factors" in tangents:
+        composed = lambda varied: compose(op, {**arrays, **varied})
+        return jax.jvp(composed, (select(arrays, *tangents),), (tangents,))
+
+    # The kernel stops at the last value that the derivatives need. ReLU's result tells its slope.
+    weighs, dtype = spec.normalize == "weight" and "kernel" in tangents, arrays["x"].dtype
+    is_gated = spec.activation == "relu" and not weighs
+    later = select(arrays, "bias", "residual") if weighs else {}
+    inner = {role: array for role, array in arrays.items() if role not in later}
+    linear = dataclasses.replace(spec, activation=None)
+    roles = ("y",) if spec.normalize is None else ("y", "factors")
+    z, *found = bind(normalized_p, spec if is_gated else linear, inner, roles)
+    factors = found[0] if found else arrays["given_factors"]
+    kept = {"given_factors": factors} | ({"quotients": z} if weighs else {})
+    if later:
+        z = epilogue(linear, arrays, z.astype(accumulator(dtype))).astype(dtype)
+    dz = _sum_tangent(spec, arrays, tangents, kept)
+    z, dz = jnp.broadcast_arrays(z, dz)
+    if is_gated:
+        # Without the checkpoint, training would keep the comparisons instead of the outputs.
+        dz = jax.checkpoint(lambda y, dz: jnp.where(y > 0, dz, 0), prevent_cse=False)(z, dz)
+    elif spec.activation is not None:
+        z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
+    if "factors" not in op.results:
+        return [z], [dz]
+    factors = jnp.broadcast_to(factors, op.result_shapes(arrays)["factors"])
+    if not weighs:
+        return [z, factors], [dz, ad.Zero(jax.typeof(factors).to_tangent_aval())]
+    # The square of a factor could overflow.
+    change = -factors * (factors * kept_weights(spec, arrays, tangents["kernel"]))
+    return [z, factors], [dz, change]
+
+
+ad.primitive_jvps[normalized_p] = _normalized_jvp
+define_by_expansion(scaled_tangent_p, _expand_tangent)
+define_by_expansion(scaled_backward_p, _expand_backward)
+ad.primitive_transposes[scaled_tangent_p] = partial(
+    transpose_tangent, scaled_tangent_p, scaled_backward_p
+)

@@ -1,0 +1,71 @@
+"""Channels-first images with few channels, which the kernels read where they lie."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.support.cases import Case
+from tests.support.paths import ON_GPU, cpu_paths, on_path, run_on
+from tests.support.tolerance import assert_trees_close
+
+CASES = {
+    "3x3": Case((2, 9, 12, 3), (3, 3), "column pixel", pad_label=1),
+    "strided": Case((3, 11, 21, 2), (5, 4), "pixel", strides=(2, 1), labels="cells"),
+    "1d": Case((2, 90, 8), (9,), "pixel", labels=None),
+    "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "column pixel"),
+}
+every_case = pytest.mark.parametrize(
+    ("path", "case"),
+    [
+        on_path(path, case, name=name)
+        for name, case in CASES.items()
+        for path in (*case.tuned.split(), *cpu_paths("pixel"))
+    ],
+)
+
+
+def make_step(path, case, channels_first, **options):
+    spatial = "DHW"[-len(case.window) :]
+    values = f"NC{spatial}" if channels_first else f"N{spatial}C"
+    options["dimension_numbers"] = (values, f"{spatial}IO", values)
+
+    def step(x, residual, dy, kernel, bias, regions):
+        def conv(x, residual, kernel, bias):
+            return case.conv(path, x, kernel, regions, bias=bias, residual=residual, **options)
+
+        y, pull = jax.vjp(conv, x, residual, kernel, bias)
+        dx, dresidual, *parameters = pull(dy)
+        return (y, dx, -dresidual), parameters  # as it stands, it would be a copy of dy
+
+    return step
+
+
+def operands_of(case):
+    x, kernel, dy, regions = case.operands()
+    return (x, dy[::-1], dy), (abs(kernel), case.values(case.shape[-1:], 8), regions)
+
+
+def to_first(arrays):
+    return tuple(jnp.moveaxis(array, -1, 1) for array in arrays)
+
+
+@pytest.mark.parametrize("normalize", [None, "count", "weight"])
+@every_case
+def test_values_and_gradients(path, case, normalize):
+    (values, others), options = operands_of(case), {"normalize": normalize, "activation": "silu"}
+    wanted, parameters = jax.jit(make_step("xla", case, False, **options))(*values, *others)
+    step = make_step(path, case, True, **options)
+    results = run_on(path, step, *to_first(values), *others, helpers=bool(normalize) and not ON_GPU)
+    assert_trees_close(results, (to_first(wanted), parameters))
+
+
+@every_case
+def test_the_compiled_step_transposes_no_image(path, case):
+    values, others = operands_of(case)
+    program = jax.jit(make_step(path, case, True)).lower(*to_first(values), *others)
+    assert "images_first" in program.as_text()
+    moved = re.findall(r"f32\[([\d,]+)\]\S* (?:transpose|copy)\(", program.compile().as_text())
+    assert all(math.prod(map(int, shape.split(","))) < values[2].size for shape in moved)
