@@ -28,7 +28,8 @@ def format_row(title: str, workload: Workload, names: list[str], row: Row) -> st
     first = row.get(names[0], [])
     inputs = jax.eval_shape(workload.inputs)
     implementation = names[0] if names[0] in ("native", "xla") else None
-    kernel = rr.explain(partial(ours, workload, implementation=implementation), inputs)[0].kernel
+    # Where taps are counted first, the last call is the convolution itself.
+    kernel = rr.explain(partial(ours, workload, implementation=implementation), inputs)[-1].kernel
     spread = f"{max((t.spread for t in first), default=0):.0%}"
     ratios = " / ".join(f"{speedup:.1f}" for speedup in speedups(workload, row, names[0]))
     return f"| {' | '.join([title, kernel, *cells, ratios, spread])} |"

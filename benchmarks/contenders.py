@@ -21,6 +21,10 @@ _MOST_LABEL_PASSES = 8
 def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
     if w.is_matmul:
         return jax.vmap(lambda x: rr.conv1x1_matmul(x, a.kernel[0], **options))(a.x)
+    if w.resampling == "max":
+        options.pop("precision", None)
+        options |= {"pool_window": w.window, "pool_strides": w.stride, "pool_padding": w.padding}
+        return rr.region_pool(a.x, a.regions, **options)
     options |= {"bias": a.bias, "activation": w.activation}
     if w.mixer is not None:
         options.pop("precision", None)
@@ -31,6 +35,10 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
         "kernel_dilation": w.dilation,
         "feature_group_count": w.group_count,
     }
+    if w.resampling == "transpose":
+        steps = (slice(None, None, w.stride),) * len(w.window)
+        regions = None if a.regions is None else a.regions[:, *steps]
+        return rr.region_conv_transpose(a.x, a.kernel, regions, a.regions, **options)
     if w.is_quantized:
         return rr.quantized_conv(a.x, a.kernel, **options | w.scales)
     if w.pool is not None:
@@ -93,6 +101,11 @@ def _lax_conv(w: Workload, x: jax.Array, kernel: jax.Array) -> jax.Array:
     rank = len(w.window)
     spatial = "DHW"[-rank:]
     numbers = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    if w.resampling == "transpose":  # SAME
+        pads = [((k + w.stride - 1) // 2, (k + w.stride - 2) // 2) for k in w.window]
+        return lax.conv_general_dilated(
+            x, kernel, [1] * rank, pads, [w.stride] * rank, None, numbers, w.group_count
+        )
     return lax.conv_general_dilated(
         x, kernel, [w.stride] * rank, _pads(w), None, [w.dilation] * rank, numbers, w.group_count,
         preferred_element_type=jnp.int32 if x.dtype == jnp.int8 else None,
@@ -100,6 +113,9 @@ def _lax_conv(w: Workload, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
+    if w.resampling == "max":
+        window, strides = (1, *w.window, 1), (1, *[w.stride] * len(w.window), 1)
+        return jnp.asarray(lax.reduce_window(a.x, -jnp.inf, lax.max, window, strides, w.padding))
     if w.is_quantized:  # bfloat16 holds every int8, and works for any groups.
         sums = _lax_conv(w, a.x.astype(jnp.bfloat16), a.kernel.astype(jnp.bfloat16))
         return _finish(w, a, sums.astype(jnp.float32))
@@ -189,6 +205,17 @@ class Contender:
     channels_first: bool = False
     by_example: bool = False  # whether each example gets its own gradients
 
+    def on(self, w: Workload) -> "Contender":
+        """For a channels-first workload, the form that takes and gives that layout."""
+        if self.channels_first or not w.channels_first:
+            return self
+
+        def between_transposes(w: Workload, a: Inputs) -> jax.Array:
+            return jnp.moveaxis(self.forward(w, a._replace(x=jnp.moveaxis(a.x, 1, -1))), -1, 1)
+
+        forward = _ours_channels_first if self.forward is ours else between_transposes
+        return dataclasses.replace(self, forward=forward, channels_first=True)
+
 
 CONTENDERS = {
     "ours": Contender(ours),
@@ -200,7 +227,9 @@ CONTENDERS = {
         _ours_channels_first, lambda w: not (w.block or w.is_matmul or w.mixer), channels_first=True
     ),
     "shifted": Contender(
-        _shifted_sums, lambda w: w.labels is not None or w.groups is None, rival=True
+        _shifted_sums,
+        lambda w: not w.resampling and (w.labels is not None or w.groups is None),
+        rival=True,
     ),
     "per-label": Contender(
         _conv_per_label,

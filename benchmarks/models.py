@@ -1,7 +1,8 @@
-"""Times a training step of whole Flax models, with Flax's convolution and with the drop-in.
+"""Times a training step of whole models, with lax's convolution and with the drop-in.
 
 A step is the loss, its gradients and a step of gradient descent, in bfloat16 with float32
-parameters. The two forms of a model differ in the ``conv_general_dilated`` argument alone.
+parameters. The two forms of a Flax model differ in the ``conv_general_dilated`` argument alone,
+and those of the Equinox model in a call of `accelerate`.
 """
 
 import argparse
@@ -10,12 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
 
 import jax_rrconv as rr
+from benchmarks.equinox_convnext import convnext
 from benchmarks.timing import measure
 
 CLASSES = 1000
@@ -69,30 +72,61 @@ class RepLKNet(Model):
         return linen.Dense(CLASSES)(norm(x).mean((1, 2)))
 
 
-MODELS = {"convnext-t": (ConvNeXt, 128), "replknet-31b": (RepLKNet, 32)}  # with their batch sizes
+# A model gives its logits from its parameters and a batch of images.
+Apply = Callable[[Any, jax.Array], jax.Array]
+# The shapes of the parameters and of an image, and the model with lax's convolution and with ours.
+Forms = tuple[Any, tuple[int, ...], list[Apply]]
 
 
-def make_operands(model: Model, batch: int, size: int) -> tuple[Any, jax.Array, jax.Array]:
+def flax_forms(cls: type[Model], size: int, most_blocks: int) -> Forms:
+    def apply(model: Model, params: Any, images: jax.Array) -> jax.Array:
+        return jnp.asarray(model.apply({"params": params}, images, mutable=["batch_stats"])[0])
+
+    models, image = [cls(c, most_blocks) for c in CONVOLUTIONS], (size, size, 3)
+    shapes = jax.eval_shape(models[0].init, jax.random.key(0), jnp.zeros((1, *image), DTYPE))
+    return shapes["params"], image, [partial(apply, model) for model in models]
+
+
+def equinox_forms(size: int, most_blocks: int) -> Forms:
+    model = eqx.filter_eval_shape(convnext, CLASSES, most_blocks, BRANCH_SCALE, jax.random.key(0))
+    shapes, rest = eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+
+    def apply(params: Any, images: jax.Array) -> jax.Array:
+        model = eqx.combine(jax.tree.map(lambda p: p.astype(DTYPE), params), rest)
+        return jnp.asarray(jax.vmap(model)(images), jnp.float32)
+
+    return shapes, (3, size, size), [apply, rr.accelerate(apply)]
+
+
+# With their batch sizes.
+MODELS: dict[str, tuple[Callable[[int, int], Forms], int]] = {
+    "convnext-t": (partial(flax_forms, ConvNeXt), 128),
+    "replknet-31b": (partial(flax_forms, RepLKNet), 32),
+    "equinox-convnext-t": (equinox_forms, 128),
+}
+
+
+def make_operands(shapes: Any, images: tuple[int, ...]) -> tuple[Any, jax.Array, jax.Array]:
     """Drawn on the host, which spares compiling the initialisers."""
     rng = np.random.default_rng(0)
 
     def draw(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
-        if path[-1].key != "kernel":
-            return np.full(leaf.shape, path[-1].key == "scale", np.float32)
-        return rng.standard_normal(leaf.shape, np.float32) * (leaf.shape[-1] / leaf.size) ** 0.5
+        name = jax.tree_util.keystr(path[-1:], simple=True)
+        if name == "bias" or leaf.ndim == 1:  # a bias, or the scale of a norm
+            return np.full(leaf.shape, name != "bias", np.float32)
+        outputs = leaf.shape[-1 if name == "kernel" else 0]
+        return rng.standard_normal(leaf.shape, np.float32) * (outputs / leaf.size) ** 0.5
 
-    images = rng.standard_normal((batch, size, size, 3), np.float32).astype(DTYPE)
-    shapes = jax.eval_shape(model.init, jax.random.key(0), images)["params"]
-    classes = rng.integers(CLASSES, size=(batch, 1))
-    return jax.device_put((jax.tree.map_with_path(draw, shapes), images, classes))
+    pixels = rng.standard_normal(images, np.float32).astype(DTYPE)
+    classes = rng.integers(CLASSES, size=(len(pixels), 1))
+    return jax.device_put((jax.tree.map_with_path(draw, shapes), pixels, classes))
 
 
 def training_step(
-    model: Model, params: Any, images: jax.Array, classes: jax.Array
+    apply: Apply, params: Any, images: jax.Array, classes: jax.Array
 ) -> tuple[jax.Array, Any]:
     def loss(params: Any) -> jax.Array:
-        logits, _ = model.apply({"params": params}, images, mutable=["batch_stats"])
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), classes, -1).mean()
+        return -jnp.take_along_axis(jax.nn.log_softmax(apply(params, images)), classes, -1).mean()
 
     value, gradients = jax.value_and_grad(loss)(params)
     return value, jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
@@ -114,12 +148,12 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; milliseconds by wall clock\n")
-    print("| model | batch | Flax | drop-in | speed-up | spread | losses | cosine of the updates |")
+    print("| model | batch | lax | drop-in | speed-up | spread | losses | cosine of the updates |")
     print("|---" * 8 + "|")
     for name in args.models:
-        cls, batch = MODELS[name]
-        models = [cls(convolution, args.blocks) for convolution in CONVOLUTIONS]
-        params, images, classes = make_operands(models[0], args.batch or batch, args.size)
+        forms, batch = MODELS[name]
+        shapes, image, models = forms(args.size, args.blocks)
+        params, images, classes = make_operands(shapes, (args.batch or batch, *image))
         # One at a time: compilations that share the device would disturb each other's autotuning.
         steps = [jax.jit(partial(training_step, model)) for model in models]
         runs = [partial(step, params, images, classes) for step in steps]

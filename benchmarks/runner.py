@@ -59,7 +59,10 @@ def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The largest error over the largest value, and the same for root mean squares."""
     wanted = wanted.astype(jnp.float32)
     error = result.astype(jnp.float32) - wanted
-    return abs(error).max() / abs(wanted).max(), jnp.sqrt((error**2).sum() / (wanted**2).sum())
+    tiny = jnp.finfo(jnp.float32).tiny  # a pool's kernel has no gradient
+    return abs(error).max() / (abs(wanted).max() + tiny), jnp.sqrt(
+        (error**2).sum() / ((wanted**2).sum() + tiny)
+    )
 
 
 def check(
@@ -92,7 +95,7 @@ def start_compiling(
         ("reference", 0): jax.jit(partial(reference_step, workload)).lower(*operands),
     }
     for name in names:
-        contender = CONTENDERS[name]
+        contender = CONTENDERS[name].on(workload)
         if contender.applies(workload):
             types = (
                 jax.eval_shape(channels_first, *operands) if contender.channels_first else operands
@@ -123,7 +126,7 @@ def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int]
     wanted = programs.pop(("reference", 0))(*operands)
     row: Row = {}
     for (name, _), program in programs.items():
-        contender = CONTENDERS[name]
+        contender = CONTENDERS[name].on(workload)
         run = partial(
             program, *(channels_first(*operands) if contender.channels_first else operands)
         )

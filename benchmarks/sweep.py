@@ -16,7 +16,7 @@ import numpy as np
 
 import jax_rrconv as rr
 from benchmarks.contenders import CONTENDERS, ours
-from benchmarks.runner import Row, speedups, time_all
+from benchmarks.runner import Row, channels_first, speedups, time_all
 from benchmarks.workloads import Mixer, Workload
 
 # A scene draws a call on a single example.
@@ -87,12 +87,16 @@ SCENES: dict[str, Scene] = {
 
 
 def draw(seed: int, scene: str, index: int, most_elements: int) -> Workload:
-    """One call in four has no labels. The batch fills `x` to a random size, if one example fits."""
+    """One call in four has no labels, and one image or volume in four is channels-first.
+
+    The batch fills `x` to a random size, if one example fits.
+    """
     rng = random.Random(f"{seed} {scene} {index}")
     workload = SCENES[scene](rng)
     batch = max(int(most_elements / 30 ** rng.random()) // math.prod(workload.shape), 1)
     workload = workload.but(shape=(batch, *workload.shape[1:]))
-    return workload if rng.random() < 0.75 else workload.but(labels=None, label_count=0)
+    workload = workload if rng.random() < 0.75 else workload.but(labels=None, label_count=0)
+    return workload.but(channels_first=len(workload.window) > 1 and rng.random() < 0.25)
 
 
 def _contenders(workload: Workload) -> list[str]:
@@ -116,7 +120,11 @@ class Result:
         copies = nbytes([inputs, jax.eval_shape(forward, inputs)]) / (2 * nbytes(inputs.x))
         times = [timing.microseconds for timing in row["ours"]]
         over_floor = times[0] / (copies * row["copy"][0].microseconds)
-        kernel = rr.explain(forward, inputs)[0].kernel
+        if workload.channels_first:
+            inputs = jax.eval_shape(channels_first, inputs, inputs.x)[0]
+        kernel = rr.explain(partial(CONTENDERS["ours"].on(workload).forward, workload), inputs)[
+            0
+        ].kernel
         return cls(name, workload, kernel, times, speedups(workload, row, "ours"), over_floor)
 
     def __str__(self) -> str:

@@ -52,6 +52,10 @@ class Workload:
     normalize: str | None = None
     partial: bool = False  # whether the mask is of the inputs, for partial_conv
     mixer: Mixer | None = None  # for causal_conv1d, whose parameters are float32
+    # "transpose" for region_conv_transpose, whose labels lie on the result's grid, or "max" for
+    # region_pool, which ignores the kernel.
+    resampling: str | None = None
+    channels_first: bool = False  # how x and the result lie in memory, whatever `shape` says
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
@@ -93,6 +97,9 @@ class Workload:
 
     def _regions(self, key: jax.Array) -> jax.Array | None:
         batch, *spatial, _ = self.shape
+        spatial = [
+            size * (self.stride if self.resampling == "transpose" else 1) for size in spatial
+        ]
         if self.density is not None:
             return self._mask(key, self.density)
         if self.labels == "noise":
@@ -205,6 +212,12 @@ MIXERS = {
 LOSSES = {
     "signal-12": Workload((3, 441000, 12), (3,), "float32"),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
+}
+_UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")
+NETWORKS = {
+    "up-dense": _UP.but(groups=1, out_channels=64),
+    "up-depthwise": _UP,
+    "pool-region": _UP.but(shape=(64, 112, 112, 64), window=(3, 3), resampling="max"),
 }
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
@@ -319,6 +332,7 @@ SUITES = {
     "normalized": NORMALIZED,
     "float64": FLOAT64,
     "mixers": MIXERS,
+    "networks": NETWORKS,
     "losses": LOSSES,
     "windows": WINDOWS,
     "neighbours": NEIGHBOURS,

@@ -30,11 +30,15 @@ enum Option : unsigned {
   kNormalizing = 1 << 2,  // forward, and backward from the factors that this writes
   kPixelFactors = 1 << 3,
   kChannelFactors = 1 << 4,
+  kInputGradEpilogue = 1 << 5,
+  kMaximum = 1 << 6,
 };
 
 // The reason why a family with these options cannot run the problem, or null.
 inline const char* MissingOption(const Problem& p, unsigned options) {
   const auto lacks = [&](Option option) { return (options & option) == 0; };
+  if (p.maximum && lacks(kMaximum)) return "takes no maxima";
+  if (p.finishes_input_grad() && lacks(kInputGradEpilogue)) return "has no epilogue on an input gradient";
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
   if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {

@@ -98,6 +98,10 @@ struct Problem {
   // depends on the kernel too, so dkernel then sums dy * factor * (x - quotient).
   bool has_quotients = false;
 
+  // Whether the maximum of the taps takes the place of their weighted sum, and the kernel is only a
+  // shape. The forward pass may write winners, and the input gradient is given them.
+  bool maximum = false;
+
   // Whether dkernel and dbias are float32 although the values have a half type.
   bool wide_gradients = false;
   // Whether the batch lies in memory as (images, sets). Channels-first images are such a batch, of
@@ -125,6 +129,11 @@ struct Problem {
   RR_HOST_DEVICE int64_t out_pixels() const { return int64_t{depth.out} * height.out * width.out; }
   RR_HOST_DEVICE int64_t taps() const { return int64_t{depth.taps} * height.taps * width.taps; }
   RR_HOST_DEVICE int64_t kernel_size() const { return taps() * in_per_group * out_channels(); }
+  // A transposed convolution is an input gradient with a bias and an activation on its result.
+  bool finishes_input_grad() const {
+    return direction == Direction::kInputGrad && (has_bias || activation != Activation::kNone);
+  }
+  RR_HOST_DEVICE int result_channels() const { return direction == Direction::kInputGrad ? in_channels() : out_channels(); }
   bool sums_over_batch() const {
     return direction == Direction::kKernelGrad || direction == Direction::kBackward;
   }

@@ -84,7 +84,7 @@ const std::vector<const Family*>& Families() {
     for (const auto& [set, instructions] : SupportedSets()) {
       for (const auto& [prefix, method] : kMethods) {
         owned.push_back({names.emplace_back(prefix + set).c_str(), Offers(method, *instructions),
-                         method == Method::kPixel ? kImagesFirst : 0u});
+                         method == Method::kPixel ? kImagesFirst : kInputGradEpilogue});
         listed.push_back(&owned.back());
       }
     }

@@ -26,8 +26,9 @@ class Planner {
 
   Job Plan() {
     job_.scratch_bytes = kCacheLine;  // room to align the first allocation
-    if (p_.direction == Direction::kForward) {
-      AddGather(MakePass(/*transposed=*/false), b_.y);
+    if (!p_.sums_over_batch()) {
+      const bool transposed = p_.direction == Direction::kInputGrad;
+      AddGather(MakePass(transposed), transposed ? b_.dx : b_.y);
       return std::move(job_);
     }
     if (p_.activation != Activation::kNone) ApplySlopes();

@@ -2,7 +2,7 @@
 option(RRCONV_SANITIZE "Build the CPU kernels with AddressSanitizer and UBSan" OFF)
 
 add_kernel_module(
-  _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc ffi/update_call.cc cpu/family.cc
+  _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc cpu/family.cc
   cpu/job.cc cpu/taps.cc cpu/pixel/halo.cc)
 if(RRCONV_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/problem.h"
-#include "core/update.h"
+#include "core/mixer.h"
 #include "cpu/blocking.h"
 
 namespace rrconv::cpu {

@@ -1,4 +1,4 @@
-// What a module of kernels offers to Python: its handler, and what that handler will choose.
+// What a module of kernels offers to Python: what its handlers will choose.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -40,11 +40,10 @@ auto Report(const Choice& choice) {
   return std::make_tuple(name, name && choice.family->tuned, choice.offer.scratch_bytes, refusals);
 }
 
-// What both modules have. Each adds its own `choose`.
+// What both modules have. Each adds its handlers and its own `choose`.
 template <auto kFamilies>
-void DefineModule(nanobind::module_& m, XLA_FFI_Handler* handler) {
+void DefineModule(nanobind::module_& m) {
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.def("handler", [handler] { return nanobind::capsule(reinterpret_cast<void*>(handler)); });
   m.def("families", [] {
     std::vector<std::string> names;
     for (const auto* family : kFamilies()) names.emplace_back(family->name);

@@ -65,6 +65,7 @@ const std::map<std::string, Padding> kPaddings = {
     {"zeros", Padding::kZeros},         {"wrap", Padding::kWrap}, {"reflect", Padding::kReflect},
     {"symmetric", Padding::kSymmetric}, {"edge", Padding::kEdge},
 };
+const std::map<std::string, bool> kIsMaximum = {{"", false}, {"max", true}};
 const std::map<std::string, bool> kImagesFirstLayouts = {{"", false}, {"images_first", true}};
 const std::map<std::string, LabelType> kLabelTypes = {
     {"int32", LabelType::kInt32},
@@ -78,6 +79,7 @@ class Describer {
   Problem Run() {
     ReadRoles();
     ReadLayout();
+    ReadReduction();
     ReadPooling();
     ReadSizes();
     ReadPaddingModes();
@@ -128,10 +130,21 @@ class Describer {
     }
   }
 
+  void ReadReduction() {
+    p_.maximum = Lookup(kIsMaximum, call_.reduction, "reduction");
+    const bool is_gradient = p_.direction == Direction::kInputGrad;
+    Require(!is_gradient || Has("output_winners") == p_.maximum, "an input gradient takes output_winners if, and only if, it is that of a maximum");
+    if (!p_.maximum) return;
+    Require(!p_.sums_over_batch() && call_.pool.empty() && call_.activation.empty() && call_.normalize.empty() && !Has("bias") && !Has("residual") && !Has("given_factors") && call_.dilation == std::vector<int64_t>{1, 1, 1},
+            "a maximum has no kernel gradient, pool, dilation or epilogue");
+    const auto& kernel = Either("kernel", "").shape;
+    Require(!(Has("winners") || is_gradient) || ProductAtMost({kernel[1], kernel[2], kernel[3]}, 255), "winners needs a window of at most 255 taps");
+  }
+
   void ReadPooling() {
     Pooling& pooling = p_.pooling;
     pooling.kind = Lookup(kPools, call_.pool, "pool");
-    pooling.has_winners = Has("winners") || Has("output_winners");
+    pooling.has_winners = !p_.maximum && (Has("winners") || Has("output_winners"));
     Require(!pooling.has_winners || pooling.kind == Pool::kMax, "winners needs max pooling");
     for (const auto* list :
          {&call_.pool_input, &call_.pool_window, &call_.pool_strides, &call_.pool_padding}) {
@@ -161,7 +174,7 @@ class Describer {
   void ReadSizes() {
     const ArrayType &in = Either("x", "dx"), &out = Either("y", "dy");
     const ArrayType& kernel = Either("dkernel", "kernel");
-    p_.type = Lookup(kValueTypes, in.dtype, "value type");
+    p_.type = ValueTypeNamed(in.dtype);
     p_.tf32 = Lookup(kAllowsTf32, call_.precision, "precision") && p_.type == ValueType::kF32;
     for (const char* role : {"dkernel", "dbias"}) {
       if (!Has(role) || SizeOf(p_.type) != 2) continue;
@@ -233,11 +246,10 @@ class Describer {
     p_.has_bias = Has("bias");
     p_.has_residual = Has("residual");
     p_.activation = ActivationNamed(call_.activation);
-    Require(p_.activation == Activation::kNone || p_.direction == Direction::kForward ||
-                p_.direction == Direction::kBackward,
+    Require(p_.activation == Activation::kNone || p_.direction != Direction::kKernelGrad,
             call_.direction + " takes no activation");
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
-    p_.has_output = Has("output") || Has("output_winners");
+    p_.has_output = !p_.maximum && (Has("output") || Has("output_winners"));
     if (p_.has_output || Has("dz")) {
       Require(p_.has_output && Has("dz") && Has("dkernel") && !Has("dx"),
               "a backward pass from the output gives dz and dkernel, and no dx");
@@ -292,7 +304,7 @@ class Describer {
       case Role::kKernel:
         return {p_.sets, d.taps, h.taps, w.taps, p_.in_per_group, p_.groups, p_.out_per_group};
       case Role::kChannels:
-        return {p_.sets, p_.images, p_.groups, p_.out_per_group};
+        return {p_.sets, p_.images, p_.groups, p_.result_channels() / p_.groups};
       case Role::kSetChannels:
         return {p_.sets, 1, p_.groups, p_.out_per_group};
       case Role::kInputPixels:
@@ -338,6 +350,8 @@ class Describer {
 Activation ActivationNamed(const std::string& name) {
   return Lookup(kActivations, name, "activation");
 }
+
+ValueType ValueTypeNamed(const std::string& name) { return Lookup(kValueTypes, name, "value type"); }
 
 Problem Describe(const Call& call) { return Describer(call).Run(); }
 

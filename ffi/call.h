@@ -26,7 +26,7 @@ struct Call {
   std::map<std::string, ArrayType> arrays;          // operands and results by role
 
   // A program may leave these out, which is the same as leaving them empty.
-  std::string precision, pool, normalize, layout;
+  std::string precision, pool, normalize, reduction, layout;
   std::string padding_mode;  // three names, separated by spaces
   std::vector<int64_t> pool_input, pool_window, pool_strides,
       pool_padding;  // three each, if pooled
@@ -44,6 +44,7 @@ void ForEachAttribute(Call& call, F f) {
   f("pad_label", call.pad_label, true);
   f("precision", call.precision, false);
   f("normalize", call.normalize, false);
+  f("reduction", call.reduction, false);
   f("layout", call.layout, false);
   f("padding_mode", call.padding_mode, false);
   f("pool", call.pool, false);
@@ -53,8 +54,9 @@ void ForEachAttribute(Call& call, F f) {
   f("pool_padding", call.pool_padding, false);
 }
 
-// Throws std::invalid_argument if there is none.
+// These throw std::invalid_argument if there is none.
 Activation ActivationNamed(const std::string& name);
+ValueType ValueTypeNamed(const std::string& name);
 
 // Throws std::invalid_argument unless the arrays and attributes agree with each other, so that a
 // kernel given the result stays inside its buffers.

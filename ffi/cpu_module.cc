@@ -23,6 +23,7 @@ Job ConvolutionJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
 Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   std::string_view only;
   const Update update = ReadUpdate(args, rets, attributes, only);
+  if (update.wide_parameters) throw std::invalid_argument("on a CPU, kernel must have the type of x");
   for (const UpdateFamily& family : UpdateFamilies()) {
     if (!only.empty() && only != family.name) continue;
     ++LaunchCounter(family.name, "update");
@@ -57,7 +58,8 @@ XLA_FFI_DEFINE_HANDLER(kUpdateHandler, Run<UpdateJob>, Binding());
 
 NB_MODULE(_cpu_kernels, m) {
   using namespace rrconv;
-  DefineModule<cpu::Families>(m, cpu::kHandler);
+  DefineModule<cpu::Families>(m);
+  m.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kHandler)); });
   m.def("update_handler",
         [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kUpdateHandler)); });
   m.def("update_family", [] { return cpu::UpdateFamilies()[0].name; });

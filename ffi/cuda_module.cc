@@ -1,50 +1,38 @@
-// jax_rrconv._cuda_kernels: the FFI handler behind every CUDA convolution. Only the handler and
-// `query_gpu` touch the driver, so the module imports, and plans, on a machine without one.
-#include "cuda/family.h"
+// jax_rrconv._cuda_kernels. Only the handlers and `query_gpu` touch the driver, so the module imports,
+// and plans, on a machine without one.
+#include "cuda/mixer/mixer.h"
 #include "ffi/bindings.h"
+#include "ffi/cuda_handlers.h"
 
 namespace rrconv {
 namespace {
 
-namespace ffi = xla::ffi;
-
-// The attribute `family` is for tests. It is empty, or a family's name, or that and a known GPU to
-// plan for, as in "gemm@L4".
-std::string_view FamilyName(std::string_view family) { return family.substr(0, family.find('@')); }
-
-Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
-  const std::string_view name = FamilyName(family);
-  for (const Gpu& model : KnownGpus()) {
-    if (name != family && family.substr(name.size() + 1) == model.name) gpu = model.Within(gpu);
-  }
-  return Choose(problem, gpu, name);
+// As jax.ffi.register_ffi_target takes it.
+nanobind::dict ToPython(const HandlerStages& handler) {
+  nanobind::dict stages;
+  stages["initialize"] = nanobind::capsule(reinterpret_cast<void*>(handler.initialize));
+  stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(handler.execute));
+  return stages;
 }
 
-ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-               ffi::Dictionary attributes) try {
-  int device = -1;  // which QueryGpu refuses
-  cudaGetDevice(&device);
-  const auto& [request, choice, launches] = FindPlan(
-      device, args, rets, attributes,
-      [&](const Request& r) { return ChooseAsAsked(r.problem, QueryGpu(device), r.family); });
-  const Buffers buffers = ReadBuffers(request, args, rets, /*alignment=*/16);
-  if (const cudaError_t error = choice.offer.launch(buffers, stream)) {
-    return ffi::Error::Internal(std::string("jax_rrconv: the ") + choice.family->name +
-                                " kernels failed to launch: " + cudaGetErrorString(error));
+// The offset and the width of each array of tokens.
+using Slices = std::vector<std::pair<int64_t, int64_t>>;
+
+// A mixer with what decides its kernel, and pointers that are as aligned as a call's will be.
+template <typename Call>
+Call Sketch(const std::string& dtype, int window, int channels, const Slices& slices) {
+  Call call;
+  call.type = ValueTypeNamed(dtype);
+  call.window = window;
+  call.channels = channels;
+  Columns* arrays[] = {&call.x, &call.in_gate, &call.out_gate, &call.skip};
+  for (size_t i = 0; i < std::min(slices.size(), std::size(arrays)); ++i) {
+    *arrays[i] = {reinterpret_cast<void*>(slices[i].first * SizeOf(call.type)), slices[i].second};
   }
-  ++launches;
-  return ffi::Error::Success();
-} catch (const std::exception& error) {
-  return ffi::Error::InvalidArgument(std::string("jax_rrconv: ") + error.what());
+  return call;
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Run,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<cudaStream_t>>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs(),
-                       {ffi::Traits::kCmdBufferCompatible});
+std::string OrEmpty(const char* text) { return text ? text : ""; }
 
 }  // namespace
 }  // namespace rrconv
@@ -52,7 +40,21 @@ XLA_FFI_DEFINE_HANDLER(kHandler, Run,
 NB_MODULE(_cuda_kernels, m) {
   using namespace rrconv;
   using namespace nanobind::literals;
-  DefineModule<Families>(m, kHandler);
+  DefineModule<Families>(m);
+  m.def("handler", [] { return ToPython(kConvolutionHandler); });
+  m.def("mixer_handler", [] { return ToPython(kMixerHandler); });
+  m.def("update_handler", [] { return ToPython(kUpdateHandler); });
+  // Why the mixer's kernels cannot run the call, why they are slower, and a backward pass's scratch bytes.
+  m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices, int rows, int length) {
+    auto call = Sketch<PackedMixer>(dtype, window, channels, slices);
+    call.rows = rows, call.length = length;
+    return std::make_tuple(OrEmpty(mixer::Limits(call)), OrEmpty(mixer::Slower(call)), mixer::ScratchBytes(call));
+  });
+  m.def("update_limit", [](const std::string& dtype, int window, int channels, const Slices& slices, const std::string& pool_dtype) {
+    auto call = Sketch<Update>(dtype, window, channels, slices);
+    call.pool_type = ValueTypeNamed(pool_dtype);
+    return OrEmpty(mixer::Limits(call));
+  });
   nanobind::class_<Gpu>(m, "Gpu").def_ro("name", &Gpu::name).def("facts", [](const Gpu& g) {
     return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
                            g.shared_per_multiprocessor, g.shared_per_block, g.runs_wgmma);

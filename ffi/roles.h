@@ -17,7 +17,7 @@ struct Role {
     kOutput,   // like y, which is kSums unless there is a pool
     kFactors,  // like kSums, or with one channel
     kKernel,
-    kChannels,     // a value for each output channel of each image
+    kChannels,     // a value for each channel of each image of the result
     kSetChannels,  // the same for each set
     kInputPixels,
     kOutputPixels,
@@ -48,7 +48,7 @@ inline constexpr Role kRoles[] = {
      &Problem::Steps::dy},
     {"output", Role::kOperand, Role::kOutput, Role::kValue, "", "b", Bind<&Buffers::output>,
      &Problem::Steps::output},
-    {"output_winners", Role::kOperand, Role::kOutput, Role::kUint8, "", "b",
+    {"output_winners", Role::kOperand, Role::kOutput, Role::kUint8, "", "ib",
      Bind<&Buffers::winners>, &Problem::Steps::winners},
     {"residual", Role::kOperand, Role::kSums, Role::kValue, "", "f", Bind<&Buffers::residual>,
      &Problem::Steps::residual},
@@ -60,7 +60,7 @@ inline constexpr Role kRoles[] = {
      Bind<&Buffers::empty_value>, &Problem::Steps::empty_value},
     {"kernel", Role::kOperand, Role::kKernel, Role::kValue, "fib", "", Bind<&Buffers::kernel>,
      &Problem::Steps::kernel},
-    {"bias", Role::kOperand, Role::kChannels, Role::kValueOrInt32, "", "fb", Bind<&Buffers::bias>,
+    {"bias", Role::kOperand, Role::kChannels, Role::kValueOrInt32, "", "fib", Bind<&Buffers::bias>,
      &Problem::Steps::bias},
     {"scale", Role::kOperand, Role::kChannels, Role::kFloat32, "", "f", Bind<&Buffers::scale>,
      &Problem::Steps::scale},

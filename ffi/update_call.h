@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/update.h"
+#include "core/mixer.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace rrconv {

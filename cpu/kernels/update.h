@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/update.h"
+#include "core/mixer.h"
 #include "cpu/kernels/activation.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
@@ -51,7 +51,7 @@ class PoolUpdater {
   static constexpr int kTogether = 4, kStep = kTogether * kLanes<T>;
 
   V* row(std::vector<V>& rows, int64_t index) const { return rows.data() + index * vectors_; }
-  const T* at(Update::Columns columns, int token) const {
+  const T* at(Columns columns, int token) const {
     return static_cast<const T*>(columns.data) + token * columns.width + first_;
   }
   T* output(int64_t token) const { return static_cast<T*>(u_.y) + token * u_.channels + first_; }

@@ -103,7 +103,7 @@ struct ElementOutput : BasicOutputs {
   __device__ __forceinline__ void Store(int, const Vector& vector) const { result = vector.value; }
 
   __device__ __forceinline__ Accumulator<T> Read(const Operand& operand, int64_t row) const {
-    return static_cast<const T*>(operand.data)[row * p.out_channels() + channel];
+    return static_cast<const T*>(operand.data)[row * p.result_channels() + channel];
   }
 };
 
@@ -129,7 +129,7 @@ __device__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g, i
   if (IsPad(p, label)) return T(0.f);
 
   const A sum = ElementSum<T, A, kTransposed>(p, b, g, set, image, z, y, x, channel, label);
-  return kTransposed ? T(sum) : FinishElement<T>(p, b, set, image, pixel, channel, sum);
+  return FinishElement<T>(p, b, set, image, pixel, channel, sum);
 }
 
 // The same, for a pixel that is counted from the first of its set.

@@ -7,7 +7,7 @@
 
 namespace rrconv {
 
-constexpr unsigned kEveryOption =
+constexpr unsigned kElementwiseOptions =
     kCopiedPadding | kImagesFirst | kNormalizing | kPixelFactors | kChannelFactors;
 
 constexpr int kQuad = 4;  // neighbours in a row that one instruction moves

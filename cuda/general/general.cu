@@ -164,7 +164,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 
 }  // namespace
 
-extern const Family kGeneralFamily = {"general", MakeOffer, kPixelFactors | kChannelFactors,
+extern const Family kGeneralFamily = {"general", MakeOffer, kPixelFactors | kChannelFactors | kInputGradEpilogue,
                                       /*tuned=*/false};
 
 }  // namespace rrconv

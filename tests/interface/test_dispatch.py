@@ -43,7 +43,7 @@ def training(conv, argnums=(0, 1)):
 def test_the_shared_suite_covers_every_family():
     for cases in (GEOMETRY, TYPICAL):
         paths = {path for case in cases.values() for path in case.paths}
-        assert paths | {"stem"} == {"xla", *native.cuda.families()}  # see test_stem.py
+        assert paths | {"stem", "pool"} == {"xla", *native.cuda.families()}  # those have their own
 
 
 @needs_cuda_build
@@ -52,15 +52,18 @@ def test_the_shared_suite_covers_every_family():
     [
         (((1, 14, 14, 64), (7, 7)), "cuda:tiny"),
         (((32, 32, 32, 64), (3, 3)), "cuda:small"),
-        (((8, 512, 512, 3), (3, 3)), "cuda:pixel"),
-        (((8, 16, 16, 3), (3, 3)), "cuda:strip"),
+        (((8, 512, 512, 3), (3, 3)), "cuda:rolling"),
+        (((8, 512, 512, 3), (7, 7)), "cuda:pixel"),
+        (((8, 16, 16, 3), (3, 3)), "cuda:rolling"),
         (((8, 512, 512, 4), (3, 3)), "cuda:small"),
-        (((8, 512, 512, 8), (7, 7)), "cuda:strip"),
+        (((8, 512, 512, 16), (7, 7)), "cuda:strip"),
         (((8, 65536, 2), (4,)), "cuda:pixel"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
         (((32, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
         (((8, 1024, 64), (4,)), "cuda:sequence"),
+        (((8, 1024, 64), (31,), "bfloat16"), "cuda:toeplitz"),
+        (((8, 100, 64), (31,), "bfloat16"), "cuda:strip"),
         (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "float32", 1), "cuda:gemm"),
         (((32, 56, 56, 128), (3, 3), "bfloat16", 1), "cuda:wide" if HAS_WIDE else "cuda:gemm"),
@@ -126,7 +129,7 @@ def test_relu_stays_fused_in_training():
 @needs_cuda_build
 def test_explain_gives_the_reason_for_each_refusal():
     report = rr.explain(*problem((32, 32, 32, 64), (5, 5)), platform="cuda")
-    assert report[0].refusals["small"] == "needs a 3x3 window"
+    assert report[0].refusals["small"].startswith("needs a 3x3 window")
     assert "runs cuda:strip" in str(report) and "float32 (32, 32, 32, 64), window 5x5" in str(
         report
     )

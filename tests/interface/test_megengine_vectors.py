@@ -37,14 +37,11 @@ def paths_of(case):
         arrays = load(case["name"])
         w, channels = arrays["w"], arrays["x"].shape[1]
         if w.shape[-4:-2] == (1, 1):
-            paths += ["strip", *cpu_paths("depthwise")]
-            if max(w.shape[-2:]) <= 7 and channels % 4 == 0:
+            paths += ["strip", "pixel", *cpu_paths("depthwise")]
+            has_vectors = channels % 4 == 0 and channels > 8  # fewer are taken as planes
+            if has_vectors and max(w.shape[-2:]) <= 7:
                 paths.append("tiny")
-            if (
-                w.shape[-2:] == (3, 3)
-                and channels % 4 == 0
-                and case["params"]["dilation"] == [1, 1]
-            ):
+            if has_vectors and w.shape[-2:] == (3, 3) and case["params"]["dilation"] == [1, 1]:
                 paths.append("small")
     return paths
 

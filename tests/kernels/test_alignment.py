@@ -15,7 +15,7 @@ from tests.support.cases import Case, on_all_paths, wide
 from tests.support.paths import cuda_text, needs_cuda_build, run_on
 
 _CASES = {
-    "1d": Case((1, 128, 64), (4,), "sequence strip", padding="CAUSAL"),
+    "1d": Case((1, 128, 64), (4,), "sequence toeplitz strip", padding="CAUSAL"),
     "3x3": Case((1, 8, 8, 128), (3, 3), "tiny small banded strip"),
     "groups-of-8": wide((1, 8, 8, 32), (2, 2), 4),
 }

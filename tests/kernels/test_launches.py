@@ -80,9 +80,10 @@ def test_kernels_replay_from_a_command_buffer(path, case):
 
 
 _FILLS_A_GPU = {
-    "column": Case((2, 700, 1000, 3), (3, 3), labels="cells", pad_label=0),
+    "rolling": Case((2, 700, 1000, 3), (3, 3), labels="cells", pad_label=0),
     "pixel": Case((2, 700, 1000, 3), (5, 5), labels="cells", pad_label=0),
     "sequence": Case((8, 2048, 512), (4,), padding="CAUSAL", labels="cells"),
+    "toeplitz": Case((8, 4000, 520), (70,), labels="cells", dtype="bfloat16"),
     "small": Case((16, 56, 56, 128), (3, 3), dtype="bfloat16"),
     "strip": Case((16, 40, 40, 128), (7, 7), labels="cells"),
     "banded": Case((16, 40, 70, 64), (31, 31), labels="cells", dtype="bfloat16"),

@@ -10,11 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_rrconv as rr
 from tests.kernels import test_stem
-from tests.operations import test_fused_gradients, test_pool, test_quantized
-from tests.support.cases import GEOMETRY, TYPICAL, in_types, on_all_paths
-from tests.support.paths import native_rows, needs_gpu, on_path, run_on
+from tests.operations import (
+    test_fused_gradients,
+    test_mixer,
+    test_pool,
+    test_quantized,
+    test_serving,
+)
+from tests.support.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
+from tests.support.paths import implementation, native_rows, needs_gpu, on_path, run_on
 from tests.support.sampling import EXHAUSTIVE
+from tests.support.tolerance import assert_trees_close
 
 
 def check_without_jit(path, fn, *args):
@@ -82,6 +90,57 @@ def test_first_layers(case, pool):
     check_without_jit("stem", lambda a: layer(a).astype("float32"), operands)
     if pool is not None:  # writes the winners
         jax.block_until_ready(jax.vjp(layer, operands))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["3x3-odd", "7x7-stride-2", "unequal", "cropped"])
+def test_gradients_of_first_layers(name):
+    case = test_stem.CASES[name].but(labels="noise", pad_label=1)
+    check_without_jit("stem", case.step("stem"), *case.operands(integers=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["zeros", "wrap"])
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize("path", ["rolling", "pixel"])
+def test_normalization(path, normalize, mode):
+    case = GEOMETRY["grey-quads"]
+    x, kernel, _, regions = case.operands()
+    conv = partial(case.conv, path, regions=regions, normalize=normalize, padding_mode=mode)
+    step, values = partial(with_gradients, conv), (x, abs(kernel))
+    assert_trees_close(step(*values), run_on(path, step, *values, helpers=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("channels", [3, 8])
+def test_maxima(channels):
+    x, _, _, regions = Case((2, 9, 11, channels), (3, 3)).operands(integers=True)
+    options = {"pool_window": 3, "pool_strides": 2, "pool_padding": 4, "pad_label": 1}
+    pooled = partial(rr.region_pool, regions=regions, **options)
+    check_without_jit("pool", partial(with_gradients, pooled), x)
+
+
+@needs_gpu
+@test_mixer.every_block
+def test_mixers(block):
+    options, values, dy = test_mixer.problem(block, 2, 77, 136)
+    options |= {"regions": np.arange(154).reshape(2, 77) // 9, "pad_label": 3}
+    step = test_mixer.gradients_of(
+        rr.causal_conv1d, **options, implementation=implementation("mixer")
+    )
+    assert_trees_close(step(values, dy), run_on("mixer", step, values, dy))
+
+
+@needs_gpu
+@pytest.mark.parametrize("path", ["mixer", "general"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_serving_with_wild_indices(path, ragged):
+    a = test_serving.operands()
+    a |= {"slots": np.int32([4, 2**31 - 1, 5]), "rejected": np.int32([-9, 2, 2**30])}
+    a["cumulative_lengths"] = np.int32([-5, 5, 3, 99]) if ragged else None
+    a["x"] = a["x"][: None if ragged else 3]
+    serve = lambda path: jax.jit(partial(test_serving.serve, path))(a)
+    jax.tree.map(np.testing.assert_array_equal, serve(path), serve("xla"))
 
 
 @pytest.mark.parametrize(

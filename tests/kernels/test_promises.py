@@ -10,7 +10,9 @@ from tests.support.paths import compile_on, run_on, skip_normalize_on
 from tests.support.reference import ACTIVATIONS
 from tests.support.tolerance import assert_same_bits
 
-_CASES = in_types(TYPICAL | {"13x13": GEOMETRY["13x13"]}, "float32", "bfloat16")
+_CASES = in_types(
+    TYPICAL | {name: GEOMETRY[name] for name in ("13x13", "dense-stem-7x7")}, "float32", "bfloat16"
+)
 
 
 def poisoned(values, where, poison):
@@ -124,10 +126,12 @@ def test_packed_documents_equal_separate_calls(path, case):
 
 
 _LARGE = {
-    "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)),
+    "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)).without("rolling"),
     "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16").without("pixel"),
     "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)).without("pixel"),
     "rgb": Case((4, 200, 300, 3), (7, 7), "pixel", labels="cells", only_tuned=True),
+    "grey": Case((4, 200, 300, 1), (5, 5), "rolling", labels="cells", only_tuned=True),
+    "first-layer": GEOMETRY["dense-stem-7x7"].but(shape=(4, 200, 300, 3), only_tuned=True),
     "groups-of-8": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=8, dtype="bfloat16"),
     "dense": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=1),
 }

@@ -17,9 +17,18 @@ from tests.support.paths import ON_GPU, RUNS_WIDE, compile_on
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_close, assert_same_bits
 
-DEPTHWISE_FAMILIES = ("column", "pixel", "sequence", "tiny", "small", "banded", "strip")
-FAMILIES = (*DEPTHWISE_FAMILIES, "wide", "gemm", "general")
-CASES = int(os.environ.get("RRCONV_CASES", 100 if EXHAUSTIVE else 20))
+DEPTHWISE_FAMILIES = (
+    "rolling",
+    "pixel",
+    "sequence",
+    "toeplitz",
+    "tiny",
+    "small",
+    "banded",
+    "strip",
+)
+FAMILIES = (*DEPTHWISE_FAMILIES, "stem", "wide", "gemm", "general")
+CASES = int(os.environ.get("RRCONV_CASES", 110 if EXHAUSTIVE else 22))
 SEED = int(os.environ.get("RRCONV_SEED", 0))
 # Runs are short so that workers can share them, and because compiled programs pile up in one.
 RUNS = math.ceil(CASES / len(FAMILIES) / 25)

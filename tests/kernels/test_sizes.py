@@ -91,7 +91,7 @@ _WIDE = {
 }
 
 _HUGE = {
-    "tokens": half((1, 524352, 8192), (4,), _1D, padding="CAUSAL"),
+    "tokens": half((1, 524352, 8192), (4,), f"toeplitz {_1D}", padding="CAUSAL"),
     "one-image": half((1, 4100, 4100, 128), (3, 3), _2D),
     "one-image-no-labels": half((1, 4100, 4100, 128), (3, 3), _2D, labels=None),
     "many-images": half((4100, 64, 64, 128), (3, 3), _2D),

@@ -1,4 +1,4 @@
-"""The stem family, which the shared suite cannot force: it has no gradients."""
+"""The stem family, with the pools and epilogues that the shared suite leaves out."""
 
 import itertools
 from functools import partial
@@ -216,7 +216,7 @@ def test_more_than_2_to_the_31_elements(shape):
         ({}, None),
         ({"shape": (2, 17, 67, 5)}, "at most 4 input channels"),
         ({"dtype": "float32"}, "only bfloat16 and float16"),
-        ({"labels": "noise"}, "no labels"),
+        ({"labels": "noise"}, None),
         ({"out_channels": 20}, "multiple of 8"),
         ({"strides": (1, 5)}, "strides of at most 4"),
         ({"dilation": (1, 8)}, "at most 16x16"),
@@ -225,9 +225,8 @@ def test_more_than_2_to_the_31_elements(shape):
     ],
     ids=str,
 )
-def test_it_leaves_the_rest_and_all_gradients_to_gemm(changes, refusal):
+def test_it_leaves_the_rest_to_gemm(changes, refusal):
     case = TYPICAL.but(**changes)
-    forward, *gradients = rr.explain(case.step(None), *case.operands(), platform="cuda")
-    assert {choice.kernel for choice in gradients} == {"cuda:gemm"}
+    forward, *_ = rr.explain(case.step(None), *case.operands(), platform="cuda")
     assert forward.kernel == ("cuda:gemm" if refusal else "cuda:stem")
     assert refusal is None or refusal in forward.refusals["stem"]

@@ -17,7 +17,7 @@ from tests.support.tolerance import assert_same_bits
 
 every_path = pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
 CASES = {
-    name: GEOMETRY[name].without("wide")
+    name: GEOMETRY[name].without("wide", "stem")
     for name in (
         "multiplier", "grouped-3d", "groups-of-4", "groups-of-8-stride-2", "groups-of-24-dilated",
         "groups-of-8-1d", "dense-128", "dense-3-to-64", "dense-33-to-17", "dense-1x1",

@@ -1,10 +1,12 @@
 """region_pool against a loop over windows."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_rrconv as rr
+from tests.support.paths import ON_CPU, implementation, needs_cuda_build, needs_gpu, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 GEOMETRY = {
@@ -32,26 +34,87 @@ def reference(pool, x, dy, regions, out_regions, window, strides, padding):
 
 
 @pytest.mark.parametrize("name", GEOMETRY)
-@pytest.mark.parametrize("pool", ["max", "avg"])
-def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(pool, name):
+@pytest.mark.parametrize(("channels", "dtype"), [(3, "float32"), (24, "bfloat16"), (4, "float16")])
+@pytest.mark.parametrize(
+    ("path", "pool"),
+    [
+        on_path(*row, name=row[1])
+        for row in [("xla", "max"), ("pool", "max"), ("xla", "avg"), ("strip", "avg")]
+    ],
+)
+def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(
+    path, pool, channels, dtype, name
+):
     (spatial, window, strides, padding), rng = GEOMETRY[name], np.random.default_rng(0)
     options = {"pool_window": window, "pool_strides": strides, "pool_padding": padding}
     regions = rng.integers(3, size=(2, *spatial))
     shape = rr.propagate_regions(regions, window, strides=strides, padding=padding).shape
     out_regions = rng.integers(4, size=shape)  # no input has the label 3
-    x = np.where(regions[..., None] == 2, np.nan, rng.integers(-3, 0, (*regions.shape, 3)))
-    dy = np.where(out_regions[..., None] == 2, np.nan, rng.standard_normal((*shape, 3)))
+    x = np.where(regions[..., None] == 2, np.nan, rng.integers(-3, 0, (*regions.shape, channels)))
+    dy = np.where(out_regions[..., None] == 2, np.nan, rng.integers(-3, 4, (*shape, channels)))
 
-    @jax.jit
     def step(x, dy):
         pooled = lambda x: rr.region_pool(
-            x, regions, out_regions, pool=pool, pad_label=2, **options
+            x,
+            regions,
+            out_regions,
+            pool=pool,
+            pad_label=2,
+            implementation=implementation(path),
+            **options,
         )
         y, pull = jax.vjp(pooled, x)
         return y, *pull(dy)
 
     wanted = reference(pool, x, dy, regions, out_regions, window, strides, padding)
-    assert_trees_close(step(x, dy), tuple(map(np.float32, wanted)))
+    results = run_on(
+        path, step, x.astype(jnp.dtype(dtype)), dy.astype(jnp.dtype(dtype)), helpers=pool == "avg"
+    )
+    assert_trees_close(results, wanted)
+
+
+@needs_gpu
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize(("window", "stride"), [((3, 3), 2), ((2, 4), 1), ((15, 17), 5)])
+def test_the_kernels_give_the_bits_of_the_xla_path(window, stride, dtype, labelled):
+    rng = np.random.default_rng(0)
+    values = np.array([-np.inf, -1, -0.0, 0, 1, 2, np.inf, np.nan], jnp.dtype(dtype))
+    x = rng.choice(values, (3, 37, 41, 136), p=[0.3, 0.3, 0.15, 0.15, 0.05, 0.04, 0.005, 0.005])
+    regions = rng.integers(2, size=(2, 1, 37, 41), dtype=np.int32) if labelled else None
+
+    def step(path):
+        def pooled(x, regions):
+            options = {"pool_strides": stride, "pool_padding": "SAME"}
+            return rr.region_pool(
+                x, regions, pool_window=window, **options, implementation=implementation(path)
+            )
+
+        y, pull = jax.vjp(lambda x: jax.vmap(pooled, (None, 0), axis_size=2)(x, regions), x)
+        return y, *pull(jnp.ones_like(y))
+
+    with jax.enable_x64(dtype == "float64"):
+        results, wanted = (run_on(path, lambda path=path: step(path)) for path in ("pool", "xla"))
+    jax.tree.map(
+        np.testing.assert_array_equal, *jax.tree.map(np.float64, jax.device_get((results, wanted)))
+    )
+    np.testing.assert_array_equal(
+        *(np.signbit(np.nan_to_num(np.float64(r[0]))) for r in (results, wanted))
+    )
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("window", "kernel"), [(255, "cuda:pool"), (256, "xla:taps")])
+def test_a_gpu_records_the_winners_of_up_to_255_taps(window, kernel):
+    loss = lambda x: rr.region_pool(x, None, pool_window=window).sum()
+    choices = rr.explain(jax.grad(loss), np.ones((1, 512, 8), np.float32), gpu="H100")
+    assert [choice.kernel for choice in choices] == [kernel] * 2
+
+
+@pytest.mark.skipif(not ON_CPU, reason="needs a CPU as the default device")
+def test_a_cpu_says_that_it_has_no_kernel_for_a_maximum():
+    with pytest.raises(ValueError, match="'native' cannot run"):
+        rr.region_pool(np.ones((1, 4, 2)), None, pool_window=2, implementation="native")
 
 
 def test_nan_and_infinity_stay_in_their_regions():
@@ -76,7 +139,6 @@ def test_channels_first_half_values_and_no_labels():
         ({"regions": [0] * 3}, r"regions has shape \(3,\)"),
         ({"pool": "min"}, "must be 'max' or 'avg'"),
         ({"pool_window": 5}, "must fit"),
-        ({"implementation": "native"}, "a maximum has no kernel"),
     ],
 )
 def test_errors(changes, message):

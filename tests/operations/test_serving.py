@@ -13,12 +13,21 @@ from jax.sharding import PartitionSpec as P
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
 from tests.support.meshes import MESH_TYPES, check, make_mesh, on_one_device, place
-from tests.support.paths import compile_on, cpu_paths, implementation, needs_cpu, on_path, run_on
+from tests.support.paths import (
+    compile_on,
+    cpu_paths,
+    implementation,
+    needs_cpu,
+    needs_cuda_build,
+    needs_gpu,
+    on_path,
+    run_on,
+)
 from tests.support.reference import ACTIVATIONS
 from tests.support.tolerance import assert_same_bits, assert_trees_close
 
 every_path = pytest.mark.parametrize(
-    "path", [on_path(path) for path in ("xla", *cpu_paths("update", every_set=True))]
+    "path", [on_path(p) for p in ("xla", "mixer", "general", *cpu_paths("update", every_set=True))]
 )
 SLOTS, TOKENS = 5, 48
 
@@ -35,16 +44,22 @@ def alone(x, kernel, bias, activation):
 @pytest.mark.parametrize(
     ("window", "spare", "channels", "dtype", "pool_dtype", "activation", "ragged"),
     [
-        (4, 0, 70, "float32", "float32", "silu", False),
+        (4, 0, 68, "float32", "float32", "silu", False),
         (4, 3, 300, "float32", "float32", "silu", True),
         (3, 2, 7, "bfloat16", "bfloat16", None, True),
         (2, 1, 33, "float16", "float32", "relu", False),
+        (4, 0, 520, "bfloat16", "bfloat16", "silu", True),
+        (4, 6, 24, "bfloat16", "float32", "silu", True),
+        (3, 1, 16, "float16", "float16", None, False),
+        (1, 3, 8, "float32", "float32", None, True),
         (19, 2, 16, "float32", "float64", "gelu", True),
         (1, 2, 9, "float64", "float64", None, True),
     ],
 )
 def test_random_schedules(path, window, spare, channels, dtype, pool_dtype, activation, ragged):
     """Requests arrive, idle, have tokens rejected and leave, and their slots are used again."""
+    if path == "mixer" and (window > 4 or channels * jnp.dtype(dtype).itemsize % 16):
+        pytest.skip("the general kernel takes this call")
     rng, count = np.random.default_rng(window), SLOTS + 2
     normal = lambda *shape: rng.standard_normal(shape).astype(jnp.dtype(dtype))
     kernel, bias = normal(window, channels), normal(channels)
@@ -131,12 +146,12 @@ def test_slots_of_any_type_never_wrap_into_the_pool(dtype):
         assert_trees_close(jax.jit(partial(serve, None))(operands() | {"slots": slots}), wanted)
 
 
-@pytest.mark.parametrize("path", [on_path(path) for path in ("xla", *cpu_paths("update"))])
+@pytest.mark.parametrize("path", [on_path(path) for path in ("xla", "mixer", *cpu_paths("update"))])
 def test_a_donated_pool_is_updated_in_place_and_slices_are_not_copied(path):
     a = operands() | {"x": np.ones((9, 40), np.float32)}
     del a["pool"]
     pool = jnp.zeros((4096, 4, 16))
-    step = lambda pool, a: serve(path, a | {"pool": pool}, channels=slice(16), skip=slice(3, 19))
+    step = lambda pool, a: serve(path, a | {"pool": pool}, channels=slice(16), skip=slice(4, 20))
     compiled = jax.jit(step, donate_argnums=0).lower(pool, a).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < pool.nbytes / 100
     assert not re.search(r"\[4096,4,16\]\S* copy", compiled.as_text())
@@ -167,8 +182,38 @@ def test_channels_are_split_over_devices(types):
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, specs[name]), result.ndim)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_other_platforms_take_the_xla_path_and_say_so(platform):
+@every_path
+def test_many_short_requests_with_float32_parameters(path):
+    rng = np.random.default_rng(0)
+    whole = lambda *shape: rng.integers(-3, 4, shape).astype(jnp.bfloat16)
+    bounds = np.pad(rng.integers(9, size=150).cumsum(), (1, 0)).astype(np.int32)
+    a = {"pool": whole(160, 3, 8), "x": whole(bounds[-1] + 40, 8), "cumulative_lengths": bounds}
+    a |= {"slots": rng.permutation(170)[:150], "kernel": np.float32(whole(4, 8)) * 1.0001}
+    wanted = serve("xla", a | {"kernel": a["kernel"].round()})
+    jax.tree.map(np.testing.assert_array_equal, run_on(path, partial(serve, path), a), wanted)
+
+
+@needs_cuda_build
+def test_a_gpu_says_when_only_its_general_kernel_takes_a_call():
+    (fast,), (general,) = (
+        rr.explain(partial(serve, None), operands(n), gpu="H100") for n in (16, 15)
+    )
+    assert (fast.kernel, general.kernel) == ("cuda:mixer", "cuda:general")
+    assert "16 bytes" in general.refusals["mixer"]
+
+
+@needs_gpu
+def test_a_step_replays_from_a_command_buffer():
+    a = jax.device_put(operands())
+    step = jax.jit(partial(serve, None), compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    for slots in ([4, 0, 2], [1, -1, 5], [0, 1, 2]):
+        a["slots"] = jnp.int32(slots)
+        results = step(a)
+        jax.tree.map(np.testing.assert_array_equal, results, serve("xla", a))
+        a["pool"] = results[1]
+
+
+def test_other_platforms_take_the_xla_path_and_say_so(platform="tpu"):
     (choice,) = rr.explain(partial(serve, None), operands(), platform=platform)
     assert (choice.direction, choice.kernel) == ("update", "xla:taps") and "CPU" in choice.reason
     traced = jax.jit(partial(serve, None)).trace(operands())

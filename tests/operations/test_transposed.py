@@ -9,7 +9,14 @@ import pytest
 from jax import lax
 
 import jax_rrconv as rr
-from tests.support.paths import FLOAT_PATHS, implementation, on_path, run_on
+from tests.support.paths import (
+    FLOAT_PATHS,
+    cpu_paths,
+    implementation,
+    needs_cuda_build,
+    on_path,
+    run_on,
+)
 from tests.support.tolerance import assert_trees_close
 
 _RNG = np.random.default_rng(0)
@@ -67,6 +74,52 @@ def test_each_region_gets_what_lax_gives_it_alone(path, name, transpose_kernel):
     jax.tree.map(
         np.testing.assert_array_equal, run_on(path, partial(step, ours), *poisoned), wanted
     )
+
+
+_FUSED = {  # channels in and out, groups and the window
+    **dict.fromkeys(["general", "gemm", *cpu_paths("grouped")], (6, 10, 2, (4, 3))),
+    **dict.fromkeys(["strip", "small", *cpu_paths("depthwise")], (12, 12, 12, (4, 4))),
+    "wide": (16, 136, 1, (2, 4)),
+}
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("path", [on_path(path) for path in _FUSED])
+def test_the_kernels_apply_the_bias_and_the_activation(path, activation):
+    ins, outs, groups, window = _FUSED[path]
+    x, kernel, dy = whole(2, 5, 6, ins), whole(*window, ins // groups, outs), whole(2, 10, 12, outs)
+    biases, labels = whole(2, outs), _RNG.integers(3, size=(2, 10, 12))
+    x[0, 0, 0, 0] = np.inf if activation is None else 1  # tensor cores then compute sums again
+
+    def conv(path, x, biases):
+        return jax.vmap(
+            lambda bias: rr.region_conv_transpose(
+                x, kernel, labels[:, ::2, ::2], labels, pad_label=2, strides=2, bias=bias,
+                activation=activation, feature_group_count=groups, dtype=x.dtype,
+                implementation=implementation(path),
+            )
+        )(biases)  # fmt: skip
+
+    def step(path, x, biases):
+        y, pull = jax.vjp(partial(conv, path), x, biases)
+        return conv(path, x, biases), y, pull(jnp.broadcast_to(dy, y.shape).astype(y.dtype))
+
+    half = x.astype(jnp.bfloat16)
+    results = run_on(path, partial(step, path), half, biases)
+    wanted = jax.jit(partial(step, "xla"))(x, biases)
+    for result, other in zip(*map(jax.tree.leaves, (results, wanted)), strict=True):
+        size = np.abs(np.nan_to_num(other, posinf=0, neginf=0)).max()
+        np.testing.assert_allclose(np.float32(result), other, atol=size / 128)
+    assert (
+        "bias" in jax.jit(partial(conv, path)).lower(half, biases).as_text().split("roles")[1][:60]
+    )
+
+
+@needs_cuda_build
+def test_a_family_without_that_epilogue_still_takes_what_it_is_best_at():
+    conv = partial(rr.region_conv_transpose, strides=2, feature_group_count=3, activation="relu")
+    (choice,) = rr.explain(conv, whole(1, 256, 256, 3), whole(4, 4, 1, 3), gpu="H100")
+    assert choice.kernel == "cuda:pixel"
 
 
 def test_channels_first_with_a_transposed_kernel():

@@ -12,8 +12,9 @@ NATIVE_LAYERS = {
     "core": [],
     "cpu": ["core"],
     "cuda/common": ["core"],
-    "cuda/depthwise": ["cuda/common", "cuda/family.h"],
+    "cuda/depthwise": ["core", "cuda/common", "cuda/family.h"],
     "cuda/grouped": ["cuda/common", "cuda/family.h"],
+    "cuda/mixer": ["core", "cuda/common"],
     "cuda/general": ["cuda/common", "cuda/family.h"],
 }
 

@@ -134,35 +134,49 @@ def wide(shape, window, groups, out_channels=None, **options):
     return Case(shape, window, "wide gemm", groups, out_channels, **options)
 
 
+def stem(shape, window, out_channels, **options):
+    return Case(shape, window, "stem gemm", 1, out_channels, **options)
+
+
 def in_types(cases, *dtypes):
     return {
         f"{name}-{dtype}": case.but(dtype=dtype) for name, case in cases.items() for dtype in dtypes
     }
 
 
-_STRIDED_3X3 = "tiny small strip"
-_3X3, _1D, _2D = f"column {_STRIDED_3X3}", "sequence strip", "banded strip"
+_ANY_3X3 = "tiny small strip"
+_LONG = "toeplitz strip"
+_3X3, _1D, _2D = f"rolling {_ANY_3X3}", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 DEPTHWISE = {
     "3x3": Case((2, 9, 13, 8), (3, 3), _3X3),
-    "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _3X3, labels=None),
-    "3x3-valid": Case((1, 6, 19, 132), (3, 3), _3X3, padding="VALID", labels="extremes"),
+    "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _ANY_3X3, labels=None),
+    "3x3-valid": Case((1, 6, 19, 132), (3, 3), _ANY_3X3, padding="VALID", labels="extremes"),
     "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), f"pixel {_3X3}", padding=((4, 0), (3, 5))),
     "3x3-cropped": Case((2, 9, 11, 4), (3, 3), _3X3, padding=((-2, 1), (-1, -2))),
     "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), f"pixel {_3X3}"),
-    "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _STRIDED_3X3, strides=2, labels=None),
-    "3x3-stride-2-odd": Case(
-        (2, 9, 17, 8), (3, 3), f"pixel {_STRIDED_3X3}", strides=2, pad_label=0
-    ),
+    "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _ANY_3X3, strides=2, labels=None),
+    "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), f"pixel {_ANY_3X3}", strides=2, pad_label=0),
     "3x3-stride-2-cropped": Case(
-        (1, 12, 13, 4), (3, 3), f"pixel {_STRIDED_3X3}", strides=2, padding=((-1, 0), (2, -3))
+        (1, 12, 13, 4), (3, 3), f"pixel {_ANY_3X3}", strides=2, padding=((-1, 0), (2, -3))
+    ),
+    "4x4-stride-2": Case((2, 10, 17, 12), (4, 4), "small strip", strides=2, dtype="bfloat16"),
+    "4x4-stride-2-cropped": Case(
+        (1, 13, 12, 4),
+        (4, 4),
+        "small",
+        strides=2,
+        padding=((-1, 4), (2, -2)),
+        pad_label=0,
+        dtype="float16",
+        only_tuned=True,
     ),
     "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
-    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "column pixel strip"),
+    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "rolling pixel strip"),
     "1x1": Case((2, 3, 5, 6), (1, 1), "pixel strip", strides=(1, 2)),
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
-    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "pixel strip", labels="cells"),
+    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "rolling pixel strip", labels="cells"),
     "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "pixel strip", padding="REFLECT", strides=(1, 2)),
     "5x4-unequal": Case((2, 9, 11, 20), (5, 4), "tiny strip", strides=(3, 2), dilation=(2, 3)),
     "2x7-cropped": Case(
@@ -195,6 +209,9 @@ DEPTHWISE = {
     ),
     "1d-causal": Case((2, 67, 8), (4,), _1D, padding="CAUSAL", labels="cells"),
     "1d-dilated": Case((2, 131, 12), (5,), _1D, dilation=16, labels=None),
+    "1d-33-three-tiles": Case((2, 1030, 40), (33,), _LONG, labels="cells", pad_label=1),
+    "1d-130-causal": Case((1, 600, 8), (130,), _LONG, padding="CAUSAL", labels="extremes"),
+    "1d-257-cropped": Case((2, 300, 16), (257,), _LONG, padding=((-3, 290),), labels=None),
     "1d-32": Case((2, 49, 10), (32,), _1D, labels="cells", pad_label=0),
     "1d-long": Case((1, 1031, 132), (4,), _1D, padding="CAUSAL", pad_label=1),
     "1d-one-token": Case((3, 1, 7), (2,), f"pixel {_1D}", padding="CAUSAL"),
@@ -206,14 +223,14 @@ DEPTHWISE = {
     "1d-100": Case((1, 150, 2), (100,), "pixel strip", labels="cells"),
     "1d-strided": Case((2, 100, 5), (9,), "pixel strip", strides=2, padding=3),
     "grey-inner-tiles": Case((1, 100, 200, 1), (7, 9), "pixel", labels="cells", pad_label=2),
-    "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "pixel", labels=None),
-    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "column pixel", padding="VALID", labels=None),
-    "3x3-bands": Case(
-        (1, 75, 50, 3), (3, 3), "column", dilation=(2, 5), labels="cells", pad_label=1
-    ),
+    "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "rolling pixel", labels=None),
+    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "rolling pixel", padding="VALID", labels=None),
+    "3x3-strips": Case((1, 75, 90, 3), (3, 3), "rolling", labels="cells", pad_label=1),
+    "5x5-strips": Case((2, 30, 400, 1), (5, 5), "rolling pixel", labels="cells", pad_label=2),
+    "5x5x5": Case((1, 6, 7, 12, 1), (5, 5, 5), "rolling pixel", labels="extremes"),
     "grey-quads": Case((2, 40, 72, 1), (6, 11), "pixel", labels="extremes", pad_label=0),
     "1d-folded": Case((2, 6500, 2), (21,), "pixel", labels="cells", pad_label=1),
-    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "column pixel strip"),
+    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "rolling pixel strip"),
     "3d-unequal": Case(
         (1, 7, 6, 9, 3), (3, 2, 4), "pixel strip", strides=(2, 1, 2), dilation=(1, 3, 1)
     ),
@@ -246,8 +263,11 @@ GROUPED = {
     "140-groups": wide(
         (1, 30, 32, 1120), (1, 2), 140, labels="cells", pad_label=1, only_tuned=True
     ),
-    "dense-3-to-64": grouped((2, 18, 33, 3), (3, 3), 1, 64, labels=None),
-    "dense-stem-7x7": grouped((1, 33, 35, 3), (7, 7), 1, 64, strides=2, labels="cells"),
+    "dense-3-to-64": stem((2, 18, 33, 3), (3, 3), 64, labels=None),
+    "dense-stem-7x7": stem((1, 33, 35, 3), (7, 7), 64, strides=2, labels="cells"),
+    "dense-stem-9x8": stem(
+        (2, 21, 40, 4), (9, 8), 72, strides=(3, 1), dilation=(1, 2), pad_label=1
+    ),
     "dense-33-to-17": grouped((1, 17, 18, 33), (2, 3), 1, 17, padding=((-1, 3), (4, 0))),
     "dense-64-to-1": grouped((2, 7, 9, 64), (3, 3), 1, 1),
     "dense-1x1": wide((3, 7, 7, 264), (1, 1), 1, 40, labels=None),
@@ -261,6 +281,7 @@ TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
     "7x7": Case((2, 6, 18, 2), (7, 7), f"pixel {_2D}"),
     "1d": Case((2, 21, 4), (4,), f"pixel {_1D}", padding="CAUSAL"),
+    "1d-long": Case((2, 37, 8), (17,), "toeplitz", only_tuned=True),
     "grouped": grouped((2, 5, 6, 4), (2, 3), 2, 6, strides=(1, 2)),
     "groups-of-8": wide((2, 5, 6, 16), (2, 2), 2, only_tuned=True),
 }

@@ -48,8 +48,12 @@ def cases(draw, family):
     groups, ins, outs = draw(_sizes(1, 9) | _sizes(10, 140)), 1, 1
     if family == "sequence":
         geometry = _geometry(1, _sizes(1, 4) | _sizes(5, 32), strides=1)
-    elif family == "column":
-        geometry = _geometry(max(rank, 2), st.just(3), strides=1, dilation=1)
+    elif family == "toeplitz":
+        geometry = _geometry(1, _sizes(1, 70) | _sizes(71, 257), strides=1, dilation=1)
+        groups, dtype = 8 * (groups % 9 + 1), draw(st.sampled_from(_FLOATS[1:]))
+    elif family == "rolling":
+        geometry = _geometry(max(rank, 2), st.just(draw(st.sampled_from([3, 5]))), 1, 1)
+        groups = draw(st.just(1) | _sizes(2, 8))
     elif family == "pixel":
         geometry, groups = _geometry(rank), draw(st.just(1) | _sizes(2, 20))
     elif family == "tiny":

@@ -34,10 +34,13 @@ __device__ __forceinline__ void CopyAsyncTo(uint32_t address, const void* source
   }
 }
 
-// Closes a group of this thread's copies, and waits for all but its last kPending groups.
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the last kPending.
 template <int kPending>
-__device__ __forceinline__ void AwaitEarlierCopies() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+__device__ __forceinline__ void AwaitCommitted() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Waits for this thread's copies.

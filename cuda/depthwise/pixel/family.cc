@@ -116,7 +116,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu, int channels, int warps_down, in
   }
   plan.weight_pitch = RoundUp(plan.shift + plan.across.most_taps, kQuad);
   plan.pass_weights = plan.down.most_taps * plan.weight_pitch;
-  const int halo_width = width + RoundUp(plan.shift + plan.across.most_taps - 1, kQuad);
+  const int halo_width = width + (plan.mode == Mode::kKernelGrad ? int{plan.weight_pitch} : RoundUp(Max(plan.shift + plan.across.most_taps - 1, 1), kQuad));
   plan.tile = LayOutPlanes(plan, height, width, &AxisPlan::dst_step);
   plan.halo = LayOutPlanes(plan, height + plan.down.most_taps - 1, halo_width, &AxisPlan::src_step);
   LayOutSharedMemory(plan);
@@ -227,6 +227,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace pixel
 
-extern const Family kPixelFamily = {"pixel", pixel::MakeOffer, kEveryOption};
+extern const Family kPixelFamily = {"pixel", pixel::MakeOffer, kElementwiseOptions};
 
 }  // namespace rrconv

@@ -4,10 +4,6 @@
 #include "cuda/depthwise/elementwise.cuh"
 #include "cuda/depthwise/pixel/tile.cuh"
 
-#ifndef CHUNKB
-#define CHUNKB 8
-#define CHUNKF 16
-#endif
 namespace rrconv::pixel {
 
 // The bitwise or of f(label) over this lane's share of its warp's halo.
@@ -107,7 +103,8 @@ struct Cursor {
 template <Mode kMode, bool kCompares, typename A, typename L>
 class ChunkRow {
  public:
-  static constexpr int kTaps = sizeof(A) == 8 || sizeof(L) == 8 ? kQuad : SumsTaps(kMode) ? CHUNKB : CHUNKF;
+  // Longer chunks would load less, but their code would not fit in the instruction cache.
+  static constexpr int kTaps = sizeof(A) == 8 || sizeof(L) == 8 ? kQuad : kMode >= Mode::kBackward ? 2 * kQuad : 4 * kQuad;
 
   __device__ __forceinline__ ChunkRow(const Plan& plan, const Run<L>& run, RunValues<A>& mine,
                                       Cursor& cursor)
@@ -127,40 +124,48 @@ class ChunkRow {
     A weights[kQuad], sums[kQuad] = {};
     if (kMode != Mode::kKernelGrad) ReadQuad(weights_, weights);
     Read(kRun);
+    if (kWholeQuads) AddTaps<kQuad>(0, weights, sums, divisor);
 #pragma unroll
-    for (int k = 0; k < kQuad; ++k) {
-      if (k >= begin && k < end) AddTap(k, weights[k], sums[k], divisor);
+    for (int k = 0; !kWholeQuads && k < kQuad; ++k) {
+      if (k >= begin && k < end) AddTaps(k, weights + k, sums + k, divisor);
     }
-    AddFrom<kQuad>(end, sums, divisor);
+    AddToTotals(AddFrom<kQuad>(end, sums, divisor), sums);
   }
 
  private:
-  // Whole quads of taps have no branch between them.
+  // The kernel gradient alone may sum taps that the window lacks, since nothing reads their totals.
+  static constexpr bool kWholeQuads = kMode == Mode::kKernelGrad;
+
+  // Whole quads of taps have no branch between them. `sums` are those of the quad before, whose
+  // shuffles overlap this one's products. Returns the first tap of the quad whose sums it leaves there.
   template <int k>
-  __device__ __forceinline__ void AddFrom(int end, A (&last_sums)[kQuad], A& divisor) {
+  __device__ __forceinline__ int AddFrom(int end, A (&sums)[kQuad], A& divisor) {
     if constexpr (k < kTaps) {
-      A weights[kQuad], sums[kQuad] = {};
-      if (k + kQuad <= end) {
+      A weights[kQuad];
+      const auto start = [&] {
         if (kMode != Mode::kKernelGrad) ReadQuad(weights_ + k, weights);
-        Read(kRun + k);
-        AddToTotals(k - kQuad, last_sums);
+        AddToTotals(k - kQuad, sums);
 #pragma unroll
-        for (int j = 0; j < kQuad; ++j) AddTap(k + j, weights[j], sums[j], divisor);
+        for (A& sum : sums) sum = 0;
+      };
+      if (kWholeQuads ? k < end : k + kQuad <= end) {
+        Read(kRun + k);
+        start();
+        AddTaps<kQuad>(k, weights, sums, divisor);
         return AddFrom<k + kQuad>(end, sums, divisor);
       }
-      if (k < end) {
-        if (kMode != Mode::kKernelGrad) ReadQuad(weights_ + k, weights);
-        AddToTotals(k - kQuad, last_sums);
-        AddTap(k, weights[0], sums[0], divisor);
+      if (!kWholeQuads && k < end) {
+        start();
+        AddTaps(k, weights, sums, divisor);
         if (k + 1 < end) {
           Read(kRun + k);
-          AddTap(k + 1, weights[1], sums[1], divisor);
-          if (k + 2 < end) AddTap(k + 2, weights[2], sums[2], divisor);
+          AddTaps(k + 1, weights + 1, sums + 1, divisor);
+          if (k + 2 < end) AddTaps(k + 2, weights + 2, sums + 2, divisor);
         }
-        return AddToTotals(k, sums);
+        return k;
       }
     }
-    AddToTotals(k - kQuad, last_sums);
+    return k - kQuad;
   }
 
   __device__ __forceinline__ void Read(int i) {
@@ -172,20 +177,34 @@ class ChunkRow {
     }
   }
 
-  __device__ __forceinline__ void AddTap(int k, A weight, A& tap_sum, A& divisor) {
+  // Adds kCount taps from k on. A tap's sum is a chain of dependent operations, so the taps take
+  // turns.
+  template <int kCount = 1>
+  __device__ __forceinline__ void AddTaps(int k, const A* weights, A* tap_sums, A& divisor) {
     constexpr bool kDivides = kMode == Mode::kNormalizedGather;
-    const A term = kDivides ? DivisorTerm(plan_.p, weight) : 0;
-    if constexpr (kDivides && !kCompares) divisor += term;
+    A terms[kCount];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const A value = values_[i + k];
+    for (int j = 0; kDivides && j < kCount; ++j) {
+      terms[j] = DivisorTerm(plan_.p, weights[j]);
+      if (!kCompares) divisor += terms[j];
+    }
+#pragma unroll
+    for (int pair = 0; pair < kRun * kCount; ++pair) {
+      const int i = pair / kCount, j = pair % kCount;
+      const A value = values_[i + k + j];
       A own = 0;
       if constexpr (SumsTaps(kMode)) own = mine_.own[i];
-      if constexpr (kMode == Mode::kQuotientBackward) own -= quotients_[i + k];
-      if (!kCompares || labels_[i + k] == run_.labels[i]) {
-        if constexpr (kMode != Mode::kKernelGrad) mine_.sums[i] = fma(value, weight, mine_.sums[i]);
-        if constexpr (kDivides && kCompares) mine_.divisors[i] += term;
-        if constexpr (SumsTaps(kMode)) tap_sum = fma(value, own, tap_sum);
+      if constexpr (kMode == Mode::kQuotientBackward) own -= quotients_[i + k + j];
+      if constexpr (kCompares && kMode >= Mode::kBackward && sizeof(A) == 4 && sizeof(L) == 4) {
+        // As one statement, or the compiler parts the two and has to store the comparisons.
+        asm("{ .reg .pred equal; setp.eq.s32 equal, %2, %3;"
+            "  @equal fma.rn.f32 %0, %4, %5, %0; @equal fma.rn.f32 %1, %4, %6, %1; }"
+            : "+f"(mine_.sums[i]), "+f"(tap_sums[j])
+            : "r"(labels_[i + k + j]), "r"(run_.labels[i]), "f"(value), "f"(weights[j]), "f"(own));
+      } else if (!kCompares || labels_[i + k + j] == run_.labels[i]) {
+        if constexpr (kMode != Mode::kKernelGrad) mine_.sums[i] = fma(value, weights[j], mine_.sums[i]);
+        if constexpr (kDivides && kCompares) mine_.divisors[i] += terms[j];
+        if constexpr (SumsTaps(kMode)) tap_sums[j] = fma(value, own, tap_sums[j]);
       }
     }
   }

@@ -82,7 +82,7 @@ const char* Limits(const Problem& p) {
   if (const char* limit = ElementwiseLimits(p)) return limit;
   const Window window = {p.depth.taps, p.width.taps};
   if (p.height.taps != p.width.taps || std::count(kWindows, std::end(kWindows), window) == 0) {
-    return "needs a 3x3, 5x5, 7x7, 3x3x3 or 5x5x5 window";
+    return "needs a 3x3, 5x5, 3x3x3 or 5x5x5 window";
   }
   for (const Axis& axis : {p.depth, p.height, p.width}) {
     if (axis.stride > 1 || axis.dilation > 1) return "has no strides or dilation";
@@ -125,6 +125,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace rolling
 
-extern const Family kRollingFamily = {"rolling", rolling::MakeOffer, kEveryOption};
+extern const Family kRollingFamily = {"rolling", rolling::MakeOffer, kElementwiseOptions};
 
 }  // namespace rrconv

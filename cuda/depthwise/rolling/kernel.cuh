@@ -83,7 +83,8 @@ __device__ __forceinline__ void Walk(const Plan& plan, const Lane& lane, const T
     __syncwarp();  // the stage is used up
     const uint32_t free = SharedAddress(unsigned(step + kAhead) % kStages * plan.stage_bytes);
     present = present >> kDepth | loader.Start(step + kAhead, free) << kAhead * kDepth;
-    AwaitEarlierCopies<kAhead>();
+    CommitCopies();
+    AwaitCommitted<kAhead>();
     __syncwarp();
     const char* stage = Shared<char>(unsigned(step) % kStages * plan.stage_bytes);
     rows.Roll(stage, InRange(step, track.rows));
@@ -147,7 +148,7 @@ template <Mode... kModes>
 cudaError_t EnqueueWalks(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   return WithConstant<int(kModes)...>(int(plan.mode), [&](auto mode) {
-    return WithConstant<0, 1, 2, 3, 4>(IndexOf(kWindows, plan.window), [&](auto index) {
+    return WithConstant<0, 1, 2, 3>(IndexOf(kWindows, plan.window), [&](auto index) {
       constexpr Mode kMode = Mode(decltype(mode)::value);
       constexpr Window kWindow = kWindows[index];
       auto kernel = WalkKernel<kMode, float, int32_t, kWindow.depth, kWindow.side>;

@@ -1,6 +1,7 @@
 // Where a track lies, and how its rows get to the ring in shared memory.
 #pragma once
 
+#include "cuda/common/ptx/prefetch.cuh"
 #include "cuda/depthwise/elementwise.cuh"
 #include "cuda/depthwise/rolling/rolling.h"
 
@@ -212,6 +213,9 @@ class RowLoader {
   __device__ __forceinline__ void CopyValues(const char* from, uint32_t to) const {
     if constexpr (!kQuads && sizeof(A) == 4) {
       if (HasHalves<A>(plan_.p)) {
+        const Side& side = kKind == kValues ? plan_.g.src : plan_.g.dst;
+        // The lanes spread over a later row, so that its loads will find it in the cache.
+        Prefetch(Advance(from + 10 * lane_, 2 * side.width, 2 * plan_.p.groups));
         uint16_t bits[kCount<kKind>];
 #pragma unroll
         for (int j = 0; j < kCount<kKind>; ++j) {

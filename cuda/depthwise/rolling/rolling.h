@@ -1,4 +1,4 @@
-// The rolling family: depthwise 3x3, 5x5, 7x7, 3x3x3 and 5x5x5 windows without stride or dilation, for images and
+// The rolling family: depthwise 3x3, 5x5, 3x3x3 and 5x5x5 windows without stride or dilation, for images and
 // volumes with few channels.
 //
 // A block is one warp, and walks down a *track*: a band of rows of a strip of the image. A lane owns
@@ -47,7 +47,7 @@ struct Window {
 };
 
 // Only the first has kernels for wide values and labels.
-constexpr Window kWindows[] = {{1, 3}, {1, 5}, {1, 7}, {3, 3}, {5, 5}};
+constexpr Window kWindows[] = {{1, 3}, {1, 5}, {3, 3}, {5, 5}};
 
 struct Plan {
   Problem p;

@@ -5,11 +5,12 @@
 namespace rrconv::small {
 namespace {
 
-template <typename T, int kStride, int kLabels, bool kInputGrad>
-__global__ void __launch_bounds__(kThreads, BackwardBlocksPerSm(sizeof(T), kStride))
+template <typename T, int kWindow, int kStride, int kLabels, bool kInputGrad>
+__global__ void __launch_bounds__(kThreads, BackwardBlocksPerSm(sizeof(T), kWindow, kStride))
     BackwardKernel(const __grid_constant__ Plan plan) {
   using Vector = Packed<T, kVector>;
-  using InputTile = HaloTile<T, kStride, true, kLabels>;
+  using InputTile = HaloTile<T, kWindow, kStride, true, kLabels>;
+  constexpr int kTaps = kWindow * kWindow;
   const Problem& p = plan.p;
   int block = blockIdx.x, thread = threadIdx.x;
   const int slice = plan.split.slices.DivMod(block);
@@ -65,8 +66,9 @@ __global__ void __launch_bounds__(kThreads, BackwardBlocksPerSm(sizeof(T), kStri
 cudaError_t LaunchBackward(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks = int64_t{plan.p.sets} * plan.splits * plan.split.slices;
   const bool fused = plan.p.direction == Direction::kBackward;
-  return WithShape(plan, fused, [&](auto zero, auto stride, auto labels, auto input_grad) {
-    return Enqueue(BackwardKernel<decltype(zero), stride.value, labels.value, input_grad.value>,
+  return WithShape(plan, fused, [&](auto zero, auto window, auto stride, auto labels, auto input_grad) {
+    constexpr bool kFused = input_grad.value && window.value == 3;
+    return Enqueue(BackwardKernel<decltype(zero), window.value, stride.value, labels.value, kFused>,
                    blocks, plan.split.threads(), 0, stream, plan);
   });
 }

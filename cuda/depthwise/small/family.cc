@@ -30,7 +30,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({gpu.multiprocessors * BackwardBlocksPerSm(SizeOf(p.type), p.width.stride) / blocks,
+      std::min({gpu.multiprocessors * BackwardBlocksPerSm(SizeOf(p.type), p.width.taps, p.width.stride) / blocks,
                 kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;
@@ -38,9 +38,11 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
 
 const char* Limits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p)) return limit;
-  if (!p.depth.trivial() || p.height.taps != kWindow || p.width.taps != kWindow) {
-    return "needs a 3x3 window";
+  const bool is_4x4 = p.width.taps == 4 && p.width.stride == 2 && SizeOf(p.type) == 2;
+  if (!p.depth.trivial() || p.height.taps != p.width.taps || (p.width.taps != 3 && !is_4x4)) {
+    return "needs a 3x3 window, or in a half type 4x4 at stride 2";
   }
+  if (is_4x4 && p.direction == Direction::kBackward) return "has no fused backward pass for 4x4";
   if (p.height.dilation != 1 || p.width.dilation != 1) return "has no dilation";
   if (p.height.stride != p.width.stride || p.width.stride > 2) {
     return "needs both strides 1 or both 2";
@@ -77,6 +79,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace small
 
-extern const Family kSmallFamily = {"small", small::MakeOffer};
+extern const Family kSmallFamily = {"small", small::MakeOffer, kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -6,15 +6,17 @@ namespace rrconv::small {
 namespace {
 
 // The most blocks on a multiprocessor that leave a thread the registers it needs.
-constexpr int BlocksPerSm(size_t value_bytes, int stride, bool labelled, bool transposed) {
+constexpr int BlocksPerSm(size_t value_bytes, int window, int stride, bool labelled, bool transposed) {
+  if (window == 4) return transposed ? 5 : 3;
   if (labelled && stride == 2 && !transposed) return value_bytes == 2 ? 4 : 3;
   return labelled && SeveralSlices(value_bytes, stride) ? 4 : 5;
 }
 
-template <typename T, int kStride, int kLabels, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kStride, kLabels != kUnlabelled,
+template <typename T, int kWindow, int kStride, int kLabels, bool kTransposed>
+__global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStride, kLabels != kUnlabelled,
                                                         kTransposed))
     GatherKernel(const __grid_constant__ Plan plan) {
+  constexpr int kTaps = kWindow * kWindow;
   int block = blockIdx.x, thread = threadIdx.x;
   const int lanes = plan.split.lanes;
   int vector = plan.slice_groups.DivMod(block) * plan.slices_per_block * lanes +
@@ -23,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kStride, kLab
   const int index = block * plan.split.rows + thread;
   if (vector >= end || index >= plan.p.sets * plan.tiles_per_set) return;
 
-  using ThreadTile = HaloTile<T, kStride, kTransposed, kLabels>;
+  using ThreadTile = HaloTile<T, kWindow, kStride, kTransposed, kLabels>;
   TilePosition<T> position(plan, index, vector * kVector);
   if (ThreadTile::Idle(plan, position)) {
 #pragma unroll 1
@@ -61,8 +63,8 @@ cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks =
       CeilDiv(plan.p.sets * plan.tiles_per_set, plan.split.rows) * plan.slice_groups;
   return WithShape(
-      plan, plan.g.transposed, [&](auto zero, auto stride, auto labels, auto transposed) {
-        return Enqueue(GatherKernel<decltype(zero), stride.value, labels.value, transposed.value>,
+      plan, plan.g.transposed, [&](auto zero, auto window, auto stride, auto labels, auto transposed) {
+        return Enqueue(GatherKernel<decltype(zero), window.value, stride.value, labels.value, transposed.value>,
                        blocks, plan.split.threads(), 0, stream, plan);
       });
 }

@@ -1,4 +1,5 @@
-// The small family: 3x3 depthwise convolution at stride 1 or 2, which memory bandwidth limits.
+// The small family: 3x3 depthwise convolution at stride 1 or 2, which memory bandwidth limits. In
+// half types it also has 4x4 at stride 2, the usual window of a transposed convolution.
 //
 // A thread holds four channels of a 2x2 tile of pixels, and reads the tile's halo straight from
 // global memory, with every load in flight at once. At stride 1:
@@ -18,13 +19,12 @@
 
 namespace rrconv::small {
 
-constexpr int kWindow = 3, kTaps = kWindow * kWindow;
 constexpr int kVector = 4, kTileHeight = 2, kTileWidth = 2, kTilePixels = kTileHeight * kTileWidth;
 constexpr int kThreads = 128;
 
 // The blocks of the backward kernel on a multiprocessor.
-constexpr int BackwardBlocksPerSm(size_t value_bytes, int stride) {
-  return value_bytes == 2 && stride == 2 ? 4 : 3;
+constexpr int BackwardBlocksPerSm(size_t value_bytes, int window, int stride) {
+  return value_bytes == 2 && window == 3 && stride == 2 ? 4 : 3;
 }
 
 // Where instructions are the limit and not memory, a thread of the gather kernel goes through

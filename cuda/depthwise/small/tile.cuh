@@ -84,21 +84,25 @@ class TilePosition {
   int pixel_bytes_, row_bytes_;
 };
 
-template <typename T, int kStride, bool kTransposed, int kLabels>
+template <typename T, int kWindow, int kStride, bool kTransposed, int kLabels>
 class HaloTile : public TilePosition<T> {
   using TilePosition<T>::pixel_bytes_;
+
+  static constexpr int kTaps = kWindow * kWindow;
+  // Transposed, how far before a tile the first window over it starts.
+  static constexpr int kReach = (kWindow - 1) / kStride * kStride;
 
   // The halo position that `tap` connects to tile position `t`, or -1 if there is none.
   static RR_HOST_DEVICE constexpr int Source(int t, int tap) {
     if (!kTransposed) return t * kStride + tap;
-    const int scaled = t - tap + kWindow - 1;
+    const int scaled = t - tap + kReach;
     return scaled % kStride == 0 ? scaled / kStride : -1;
   }
   static RR_HOST_DEVICE constexpr int HaloSize(int size) {
-    return kTransposed ? (size + kWindow - 2) / kStride + 1 : (size - 1) * kStride + kWindow;
+    return kTransposed ? (size - 1 + kReach) / kStride + 1 : (size - 1) * kStride + kWindow;
   }
   static __device__ __forceinline__ int HaloStart(int start, int pad) {
-    return kTransposed ? (start + pad - (kWindow - 1)) / kStride : start * kStride - pad;
+    return kTransposed ? (start + pad - kReach) / kStride : start * kStride - pad;
   }
   static constexpr int kHaloHeight = HaloSize(kTileHeight), kHaloWidth = HaloSize(kTileWidth);
 
@@ -212,7 +216,7 @@ class HaloTile : public TilePosition<T> {
   int halo_labels_[kHaloHeight][kHaloWidth], labels_[kTilePixels];
 };
 
-template <typename T>
+template <typename T, int kTaps>
 __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int channel,
                                             Packed<T, kVector> (&taps)[kTaps]) {
   const Problem& p = plan.p;
@@ -224,15 +228,17 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int chann
   }
 }
 
-// Calls `launch(T{}, stride, labels, variant)` with the plan's values as constants.
+// Calls `launch(T{}, window, stride, labels, variant)` with the plan's values as constants.
 template <typename Launch>
 cudaError_t WithShape(const Plan& plan, bool variant, Launch launch) {
   const Labels kind = plan.p.has_pad_label ? kPadded : plan.p.labelled() ? kLabelled : kUnlabelled;
   return WithTunedType(plan.p.type, [&](auto zero) {
-    return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) {
-      return WithConstant<kUnlabelled, kLabelled, kPadded>(kind, [&](auto labels) {
-        return WithConstant<0, 1>(variant,
-                                  [&](auto flag) { return launch(zero, stride, labels, flag); });
+    return WithConstant<kUnlabelled, kLabelled, kPadded>(kind, [&](auto labels) {
+      return WithConstant<0, 1>(variant, [&](auto flag) {
+        if constexpr (sizeof(zero) == 2) {
+          if (plan.p.width.taps == 4) return launch(zero, std::integral_constant<int, 4>{}, std::integral_constant<int, 2>{}, labels, flag);
+        }
+        return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) { return launch(zero, std::integral_constant<int, 3>{}, stride, labels, flag); });
       });
     });
   });

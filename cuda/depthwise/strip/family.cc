@@ -219,6 +219,6 @@ LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& la
 
 }  // namespace strip
 
-extern const Family kStripFamily = {"strip", strip::MakeOffer, kPixelFactors};
+extern const Family kStripFamily = {"strip", strip::MakeOffer, kPixelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

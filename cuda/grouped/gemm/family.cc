@@ -171,6 +171,6 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::MakeOffer, kPixelFactors | kChannelFactors};
+extern const Family kGemmFamily = {"gemm", gemm::MakeOffer, kPixelFactors | kChannelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

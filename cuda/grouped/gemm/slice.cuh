@@ -27,7 +27,7 @@ struct Slice {
   template <typename V>
   __device__ __forceinline__ V Read(const Problem& p, const void* values, BatchSteps steps,
                                     int column, V otherwise) const {
-    const V* mine = static_cast<const V*>(values) + steps(set, 0) * p.out_channels();
+    const V* mine = static_cast<const V*>(values) + steps(set, 0) * p.result_channels();
     return column < channels ? mine[first_channel + column] : otherwise;
   }
 };

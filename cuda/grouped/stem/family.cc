@@ -84,6 +84,7 @@ InputGradPlan PlanInputGrad(const Problem& p) {
     }
   }
   plan.images = p.images;
+  plan.phases_down = p.height.stride;
   plan.phases_across = p.width.stride;
   plan.window_width = p.width.taps;
   plan.halo_width = plan.columns + more_columns;
@@ -125,6 +126,18 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
+const char* Slower(const Problem& p) {
+  if (std::min(p.height.out, p.width.out) < 8) return "is slower on small images, which do not fill its tiles";
+  if (p.labelled()) return nullptr;
+  if (p.direction == Direction::kInputGrad && p.height.stride * p.width.stride == 1) {
+    return "is slower on an input gradient without strides or labels";
+  }
+  if (p.direction == Direction::kKernelGrad && p.out_per_group < 32) {
+    return "is slower on a kernel gradient of few channels without labels";
+  }
+  return nullptr;
+}
+
 template <typename Plan>
 Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t), size_t scratch_bytes = 0) {
   const Problem& p = plan.p;
@@ -134,8 +147,7 @@ Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaSt
   const auto launch = [=](const Buffers& b, cudaStream_t stream) {
     return launch_plan(WithBuffers(plan, b), stream);
   };
-  const bool is_small = std::min(p.height.out, p.width.out) < 8;
-  return {scratch_bytes, launch, is_small ? "is slower on small images, which do not fill its tiles" : nullptr};
+  return {scratch_bytes, launch, Slower(p)};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

@@ -50,13 +50,13 @@ struct InputGradPlan {
   Gather g;
   FastDivisor tiles_across, tiles_down, images;  // blocks are numbered (set, image, down, across)
   FastDivisor columns, row_groups;               // of a phase; threads are numbered (phase, row group, column)
-  FastDivisor phases_across, window_width, halo_width;
+  FastDivisor phases_down, phases_across, window_width, halo_width;
   int halo_height, top, left;  // the last two: the first output, for the tile at the origin
 
-  // Shared memory holds the shares, the outputs' labels, and for each phase and tap its output.
+  // Shared memory holds the shares, the outputs' labels, and the taps of each phase.
   static constexpr int kLabels = kGroupTaps * kTapBytes, kTable = kLabels + 8 * kOutputs;
   RR_HOST_DEVICE int phases() const { return p.height.stride * p.width.stride; }
-  int shared_bytes() const { return kTable + phases() * p.taps() * sizeof(int); }
+  int shared_bytes() const { return kTable + phases() * (p.taps() + 1) * sizeof(int); }
   int64_t blocks() const { return p.batch() * tiles_down * tiles_across; }
 };
 

@@ -17,10 +17,11 @@ template <typename T>
 struct Channels {
   Packed<T, 8> vectors[2];
 
-  static __device__ __forceinline__ Channels Load(const T* row, int first, int count, bool wanted) {
-    const int channel = first + threadIdx.x % 4 * 8;
-    return {{Packed<T, 8>::LoadIf(wanted && channel < count, row + channel),
-             Packed<T, 8>::LoadIf(wanted && channel + 32 < count, row + channel + 32)}};
+  // `first` is the lane's, and `count` the channels that are left for all.
+  static __device__ __forceinline__ Channels Load(const T* first, int count, bool wanted) {
+    const int channel = threadIdx.x % 4 * 8;
+    return {{Packed<T, 8>::LoadIf(wanted && channel < count, first),
+             Packed<T, 8>::LoadIf(wanted && channel + 32 < count, first + 32)}};
   }
   __device__ __forceinline__ uint32_t word(int i) const { return vectors[i / 4].words[i % 4]; }
 };
@@ -42,17 +43,26 @@ struct InputTile {
   }
 };
 
-// For each phase and tap: the output that it joins to the phase's first input, or -1.
+// Lists for each phase the taps that reach it, as tap << 16 | the output that the tap joins to the
+// phase's first input. INT_MAX ends a list. Then copies the outputs' labels.
 __device__ __forceinline__ void FillTables(const Plan& plan, const InputTile& tile) {
   const Problem& p = plan.p;
-  const int taps = p.height.taps * p.width.taps;
-  for (int i = threadIdx.x; i < plan.phases() * taps; i += Plan::kThreads) {
-    int phase = i / taps, tap = i % taps;
-    const int x = plan.phases_across.DivMod(phase) + p.width.pad - plan.window_width.DivMod(tap) * p.width.dilation;
-    const int y = phase + p.height.pad - tap * p.height.dilation;
-    const bool reaches = x % p.width.stride == 0 && y % p.height.stride == 0;
-    Shared<int>(Plan::kTable)[i] =
-        reaches ? (y / p.height.stride - plan.top) * plan.halo_width + x / p.width.stride - plan.left : -1;
+  const int taps = p.height.taps * p.width.taps, lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int phase = threadIdx.x / 32; phase < plan.phases(); phase += Plan::kWarps) {
+    int* links = Shared<int>(Plan::kTable) + phase * (taps + 1);
+#pragma unroll 1
+    for (int tap = lane; tap - lane < taps; tap += 32) {
+      // Both count from one output before the first, so that they are not negative.
+      int down = phase, row = tap;
+      int x = plan.phases_across.DivMod(down) + p.width.pad - plan.window_width.DivMod(row) * p.width.dilation - (plan.left - 1) * p.width.stride;
+      int y = down + p.height.pad - Min(row, p.height.taps - 1) * p.height.dilation - (plan.top - 1) * p.height.stride;
+      const bool reaches = (plan.phases_across.DivMod(x) | plan.phases_down.DivMod(y)) == 0 && tap < taps;
+      const uint32_t all = __ballot_sync(kAllLanes, reaches);
+      if (reaches) links[__popc(all & (1u << lane) - 1)] = tap << 16 | (y - 1) * plan.halo_width + x - 1;
+      links += __popc(all);
+    }
+    if (lane == 0) *links = INT_MAX;
   }
   const Side& src = plan.g.src;
   const int* labels = static_cast<const int*>(src.labels) + src.first_label(tile.set, tile.image);
@@ -64,7 +74,7 @@ __device__ __forceinline__ void FillTables(const Plan& plan, const InputTile& ti
 
 // Writes the shares of this warp's outputs, for a group of taps and a slice of the channels.
 template <typename T, int kChannels>
-__device__ __forceinline__ void WriteShares(const Plan& plan, const Channels<T> (&dy)[kTiles][2],
+__device__ __forceinline__ void WriteShares(const Plan& plan, const uint32_t (&dy)[kTiles][4][4],
                                             const Channels<T> (&weights)[kChannels], int taps_left) {
   const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * kTiles * 16;
 #pragma unroll
@@ -73,11 +83,10 @@ __device__ __forceinline__ void WriteShares(const Plan& plan, const Channels<T> 
     float shares[kPixelChannels][4] = {};
 #pragma unroll
     for (int k = 0; k < 8; k += 2) {
-      const uint32_t a[4] = {dy[m][0].word(k), dy[m][1].word(k), dy[m][0].word(k + 1), dy[m][1].word(k + 1)};
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         const uint32_t b[2] = {weights[c].word(k), weights[c].word(k + 1)};
-        Mma(T(), shares[c], a, b);
+        Mma(T(), shares[c], dy[m][k / 2], b);
       }
     }
 #pragma unroll
@@ -101,7 +110,7 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
   int phase = threadIdx.x;
   const int column = plan.columns.DivMod(phase), row = plan.row_groups.DivMod(phase) * kInputs;
   const bool collects = phase < plan.phases();
-  const int* table = Shared<int>(Plan::kTable) + phase * taps;
+  const int* links = Shared<int>(Plan::kTable) + phase * (taps + 1);
   const int x = (tile.x + column) * p.width.stride + plan.phases_across.DivMod(phase);
   const auto pixel_of = [&](int i) {
     const int y = (tile.y + row + i) * p.height.stride + phase;
@@ -114,42 +123,49 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
     if (p.labelled() && pixel_of(i) >= 0) own[i] = __ldg(labels + pixel_of(i));
   }
 
-  const T* cotangents = static_cast<const T*>(src.values) + src.first_value(tile.set, tile.image) * p.out_per_group;
-  const T* kernel = static_cast<const T*>(plan.b.kernel) + p.steps.kernel(tile.set, 0) * p.kernel_size();
+  const T* cotangents = static_cast<const T*>(src.values) + src.first_value(tile.set, tile.image) * p.out_per_group + lane % 4 * 8;
+  const T* kernel = KeepInRegisters(static_cast<const T*>(plan.b.kernel) + p.steps.kernel(tile.set, 0) * p.kernel_size() + lane % 4 * 8);
   float sums[kInputs][kChannels] = {};
 #pragma unroll 1
-  for (int slice = 0; slice < p.out_per_group; slice += kGradChannels) {
-    Channels<T> dy[kTiles][2], weights[kChannels];
+  for (int slice = 0; slice < p.out_per_group; slice += kGradChannels, kernel += kGradChannels, cotangents += kGradChannels) {
+    Channels<T> rows[2 * kTiles], weights[kChannels];
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int pixel = tile.Output(plan, threadIdx.x / 32 * kTiles * 16 + 8 * i + lane / 4);
-      dy[i / 2][i % 2] = Channels<T>::Load(Advance(cotangents, pixel, 2 * p.out_per_group), slice, p.out_per_group, pixel >= 0);
+      rows[i] = Channels<T>::Load(Advance(cotangents, pixel, 2 * p.out_per_group), p.out_per_group - slice, pixel >= 0);
     }
     const auto load_weights = [&](int first_tap) {
       const int tap = Min(first_tap + lane / 4, taps - 1);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const T* line = kernel + (tap * p.in_per_group + Min(c, p.in_per_group - 1)) * p.out_per_group;
-        weights[c] = Channels<T>::Load(line, slice, p.out_per_group, true);
+        const T* line = Advance(kernel, tap * p.in_per_group + Min(c, p.in_per_group - 1), 2 * p.out_per_group);
+        weights[c] = Channels<T>::Load(line, p.out_per_group - slice, true);
       }
     };
     load_weights(0);
+    // An operand needs adjacent registers. A shuffle, unlike a move, is not repeated at each use.
+    uint32_t dy[kTiles][4][4];
+#pragma unroll
+    for (int i = 0; i < 16 * kTiles; ++i) {
+      dy[i / 16][i / 4 % 4][i % 4] = __shfl_sync(kAllLanes, rows[i / 16 * 2 + i % 2].word(i / 2 % 8), lane);
+    }
+    const int* link = links;
 #pragma unroll 1
     for (int first_tap = 0; first_tap < taps; first_tap += kGroupTaps) {
       WriteShares(plan, dy, weights, taps - first_tap);
       if (first_tap + kGroupTaps < taps) load_weights(first_tap + kGroupTaps);
       __syncthreads();
 #pragma unroll 1
-      for (int tap = first_tap; collects && tap < Min(first_tap + kGroupTaps, taps); ++tap) {
-        if (table[tap] < 0) continue;
+      for (; collects && *link >> 16 < first_tap + kGroupTaps; ++link) {
+        const int tap = *link >> 16;
 #pragma unroll
         for (int i = 0; i < kInputs; ++i) {
-          const int output = table[tap] + (row + i) * plan.halo_width + column;
+          const int output = (*link & 0xffff) + (row + i) * plan.halo_width + column;
           const float4 share = Shared<float4>((tap - first_tap) * Plan::kTapBytes)[output];
           const float terms[] = {share.x, share.y, share.z, share.w};
           const bool matches = Shared<int64_t>(Plan::kLabels)[output] == own[i];
 #pragma unroll
-          for (int c = 0; c < kChannels; ++c) sums[i][c] += matches ? terms[c] : 0.f;
+          for (int c = 0; c < kChannels && matches; ++c) sums[i][c] += terms[c];
         }
       }
       __syncthreads();

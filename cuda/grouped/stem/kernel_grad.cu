@@ -3,6 +3,7 @@
 #include "cuda/common/element.cuh"
 #include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/ptx/mma.cuh"
+#include "cuda/common/ptx/prefetch.cuh"
 #include "cuda/common/reduce.h"
 #include "cuda/grouped/stem/gradients.h"
 
@@ -26,18 +27,23 @@ __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_ch
   const int column = threadIdx.x / 8, channel = first_channel + threadIdx.x % 8 * 8;
   const T* dy = static_cast<const T*>(dst.values) + dst.first_value(set, index) * p.out_per_group +
                 Min(channel, p.out_per_group - 8);
-  const auto pixel_of = [&](int row) {
-    return Min(top + row, dst.height - 1) * dst.width + Min(left + column, dst.width - 1);
-  };
-  int own[kSide];
+  const int corner = top * dst.width + left + column;
+  const int rows = left + column < dst.width ? Min(dst.height - top, kSide) : 0;
+  uint32_t live = (1u << rows) - 1;
+  if (p.has_pad_label) {
 #pragma unroll
-  for (int row = 0; row < kSide; ++row) own[row] = p.labelled() ? __ldg(own_labels + pixel_of(row)) : 0;
+    for (int row = 0; row < kSide; ++row) {
+      const int* label = Advance(own_labels, corner + row * dst.width, sizeof(int));
+      if (row < rows && __ldg(label) == p.pad_label) live &= ~(1 << row);
+    }
+  }
 #pragma unroll
   for (int row = 0; row < kSide; ++row) {
-    const bool live = top + row < dst.height && left + column < dst.width && !IsPad(p, own[row]);
     CopyAsync<16>((row * kSide + column) * Plan::kRowBytes + threadIdx.x % 8 * 16,
-                  Advance(dy, pixel_of(row), 2 * p.out_per_group), live);
-    if (threadIdx.x % 8 == 0) Shared<int>(Plan::kOwnLabels)[row * kSide + column] = own[row];
+                  Advance(dy, row < rows ? corner + row * dst.width : 0, 2 * p.out_per_group), TestBit(live, row));
+  }
+  for (int row = threadIdx.x % 8; p.labelled() && row < kSide; row += 8) {
+    CopyAsync<4>(Plan::kOwnLabels + (row * kSide + column) * 4, own_labels + (row < rows ? corner + row * dst.width : 0), row < rows);
   }
 
   constexpr int kBatch = 4;
@@ -70,6 +76,27 @@ __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_ch
   AwaitCopies();
 }
 
+// Brings a tile into the L2 cache, so that `LoadTile` will wait less.
+__device__ __forceinline__ void PrefetchTile(const Plan& plan, int set, int first_channel, int index) {
+  const Problem& p = plan.p;
+  const int left = plan.tiles_across.DivMod(index) * kSide, top = plan.tiles_down.DivMod(index) * kSide;
+  const auto prefetch = [&](const Side& side, int y, int x, int channels, int channel) {
+    const int pixel = Max(Min(y, side.height - 1), 0) * side.width + Max(Min(x, side.width - 1), 0);
+    Prefetch(static_cast<const uint16_t*>(side.values) + (side.first_value(set, index) + pixel) * channels + channel);
+    if (p.labelled()) Prefetch(static_cast<const int*>(side.labels) + side.first_label(set, index) + pixel);
+  };
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kSide * kSide; i += kThreads) {
+    prefetch(plan.g.dst, top + i / kSide, left + i % kSide, p.out_per_group, first_channel);
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x * 8; i < plan.box_pixels; i += kThreads * 8) {
+    int row = i;
+    const int x = left * p.width.stride - p.width.pad + plan.box_width.DivMod(row);
+    prefetch(plan.g.src, top * p.height.stride - p.height.pad + row, x, p.in_per_group, 0);
+  }
+}
+
 // Element [group][c][m][2 * h + e] belongs to output channel 16 * m + 8 * h + lane / 4 of the slice
 // and tap 2 * (lane % 4) + e of the group.
 template <int kChannels>
@@ -89,7 +116,7 @@ __device__ __forceinline__ void AddRow(const Plan& plan, int row, const int (&ta
   }
   int own[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own[i] = Shared<int>(Plan::kOwnLabels)[row * kSide + lane % 4 + 4 * i];
+  for (int i = 0; i < 4; ++i) own[i] = p.labelled() ? Shared<int>(Plan::kOwnLabels)[row * kSide + lane % 4 + 4 * i] : 0;
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     if (group >= groups) break;
@@ -98,7 +125,7 @@ __device__ __forceinline__ void AddRow(const Plan& plan, int row, const int (&ta
     for (int i = 0; i < 4; ++i) {
       const int slot = taps[group] + row * p.height.stride * plan.box_width + 4 * i * p.width.stride;
       x[i] = Shared<uint2>(Plan::kBox)[slot];
-      if (Shared<int>(plan.labels_offset())[slot] != own[i]) x[i] = {};
+      if (p.labelled() && Shared<int>(plan.labels_offset())[slot] != own[i]) x[i] = {};
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
@@ -134,6 +161,7 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   for (int index = split; index < plan.tiles_per_set; index += plan.splits) {
     LoadTile<T>(plan, set, first_channel, index);
     __syncthreads();
+    if (index + plan.splits < plan.tiles_per_set) PrefetchTile(plan, set, first_channel, index + plan.splits);
 #pragma unroll 1
     for (int row = row_warp; row < kSide; row += plan.row_warps()) {
       AddRow<T, kChannels>(plan, row, taps, (all_taps - first_tap + kGroupTaps - 1) / kGroupTaps, sums);

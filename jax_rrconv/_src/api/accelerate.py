@@ -10,7 +10,14 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.core.compat import is_jaxpr, with_equations
-from jax_rrconv._src.core.primitives import forward_p, input_grad_p, pool_p
+from jax_rrconv._src.core.mixer import mixer_p
+from jax_rrconv._src.core.primitives import (
+    forward_p,
+    input_grad_p,
+    normalized_p,
+    pool_p,
+    transposed_p,
+)
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -82,4 +89,5 @@ def convolutions_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
 
     JAX's ``dots_saveable`` knows only ``lax``'s. Join the two with ``save_from_both_policies``.
     """
-    return primitive in (forward_p, input_grad_p, pool_p, primitives.conv_general_dilated_p)
+    ours = forward_p, input_grad_p, transposed_p, pool_p, normalized_p, mixer_p
+    return primitive in (*ours, primitives.conv_general_dilated_p)

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, planned_calls
+from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS
+from jax_rrconv._src.lowering.survey import planned_calls
 
 
 @compiled_when_eager("lhs", "rhs")

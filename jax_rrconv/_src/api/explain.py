@@ -12,10 +12,11 @@ from jax.interpreters import partial_eval
 
 from jax_rrconv._src.arguments.checks import check_choice, names_errors
 from jax_rrconv._src.backends import native
+from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
 from jax_rrconv._src.core.spec import Op, Shaped, channels, value_dtype
 from jax_rrconv._src.core.update import Update
 from jax_rrconv._src.lowering.crossovers import xla_method
-from jax_rrconv._src.lowering.plan import PlannedCall, planned_calls
+from jax_rrconv._src.lowering.survey import PlannedCall, planned_calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +87,20 @@ def _describe_update(arrays: Mapping[str, Shaped]) -> str:
     return f"{x.dtype.name} {x.shape}, window {window}, {requests} requests, {pool}"
 
 
+def _describe_mixer(op: Mixer, arrays: Mapping[str, Shaped]) -> str:
+    x, (window, count) = arrays["x"], arrays["kernel"].shape
+    given = zip(PER_TOKEN[1:], op.offsets[1:], strict=True)
+    parts = [f"{x.dtype.name} {x.shape}", f"window {window}", f"{count} channels"]
+    parts += [role for role, first in given if first is not None or role in arrays]
+    return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
+
+
 def _report(call: PlannedCall, platform: str) -> KernelChoice:
     direction, op, arrays, chosen = call
     if isinstance(op, Update) or direction == "update":
         problem, method = _describe_update(arrays), "taps"
+    elif isinstance(op, Mixer):
+        problem, method = _describe_mixer(op, arrays), ""
     else:
         problem = _describe(op, arrays)
         method = xla_method(platform, direction, op.spec, arrays).replace("loop", "taps")

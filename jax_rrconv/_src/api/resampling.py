@@ -109,7 +109,8 @@ def region_pool(
         pool: ``"max"`` gives a tie's gradient to the first maximum. ``"avg"`` divides by the number
             of taps kept, so it does not count the padding.
         dimension_numbers: As for a convolution. The kernel's part only names the spatial axes.
-        implementation: An average runs on the depthwise kernels. A maximum has only the XLA path.
+        implementation: An average runs on the depthwise kernels. A maximum has kernels on CUDA, and
+            on a CPU only the XLA path.
 
     Returns:
         ``(*batch, *pooled_spatial, channels)``, or the layout that ``dimension_numbers`` gives.
@@ -120,8 +121,6 @@ def region_pool(
     values = values.transpose(layout.x)
     batch, spatial = values.shape[: -1 - layout.rank], values.shape[-1 - layout.rank : -1]
     window = parse_pool(spatial, pool, pool_window, pool_strides, pool_padding).window
-    if pool == "max" and implementation not in (None, "xla"):
-        raise ValueError(f"implementation={implementation!r} cannot run: a maximum has no kernel.")
     spec = Spec(window, None, None, parse_precision("highest"), implementation)
     spec = dataclasses.replace(spec, mesh_axes=parse_mesh_axes(window, spatial_axis_names))
     call = Conv(spec, {"x": jnp.expand_dims(values, -1)}, layout, batch)

@@ -1,9 +1,6 @@
 """The short causal convolution of a language model's block, in training and in serving."""
 
-import dataclasses
-
 import jax
-import jax.numpy as jnp
 
 from jax_rrconv._src.arguments.checks import (
     Activation,
@@ -19,9 +16,9 @@ from jax_rrconv._src.arguments.mixer import parse_mixer
 from jax_rrconv._src.arguments.padding import AxisNames
 from jax_rrconv._src.arguments.requests import parse_pool_of_states, parse_requests
 from jax_rrconv._src.arguments.result_sharding import sharded_mixer, sharded_update
-from jax_rrconv._src.core.epilogue import zero_padding
-from jax_rrconv._src.core.spec import accumulator
-from jax_rrconv._src.core.update import PER_TOKEN, Update, bind_update
+from jax_rrconv._src.core.derivatives import select
+from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer, mix
+from jax_rrconv._src.core.update import Update, bind_update
 
 
 @names_errors
@@ -48,8 +45,9 @@ def causal_conv1d(
         u = x[..., channels]
         y = skip + out_gate * activation(bias + causal depthwise convolution of (in_gate * u))
 
-    The other operands are cast to the type of ``x``, which ``y`` has too. The arguments that are
-    not described here are those of `region_conv`.
+    The other operands are cast to the type of ``x``, which ``y`` has too, as by `region_conv`'s
+    ``dtype``. On a GPU, a window of up to 4 taps takes one pass over memory in each direction, with
+    slices read in place. The arguments that are not described here are those of `region_conv`.
 
     Args:
         x: ``(*batch, length, width)``.
@@ -65,28 +63,17 @@ def causal_conv1d(
     Returns:
         ``(*batch, length, channels)``.
     """
-    mixer = parse_mixer(x, kernel, bias, channels, in_gate, out_gate, skip)
-    values = {"x": mixer.cut("x"), "kernel": mixer.arrays["kernel"][:, None]}
-    values |= {} if bias is None else {"bias": mixer.arrays["bias"]}
-    if 0 in values["x"].shape[-1:]:
-        return values["x"]
+    operands = parse_mixer(x, kernel, bias, channels, in_gate, out_gate, skip).without_overlaps()
+    arrays, count = operands.arrays, operands.arrays["kernel"].shape[-1]
+    if count == 0:
+        return arrays["x"][..., :0]
+    # The options are checked as those of the convolution inside.
     conv = parse_conv(
-        values, activation, 1, "CAUSAL", "zeros", kernel_dilation, values["x"].shape[-1], None,
-        None, implementation, spatial_axis_names,
+        {"x": arrays["x"][..., :count], "kernel": arrays["kernel"][:, None]}, activation, 1,
+        "CAUSAL", "zeros", kernel_dilation, count, None, None, implementation, spatial_axis_names,
     ).with_labels(regions, None, pad_label)  # fmt: skip
-
-    # Each factor is cleared under the pad label, so that NaN there reaches no gradient.
-    live = lambda values: zero_padding(conv.spec, conv.arrays, values[..., None])[..., 0]
-    if in_gate is not None:
-        gated = live(values["x"]) * live(mixer.cut("in_gate"))
-        conv = dataclasses.replace(conv, arrays=conv.arrays | {"x": gated[..., None]})
-    y = conv.run()
-    if out_gate is None and skip is None:
-        return y
-    wide = accumulator(y.dtype)
-    mixed = y.astype(wide) * (1 if out_gate is None else live(mixer.cut("out_gate")).astype(wide))
-    mixed = mixed if skip is None else mixed + mixer.cut("skip").astype(wide)
-    return jnp.asarray(live(mixed), y.dtype)
+    offsets = tuple(map(operands.offsets.get, PER_TOKEN))
+    return mix(Mixer.around(conv.spec, offsets), arrays | select(conv.arrays, "regions"))
 
 
 @names_errors
@@ -134,7 +121,8 @@ def causal_conv1d_update(
     mixer = parse_mixer(x, kernel, bias, channels, in_gate, out_gate, skip)
     states = parse_pool_of_states(pool, mixer)
     requests = parse_requests(states, mixer, slots, cumulative_lengths, has_state, rejected)
-    arrays = {"pool": states} | mixer.arrays | requests
+    slices = dict.fromkeys(mixer.offsets, mixer.arrays["x"])
+    arrays = {"pool": states} | mixer.arrays | slices | requests
     offsets = tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN)
     op = Update(tuple(arrays), offsets, parse_activation(activation), implementation)
     y, states = bind_update(op, arrays)

@@ -32,7 +32,9 @@ from jax_rrconv._src.arguments.normalization import (
     parse_normalization,
 )
 from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
-from jax_rrconv._src.core.spec import Shape
+from jax_rrconv._src.core.derivatives import select
+from jax_rrconv._src.core.mixer import Mixer, mix
+from jax_rrconv._src.core.spec import Shape, is_depthwise
 
 # The label of negative positions. Those of documents are at most 0.
 _PADDING = 1
@@ -307,7 +309,20 @@ def causal_conv_step(
         feature_group_count, None, precision, implementation,
     )  # fmt: skip
     check_weight_sums(normalize, kernel, layout)
-    y = conv.with_labels(joined.regions, labels, pad_label).run(normalization)
+    conv = conv.with_labels(joined.regions, labels, pad_label)
+    if is_depthwise(conv.arrays) and history and normalize is None and residual is None:
+        # A mixer reads the state where it lies, so nothing is left that needs all of `joined`.
+        arrays = {
+            "x": chunk,
+            "kernel": values["kernel"][:, 0],
+            "past": state.values.astype(chunk.dtype),
+        }
+        y = mix(
+            Mixer.around(conv.spec),
+            arrays | select(values, "bias") | select(conv.arrays, "regions"),
+        )
+    else:
+        y = conv.run(normalization)
     if lengths is not None:
         return jnp.where(consumed[..., None], y, 0), _advance(before, joined, counts)
     last = lambda new, old: lax.slice_in_dim(new, length, None, axis=len(batch)).astype(old.dtype)

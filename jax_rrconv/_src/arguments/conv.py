@@ -49,7 +49,14 @@ from jax_rrconv._src.core.partial import partial_conv
 from jax_rrconv._src.core.planar import as_planes, from_planes, suits_planes
 from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
 from jax_rrconv._src.core.roles import LABELS, PARAMETERS
-from jax_rrconv._src.core.spec import ForcedFamily, Shape, Spec, accumulator, channels, is_quantized
+from jax_rrconv._src.core.spec import (
+    ForcedFamily,
+    Shape,
+    Spec,
+    channels,
+    is_quantized,
+    parameter_type,
+)
 from jax_rrconv._src.core.transposed import transposed_conv
 
 
@@ -224,9 +231,7 @@ def float_values(
     for name, array in arrays.items():
         if not (is_real(array.dtype) or array.dtype == bool):
             raise TypeError(f"{name} is {array.dtype}, which cannot be cast to dtype={dtype.name}.")
-    is_wider = lambda a: jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize > 2
-    has_wider = any(is_wider(array) for name, array in arrays.items() if name in PARAMETERS)
-    parameters = accumulator(dtype) if has_wider else dtype
+    parameters = parameter_type(dtype, (arrays[name] for name in PARAMETERS if name in arrays))
     return {
         name: lax.convert_element_type(array, parameters if name in PARAMETERS else dtype)
         for name, array in arrays.items()

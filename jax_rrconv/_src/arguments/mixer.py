@@ -8,29 +8,38 @@ from jax import lax
 
 from jax_rrconv._src.arguments.checks import as_numbers, as_values, is_real
 from jax_rrconv._src.arguments.geometry import parse_int
-from jax_rrconv._src.core.update import PER_TOKEN
+from jax_rrconv._src.core.mixer import PER_TOKEN
+from jax_rrconv._src.core.spec import parameter_type
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixer:
-    """All in the type of x. A gate or skip that was given as a slice is x itself."""
+class MixerOperands:
+    """All in the type of x, except that beside a half type the parameters may both be float32."""
 
     arrays: dict[str, jax.Array]  # the kernel is (window, channels)
-    offsets: dict[str, int]  # for those of PER_TOKEN, the first of their channels that is read
+    offsets: dict[str, int]  # of the inputs, and of each gate or skip that is a slice of x
 
-    def cut(self, role: str) -> jax.Array:
-        first, count = self.offsets[role], self.arrays["kernel"].shape[-1]
-        return lax.slice_in_dim(self.arrays[role], first, first + count, axis=-1)
+    def without_overlaps(self) -> "MixerOperands":
+        """Cuts out each slice that overlaps an earlier one, but for a skip around the input."""
+        arrays, count = dict(self.arrays), self.arrays["kernel"].shape[-1]
+        offsets: dict[str, int] = {}
+        for role, first in self.offsets.items():
+            is_around = role == "skip" and first == offsets["x"]
+            if is_around or all(abs(first - other) >= count for other in offsets.values()):
+                offsets[role] = first
+            else:
+                arrays[role] = lax.slice_in_dim(arrays["x"], first, first + count, axis=-1)
+        return MixerOperands(arrays, offsets)
 
 
-def _in_type_of(x: jax.Array, name: str, value: Any) -> jax.Array:
+def _as_real(name: str, value: Any) -> jax.Array:
     array = as_numbers(name, value)
     if not (is_real(array.dtype) or array.dtype == bool):
         raise TypeError(f"{name} must hold real numbers; got {array.dtype}.")
-    return array.astype(x.dtype)
+    return array
 
 
-def _select(x: jax.Array, name: str, channels: slice, count: int) -> tuple[jax.Array, int]:
+def _select(x: jax.Array, name: str, channels: slice, count: int) -> range:
     ends = (channels.start, channels.stop, channels.step)
     start, stop, step = (None if end is None else parse_int(name, end) for end in ends)
     width = x.shape[-1]
@@ -41,16 +50,16 @@ def _select(x: jax.Array, name: str, channels: slice, count: int) -> tuple[jax.A
         raise ValueError(
             f"{name} selects {len(chosen)} of the {width} channels of x; the kernel has {count}."
         )
-    return (x, chosen.start) if chosen.step == 1 and count else (x[..., start:stop:step], 0)
+    return chosen
 
 
 def parse_mixer(
     x: Any, kernel: Any, bias: Any, channels: Any, in_gate: Any, out_gate: Any, skip: Any
-) -> Mixer:
+) -> MixerOperands:
     tokens = as_values({"x": x})["x"]
     if tokens.ndim < 2:
         raise ValueError(f"x has shape {tokens.shape}; its last axes must be tokens and channels.")
-    weights = _in_type_of(tokens, "kernel", kernel)
+    weights = _as_real("kernel", kernel)
     if weights.ndim < 2 or weights.shape[1:-1] not in ((), (1,)) or len(weights) == 0:
         raise ValueError(
             f"kernel has shape {weights.shape}; it must be (window, channels) or "
@@ -59,7 +68,7 @@ def parse_mixer(
     count = weights.shape[-1]
     arrays, offsets = {"kernel": weights.reshape(len(weights), count)}, {}
     if bias is not None:
-        arrays["bias"] = _in_type_of(tokens, "bias", bias)
+        arrays["bias"] = _as_real("bias", bias)
         if arrays["bias"].shape != (count,):
             raise ValueError(
                 f"bias has shape {arrays['bias'].shape}; it must be ({count},), one per channel."
@@ -74,17 +83,25 @@ def parse_mixer(
     if not isinstance(channels, slice | None):
         raise TypeError(f"channels must be a slice, such as slice(0, {count}); got {channels!r}.")
 
+    dtype = parameter_type(tokens.dtype, arrays.values())
+    arrays = {"x": tokens} | {role: array.astype(dtype) for role, array in arrays.items()}
+
     wanted = (*tokens.shape[:-1], count)
     given = (channels or slice(None), in_gate, out_gate, skip)
     for role, value in zip(PER_TOKEN, given, strict=True):
         if isinstance(value, slice):
-            name = "channels" if role == "x" else role
-            arrays[role], offsets[role] = _select(tokens, name, value, count)
+            chosen = _select(tokens, "channels" if role == "x" else role, value, count)
+            # Channels with a step are cut out. If they are the inputs, they replace x.
+            if chosen.step == 1 and count and arrays["x"] is tokens:
+                offsets[role] = chosen.start
+            else:
+                arrays[role] = tokens[..., value]
+                offsets |= {"x": 0} if role == "x" else {}
         elif value is not None:
-            arrays[role], offsets[role] = _in_type_of(tokens, role, value), 0
+            arrays[role] = _as_real(role, value).astype(tokens.dtype)
             if arrays[role].shape != wanted:
                 raise ValueError(
                     f"{role} has shape {arrays[role].shape}; it must have the result's, {wanted}, "
                     "or be a slice of the channels of x."
                 )
-    return Mixer(arrays, offsets)
+    return MixerOperands(arrays, offsets)

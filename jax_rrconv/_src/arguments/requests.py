@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rrconv._src.arguments.checks import as_array, as_indices, as_numbers, holds, known_values
-from jax_rrconv._src.arguments.mixer import Mixer
+from jax_rrconv._src.arguments.mixer import MixerOperands
 
 
-def parse_pool_of_states(value: Any, mixer: Mixer) -> jax.Array:
+def parse_pool_of_states(value: Any, mixer: MixerOperands) -> jax.Array:
     pool, x = as_numbers("pool", value), mixer.arrays["x"]
     window, channels = mixer.arrays["kernel"].shape
     if x.ndim != 2:
@@ -51,7 +51,7 @@ def _check_distinct(slots: np.ndarray) -> None:
 
 def parse_requests(
     pool: jax.Array,
-    mixer: Mixer,
+    mixer: MixerOperands,
     slots: Any,
     cumulative_lengths: Any,
     has_state: Any,

@@ -22,8 +22,9 @@ from jax_rrconv._src.arguments.geometry import (
 )
 from jax_rrconv._src.arguments.layout import Layout, parse_layout, parse_pool_layout
 from jax_rrconv._src.arguments.transposed import parse_transposed_window
+from jax_rrconv._src.core.mixer import PER_TOKEN
 from jax_rrconv._src.core.spec import Shape
-from jax_rrconv._src.core.update import PER_REQUEST, PER_TOKEN
+from jax_rrconv._src.core.update import PER_REQUEST
 
 _LABELS = ("regions", "out_regions", "mask")
 _SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")

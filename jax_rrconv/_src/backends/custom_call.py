@@ -54,6 +54,8 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
         attributes["precision"] = "tf32"
     if spec.normalize is not None:
         attributes["normalize"] = spec.normalize
+    if spec.maximum:
+        attributes["reduction"] = "max"
     if window.modes:
         attributes["padding_mode"] = " ".join(("zeros",) * missing + window.modes)
     if spec.images_first:
@@ -72,7 +74,7 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
 
 def format_limit(direction: Direction, op: Op) -> str | None:
     """Why the custom call has no form for this combination of results, if it has none."""
-    if set(OUTPUTS) & set(op.operands) and "dkernel" not in op.results:
+    if direction == "backward" and set(OUTPUTS) & set(op.operands) and "dkernel" not in op.results:
         return "only the kernel gradient is fused with the activation and the pool"
     is_plain = op.spec.activation is None and "given_factors" not in op.operands
     if direction == "backward" and len(op.results) == 1 and is_plain:
@@ -111,7 +113,7 @@ def choose(
     return Choice(family, tuned, scratch_bytes, reasons, slower)
 
 
-def _own_buffer(array: jax.Array) -> jax.Array:
+def own_buffer(array: jax.Array) -> jax.Array:
     """Keeps an operand or result aligned, as the CUDA kernels need.
 
     XLA otherwise passes a contiguous slice as a pointer into the whole array, whatever its offset.
@@ -138,9 +140,9 @@ def call(
     }
     operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
     outputs = jax.ffi.ffi_call(native.TARGET, list(types.values()))(
-        *map(_own_buffer, operands), roles=" ".join([*arrays, *types]), **attributes
+        *map(own_buffer, operands), roles=" ".join([*arrays, *types]), **attributes
     )
     return {
-        role: _own_buffer(output).reshape(results[role].shape)
+        role: own_buffer(output).reshape(results[role].shape)
         for role, output in zip(results, outputs, strict=False)
     }

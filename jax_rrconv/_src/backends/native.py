@@ -10,6 +10,7 @@ import jax
 from jax.extend import backend
 
 TARGET = "jax_rrconv_conv"
+MIXER_TARGET = "jax_rrconv_mixer"
 UPDATE_TARGET = "jax_rrconv_update"
 
 _REBUILD = {
@@ -38,11 +39,11 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
             None,
             f"jax_rrconv was built against a newer jaxlib than the installed one. {rebuild}",
         )
-    jax.ffi.register_ffi_target(
-        TARGET, module.handler(), platform="CUDA" if platform == "cuda" else platform
-    )
-    if platform == "cpu":
-        jax.ffi.register_ffi_target(UPDATE_TARGET, module.update_handler(), platform=platform)
+    handlers = {TARGET: module.handler(), UPDATE_TARGET: module.update_handler()}
+    if platform == "cuda":
+        handlers[MIXER_TARGET] = module.mixer_handler()
+    for target, handler in handlers.items():
+        jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)
     return module, ""
 
 

@@ -35,7 +35,7 @@ from jax_rrconv._src.core.spec import (
 # Up to this many taps along one axis, computing a depthwise sum again in the backward pass costs
 # less than writing it to memory and reading it back: a GPU does about 10 multiply-adds in the time
 # that it moves a byte.
-_CHEAP_TO_RECOMPUTE = 32
+CHEAP_TO_RECOMPUTE = 32
 
 # The three sides of the trilinear form sum(dy * conv(x, kernel)). A plain primitive takes two of
 # them and gives the form's gradient in the third.
@@ -59,7 +59,7 @@ def _side(side: str, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None =
     return bind(primitive, spec.linear(), operands, (result,), kept)[0]
 
 
-def _fit(gradient: jax.Array, shape: Shape) -> jax.Array:
+def fit_gradient(gradient: jax.Array, shape: Shape) -> jax.Array:
     """Sums a gradient over the batch axes that its operand shares; broadcasts it on the rest."""
     axes = tuple(i for i, size in enumerate(shape) if size == 1 and gradient.shape[i] != 1)
     return jnp.broadcast_to(gradient.sum(axes, keepdims=True) if axes else gradient, shape)
@@ -218,7 +218,7 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     # A depthwise call is limited by memory, so one pass for all its gradients pays. The platform is
     # not known yet; where no kernel takes the fused call, it lowers to its expansion.
     window, fuse = spec.window, spec.implementation != "xla" and is_depthwise(arrays)
-    is_cheap = window.strides == (1,) and window.taps <= _CHEAP_TO_RECOMPUTE
+    is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE
     if fuse and is_cheap and "residual" not in arrays:
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
     if spec.activation == "relu" and not is_depthwise(arrays):
@@ -289,7 +289,9 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
             return zero_padding(spec, known, cotangent)
         return _side(role, spec, known, kept)
 
-    return [_fit(gradient(r), linear[r].shape) if r in linear else None for r in op.operands]
+    return [
+        fit_gradient(gradient(r), linear[r].shape) if r in linear else None for r in op.operands
+    ]
 
 
 def _expanded_transpose(
@@ -321,7 +323,7 @@ def transpose_tangent(
     results = dict(zip(roles, bind(backward, op.spec, operands, roles, kept), strict=True))
     if "dz" in results and "dx" in linear:
         results["dx"] = _side("x", op.spec, known | {"dy": results["dz"]})
-    gradients = {role: _fit(results[role], aval.shape) for role, aval in linear.items()}
+    gradients = {role: fit_gradient(results[role], aval.shape) for role, aval in linear.items()}
     return [gradients.get(role) for role in op.operands]
 
 

@@ -29,7 +29,7 @@ def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.A
     return jnp.concatenate([low, array, high], axis)
 
 
-def _neighbours(
+def neighbours(
     shard: jax.Array, axis: int, width: int, side: int, wraps: bool, names: MeshAxes
 ) -> list[jax.Array]:
     """The ``width`` positions before (side -1) or after (+1) a shard, in pieces and in order.
@@ -58,8 +58,8 @@ def _exchange(
         whole = _pad(lax.all_gather(shard, names, axis=axis, tiled=True), axis, pair, mode)
         start = lax.axis_index(names) * size
         return lax.dynamic_slice_in_dim(whole, start, low + size + high, axis)
-    before = _neighbours(shard, axis, low, -1, mode == "wrap", names)
-    after = _neighbours(shard, axis, high, 1, mode == "wrap", names)
+    before = neighbours(shard, axis, low, -1, mode == "wrap", names)
+    after = neighbours(shard, axis, high, 1, mode == "wrap", names)
     if mirrors:
         own, index = _pad(shard, axis, pair, mode), lax.axis_index(names)
         part = partial(lax.slice_in_dim, own, axis=axis)

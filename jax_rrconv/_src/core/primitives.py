@@ -6,7 +6,8 @@ whole tangent of a forward call, kept in one piece so that its transpose, `backw
 kernel that reads the cotangent once. `derivatives` defines both in terms of the first three.
 
 `pool_p` is a forward call with pooling fused in, and `quantized_p` one on int8 values.
-`normalized_p` scales its sums, and has a fused tangent and backward pass of its own.
+`normalized_p` scales its sums, and has a fused tangent and backward pass of its own. `transposed`
+and `region_pool` describe the rest.
 """
 
 import dataclasses
@@ -34,9 +35,13 @@ quantized_p = Primitive("rrconv_quantized")
 normalized_p = Primitive("rrconv_normalized")
 scaled_tangent_p = Primitive("rrconv_scaled_tangent")
 scaled_backward_p = Primitive("rrconv_scaled_backward")
+transposed_p = Primitive("rrconv_transposed")
+maximum_p = Primitive("rrconv_maximum")
+select_p = Primitive("rrconv_select")
+scatter_p = Primitive("rrconv_scatter")
 PRIMITIVES = (
     forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p,
-    normalized_p, scaled_tangent_p, scaled_backward_p,
+    normalized_p, scaled_tangent_p, scaled_backward_p, transposed_p, maximum_p, select_p, scatter_p,
 )  # fmt: skip
 
 
@@ -128,5 +133,5 @@ for _primitive in PRIMITIVES:
     _primitive.def_impl(partial(xla.apply_primitive, _primitive))
     _primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
-for _primitive in (backward_p, pool_p, normalized_p, scaled_backward_p):
+for _primitive in (backward_p, pool_p, normalized_p, scaled_backward_p, maximum_p):
     register_dce_rule(_primitive, _drop_unused_results)

@@ -1,63 +1,91 @@
-"""Pooling over the taps that have the output's label."""
+"""Pooling over the taps that have the output's label.
 
+`maximum_p` gives the maxima and the tap of each, its *winner*. Given those, `select_p` and
+`scatter_p` are linear and transpose into each other. All three take a depthwise kernel, of which
+only the shape counts, so that they are batched, split and lowered as convolutions are.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import ad
 
-from jax_rrconv._src.core.derivatives import convolve
-from jax_rrconv._src.core.epilogue import keep_pixels, zero_padding
+from jax_rrconv._src.core.derivatives import (
+    Expansion,
+    constant_jvp,
+    convolve,
+    fit_gradient,
+    split_jvp,
+)
+from jax_rrconv._src.core.epilogue import keep_pixels
+from jax_rrconv._src.core.normalize import divisor_spec
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.primitives import bind, maximum_p, normalized_p, scatter_p, select_p
 from jax_rrconv._src.core.slices import SHORT_WINDOW, Index, pad_axes, strided_slice
-from jax_rrconv._src.core.spec import Arrays, Spec, accumulator
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
+
+
+def _with_ones(spec: Spec, arrays: Arrays) -> Arrays:
+    x = arrays["x"]
+    shape = (*(1 for _ in spec.batch_of("x", x)), *spec.window.shape, 1, *x.shape[-2:])
+    return {**arrays, "kernel": jnp.ones(shape, x.dtype)}
 
 
 def region_average(spec: Spec, arrays: Arrays) -> jax.Array:
-    x, window = arrays["x"], spec.window
-    dtype, shared = accumulator(x.dtype), (1,) * len(spec.batch_of("x", x))
-
-    def sums(values: jax.Array) -> jax.Array:
-        ones = jnp.ones((*shared, *window.shape, 1, *values.shape[-2:]), dtype)
-        labels = {role: arrays[role] for role in LABELS if role in arrays}
-        return convolve(spec, {"x": values, "kernel": ones, **labels})
-
-    counts = sums(jnp.ones((*shared, *window.in_shape, 1, 1), dtype))
-    return (sums(x.astype(dtype)) / jnp.maximum(counts, 1)).astype(x.dtype)
+    x = arrays["x"]
+    shape = (*(1 for _ in spec.batch_of("x", x)), *spec.window.in_shape, 1, 1)
+    ones = {**arrays, "x": jnp.ones(shape, accumulator(x.dtype))}
+    counts = convolve(divisor_spec(spec), _with_ones(spec, ones))
+    if x.dtype == counts.dtype:
+        return convolve(spec, _with_ones(spec, arrays)) / jnp.maximum(counts, 1)
+    # Sums could overflow a half type, so the kernel scales them before it rounds.
+    factors = jnp.where(counts > 0, 1 / jnp.maximum(counts, 1), 0)
+    operands = {**_with_ones(spec, arrays), "given_factors": factors}
+    return bind(normalized_p, spec, operands, ("y",))[0]
 
 
 def region_maximum(spec: Spec, arrays: Arrays) -> jax.Array:
-    """In JAX operations. The winners are found first, so that derivatives only select."""
-    x, border = arrays["x"], Border(spec.window, spec.mesh_axes)
-    window, first_axis = border.remaining, len(spec.batch_of("x", x))
-    if 0 in (*window.out_shape, *window.in_shape):
-        return jnp.zeros((*x.shape[:first_axis], *window.out_shape, *x.shape[-2:]), x.dtype)
+    spec, arrays = dataclasses.replace(spec, maximum=True), _with_ones(spec, arrays)
+    if any(spec.mesh_axes):
+        return _define_maximum(Op(spec, tuple(arrays), ("y",)), arrays)[0]
+    return bind(maximum_p, spec, arrays, ("y",))[0]
 
-    sizes = window.out_shape
-    steps = [stride if size > 1 else 1 for size, stride in zip(sizes, window.strides, strict=True)]
 
-    def pad(array: jax.Array) -> jax.Array:
-        axes = zip(window.padding, steps, strict=True)
+class _Taps:
+    """The window's taps as slices of padded arrays."""
+
+    def __init__(self, spec: Spec, x: jax.Array) -> None:
+        self._border = Border(spec.window, spec.mesh_axes)
+        self._window, self._first_axis = self._border.remaining, len(spec.batch_of("x", x))
+        axes = zip(self._window.out_shape, self._window.strides, strict=True)
+        self._steps = [stride if size > 1 else 1 for size, stride in axes]
+
+    def pad(self, array: jax.Array) -> jax.Array:
+        axes = zip(self._window.padding, self._steps, strict=True)
         widths = [(low, high + step - 1, 0) for (low, high), step in axes]
-        return pad_axes(border.fill(array, first_axis), first_axis, widths)
+        return pad_axes(self._border.fill(array, self._first_axis), self._first_axis, widths)
 
-    values, present = pad(x), pad(jnp.ones((1,) * first_axis + spec.window.in_shape, bool))
-    labels = pad(arrays["regions"]) if "regions" in arrays else None
-    starts = np.indices(window.shape, np.int32).reshape(window.rank, -1).T
-    taps = np.arange(window.taps, dtype=np.int32), starts
-
-    def shift(array: jax.Array, start: Index) -> jax.Array:
+    def shift(self, array: jax.Array, start: Index) -> jax.Array:
         # The transpose of a strided slice would be the interior padding that `pad_axes` avoids.
-        spans, ones = tuple(np.multiply(sizes, steps).tolist()), (1,) * window.rank
-        array = strided_slice(array, first_axis, start, spans, ones)
-        for axis, pair in enumerate(zip(sizes, steps, strict=True), first_axis):
+        sizes = self._window.out_shape
+        spans, ones = tuple(np.multiply(sizes, self._steps).tolist()), (1,) * len(sizes)
+        array = strided_slice(array, self._first_axis, start, spans, ones)
+        for axis, pair in enumerate(zip(sizes, self._steps, strict=True), self._first_axis):
             array = array.reshape(*array.shape[:axis], *pair, *array.shape[axis + 1 :])
             array = lax.index_in_dim(array, 0, axis + 1, keepdims=False)
         return array
 
-    def fold(step: Any, carry: Any) -> Any:
+    def fold(self, step: Callable[[Any, Any, Index], Any], carry: Any) -> Any:
+        """Calls ``step(carry, the tap's number, its start)`` for each tap."""
+        window = self._window
+        starts = np.indices(window.shape, np.int32).reshape(window.rank, -1).T
+        taps = np.arange(window.taps, dtype=np.int32), starts
         if window.taps > SHORT_WINDOW:
             # A first step gives the carry its full type.
             body = jax.checkpoint(lambda carry, tap: (step(carry, *tap), None))
@@ -66,16 +94,97 @@ def region_maximum(spec: Spec, arrays: Arrays) -> jax.Array:
             carry = step(carry, *tap)
         return carry
 
+
+def _is_empty(spec: Spec) -> bool:
+    return 0 in (*Border(spec.window, spec.mesh_axes).remaining.out_shape, *spec.window.in_shape)
+
+
+def _find_winners(spec: Spec, arrays: Arrays) -> jax.Array:
+    """-1 where no tap counts."""
+    x = lax.stop_gradient(arrays["x"])
+    taps, shape = _Taps(spec, x), (*(1 for _ in spec.batch_of("x", x)), *spec.window.in_shape)
+    values, present = taps.pad(x), taps.pad(jnp.ones(shape, bool))
+    labels = taps.pad(arrays["regions"]) if "regions" in arrays else None
+
     def compare(best: tuple[jax.Array, jax.Array], tap: Any, start: Index) -> Any:
-        (maximum, winner), value = best, shift(lax.stop_gradient(values), start)
-        counts = shift(present, start)
+        (maximum, winner), value = best, taps.shift(values, start)
+        counts = taps.shift(present, start)
         if labels is not None:
-            counts &= shift(labels, start) == arrays["out_regions"]
-        wins = (winner < 0) | (value > maximum) | jnp.isnan(value)
-        wins = keep_pixels(counts, wins)
+            counts &= taps.shift(labels, start) == arrays["out_regions"]
+        if spec.pad_label is not None:
+            counts &= arrays["out_regions"] != spec.pad_label
+        wins = keep_pixels(counts, (winner < 0) | (value > maximum) | jnp.isnan(value))
         return jnp.where(wins, value, maximum), jnp.where(wins, tap, winner)
 
-    zero = jnp.zeros((), x.dtype)
-    _, winners = fold(compare, (zero, np.int32(-1)))
-    select = lambda y, tap, start: jnp.where(winners == tap, shift(values, start), y)
-    return zero_padding(spec, arrays, fold(select, zero))
+    return jnp.asarray(taps.fold(compare, (jnp.zeros((), x.dtype), np.int32(-1)))[1])
+
+
+def _select(spec: Spec, x: jax.Array, winners: jax.Array) -> jax.Array:
+    taps = _Taps(spec, x)
+    values = taps.pad(x)
+    step = lambda y, tap, start: jnp.where(winners == tap, taps.shift(values, start), y)
+    return jnp.asarray(taps.fold(step, jnp.zeros((), x.dtype)))
+
+
+def _define_maximum(op: Op, arrays: Arrays) -> list[jax.Array]:
+    if _is_empty(op.spec):
+        shapes = op.result_shapes(arrays)
+        return [jnp.zeros(shapes[role], op.result_dtype(role, arrays)) for role in op.results]
+    winners = _find_winners(op.spec, arrays)
+    y = _select(op.spec, arrays["x"], winners)
+    return [y, winners.astype(op.result_dtype("winners", arrays))][: len(op.results)]
+
+
+def _define_select(op: Op, arrays: Arrays) -> list[jax.Array]:
+    x, shape = arrays["x"], op.result_shapes(arrays)["y"]
+    if _is_empty(op.spec):
+        return [jnp.zeros(shape, x.dtype)]
+    return [jnp.broadcast_to(_select(op.spec, x, arrays["output_winners"]), shape)]
+
+
+def _define_scatter(op: Op, arrays: Arrays) -> list[jax.Array]:
+    dy, shape, forward = arrays["dy"], op.result_shapes(arrays)["dx"], Op(op.spec, (), ("y",))
+    wide = jnp.broadcast_to(dy, forward.result_shapes(arrays)["y"]).astype(accumulator(dy.dtype))
+    selected = lambda x: _define_select(forward, {**arrays, "x": x})[0]
+    (dx,) = jax.linear_transpose(selected, jax.typeof(wide).update(shape=shape))(wide)
+    return [dx.astype(dy.dtype)]
+
+
+# The primitives in JAX operations.
+POOL_DEFINITIONS: dict[Any, Expansion] = {
+    maximum_p: _define_maximum,
+    select_p: _define_select,
+    scatter_p: _define_scatter,
+}
+
+
+def _maximum_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    arrays, tangents = split_jvp(op, primals, tangents_in)
+    if "x" not in tangents:
+        return constant_jvp(maximum_p, op, primals)
+    y, winners = bind(maximum_p, op.spec, arrays, ("y", "winners"))
+    operands = {"x": tangents["x"], "kernel": arrays["kernel"], "output_winners": winners}
+    (dy,) = bind(select_p, dataclasses.replace(op.spec, pad_label=None), operands, ("y",))
+    count = len(op.results)
+    return [y, winners][:count], [dy, ad.Zero(jax.typeof(winners).to_tangent_aval())][:count]
+
+
+def _linear_jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], *, op: Op) -> Any:
+    if isinstance(tangents[0], ad.Zero):
+        return constant_jvp(primitive, op, primals)
+    return primitive.bind(*primals, op=op), primitive.bind(tangents[0], *primals[1:], op=op)
+
+
+def _transpose(other: Any, roles: str, cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
+    if isinstance(cotangents[0], ad.Zero):
+        return [None] * len(args)
+    operand, result = roles.split()
+    operands = dict(zip((operand, *op.operands[1:]), (*cotangents, *args[1:]), strict=True))
+    (gradient,) = bind(other, op.spec, operands, (result,))
+    return [fit_gradient(gradient, args[0].aval.shape), None, None]
+
+
+ad.primitive_jvps[maximum_p] = _maximum_jvp
+for _primitive, _other, _roles in ((select_p, scatter_p, "dy dx"), (scatter_p, select_p, "x y")):
+    ad.primitive_jvps[_primitive] = partial(_linear_jvp, _primitive)
+    ad.primitive_transposes[_primitive] = partial(_transpose, _other, _roles)

@@ -5,7 +5,7 @@ stored in a `Spec`, so that a shard of either is a smaller problem with the same
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, Protocol
 
 import jax
@@ -47,6 +47,8 @@ class Spec:
     implementation: str | ForcedFamily | None
     pool: Pool | None = None
     normalize: str | None = None
+    # Whether the taps' maximum takes the place of their weighted sum.
+    maximum: bool = False
     # Whether the labels only tell valid pixels (1) from holes (0, the pad label).
     holes: bool = False
     # Whether kernel and bias may be float32 beside half values, which they are then rounded to.
@@ -109,7 +111,9 @@ class Op:
 
     def result_dtype(self, role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
         if role == "winners":
-            return jnp.dtype(jnp.uint8)
+            # A maximum keeps the last value for windows in which no tap counts.
+            is_long = self.spec.maximum and self.spec.window.taps > 255
+            return jnp.dtype(jnp.int32 if is_long else jnp.uint8)
         is_wide = role == "factors" or (self.spec.wide_gradients and role in ("dkernel", "dbias"))
         return accumulator(value_dtype(arrays)) if is_wide else value_dtype(arrays)
 
@@ -142,6 +146,19 @@ def operand_dtype(role: str, arrays: Mapping[str, Shaped]) -> jnp.dtype:
 
 def is_quantized(arrays: Mapping[str, Shaped]) -> bool:
     return "scale" in arrays
+
+
+def parameter_type(dtype: jnp.dtype, parameters: Iterable[Shaped]) -> jnp.dtype:
+    """That of the values, unless a parameter is wider than their half type."""
+    is_wider = (jnp.issubdtype(p.dtype, jnp.floating) and p.dtype.itemsize > 2 for p in parameters)
+    return accumulator(dtype) if any(is_wider) else dtype
+
+
+def rounded(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """As ``astype``, but XLA cannot skip the rounding when a wider type follows."""
+    if array.dtype.itemsize > dtype.itemsize:
+        array = jax.lax.reduce_precision(array, jnp.finfo(array.dtype).nexp, jnp.finfo(dtype).nmant)
+    return array.astype(dtype)
 
 
 def accumulator(dtype: jnp.dtype) -> jnp.dtype:

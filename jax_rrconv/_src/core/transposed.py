@@ -1,13 +1,22 @@
-"""Transposed convolution, which is the input gradient of a convolution in the other direction."""
+"""Transposed convolution, which is the input gradient of a convolution in the other direction.
+
+`transposed_p` is that input gradient with a bias and an activation on its result.
+"""
 
 import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
-from jax_rrconv._src.core.epilogue import epilogue
-from jax_rrconv._src.core.primitives import bind, input_grad_p
-from jax_rrconv._src.core.spec import Arrays, Spec, accumulator
+from jax_rrconv._src.core.derivatives import constant_jvp, select, split_jvp
+from jax_rrconv._src.core.epilogue import activate, epilogue
+from jax_rrconv._src.core.primitives import bind, input_grad_p, transposed_p
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
 from jax_rrconv._src.core.window import Window
 
 
@@ -16,16 +25,54 @@ def transpose_weights(kernel: jax.Array, rank: int) -> jax.Array:
     return jnp.flip(kernel, range(-3 - rank, -3)).swapaxes(-1, -3)
 
 
+def _on_result(spec: Spec, arrays: Arrays) -> tuple[Spec, Arrays]:
+    """What an epilogue needs to work on the grid of the result."""
+    ones = (1,) * spec.window.rank
+    pointwise = Window(spec.window.in_shape, ones, ones, ones, ((0, 0),) * len(ones))
+    labels = {"out_regions": arrays["regions"]} if "regions" in arrays else {}
+    return dataclasses.replace(spec, window=pointwise), select(arrays, "bias", "residual") | labels
+
+
+def expand_transposed(op: Op, arrays: Arrays) -> list[jax.Array]:
+    operands = select(arrays, "dy", "kernel", *LABELS)
+    (sums,) = bind(input_grad_p, op.spec.linear(), operands, ("dx",))
+    if op.spec.activation is None and len(operands) == len(arrays):
+        return [sums]
+    z = sums.astype(accumulator(sums.dtype))
+    return [epilogue(*_on_result(op.spec, arrays), z).astype(sums.dtype)]
+
+
 def transposed_conv(spec: Spec, arrays: Arrays) -> jax.Array:
     """The window of ``spec`` runs from the result's grid to that of x."""
-    window = spec.window
-    operands = {"dy": arrays["x"], "kernel": transpose_weights(arrays["kernel"], window.rank)}
+    operands = {"dy": arrays["x"], "kernel": transpose_weights(arrays["kernel"], spec.window.rank)}
+    operands |= select(arrays, "bias", "residual")
     if "regions" in arrays:
         operands |= {"regions": arrays["out_regions"], "out_regions": arrays["regions"]}
-    (sums,) = bind(input_grad_p, spec.linear(), operands, ("dx",))
-    if spec.activation is None and not arrays.keys() & {"bias", "residual"}:
-        return sums
-    ones = (1,) * window.rank
-    pointwise = Window(window.in_shape, ones, ones, ones, ((0, 0),) * window.rank)
-    z = sums.astype(accumulator(sums.dtype))
-    return epilogue(dataclasses.replace(spec, window=pointwise), arrays, z).astype(sums.dtype)
+    # Where sums come back from copies in the padding or from halos, no kernel sees them whole.
+    is_whole = not (spec.window.modes or any(spec.mesh_axes))
+    if is_whole and "residual" not in arrays and (spec.activation or "bias" in arrays):
+        return bind(transposed_p, spec, operands, ("dx",))[0]
+    return expand_transposed(Op(spec, tuple(operands), ("dx",)), operands)[0]
+
+
+def _jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
+    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+    if not tangents:
+        return constant_jvp(transposed_p, op, primals)
+    linear = dataclasses.replace(op, spec=spec.linear())
+    sums = lambda varied: expand_transposed(linear, {**arrays, **varied})[0]
+    z, dz = jax.jvp(sums, (select(arrays, *tangents),), (tangents,))
+    if spec.activation == "relu":
+        # The result tells the slope, and the checkpoint keeps it in the place of the comparisons.
+        (y,) = transposed_p.bind(*primals, op=op)
+        return [y], [
+            jax.checkpoint(lambda y, dz: jnp.where(y > 0, dz, 0), prevent_cse=False)(y, dz)
+        ]
+    if "bias" in arrays:
+        (z,) = transposed_p.bind(*primals, op=linear)
+    if spec.activation is not None:
+        z, dz = jax.jvp(partial(activate, *_on_result(spec, arrays)), (z,), (dz,))
+    return [z], [dz]
+
+
+ad.primitive_jvps[transposed_p] = _jvp

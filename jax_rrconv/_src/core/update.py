@@ -16,13 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
+from jax_rrconv._src.core.mixer import PER_TOKEN, gated
 from jax_rrconv._src.core.primitives import vary_alike
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
 
 update_p = Primitive("rrconv_update")
 
-# The operands that have a row for each token, and those that have an entry for each request.
-PER_TOKEN = ("x", "in_gate", "out_gate", "skip")
+# The operands that have an entry for each request.
 PER_REQUEST = ("slots", "cumulative_lengths", "has_state", "rejected")
 
 
@@ -74,7 +74,7 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     kept = history - a.get("rejected", jnp.zeros_like(slots)).clip(0, history - window + 1)
     kept = jnp.where(is_active & a.get("has_state", True), kept, 0)
 
-    inputs = served(x) * served(a["in_gate"]) if "in_gate" in a else served(x)
+    inputs = gated(served(x), served(a["in_gate"])) if "in_gate" in a else served(x)
     # The old states are read before any is written, which lets XLA update the pool in place.
     states = lax.optimization_barrier(_rows(pool, slots)).reshape(len(slots) * history, channels)
 
@@ -84,7 +84,7 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
         values = _rows(states, first + row) if history else states.reshape(*row.shape, channels)
         return jnp.where(row[..., None] >= 0, values, 0)
 
-    kernel = a["kernel"].astype(wide)
+    kernel = rounded(a["kernel"], x.dtype).astype(wide)
     z = inputs.astype(wide) * kernel[-1:]
     if window > 1:
         # What the state adds to a request's first outputs.
@@ -100,7 +100,7 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
                 jnp.where((position >= back)[:, None], shifted.astype(wide), 0)
                 * kernel[None, -1 - back]
             )
-    y = served(z + a["bias"].astype(wide)[None] if "bias" in a else z)
+    y = served(z + rounded(a["bias"], x.dtype).astype(wide)[None] if "bias" in a else z)
     y = y if op.activation is None else ACTIVATIONS[op.activation](y)
     y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
     y = y + a["skip"].astype(wide) if "skip" in a else y

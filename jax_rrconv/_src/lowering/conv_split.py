@@ -12,7 +12,8 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.normalize import counts_taps
-from jax_rrconv._src.core.primitives import bind
+from jax_rrconv._src.core.primitives import bind, maximum_p, transposed_p
+from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
 from jax_rrconv._src.core.window import Window
@@ -67,11 +68,14 @@ def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence
     def run(assigned: dict[str, MeshAxes], *operands: jax.Array) -> list[jax.Array]:
         local = dataclasses.replace(op, spec=_of_shard(op.spec, assigned))
         arrays = dict(zip(op.operands, operands, strict=True))
-        if counts_taps(op) and any(local.spec.mesh_axes):
-            return EXPANSIONS[primitive](local, arrays)
+        # A maximum, too, would take a halo's zeros for inputs, and a transposed call's sums are
+        # not whole until those of the halos have come back.
+        expands = counts_taps(op) or primitive in (maximum_p, transposed_p)
+        if expands and any(local.spec.mesh_axes):
+            return (EXPANSIONS | POOL_DEFINITIONS)[primitive](local, arrays)
         return bind(primitive, local.spec, arrays, op.results, op.kept)
 
     roles = zip(op.operands + op.results, avals, strict=True)
     factors = [_factors(op, role, aval) for role, aval in roles]
-    sums = [role != "factors" for role in op.results]
+    sums = [role not in ("factors", "winners") for role in op.results]
     return Split(factors, _spatial_parts(op.spec), run, f"{primitive} {family} {op}", sums)

@@ -1,12 +1,11 @@
 """Chooses how a primitive runs on a device. The lowering and `explain` both ask here."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 
 from jax_rrconv._src.backends import custom_call, native
 from jax_rrconv._src.core import normalize_derivatives  # noqa: F401 (it adds linear expansions)
@@ -15,20 +14,24 @@ from jax_rrconv._src.core.normalize import expand_normalized
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
-    PRIMITIVES,
     backward_p,
     bind_with_border,
     forward_p,
     input_grad_p,
     kernel_grad_p,
+    maximum_p,
     normalized_p,
     pool_p,
     quantized_p,
     scaled_backward_p,
+    scatter_p,
+    select_p,
+    transposed_p,
 )
+from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Direction, ForcedFamily, Op, Shaped, operand_dtype
-from jax_rrconv._src.core.update import Update, update_p
+from jax_rrconv._src.core.transposed import expand_transposed
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import xla_beats_tuned_kernels, xla_beats_untuned_kernels
 
@@ -41,6 +44,9 @@ DIRECTIONS: dict[Primitive, Direction] = {
     quantized_p: "forward",
     normalized_p: "forward",
     scaled_backward_p: "backward",
+    transposed_p: "input_grad",
+    maximum_p: "forward",
+    scatter_p: "input_grad",
 }
 
 # The fused primitives in terms of simpler ones.
@@ -48,6 +54,8 @@ EXPANSIONS: dict[Primitive, Expansion] = {
     **LINEAR_EXPANSIONS,
     pool_p: expand_pool,
     normalized_p: expand_normalized,
+    transposed_p: expand_transposed,
+    select_p: POOL_DEFINITIONS[select_p],
 }
 
 NATIVE_PLATFORMS = ("cpu", "cuda")
@@ -169,6 +177,11 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
     chosen = _plan_whole(primitive, op, arrays, device)
+    if primitive is transposed_p and chosen.family is not None:
+        operands = select(arrays, "dy", "kernel", *LABELS)
+        sums = Op(op.spec.linear(), tuple(operands), op.results)
+        if _plan_whole(input_grad_p, sums, operands, device).family != chosen.family:
+            chosen = Plan(None, "the fastest family for these sums has no epilogue for them")
     if chosen.family is not None:
         return chosen
     if _joins_border(primitive, op, arrays, device):
@@ -178,55 +191,3 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
     if op.spec.implementation not in (None, "xla") and not _is_empty(op, arrays):
         raise ValueError(f"implementation={op.spec.implementation!r} cannot run: {chosen.reason}")
     return chosen
-
-
-def plan_update(op: Update, arrays: Mapping[str, Shaped], platform: str) -> Plan:
-    sizes = [size for array in arrays.values() for size in array.shape]
-    if op.implementation == "xla":
-        return Plan(None, "implementation='xla' was asked for")
-    if 0 in sizes:
-        return Plan(None, "an array is empty")
-    if platform != "cpu":
-        chosen = Plan(None, "the native kernel for a pool of states needs a CPU")
-    elif any(map(jax.export.is_symbolic_dim, sizes)):
-        chosen = Plan(None, "the native kernels need sizes that are not symbolic")
-    elif native.cpu is None:
-        chosen = Plan(None, native.cpu_unavailable_reason, lacks_build=True)
-    elif isinstance(op.implementation, ForcedFamily):
-        chosen = Plan(op.implementation.name, "it was asked for")
-    else:
-        chosen = Plan(native.cpu.update_family(), "the fastest family that takes this call")
-    if chosen.family is None and op.implementation is not None:
-        raise ValueError(f"implementation={op.implementation!r} cannot run: {chosen.reason}")
-    return chosen
-
-
-class PlannedCall(NamedTuple):
-    direction: Direction | Literal["update"]
-    op: Op | Update
-    arrays: Mapping[str, Shaped]
-    plan: Plan
-
-
-def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
-    """Each convolution in program order, as it will be lowered."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive not in (*PRIMITIVES, update_p):
-            for inner in jaxprs_in_params(eqn.params):
-                yield from planned_calls(inner, device)
-            continue
-        op = eqn.params["op"]
-        avals: list[Any] = [var.aval for var in eqn.invars]
-        arrays = {
-            role: jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-            for role, aval in zip(op.operands, avals, strict=True)
-        }
-        if eqn.primitive is update_p:
-            yield PlannedCall("update", op, arrays, plan_update(op, arrays, device.platform))
-            continue
-        chosen = plan(eqn.primitive, op, arrays, device)
-        if chosen.expand is not None:
-            expanded = jax.make_jaxpr(chosen.expand, static_argnums=0)(op, arrays)
-            yield from planned_calls(expanded.jaxpr, device)
-            continue
-        yield PlannedCall(DIRECTIONS[eqn.primitive], op, arrays, chosen)

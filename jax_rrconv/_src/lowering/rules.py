@@ -12,7 +12,8 @@ from jax.interpreters import mlir
 from jax_rrconv._src.backends import custom_call, native, xla
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.primitives import PRIMITIVES
-from jax_rrconv._src.core.spec import Op, Shaped, channels, operand_dtype
+from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
+from jax_rrconv._src.core.spec import Op, Shaped, channels, operand_dtype, rounded
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_split import split_conv
@@ -53,9 +54,11 @@ def _run(
     *operands: jax.Array,
 ) -> list[jax.Array]:
     arrays = dict(zip(op.operands, operands, strict=True))
-    arrays = {role: array.astype(operand_dtype(role, arrays)) for role, array in arrays.items()}
+    arrays = {role: rounded(a, operand_dtype(role, arrays)) for role, a in arrays.items()}
     if chosen.expand is not None:
         return chosen.expand(op, arrays)
+    if op.spec.maximum and chosen.family is None:
+        return POOL_DEFINITIONS[primitive](op, arrays)
     op = with_images_first(op, chosen.images_first)
     direction, shapes = DIRECTIONS[primitive], op.result_shapes(arrays)
     method = (

@@ -1,4 +1,4 @@
-"""Lowers the update of a pool of states, and splits it over its channels."""
+"""Plans and lowers the update of a pool of states, and splits it over its channels."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,13 +7,40 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jax_rrconv._src.backends import update_call
+from jax_rrconv._src.backends import mixer_call, native
 from jax_rrconv._src.core import compat
-from jax_rrconv._src.core.spec import Shaped
+from jax_rrconv._src.core.spec import ForcedFamily, Shaped
 from jax_rrconv._src.core.update import PER_REQUEST, Update, cut_channels, define_update, update_p
 from jax_rrconv._src.lowering import partitioning
-from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, plan_update
+from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
 from jax_rrconv._src.lowering.rules import platform_to_plan_for, warn_of_missing_build
+
+
+def plan_update(op: Update, arrays: Mapping[str, Shaped], platform: str) -> Plan:
+    sizes = [size for array in arrays.values() for size in array.shape]
+    module, unavailable_reason = native.kernels(platform)
+    fastest = "the fastest family that takes this call"
+    if op.implementation == "xla":
+        return Plan(None, "implementation='xla' was asked for")
+    if 0 in sizes:
+        return Plan(None, "an array is empty")
+    if platform not in NATIVE_PLATFORMS:
+        chosen = Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
+    elif any(map(jax.export.is_symbolic_dim, sizes)):
+        chosen = Plan(None, "the native kernels need sizes that are not symbolic")
+    elif module is None:
+        chosen = Plan(None, unavailable_reason, lacks_build=True)
+    elif isinstance(op.implementation, ForcedFamily):
+        chosen = Plan(op.implementation.name, "it was asked for")
+    elif platform == "cpu":
+        chosen = Plan(module.update_family(), fastest)
+    elif limit := mixer_call.update_limit(op, arrays):
+        chosen = Plan("general", fastest, {"mixer": limit})
+    else:
+        chosen = Plan("mixer", fastest)
+    if chosen.family is None and op.implementation is not None:
+        raise ValueError(f"implementation={op.implementation!r} cannot run: {chosen.reason}")
+    return chosen
 
 
 def _split(op: Update, arrays: Mapping[str, Shaped], family: str) -> partitioning.Split:
@@ -38,7 +65,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:
         if chosen.family is None:
             return define_update(op, arrays)
         if not compat.can_call_back(ctx):
-            return update_call.call(op, arrays)
+            return mixer_call.call_update(op, arrays, platform)
         # The shards of a wider x would not line up with those of the pool.
         cut_op, arrays = cut_channels(op, arrays)
         return partitioning.call(_split(cut_op, arrays, chosen.family), devices, *arrays.values())

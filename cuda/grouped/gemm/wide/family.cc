@@ -81,6 +81,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace wide
 
-extern const Family kWideFamily = {"wide", wide::MakeOffer, kPixelFactors};
+extern const Family kWideFamily = {"wide", wide::MakeOffer, kPixelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -1,0 +1,75 @@
+// The toeplitz family: long one-dimensional depthwise windows in half precision, on tensor cores.
+//
+// Sliding a window along a sequence is a product with a banded (Toeplitz) matrix of its weights. A
+// block takes a *tile* of 32 channels and 16 *segments* of 32 tokens. It keeps each pair of channels
+// as a *plane*, a 32-bit word for each token, and the segments are the 16 rows of an `mma`:
+//
+//   segment 0   [ x0  x1  ... ]   [ w0  0  ]     [ y0  y1  ... ]
+//   segment 1   [ x32 x33 ... ] * [ w1  w0 ]  =  [ y32 y33 ... ]
+//   ...                           [ w2  w1 ]
+//
+// A row reads its own segment of the source and the next `reach`. One `mma` maps 8 tokens to 4, for
+// both channels of the pair: the matrix has zeros between the two.
+//
+// The product runs in *passes*. In each, every row picks a label that it has yet to do, clears the
+// inputs with other labels, and keeps the sums with this one. A tile inside a document takes one
+// pass, and a tile with boundaries as many as there are labels in any one segment.
+//
+// The matrix's zeros turn an infinity into NaN in sums that it does not belong to. Every sum that
+// comes out NaN is therefore computed again, tap by tap.
+#pragma once
+
+#include "cuda/common/gather.h"
+#include "cuda/common/index.h"
+
+namespace rrconv::toeplitz {
+
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kPairs = 16, kWarpPairs = kPairs / kWarps;  // of channels
+constexpr int kSegments = 16, kSegmentTokens = 32, kTileTokens = kSegments * kSegmentTokens;
+// In words. The padding puts the rows of an `ldmatrix` in different banks.
+constexpr int kSegmentPitch = kSegmentTokens + 4;
+constexpr int kMaxReach = 8, kMaxTaps = kMaxReach * kSegmentTokens + 1;
+// A kernel gradient keeps its sums in registers, so a block takes only a *part* of the window.
+constexpr int kPartReach = 4, kPartTaps = kPartReach * kSegmentTokens;
+constexpr int kGatherBlocksPerSm = 3, kKernelGradBlocksPerSm = 2;
+
+// Where one side's planes and its labels, which are laid out alike, lie in shared memory, in words.
+struct Planes {
+  int start, segments;
+
+  RR_HOST_DEVICE int pitch() const { return (segments * kSegmentPitch + 7) & ~7; }
+  // The skew keeps the transposing copies in different banks.
+  RR_HOST_DEVICE int Plane(int pair) const { return start + pair * pitch() + pair / 4 * 8; }
+  RR_HOST_DEVICE int end() const { return Plane(kPairs); }
+};
+
+struct Plan {
+  Problem p;
+  Buffers b;
+  Gather g;
+
+  int before;  // a destination token's first tap reads this far before it
+  int reach;   // the further segments that a segment's windows read, within a part
+  // Blocks are numbered (set, split, part, slice of the channels), and take every `splits`-th of a
+  // set's tiles.
+  FastDivisor slices, parts, splits, tiles_per_row;
+  int tiles_per_set;
+
+  // Shared memory, in words. `dst` is the cotangent of a kernel gradient, and otherwise the weights
+  // start there.
+  int src_labels, dst_labels;
+  Planes src, dst;
+
+  RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
+  // A pair's weights lie between zeros, and the odd pitch spreads the pairs over the banks.
+  RR_HOST_DEVICE int weight_pitch() const { return reach * kSegmentTokens + 13; }
+  int shared_bytes() const {
+    return 4 * (kernel_grad() ? dst.end() : dst.start + kPairs * weight_pitch());
+  }
+};
+
+cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream);
+
+}  // namespace rrconv::toeplitz

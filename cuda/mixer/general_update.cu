@@ -1,0 +1,99 @@
+// Any update, straight from the definition. A thread has one channel of a head, or of 32 tokens.
+#include "cuda/common/activation.cuh"
+#include "cuda/common/dispatch.cuh"
+#include "cuda/mixer/requests.cuh"
+
+namespace rrconv::mixer {
+namespace {
+
+template <typename T>
+class Channel {
+ public:
+  using A = Accumulator<T>;
+
+  __device__ __forceinline__ Channel(const Update& u, int channel) : u_(u), channel_(channel) {}
+
+  __device__ __forceinline__ A Input(int token) const {
+    return u_.in_gate.data ? A(T(Read(u_.x, token) * Read(u_.in_gate, token))) : Read(u_.x, token);
+  }
+
+  // `input(back)` is the input that far back, and `count` of them exist.
+  template <typename F>
+  __device__ __forceinline__ void Write(int token, bool served, int count, F input) const {
+    A sum = 0;
+    if (served) {
+      if (u_.bias) sum = Parameter(u_.bias, 0);
+      for (int back = Min(count, u_.window) - 1; back >= 0; --back) {
+        sum = fma(input(back), Parameter(u_.kernel, u_.window - 1 - back), sum);
+      }
+      Activate<1>(u_.activation, &sum);
+      if (u_.out_gate.data) sum *= Read(u_.out_gate, token);
+      if (u_.skip.data) sum += Read(u_.skip, token);
+    }
+    static_cast<T*>(u_.y)[int64_t{token} * u_.channels + channel_] = T(sum);
+  }
+
+  template <typename P>
+  __device__ __forceinline__ void ServeHead(const Request& request) const {
+    const bool served = IsServed(u_, request.slot, request.begin, request.end);
+    const auto state = [&](int row) -> P& {
+      return static_cast<P*>(u_.pool)[(int64_t{request.slot} * u_.history + row) * u_.channels + channel_];
+    };
+    for (int position = 0; position < request.head_length(u_); ++position) {
+      Write(request.begin + position, served, position + request.kept + 1, [&](int back) {
+        return back <= position ? Input(request.begin + position - back) : A(state(request.kept + position - back));
+      });
+    }
+    // Rows move in the order that reads each before it is overwritten.
+    const int shift = request.shift(u_);
+    for (int done = 0; served && done < u_.history; ++done) {
+      const int to = shift >= 0 ? done : u_.history - 1 - done, row = to + shift;
+      state(to) = row >= request.kept ? P(Input(request.begin + row - request.kept)) : row >= 0 ? state(row) : P(0.f);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ A Read(const Columns& array, int token) const {
+    return A(static_cast<const T*>(array.data)[token * array.width + channel_]);
+  }
+  __device__ __forceinline__ A Parameter(const void* rows, int row) const {
+    const int64_t index = int64_t{row} * u_.channels + channel_;
+    return A(sizeof(T) == 2 && u_.wide_parameters ? T(static_cast<const float*>(rows)[index]) : static_cast<const T*>(rows)[index]);
+  }
+
+  const Update& u_;
+  const int channel_;
+};
+
+// Blocks are numbered (item, slice). The first items are the requests' heads.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) GeneralKernel(const __grid_constant__ Update u, FastDivisor slices) {
+  int item = blockIdx.x;
+  const int index = slices.DivMod(item) * kThreads + threadIdx.x;
+  const Channel<T> channel(u, index);
+  if (item < u.requests) {
+    const Request request(u, item);
+    if (index >= u.channels) return;
+    if (u.pool_type == ValueType::kF64) return channel.template ServeHead<double>(request);
+    if (u.pool_type == ValueType::kF32) return channel.template ServeHead<float>(request);
+    return channel.template ServeHead<T>(request);
+  }
+  const int first = (item - u.requests) * 32;
+  const BodyTokens body(u, first);
+  for (int token = first; index < u.channels && token < Min(first + 32, u.tokens); ++token) {
+    if (body.heads >> (token - first) & 1) continue;
+    channel.Write(token, body.served >> (token - first) & 1, u.window, [&](int back) { return channel.Input(token - back); });
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchGeneralUpdate(const Update& u, cudaStream_t stream) {
+  const FastDivisor slices = CeilDiv(u.channels, kThreads);
+  const int64_t items = u.requests + (u.cumulative_lengths ? CeilDiv(u.tokens, 32) : 0);
+  return WithAnyType(u.type, [&](auto zero) {
+    return Enqueue(GeneralKernel<decltype(zero)>, items * slices, kThreads, 0, stream, u, slices);
+  });
+}
+
+}  // namespace rrconv::mixer

@@ -1,0 +1,61 @@
+// A language model's token mixer in one pass over memory, for windows of up to 4 taps.
+//
+// A thread owns 16 bytes of channels and walks along a *run* of tokens, four at a time, with the
+// window's inputs in registers. Its rows of x, the gates and the cotangent come through a ring in
+// shared memory that no other thread reads, so loads run far ahead with no barrier and no registers:
+//
+//   ring    [ kept ] [ at work ] [ on its way ] [ on its way ]      groups of 4 tokens
+//
+// All lanes see the same labels, so each compares those of one token, and a ballot hands everyone the
+// results for 32.
+#pragma once
+
+#include "core/mixer.h"
+#include "cuda/common/gpu.h"
+#include "cuda/common/index.h"
+
+namespace rrconv::mixer {
+
+constexpr int kTaps = 4, kGroup = 4, kVectorBytes = 16, kThreads = 64;
+
+// Why these kernels cannot run a call, or null. Of each pointer only the alignment counts.
+const char* Limits(const PackedMixer& mixer);
+const char* Limits(const Update& update);
+// Why a family of convolutions would be faster, or null.
+const char* Slower(const PackedMixer& mixer);
+
+// Any amount that holds one set of float32 gradients of the parameters will do.
+size_t ScratchBytes(const PackedMixer& mixer);
+
+// These need a call that `Limits` allows.
+cudaError_t LaunchPacked(const PackedMixer& mixer, const Gpu& gpu, cudaStream_t stream);
+cudaError_t LaunchUpdate(const Update& update, const Gpu& gpu, cudaStream_t stream);
+
+// Any update, with a thread for each element.
+cudaError_t LaunchGeneralUpdate(const Update& update, cudaStream_t stream);
+
+// Where the arrays of tokens lie in a thread's ring, in bytes.
+struct RingLayout {
+  int in_gate, out_gate, last;  // the last is the skip, or in a backward pass dy
+  int bytes;                    // of the block's
+
+  RingLayout(const Mixer& mixer, const Columns& last_array, int groups);
+};
+
+// How blocks share out channels and rows. They are numbered (row, run, slice of the channels).
+struct Runs {
+  FastDivisor slices, per_row;
+  int length;
+};
+
+cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
+// Blocks take every `splits`-th run, and write partial sums of shape (splits, taps + 1, channels).
+cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits, cudaStream_t stream);
+
+constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
+
+inline int Slices(int channels, ValueType type) {
+  return CeilDiv(channels * SizeOf(type), kThreads * kVectorBytes);
+}
+
+}  // namespace rrconv::mixer

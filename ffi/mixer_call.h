@@ -1,0 +1,14 @@
+// The custom call of a token mixer on packed rows. docs/architecture.md describes its format.
+#pragma once
+
+#include "core/mixer.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace rrconv {
+
+// Throws std::invalid_argument unless the buffers and attributes agree with each other, so that a
+// kernel given the result stays inside them.
+PackedMixer ReadPackedMixer(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
+                            const xla::ffi::Dictionary& attributes);
+
+}  // namespace rrconv
