@@ -38,7 +38,8 @@ enum Option : unsigned {
 inline const char* MissingOption(const Problem& p, unsigned options) {
   const auto lacks = [&](Option option) { return (options & option) == 0; };
   if (p.maximum && lacks(kMaximum)) return "takes no maxima";
-  if (p.finishes_input_grad() && lacks(kInputGradEpilogue)) return "has no epilogue on an input gradient";
+  if (p.finishes_input_grad() && lacks(kInputGradEpilogue))
+    return "has no epilogue on an input gradient";
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
   if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {

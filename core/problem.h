@@ -133,7 +133,9 @@ struct Problem {
   bool finishes_input_grad() const {
     return direction == Direction::kInputGrad && (has_bias || activation != Activation::kNone);
   }
-  RR_HOST_DEVICE int result_channels() const { return direction == Direction::kInputGrad ? in_channels() : out_channels(); }
+  RR_HOST_DEVICE int result_channels() const {
+    return direction == Direction::kInputGrad ? in_channels() : out_channels();
+  }
   bool sums_over_batch() const {
     return direction == Direction::kKernelGrad || direction == Direction::kBackward;
   }

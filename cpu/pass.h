@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "core/problem.h"
 #include "core/mixer.h"
+#include "core/problem.h"
 #include "cpu/blocking.h"
 
 namespace rrconv::cpu {

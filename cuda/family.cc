@@ -2,13 +2,15 @@
 
 namespace rrconv {
 
-extern const Family kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily, kSmallFamily,
-    kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
+extern const Family kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
+    kSmallFamily, kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily,
+    kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kRollingFamily, &kPixelFamily, &kSequenceFamily, &kToeplitzFamily, &kTinyFamily, &kSmallFamily,  &kBandedFamily,
-      &kStripFamily,  &kStemFamily,  &kWideFamily,     &kGemmFamily, &kGeneralFamily, &kPoolFamily};
+      &kRollingFamily, &kPixelFamily,   &kSequenceFamily, &kToeplitzFamily, &kTinyFamily,
+      &kSmallFamily,   &kBandedFamily,  &kStripFamily,    &kStemFamily,     &kWideFamily,
+      &kGemmFamily,    &kGeneralFamily, &kPoolFamily};
   return families;
 }
 

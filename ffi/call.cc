@@ -133,12 +133,17 @@ class Describer {
   void ReadReduction() {
     p_.maximum = Lookup(kIsMaximum, call_.reduction, "reduction");
     const bool is_gradient = p_.direction == Direction::kInputGrad;
-    Require(!is_gradient || Has("output_winners") == p_.maximum, "an input gradient takes output_winners if, and only if, it is that of a maximum");
+    Require(!is_gradient || Has("output_winners") == p_.maximum,
+            "an input gradient takes output_winners if, and only if, it is that of a maximum");
     if (!p_.maximum) return;
-    Require(!p_.sums_over_batch() && call_.pool.empty() && call_.activation.empty() && call_.normalize.empty() && !Has("bias") && !Has("residual") && !Has("given_factors") && call_.dilation == std::vector<int64_t>{1, 1, 1},
+    Require(!p_.sums_over_batch() && call_.pool.empty() && call_.activation.empty() &&
+                call_.normalize.empty() && !Has("bias") && !Has("residual") &&
+                !Has("given_factors") && call_.dilation == std::vector<int64_t>{1, 1, 1},
             "a maximum has no kernel gradient, pool, dilation or epilogue");
     const auto& kernel = Either("kernel", "").shape;
-    Require(!(Has("winners") || is_gradient) || ProductAtMost({kernel[1], kernel[2], kernel[3]}, 255), "winners needs a window of at most 255 taps");
+    Require(
+        !(Has("winners") || is_gradient) || ProductAtMost({kernel[1], kernel[2], kernel[3]}, 255),
+        "winners needs a window of at most 255 taps");
   }
 
   void ReadPooling() {
@@ -351,7 +356,9 @@ Activation ActivationNamed(const std::string& name) {
   return Lookup(kActivations, name, "activation");
 }
 
-ValueType ValueTypeNamed(const std::string& name) { return Lookup(kValueTypes, name, "value type"); }
+ValueType ValueTypeNamed(const std::string& name) {
+  return Lookup(kValueTypes, name, "value type");
+}
 
 Problem Describe(const Call& call) { return Describer(call).Run(); }
 

@@ -23,7 +23,8 @@ Job ConvolutionJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
 Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   std::string_view only;
   const Update update = ReadUpdate(args, rets, attributes, only);
-  if (update.wide_parameters) throw std::invalid_argument("on a CPU, kernel must have the type of x");
+  if (update.wide_parameters)
+    throw std::invalid_argument("on a CPU, kernel must have the type of x");
   for (const UpdateFamily& family : UpdateFamilies()) {
     if (!only.empty() && only != family.name) continue;
     ++LaunchCounter(family.name, "update");

@@ -40,13 +40,15 @@ ReadyCall Convolution(Args args, Rets rets, const ffi::Dictionary& attributes) {
     return ChooseAsAsked(r.problem, CurrentGpu(), r.family);
   });
   const Buffers buffers = ReadBuffers(planned.request, args, rets, /*alignment=*/16);
-  return {planned.choice.family->name, planned.launches,
-          [&planned, buffers](cudaStream_t stream) { return planned.choice.offer.launch(buffers, stream); }};
+  return {planned.choice.family->name, planned.launches, [&planned, buffers](cudaStream_t stream) {
+            return planned.choice.offer.launch(buffers, stream);
+          }};
 }
 
 ReadyCall PackedMixerCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
   const PackedMixer call = ReadPackedMixer(args, rets, attributes);
-  if (const char* limit = mixer::Limits(call)) throw std::invalid_argument(std::string("mixer ") + limit);
+  if (const char* limit = mixer::Limits(call))
+    throw std::invalid_argument(std::string("mixer ") + limit);
   return {"mixer", LaunchCounter("mixer", call.dy ? "backward" : "forward"),
           [call](cudaStream_t stream) { return mixer::LaunchPacked(call, CurrentGpu(), stream); }};
 }
@@ -59,7 +61,8 @@ ReadyCall UpdateCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
     return {"general", LaunchCounter("general", "update"),
             [call](cudaStream_t stream) { return mixer::LaunchGeneralUpdate(call, stream); }};
   }
-  if (!only.empty() && only != "mixer") throw std::invalid_argument("no family updates a pool as " + std::string(only));
+  if (!only.empty() && only != "mixer")
+    throw std::invalid_argument("no family updates a pool as " + std::string(only));
   if (limit) throw std::invalid_argument(std::string("mixer ") + limit);
   return {"mixer", LaunchCounter("mixer", "update"),
           [call](cudaStream_t stream) { return mixer::LaunchUpdate(call, CurrentGpu(), stream); }};
@@ -95,7 +98,8 @@ ffi::Error Run(cudaStream_t stream, Args args, Rets rets, ffi::Dictionary attrib
   if (kInitializes && !IsNew(args, rets, attributes)) return ffi::Error::Success();
   const ReadyCall call = kRead(args, rets, attributes);
   if (const cudaError_t error = kInitializes ? LoadKernels(call) : call.enqueue(stream)) {
-    return ffi::Error::Internal("jax_rrconv: the " + call.family + " kernels failed to launch: " + cudaGetErrorString(error));
+    return ffi::Error::Internal("jax_rrconv: the " + call.family +
+                                " kernels failed to launch: " + cudaGetErrorString(error));
   }
   call.launches += !kInitializes;
   return ffi::Error::Success();
@@ -105,9 +109,15 @@ ffi::Error Run(cudaStream_t stream, Args args, Rets rets, ffi::Dictionary attrib
 
 template <auto kRead, bool kInitializes>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
-  constexpr auto kStage = kInitializes ? ffi::ExecutionStage::kInitialize : ffi::ExecutionStage::kExecute;
-  static auto* handler = ffi::Ffi::Bind<kStage>().template Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets().Attrs()
-                             .To(Run<kRead, kInitializes>, {ffi::Traits::kCmdBufferCompatible}).release();
+  constexpr auto kStage =
+      kInitializes ? ffi::ExecutionStage::kInitialize : ffi::ExecutionStage::kExecute;
+  static auto* handler = ffi::Ffi::Bind<kStage>()
+                             .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs()
+                             .To(Run<kRead, kInitializes>, {ffi::Traits::kCmdBufferCompatible})
+                             .release();
   return handler->Call(frame);
 }
 
@@ -116,7 +126,8 @@ constexpr HandlerStages kStages = {Handle<kRead, true>, Handle<kRead, false>};
 
 }  // namespace
 
-const HandlerStages kConvolutionHandler = kStages<Convolution>, kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>;
+const HandlerStages kConvolutionHandler = kStages<Convolution>,
+                    kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>;
 
 Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
   const std::string_view name = FamilyName(family);

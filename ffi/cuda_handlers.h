@@ -14,7 +14,9 @@ extern const HandlerStages kConvolutionHandler, kMixerHandler, kUpdateHandler;
 
 // The attribute `family` is for tests. It is empty, or a family's name, or that and a known GPU to
 // plan for, as in "gemm@L4".
-inline std::string_view FamilyName(std::string_view family) { return family.substr(0, family.find('@')); }
+inline std::string_view FamilyName(std::string_view family) {
+  return family.substr(0, family.find('@'));
+}
 
 Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family);
 

@@ -1,5 +1,5 @@
-// jax_rrconv._cuda_kernels. Only the handlers and `query_gpu` touch the driver, so the module imports,
-// and plans, on a machine without one.
+// jax_rrconv._cuda_kernels. Only the handlers and `query_gpu` touch the driver, so the module
+// imports, and plans, on a machine without one.
 #include "cuda/mixer/mixer.h"
 #include "ffi/bindings.h"
 #include "ffi/cuda_handlers.h"
@@ -44,21 +44,28 @@ NB_MODULE(_cuda_kernels, m) {
   m.def("handler", [] { return ToPython(kConvolutionHandler); });
   m.def("mixer_handler", [] { return ToPython(kMixerHandler); });
   m.def("update_handler", [] { return ToPython(kUpdateHandler); });
-  // Why the mixer's kernels cannot run the call, why they are slower, and a backward pass's scratch bytes.
-  m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices, int rows, int length) {
+  // Why the mixer's kernels cannot run the call, why they are slower, and a backward pass's scratch
+  // bytes.
+  m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices,
+                          int rows, int length) {
     auto call = Sketch<PackedMixer>(dtype, window, channels, slices);
     call.rows = rows, call.length = length;
-    return std::make_tuple(OrEmpty(mixer::Limits(call)), OrEmpty(mixer::Slower(call)), mixer::ScratchBytes(call));
+    return std::make_tuple(OrEmpty(mixer::Limits(call)), OrEmpty(mixer::Slower(call)),
+                           mixer::ScratchBytes(call));
   });
-  m.def("update_limit", [](const std::string& dtype, int window, int channels, const Slices& slices, const std::string& pool_dtype) {
+  m.def("update_limit", [](const std::string& dtype, int window, int channels, const Slices& slices,
+                           const std::string& pool_dtype) {
     auto call = Sketch<Update>(dtype, window, channels, slices);
     call.pool_type = ValueTypeNamed(pool_dtype);
     return OrEmpty(mixer::Limits(call));
   });
-  nanobind::class_<Gpu>(m, "Gpu").def_ro("name", &Gpu::name).def("facts", [](const Gpu& g) {
-    return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
-                           g.shared_per_multiprocessor, g.shared_per_block, g.runs_wgmma);
-  });
+  nanobind::class_<Gpu>(m, "Gpu")
+      .def_ro("runs_wgmma", &Gpu::runs_wgmma)
+      .def_ro("name", &Gpu::name)
+      .def("facts", [](const Gpu& g) {
+        return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
+                               g.shared_per_multiprocessor, g.shared_per_block, g.runs_wgmma);
+      });
   m.def("known_gpus", KnownGpus);
   m.def("query_gpu", QueryGpu);
   m.def(

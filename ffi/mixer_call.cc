@@ -37,25 +37,30 @@ void ReadLabels(NamedBuffers& buffers, Ints pad_label, PackedMixer& m) {
 
 // Lists the columns of dx that no slice covers.
 void FindGaps(Ints offsets, char* dx, PackedMixer& m) {
-  int64_t starts[] = {offsets[0], offsets[1], offsets[2], offsets[3] == offsets[0] ? -1 : offsets[3], m.x.width};
+  int64_t starts[] = {offsets[0], offsets[1], offsets[2],
+                      offsets[3] == offsets[0] ? -1 : offsets[3], m.x.width};
   std::sort(starts, std::end(starts));
   PackedMixer::Gap* gap = m.gaps;
   int64_t covered = 0;
   for (const int64_t start : starts) {
     if (start < 0) continue;
-    Require(start >= covered, "offsets", "must not overlap in a backward pass, unless the skip is x");
-    if (start > covered) *gap++ = {{dx + covered * SizeOf(m.type), m.x.width}, static_cast<int>(start - covered)};
+    Require(start >= covered, "offsets",
+            "must not overlap in a backward pass, unless the skip is x");
+    if (start > covered)
+      *gap++ = {{dx + covered * SizeOf(m.type), m.x.width}, static_cast<int>(start - covered)};
     covered = start + m.channels;
   }
 }
 
 }  // namespace
 
-PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::Dictionary& attributes) {
+PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                            const ffi::Dictionary& attributes) {
   PackedMixer m;
   NamedBuffers buffers(args, rets, attributes, /*names_results=*/true);
   const auto offsets = Attribute<Ints>(attributes, "offsets");
-  m.activation = ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
+  m.activation =
+      ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
   Require(attributes.size() == 4, "the call", "has an attribute that this release does not know");
   Require(offsets.size() == 4 && offsets[0] >= 0, "offsets", "must have 4 entries, and one for x");
 
@@ -69,7 +74,8 @@ PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets, co
   m.tokens = m.rows * m.length;
   const int64_t width = x.dimensions()[2];
   const ffi::DataType parameter_type = buffers.ReadParameters(m);
-  const std::initializer_list<int64_t> tokens = {m.rows, m.length, m.channels}, past = {m.rows, m.window - 1, m.channels};
+  const std::initializer_list<int64_t> tokens = {m.rows, m.length, m.channels},
+                                       past = {m.rows, m.window - 1, m.channels};
   m.past = buffers.Data("past", type, past);
   m.dy = buffers.Data("dy", type, tokens);
   ReadLabels(buffers, Attribute<Ints>(attributes, "pad_label"), m);

@@ -20,7 +20,7 @@ inline void Require(bool holds, std::string_view subject, const char* rule) {
 }
 
 inline void Check(std::string_view role, const ffi::AnyBuffer& buffer, ffi::DataType type,
-           std::initializer_list<int64_t> shape) {
+                  std::initializer_list<int64_t> shape) {
   const auto sizes = buffer.dimensions();
   const auto fits = [](int64_t size, int64_t wanted) {
     return 0 < size && size < kMaxExtent && (wanted == kAnySize || size == wanted);
@@ -41,8 +41,11 @@ inline ValueType FloatType(std::string_view role, const ffi::AnyBuffer& buffer) 
 // The attribute `roles` names the operands and then, if `names_results`, the results.
 class NamedBuffers {
  public:
-  NamedBuffers(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::Dictionary& attributes, bool names_results)
-      : args_(args), rets_(rets), roles_(Attribute<std::string_view>(attributes, "roles")),
+  NamedBuffers(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::Dictionary& attributes,
+               bool names_results)
+      : args_(args),
+        rets_(rets),
+        roles_(Attribute<std::string_view>(attributes, "roles")),
         count_(args.size() + (names_results ? rets.size() : 0)) {}
 
   std::optional<ffi::AnyBuffer> Find(std::string_view role, bool is_result = false) {
@@ -52,7 +55,8 @@ class NamedBuffers {
       if (roles_.substr(begin, end - begin) != role || index >= count_) continue;
       if (is_result != (index >= args_.size())) break;
       ++found_;
-      return is_result ? *rets_.get<ffi::AnyBuffer>(index - args_.size()).value() : args_.get<ffi::AnyBuffer>(index).value();
+      return is_result ? *rets_.get<ffi::AnyBuffer>(index - args_.size()).value()
+                       : args_.get<ffi::AnyBuffer>(index).value();
     }
     return std::nullopt;
   }
@@ -105,7 +109,8 @@ class NamedBuffers {
 };
 
 // The mixer's channels of an array of this width, from an offset.
-inline Columns ColumnsAt(std::string_view role, const Mixer& mixer, void* data, int64_t width, int64_t offset) {
+inline Columns ColumnsAt(std::string_view role, const Mixer& mixer, void* data, int64_t width,
+                         int64_t offset) {
   Require(0 <= offset && offset <= width - mixer.channels, role, "lacks channels at its offset");
   return {static_cast<char*>(data) + offset * SizeOf(mixer.type), width};
 }

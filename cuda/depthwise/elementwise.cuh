@@ -50,7 +50,8 @@ __device__ __forceinline__ int ValueBytes(const Problem& p) {
 
 template <typename A>
 __device__ __forceinline__ A LoadValue(const Problem& p, const void* values, int64_t index) {
-  if (HasHalves<A>(p)) return WidenHalf(p.type, __ldg(static_cast<const uint16_t*>(values) + index));
+  if (HasHalves<A>(p))
+    return WidenHalf(p.type, __ldg(static_cast<const uint16_t*>(values) + index));
   return __ldg(static_cast<const A*>(values) + index);
 }
 
@@ -86,11 +87,19 @@ class ElementResults {
  public:
   template <typename Plan>
   __device__ __forceinline__ ElementResults(const Plan& plan, int set, int image, int channel)
-      : p_(plan.p), b_(plan.b), g_(plan.g), set_(set), image_(image), channel_(channel), has_epilogue_(plan.has_epilogue),
+      : p_(plan.p),
+        b_(plan.b),
+        g_(plan.g),
+        set_(set),
+        image_(image),
+        channel_(channel),
+        has_epilogue_(plan.has_epilogue),
         result_(KeepInRegisters(Find(plan.g.result, p_.dense_steps(), ValueBytes<A>(p_), true))) {}
 
   // Of a pixel, in a result that has one channel and the type A.
-  __device__ __forceinline__ A* address(int pixel) const { return reinterpret_cast<A*>(result_) + pixel; }
+  __device__ __forceinline__ A* address(int pixel) const {
+    return reinterpret_cast<A*>(result_) + pixel;
+  }
 
   template <Mode kMode, int N>
   __device__ __forceinline__ void Finish(const ThreadElements& at, A (&sums)[N][1],
@@ -133,8 +142,8 @@ class ElementResults {
     template <typename F>
     __device__ __forceinline__ void ReadFactors(const Operand& factors, F f) const {
       const bool by_channel = of.p_.factors == Factors::kByChannel;
-      Read<A>(of.Find(factors.data, factors.steps, sizeof(A), by_channel), by_channel ? of.p_.groups : 1,
-              [&](int i, A factor) { f(i, 0, factor); });
+      Read<A>(of.Find(factors.data, factors.steps, sizeof(A), by_channel),
+              by_channel ? of.p_.groups : 1, [&](int i, A factor) { f(i, 0, factor); });
     }
     template <typename F>
     __device__ __forceinline__ void ReadBias(const Operand& bias, F f) const {
@@ -145,12 +154,16 @@ class ElementResults {
     template <typename F>
     __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
       const char* first = of.Find(residual.data, residual.steps, ValueBytes<A>(of.p_), true);
-      if (!HasHalves<A>(of.p_)) return Read<A>(first, of.p_.groups, [&](int i, A value) { f(i, 0, value); });
-      Read<uint16_t>(first, of.p_.groups, [&](int i, uint16_t bits) { f(i, 0, WidenHalf(of.p_.type, bits)); });
+      if (!HasHalves<A>(of.p_))
+        return Read<A>(first, of.p_.groups, [&](int i, A value) { f(i, 0, value); });
+      Read<uint16_t>(first, of.p_.groups,
+                     [&](int i, uint16_t bits) { f(i, 0, WidenHalf(of.p_.type, bits)); });
     }
     __device__ __forceinline__ bool AllLive() const { return !of.p_.has_pad_label; }
     __device__ __forceinline__ bool Live(int i) const { return TestBit(at.live, i); }
-    __device__ __forceinline__ void Store(int i, const Vector& vector) const { values[i] = vector.value; }
+    __device__ __forceinline__ void Store(int i, const Vector& vector) const {
+      values[i] = vector.value;
+    }
 
     template <typename V, typename F>
     __device__ __forceinline__ void Read(const char* first, int channels, F f) const {
@@ -204,7 +217,8 @@ class ElementResults {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       char* address = Advance(first, at.first + i * at.step, (counts ? 1 : p_.groups) * sizeof(A));
-      if (TestBit(at.stored, i)) *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? scale * factors[i] : 0;
+      if (TestBit(at.stored, i))
+        *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? scale * factors[i] : 0;
     }
   }
 

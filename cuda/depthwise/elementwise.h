@@ -43,7 +43,8 @@ inline bool HasQuads(const Axis& axis, int width) {
 // Whether anything but normalisation and rounding comes between the sums and the results.
 inline bool HasEpilogue(const Problem& p) {
   const bool scales = p.direction == Direction::kForward && p.given_factors();
-  return p.has_bias || p.has_residual || p.activation != Activation::kNone || scales || p.has_pad_label;
+  return p.has_bias || p.has_residual || p.activation != Activation::kNone || scales ||
+         p.has_pad_label;
 }
 
 // Whether the results are the sums themselves, with no other channel between them.

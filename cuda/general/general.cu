@@ -164,7 +164,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 
 }  // namespace
 
-extern const Family kGeneralFamily = {"general", MakeOffer, kPixelFactors | kChannelFactors | kInputGradEpilogue,
+extern const Family kGeneralFamily = {"general", MakeOffer,
+                                      kPixelFactors | kChannelFactors | kInputGradEpilogue,
                                       /*tuned=*/false};
 
 }  // namespace rrconv

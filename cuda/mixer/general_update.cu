@@ -37,18 +37,22 @@ class Channel {
   __device__ __forceinline__ void ServeHead(const Request& request) const {
     const bool served = IsServed(u_, request.slot, request.begin, request.end);
     const auto state = [&](int row) -> P& {
-      return static_cast<P*>(u_.pool)[(int64_t{request.slot} * u_.history + row) * u_.channels + channel_];
+      return static_cast<P*>(
+          u_.pool)[(int64_t{request.slot} * u_.history + row) * u_.channels + channel_];
     };
     for (int position = 0; position < request.head_length(u_); ++position) {
       Write(request.begin + position, served, position + request.kept + 1, [&](int back) {
-        return back <= position ? Input(request.begin + position - back) : A(state(request.kept + position - back));
+        return back <= position ? Input(request.begin + position - back)
+                                : A(state(request.kept + position - back));
       });
     }
     // Rows move in the order that reads each before it is overwritten.
     const int shift = request.shift(u_);
     for (int done = 0; served && done < u_.history; ++done) {
       const int to = shift >= 0 ? done : u_.history - 1 - done, row = to + shift;
-      state(to) = row >= request.kept ? P(Input(request.begin + row - request.kept)) : row >= 0 ? state(row) : P(0.f);
+      state(to) = row >= request.kept ? P(Input(request.begin + row - request.kept))
+                  : row >= 0          ? state(row)
+                                      : P(0.f);
     }
   }
 
@@ -58,7 +62,8 @@ class Channel {
   }
   __device__ __forceinline__ A Parameter(const void* rows, int row) const {
     const int64_t index = int64_t{row} * u_.channels + channel_;
-    return A(sizeof(T) == 2 && u_.wide_parameters ? T(static_cast<const float*>(rows)[index]) : static_cast<const T*>(rows)[index]);
+    return A(sizeof(T) == 2 && u_.wide_parameters ? T(static_cast<const float*>(rows)[index])
+                                                  : static_cast<const T*>(rows)[index]);
   }
 
   const Update& u_;
@@ -67,7 +72,8 @@ class Channel {
 
 // Blocks are numbered (item, slice). The first items are the requests' heads.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) GeneralKernel(const __grid_constant__ Update u, FastDivisor slices) {
+__global__ void __launch_bounds__(kThreads)
+    GeneralKernel(const __grid_constant__ Update u, FastDivisor slices) {
   int item = blockIdx.x;
   const int index = slices.DivMod(item) * kThreads + threadIdx.x;
   const Channel<T> channel(u, index);
@@ -82,7 +88,8 @@ __global__ void __launch_bounds__(kThreads) GeneralKernel(const __grid_constant_
   const BodyTokens body(u, first);
   for (int token = first; index < u.channels && token < Min(first + 32, u.tokens); ++token) {
     if (body.heads >> (token - first) & 1) continue;
-    channel.Write(token, body.served >> (token - first) & 1, u.window, [&](int back) { return channel.Input(token - back); });
+    channel.Write(token, body.served >> (token - first) & 1, u.window,
+                  [&](int back) { return channel.Input(token - back); });
   }
 }
 

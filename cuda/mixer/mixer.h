@@ -2,12 +2,13 @@
 //
 // A thread owns 16 bytes of channels and walks along a *run* of tokens, four at a time, with the
 // window's inputs in registers. Its rows of x, the gates and the cotangent come through a ring in
-// shared memory that no other thread reads, so loads run far ahead with no barrier and no registers:
+// shared memory that no other thread reads, so loads run far ahead with no barrier and no
+// registers:
 //
 //   ring    [ kept ] [ at work ] [ on its way ] [ on its way ]      groups of 4 tokens
 //
-// All lanes see the same labels, so each compares those of one token, and a ballot hands everyone the
-// results for 32.
+// All lanes see the same labels, so each compares those of one token, and a ballot hands everyone
+// the results for 32.
 #pragma once
 
 #include "core/mixer.h"
@@ -50,8 +51,10 @@ struct Runs {
 
 cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
 // Blocks take every `splits`-th run, and write partial sums of shape (splits, taps + 1, channels).
-cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits, cudaStream_t stream);
+cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
+                           cudaStream_t stream);
 
+constexpr int kLongestForwardRun = 32;
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
 
 inline int Slices(int channels, ValueType type) {

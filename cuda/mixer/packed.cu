@@ -9,16 +9,23 @@ __device__ __forceinline__ int PastCount(const PackedMixer& m) { return m.past ?
 
 // Just after the row's inputs in `past`, or their gradients.
 template <typename T>
-__device__ __forceinline__ T* EndOfPast(const PackedMixer& m, const void* past, int row, int channel) {
-  return static_cast<T*>(const_cast<void*>(past)) + int64_t{row + 1} * PastCount(m) * m.channels + channel;
+__device__ __forceinline__ T* EndOfPast(const PackedMixer& m, const void* past, int row,
+                                        int channel) {
+  return static_cast<T*>(const_cast<void*>(past)) + int64_t{row + 1} * PastCount(m) * m.channels +
+         channel;
 }
 
-// Gives the masks of a row's tokens from `begin` on, 32 at a time. Those from `end` on have no taps.
+// Gives the masks of a row's tokens from `begin` on, 32 at a time. Those from `end` on have no
+// taps.
 class LabelReader {
  public:
   __device__ __forceinline__ LabelReader(const PackedMixer& m, int row, int begin, int end)
-      : m_(m), first_(row * m.label_pitch + PastCount(m)), token_(begin + threadIdx.x % 32), end_(end),
-        earlier_(Load(token_ - 32)), own_(Load(token_)) {}
+      : m_(m),
+        first_(row * m.label_pitch + PastCount(m)),
+        token_(begin + threadIdx.x % 32),
+        end_(end),
+        earlier_(Load(token_ - 32)),
+        own_(Load(token_)) {}
 
   __device__ __forceinline__ TokenMasks operator()() {
     const int lane = threadIdx.x % 32;
@@ -28,8 +35,10 @@ class LabelReader {
     masks.counts[0] = __ballot_sync(kAllLanes, live);
 #pragma unroll
     for (int back = 1; back < kTaps; ++back) {
-      const int64_t other = __shfl_sync(kAllLanes, lane + back < 32 ? own_ : earlier_, (lane - back) & 31);
-      masks.counts[back] = __ballot_sync(kAllLanes, live && other == own_ && back < m_.window && token_ - back >= -PastCount(m_));
+      const int64_t other =
+          __shfl_sync(kAllLanes, lane + back < 32 ? own_ : earlier_, (lane - back) & 31);
+      masks.counts[back] = __ballot_sync(
+          kAllLanes, live && other == own_ && back < m_.window && token_ - back >= -PastCount(m_));
     }
     earlier_ = own_;
     own_ = Load(token_ += 32);
@@ -50,14 +59,16 @@ class LabelReader {
 };
 
 // Leaves the row in `index`.
-__device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs, int& index, int channel) {
+__device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs, int& index,
+                                         int channel) {
   const int begin = runs.per_row.DivMod(index) * runs.length;
   return {index * m.length, begin, Min(begin + runs.length, m.length), channel};
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 8)
-    ForwardKernel(const __grid_constant__ PackedMixer m, Runs runs, const __grid_constant__ RingLayout layout) {
+    ForwardKernel(const __grid_constant__ PackedMixer m, Runs runs,
+                  const __grid_constant__ RingLayout layout) {
   int row = blockIdx.x;
   bool active;
   const int channel = ThreadChannel<T>(m, runs.slices.DivMod(row), active);
@@ -68,14 +79,16 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 // The slices share out the columns that no operand reads.
 template <typename T>
-__device__ __forceinline__ void ClearGaps(const PackedMixer& m, const Runs& runs, int slice, int token, int count) {
+__device__ __forceinline__ void ClearGaps(const PackedMixer& m, const Runs& runs, int slice,
+                                          int token, int count) {
 #pragma unroll 1
   for (int g = 0; g < PackedMixer::kMostGaps && m.gaps[g].channels > 0; ++g) {
 #pragma unroll 1
-    for (int channel = (slice * kThreads + threadIdx.x) * kChannels<T>; channel < m.gaps[g].channels;
-         channel += runs.slices * kThreads * kChannels<T>) {
+    for (int channel = (slice * kThreads + threadIdx.x) * kChannels<T>;
+         channel < m.gaps[g].channels; channel += runs.slices * kThreads * kChannels<T>) {
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) Vector<T>{}.StoreIf(i < count, Row<T>(m.gaps[g].columns, token + i, channel));
+      for (int i = 0; i < kGroup; ++i)
+        Vector<T>{}.StoreIf(i < count, Row<T>(m.gaps[g].columns, token + i, channel));
     }
   }
 }
@@ -84,11 +97,18 @@ __device__ __forceinline__ void ClearGaps(const PackedMixer& m, const Runs& runs
 template <typename T>
 class BackwardWalk {
  public:
-  __device__ __forceinline__ BackwardWalk(const PackedMixer& m, const RingLayout& layout, const Columns& dy,
-                                          const Parameters<T>& parameters, const Span& span, int row, bool active)
-      : m_(m), layout_(layout), parameters_(parameters), span_(span), row_(row), active_(active),
+  __device__ __forceinline__ BackwardWalk(const PackedMixer& m, const RingLayout& layout,
+                                          const Columns& dy, const Parameters<T>& parameters,
+                                          const Span& span, int row, bool active)
+      : m_(m),
+        layout_(layout),
+        parameters_(parameters),
+        span_(span),
+        row_(row),
+        active_(active),
         end_(Min(span.end + kTaps - 1, m.length)),
-        ring_(m, layout, dy, span, end_, EndOfPast<T>(m, m.past, row, span.channel), PastCount(m)) {}
+        ring_(m, layout, dy, span, end_, EndOfPast<T>(m, m.past, row, span.channel), PastCount(m)) {
+  }
 
   // `sums` are the kernel's gradient by how far back a tap reaches, and then the bias's.
   template <typename AfterGroup>
@@ -105,7 +125,8 @@ class BackwardWalk {
     for (int i = 1; i < kGroup; ++i) ring_.ReadInput(-1, i, inputs_[i]);
     TokenMasks masks;
 #pragma unroll 1
-    for (int group = 0; span_.begin + group * kGroup < span_.end + kTaps - 1; ++group, masks.Drop(kGroup)) {
+    for (int group = 0; span_.begin + group * kGroup < span_.end + kTaps - 1;
+         ++group, masks.Drop(kGroup)) {
       ring_.Start(group + kAhead);
       CommitCopies();
       if (group % (32 / kGroup) == 0) masks = next_masks();
@@ -123,30 +144,36 @@ class BackwardWalk {
   }
 
  private:
-  __device__ __forceinline__ void Store(const Columns& array, int token, bool live, const Vector<T>& values) const {
-    (live ? values : Vector<T>{}).StoreIf(active_, Row<T>(array, span_.first + token, span_.channel));
+  __device__ __forceinline__ void Store(const Columns& array, int token, bool live,
+                                        const Vector<T>& values) const {
+    (live ? values : Vector<T>{})
+        .StoreIf(active_, Row<T>(array, span_.first + token, span_.channel));
   }
 
-  // Most groups lie inside a document and a run, and most blocks have no gates. Such a *plain* group
-  // gets code without branches, in which the work of its four tokens overlaps.
+  // Most groups lie inside a document and a run, and most blocks have no gates. Such a *plain*
+  // group gets code without branches, in which the work of its four tokens overlaps.
   __device__ __forceinline__ bool IsPlain(int group, const TokenMasks& masks) const {
     const uint32_t missing = ~(masks.counts[1] & masks.counts[2] & masks.counts[3]) % (1 << kGroup);
-    return missing == 0 && group > 0 && span_.begin + (group + 1) * kGroup <= span_.end && !m_.in_gate.data &&
-           !m_.out_gate.data && (m_.activation == Activation::kSilu || m_.activation == Activation::kNone);
+    return missing == 0 && group > 0 && span_.begin + (group + 1) * kGroup <= span_.end &&
+           !m_.in_gate.data && !m_.out_gate.data &&
+           (m_.activation == Activation::kSilu || m_.activation == Activation::kNone);
   }
 
   template <bool kPlain>
-  __device__ __forceinline__ void AddGroup(int group, const TokenMasks& masks, Activation activation, Floats<T> (&sums)[kTaps + 1]) {
+  __device__ __forceinline__ void AddGroup(int group, const TokenMasks& masks,
+                                           Activation activation, Floats<T> (&sums)[kTaps + 1]) {
     constexpr TokenMasks kAll = {{~0u, ~0u, ~0u, ~0u}, ~0u};
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       AddToken<kPlain>(group, i, kPlain ? kAll : masks, activation, sums);
-      FinishInput<kPlain>(group - (i < kGroup - 1), (i + 1) % kGroup, kPlain || TestBit(live_, i + 1));
+      FinishInput<kPlain>(group - (i < kGroup - 1), (i + 1) % kGroup,
+                          kPlain || TestBit(live_, i + 1));
     }
   }
 
   template <bool kPlain>
-  __device__ __forceinline__ void AddToken(int group, int i, TokenMasks masks, Activation activation, Floats<T> (&sums)[kTaps + 1]) {
+  __device__ __forceinline__ void AddToken(int group, int i, TokenMasks masks,
+                                           Activation activation, Floats<T> (&sums)[kTaps + 1]) {
     const int token = span_.begin + group * kGroup + i;
     const bool live = TestBit(masks.counts[0], i), is_own = kPlain || token < span_.end;
     ring_.template ReadInput<!kPlain>(group, i, inputs_[i]);
@@ -171,8 +198,13 @@ class BackwardWalk {
     for (int back = 0; back < kTaps; ++back) {
       const int slot = (i + kTaps - back) % kTaps;
       const bool counts = TestBit(masks.counts[back], i);
-      if (counts) ForEachChannel<T>([&](int c) { gradients_[slot][c] = fmaf(dz[c], parameters_.weights[back][c], gradients_[slot][c]); });
-      if (counts && is_own) ForEachChannel<T>([&](int c) { sums[back][c] = fmaf(dz[c], inputs_[slot][c], sums[back][c]); });
+      if (counts)
+        ForEachChannel<T>([&](int c) {
+          gradients_[slot][c] = fmaf(dz[c], parameters_.weights[back][c], gradients_[slot][c]);
+        });
+      if (counts && is_own)
+        ForEachChannel<T>(
+            [&](int c) { sums[back][c] = fmaf(dz[c], inputs_[slot][c], sums[back][c]); });
     }
   }
 
@@ -182,7 +214,8 @@ class BackwardWalk {
     Floats<T>& gradient = gradients_[i];
     if (!kPlain && group < 0) {
       T* past = EndOfPast<T>(m_, m_.dpast, row_, span_.channel) + token * m_.channels;
-      return Vector<T>::Round(gradient).StoreIf(active_ && token < 0 && -token <= PastCount(m_), past);
+      return Vector<T>::Round(gradient).StoreIf(active_ && token < 0 && -token <= PastCount(m_),
+                                                past);
     }
     if (!kPlain && token >= span_.end) return;
     if (!kPlain && m_.in_gate.data) {
@@ -212,8 +245,9 @@ class BackwardWalk {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 4)
-    BackwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs, int splits,
-                   const __grid_constant__ Columns dy, const __grid_constant__ RingLayout layout) {
+    BackwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs,
+                   int splits, const __grid_constant__ Columns dy,
+                   const __grid_constant__ RingLayout layout) {
   int split = blockIdx.x;
   bool active;
   const int slice = runs.slices.DivMod(split), channel = ThreadChannel<T>(m, slice, active);
@@ -228,7 +262,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     });
   }
   if (!active) return;
-  float* partials = static_cast<float*>(m.scratch) + int64_t{split} * (m.window + 1) * m.channels + channel;
+  float* partials =
+      static_cast<float*>(m.scratch) + int64_t{split} * (m.window + 1) * m.channels + channel;
 #pragma unroll
   for (int i = 0; i <= kTaps; ++i) {
     if (i < kTaps && i >= m.window) continue;
@@ -247,7 +282,8 @@ cudaError_t LaunchForward(const PackedMixer& m, const Runs& runs, cudaStream_t s
   });
 }
 
-cudaError_t LaunchBackward(const PackedMixer& m, const Runs& runs, int splits, cudaStream_t stream) {
+cudaError_t LaunchBackward(const PackedMixer& m, const Runs& runs, int splits,
+                           cudaStream_t stream) {
   const Columns dy = {const_cast<void*>(m.dy), m.channels};
   return WithTunedType(m.type, [&](auto zero) {
     return EnqueueRings(BackwardKernel<decltype(zero)>, int64_t{splits} * runs.slices,

@@ -25,14 +25,17 @@ const char* CommonLimits(const Mixer& m, std::initializer_list<const void*> more
   }
   for (const void* pointer : more_pointers) bits |= uintptr_t(pointer);
   bits |= uintptr_t(m.kernel) | uintptr_t(m.bias) | uintptr_t(m.y);
-  return bits % kVectorBytes ? "needs channels, widths and slices in aligned runs of 16 bytes" : nullptr;
+  return bits % kVectorBytes ? "needs channels, widths and slices in aligned runs of 16 bytes"
+                             : nullptr;
 }
 
 }  // namespace
 
 const char* Limits(const PackedMixer& m) {
-  if (m.dy != nullptr && m.scratch_bytes < SplitBytes(m.channels)) return "needs more scratch memory";
-  return CommonLimits(m, {m.past, m.dy, m.dx.data, m.din_gate.data, m.dout_gate.data, m.dskip.data, m.dpast, m.scratch});
+  if (m.dy != nullptr && m.scratch_bytes < SplitBytes(m.channels))
+    return "needs more scratch memory";
+  return CommonLimits(m, {m.past, m.dy, m.dx.data, m.din_gate.data, m.dout_gate.data, m.dskip.data,
+                          m.dpast, m.scratch});
 }
 
 const char* Limits(const Update& u) {
@@ -40,13 +43,16 @@ const char* Limits(const Update& u) {
 }
 
 const char* Slower(const PackedMixer& m) {
-  return m.channels * SizeOf(m.type) < kThreads * kVectorBytes / 4 ? "is slower with this few channels" : nullptr;
+  return m.channels * SizeOf(m.type) < kThreads * kVectorBytes / 4
+             ? "is slower with this few channels"
+             : nullptr;
 }
 
 size_t ScratchBytes(const PackedMixer& m) {
   int64_t splits = 1;
   for (const Gpu& gpu : KnownGpus()) {
-    splits = std::max<int64_t>(splits, gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m.channels, m.type));
+    splits = std::max<int64_t>(
+        splits, gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m.channels, m.type));
   }
   return SplitBytes(m.channels) * std::min(splits, m.rows * CeilDiv(m.length, kShortestRun));
 }
@@ -68,23 +74,27 @@ cudaError_t LaunchPacked(const PackedMixer& m, const Gpu& gpu, cudaStream_t stre
   if (m.dy == nullptr) {
     // Each run loads three tokens of the one before. Shorter runs fill the GPU more evenly.
     const int64_t filling = int64_t{m.tokens} * slices * kThreads / gpu.threads();
-    return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, (32))), stream);
+    return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
+                         stream);
   }
   // The blocks of a backward pass make one wave.
   const RingLayout ring(m, {const_cast<void*>(m.dy), m.channels}, kBackwardGroups);
-  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes) / slices * (1);
+  const int64_t wave =
+      gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes) / slices;
   const int64_t most = std::clamp<int64_t>(wave, 1, m.scratch_bytes / SplitBytes(m.channels));
-  const auto cost = [&](const Runs& runs) { return CeilDiv(int64_t{m.rows} * runs.per_row, most) * (runs.length + 4 * kGroup); };
+  const auto cost = [&](const Runs& runs) {
+    return CeilDiv(int64_t{m.rows} * runs.per_row, most) * (runs.length + 4 * kGroup);
+  };
   Runs runs = CutRows(m, m.length);
   for (int count = 2; count <= std::min<int64_t>(most, m.length / kShortestRun); ++count) {
     const Runs shorter = CutRows(m, CeilDiv(m.length, count));
     if (cost(shorter) < cost(runs)) runs = shorter;
   }
-  if ((0)) runs = CutRows(m, (0));
   const int splits = std::min(most, int64_t{m.rows} * runs.per_row);
   RR_RETURN_IF_ERROR(LaunchBackward(m, runs, splits, stream));
   const ValueType type = m.wide_parameters ? ValueType::kF32 : m.type;
-  return ReducePartials({type, m.scratch, 1, splits, int64_t{m.window} * m.channels, m.channels}, m.dkernel, m.dbias, stream);
+  return ReducePartials({type, m.scratch, 1, splits, int64_t{m.window} * m.channels, m.channels},
+                        m.dkernel, m.dbias, stream);
 }
 
 }  // namespace rrconv::mixer

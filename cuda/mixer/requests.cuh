@@ -19,14 +19,16 @@ struct Request {
   int kept;  // the state's rows that count, from its first
 
   // Each bound is clamped between the one before it and the tokens. The whole warp must call this.
-  __device__ __forceinline__ Request(const Update& u, int index) : slot(__ldg(u.slots + index)), begin(index), end(index + 1) {
+  __device__ __forceinline__ Request(const Update& u, int index)
+      : slot(__ldg(u.slots + index)), begin(index), end(index + 1) {
     const int rejected = u.rejected ? __ldg(u.rejected + index) : 0;
     const bool has_state = !u.has_state || __ldg(u.has_state + index);
     if (u.cumulative_lengths) {
       end = __ldg(u.cumulative_lengths + index + 1);
       begin = 0;
 #pragma unroll 4
-      for (int i = threadIdx.x % 32; i <= index; i += 32) begin = Max(begin, __ldg(u.cumulative_lengths + i));
+      for (int i = threadIdx.x % 32; i <= index; i += 32)
+        begin = Max(begin, __ldg(u.cumulative_lengths + i));
       begin = Min(__reduce_max_sync(kAllLanes, begin), u.tokens);
       end = Min(Max(end, begin), u.tokens);
     }
@@ -38,7 +40,9 @@ struct Request {
     return u.cumulative_lengths ? Min(length(), u.window - 1) : 1;
   }
   // Row j of the new state is row j + shift of the old one, if that is below `kept`.
-  __device__ __forceinline__ int shift(const Update& u) const { return kept + length() - u.history; }
+  __device__ __forceinline__ int shift(const Update& u) const {
+    return kept + length() - u.history;
+  }
 };
 
 // For the 32 tokens from `first`: a bit for each that is in a served request's body, and for each
@@ -48,8 +52,12 @@ struct BodyTokens {
 
   __device__ __forceinline__ BodyTokens(const Update& u, int first) {
     const int lane = threadIdx.x % 32;
-    const auto bound = [&](int i) { return Min(__ldg(u.cumulative_lengths + Min(i, u.requests)), u.tokens); };
-    const auto before = [&](int token) { return __funnelshift_lc(~0u, 0, Min(Max(token - first, 0), 32)); };
+    const auto bound = [&](int i) {
+      return Min(__ldg(u.cumulative_lengths + Min(i, u.requests)), u.tokens);
+    };
+    const auto before = [&](int token) {
+      return __funnelshift_lc(~0u, 0, Min(Max(token - first, 0), 32));
+    };
     int start = Max(bound(0), 0);  // of the next 32 requests
 #pragma unroll 1
     for (int i = lane; i - lane < u.requests && start < first + 32; i += 32) {
@@ -58,9 +66,12 @@ struct BodyTokens {
       if (last > first) {
         const int slot = __ldg(u.slots + Min(i, u.requests - 1));
 #pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) end = Max(end, __shfl_up_sync(kAllLanes, end, distance));
-        const int previous = __shfl_up_sync(kAllLanes, end, 1), begin = lane == 0 ? start : previous;
-        const uint32_t own = before(end) & ~before(begin), head = own & before(begin + u.window - 1);
+        for (int distance = 1; distance < 32; distance *= 2)
+          end = Max(end, __shfl_up_sync(kAllLanes, end, distance));
+        const int previous = __shfl_up_sync(kAllLanes, end, 1),
+                  begin = lane == 0 ? start : previous;
+        const uint32_t own = before(end) & ~before(begin),
+                       head = own & before(begin + u.window - 1);
         heads |= __reduce_or_sync(kAllLanes, head);
         served |= __reduce_or_sync(kAllLanes, IsServed(u, slot, begin, end) ? own & ~head : 0);
       }

@@ -43,14 +43,17 @@ struct Parameters {
   Floats<T> bias;
 
   __device__ __forceinline__ Parameters(const Mixer& m, int channel) {
-    const auto index = [&](int row) { return row < kTaps ? Max(m.window - 1 - row, 0) * m.channels + channel : channel; };
+    const auto index = [&](int row) {
+      return row < kTaps ? Max(m.window - 1 - row, 0) * m.channels + channel : channel;
+    };
     Vector<T> rows[kTaps + 1];
     if (sizeof(T) == 2 && m.wide_parameters) {
       Packed<float, 4> halves[kTaps + 1][2];
 #pragma unroll
       for (int i = 0; i < 2 * kTaps + 2; ++i) {
         const float* first = static_cast<const float*>(i / 2 < kTaps ? m.kernel : m.bias);
-        halves[i / 2][i % 2] = Packed<float, 4>::LoadIf(i / 2 < kTaps || m.bias, first + index(i / 2) + i % 2 * 4);
+        halves[i / 2][i % 2] =
+            Packed<float, 4>::LoadIf(i / 2 < kTaps || m.bias, first + index(i / 2) + i % 2 * 4);
       }
 #pragma unroll
       for (int row = 0; row <= kTaps; ++row) {
@@ -61,11 +64,14 @@ struct Parameters {
     } else {
 #pragma unroll
       for (int row = 0; row <= kTaps; ++row) {
-        rows[row] = Vector<T>::LoadIf(row < kTaps || m.bias, static_cast<const T*>(row < kTaps ? m.kernel : m.bias) + index(row));
+        rows[row] =
+            Vector<T>::LoadIf(row < kTaps || m.bias,
+                              static_cast<const T*>(row < kTaps ? m.kernel : m.bias) + index(row));
       }
     }
 #pragma unroll
-    for (int back = 0; back < kTaps; ++back) ForEachChannel<T>([&](int c) { weights[back][c] = rows[back][c]; });
+    for (int back = 0; back < kTaps; ++back)
+      ForEachChannel<T>([&](int c) { weights[back][c] = rows[back][c]; });
     ForEachChannel<T>([&](int c) { bias[c] = rows[kTaps][c]; });
   }
 };
@@ -82,16 +88,19 @@ struct TokenMasks {
   }
 };
 
-// Token i of a group is in slot i of `inputs`, and the three before it in the slots before, cyclically.
+// Token i of a group is in slot i of `inputs`, and the three before it in the slots before,
+// cyclically.
 template <typename T>
-__device__ __forceinline__ void Convolve(const Parameters<T>& parameters, const TokenMasks& masks, int i,
-                                         const Floats<T> (&inputs)[kTaps], Floats<T>& sums) {
+__device__ __forceinline__ void Convolve(const Parameters<T>& parameters, const TokenMasks& masks,
+                                         int i, const Floats<T> (&inputs)[kTaps], Floats<T>& sums) {
   static_assert(kGroup == kTaps);
   ForEachChannel<T>([&](int c) { sums[c] = parameters.bias[c]; });
 #pragma unroll
   for (int back = kTaps - 1; back >= 0; --back) {
     if (!TestBit(masks.counts[back], i)) continue;
-    ForEachChannel<T>([&](int c) { sums[c] = fmaf(inputs[(i + kTaps - back) % kTaps][c], parameters.weights[back][c], sums[c]); });
+    ForEachChannel<T>([&](int c) {
+      sums[c] = fmaf(inputs[(i + kTaps - back) % kTaps][c], parameters.weights[back][c], sums[c]);
+    });
   }
 }
 
@@ -120,8 +129,8 @@ class Ring {
     }
   }
 
-  // Starts to load a group, in the place of the one kGroups before it. What lies past the end is not
-  // loaded, and reads as anything.
+  // Starts to load a group, in the place of the one kGroups before it. What lies past the end is
+  // not loaded, and reads as anything.
   __device__ __forceinline__ void Start(int group) const {
     const uint32_t slot = SharedAddress(Slot(group, 0));
     const int token = span_.begin + group * kGroup;
@@ -147,7 +156,8 @@ class Ring {
   template <bool kMayGate = true>
   __device__ __forceinline__ void ReadInput(int group, int i, Floats<T>& input) const {
     Vector<T> value = Read(0, group, i);
-    if (kMayGate && m_.in_gate.data && span_.begin + group * kGroup + i >= 0) value = Product<T>(value, Read(layout_.in_gate, group, i));
+    if (kMayGate && m_.in_gate.data && span_.begin + group * kGroup + i >= 0)
+      value = Product<T>(value, Read(layout_.in_gate, group, i));
     ForEachChannel<T>([&](int c) { input[c] = value[c]; });
   }
 
@@ -159,7 +169,9 @@ class Ring {
   }
   __device__ __forceinline__ void StartInput(uint32_t slot, int token) const {
     CopyAsyncTo<kVectorBytes>(slot, Row<T>(m_.x, span_.first + token, span_.channel));
-    if (layout_.in_gate) CopyAsyncTo<kVectorBytes>(slot + layout_.in_gate, Row<T>(m_.in_gate, span_.first + token, span_.channel));
+    if (layout_.in_gate)
+      CopyAsyncTo<kVectorBytes>(slot + layout_.in_gate,
+                                Row<T>(m_.in_gate, span_.first + token, span_.channel));
   }
 
   const Mixer& m_;
@@ -169,10 +181,12 @@ class Ring {
   const int end_;
 };
 
-// `next_masks()` gives those of the span's next 32 tokens. A thread that is not `active` only votes.
+// `next_masks()` gives those of the span's next 32 tokens. A thread that is not `active` only
+// votes.
 template <typename T, typename NextMasks>
-__device__ __forceinline__ void WalkForward(const Mixer& m, const RingLayout& layout, const Span& span,
-                                            bool active, const T* past, int past_count, NextMasks next_masks) {
+__device__ __forceinline__ void WalkForward(const Mixer& m, const RingLayout& layout,
+                                            const Span& span, bool active, const T* past,
+                                            int past_count, NextMasks next_masks) {
   const Ring<T, kForwardGroups> ring(m, layout, m.skip, span, span.end, past, past_count);
 #pragma unroll
   for (int group = 0; group < kForwardGroups - 1; ++group) {
@@ -229,7 +243,8 @@ template <typename... Params, typename... Args>
 cudaError_t EnqueueRings(void (*kernel)(Params...), int64_t blocks, const RingLayout& layout,
                          cudaStream_t stream, const Args&... args) {
   if (layout.bytes > 48 << 10) {
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes));
+    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kPortableSharedBytes));
   }
   return Enqueue(kernel, blocks, kThreads, layout.bytes, stream, args..., layout);
 }

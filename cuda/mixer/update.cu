@@ -14,7 +14,8 @@ struct State {
   static __device__ __forceinline__ State LoadIf(bool wanted, const P* address) {
     State state = {};
 #pragma unroll
-    for (int i = 0; wanted && i < kCount; ++i) state.vectors[i] = Vector<P>::template Load<true>(address + i * kChannels<P>);
+    for (int i = 0; wanted && i < kCount; ++i)
+      state.vectors[i] = Vector<P>::template Load<true>(address + i * kChannels<P>);
     return state;
   }
   static __device__ __forceinline__ State Of(const Vector<T>& input) {
@@ -26,7 +27,9 @@ struct State {
       return {{Vector<P>::Round(values), Vector<P>::Round(values + kChannels<P>)}};
     }
   }
-  __device__ __forceinline__ float operator[](int c) const { return vectors[c / kChannels<P>][c % kChannels<P>]; }
+  __device__ __forceinline__ float operator[](int c) const {
+    return vectors[c / kChannels<P>][c % kChannels<P>];
+  }
   __device__ __forceinline__ void Store(P* address) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) vectors[i].Store(address + i * kChannels<P>);
@@ -39,7 +42,8 @@ __device__ __forceinline__ Vector<T> LoadRow(const Columns& array, int token, in
 }
 
 template <typename T>
-__device__ __forceinline__ Vector<T> Gated(const Mixer& m, const Vector<T>& x, const Vector<T>& gate) {
+__device__ __forceinline__ Vector<T> Gated(const Mixer& m, const Vector<T>& x,
+                                           const Vector<T>& gate) {
   return m.in_gate.data ? Product<T>(x, gate) : x;
 }
 
@@ -56,13 +60,16 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
   load_token(request.begin);
   const Parameters<T> parameters(u, channel);
   const bool served = IsServed(u, request.slot, request.begin, request.end);
-  P* state = static_cast<P*>(u.pool) + int64_t{served ? request.slot : 0} * u.history * u.channels + channel;
+  P* state = static_cast<P*>(u.pool) + int64_t{served ? request.slot : 0} * u.history * u.channels +
+             channel;
   const auto old_row = [&](int row, bool wanted) {
-    return State<T, P>::LoadIf(wanted && served && row >= 0, Advance(state, row, u.channels * sizeof(P)));
+    return State<T, P>::LoadIf(wanted && served && row >= 0,
+                               Advance(state, row, u.channels * sizeof(P)));
   };
   State<T, P> window[kTaps];  // the latest input last
 #pragma unroll
-  for (int back = 1; back < kTaps; ++back) window[kTaps - back] = old_row(request.kept - back, back <= u.history);
+  for (int back = 1; back < kTaps; ++back)
+    window[kTaps - back] = old_row(request.kept - back, back <= u.history);
 
 #pragma unroll 1
   for (int position = 0; position < request.head_length(u); ++position) {
@@ -75,12 +82,15 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
 #pragma unroll
     for (int back = kTaps - 1; back >= 0; --back) {
       if (back >= u.window || back > position + request.kept) continue;
-      ForEachChannel<T>([&](int c) { sums[c] = fmaf(window[kTaps - 1 - back][c], parameters.weights[back][c], sums[c]); });
+      ForEachChannel<T>([&](int c) {
+        sums[c] = fmaf(window[kTaps - 1 - back][c], parameters.weights[back][c], sums[c]);
+      });
     }
     Activate<kChannels<T>>(u.activation, sums);
     if (u.out_gate.data) ForEachChannel<T>([&](int c) { sums[c] *= out_gate[c]; });
     if (u.skip.data) ForEachChannel<T>([&](int c) { sums[c] += skip[c]; });
-    (served ? Vector<T>::Round(sums) : Vector<T>{}).Store(Row<T>({u.y, u.channels}, request.begin + position, channel));
+    (served ? Vector<T>::Round(sums) : Vector<T>{})
+        .Store(Row<T>({u.y, u.channels}, request.begin + position, channel));
   }
   if (!served) return;
 
@@ -88,7 +98,9 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
   if (request.length() == request.head_length(u) && u.history < kTaps) {
 #pragma unroll
     for (int back = 0; back < kTaps - 1; ++back) {
-      if (back < u.history) window[kTaps - 1 - back].Store(Advance(state, u.history - 1 - back, u.channels * sizeof(P)));
+      if (back < u.history)
+        window[kTaps - 1 - back].Store(
+            Advance(state, u.history - 1 - back, u.channels * sizeof(P)));
     }
     return;
   }
@@ -100,8 +112,10 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
     State<T, P> rows[kGroup];
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      const int row = row_of(i) + shift, token = request.begin + Min(Max(row - request.kept, 0), request.length() - 1);
-      const Vector<T> input = Gated<T>(u, LoadRow<T>(u.x, token, channel), LoadRow<T>(u.in_gate, token, channel));
+      const int row = row_of(i) + shift,
+                token = request.begin + Min(Max(row - request.kept, 0), request.length() - 1);
+      const Vector<T> input =
+          Gated<T>(u, LoadRow<T>(u.x, token, channel), LoadRow<T>(u.in_gate, token, channel));
       rows[i] = old_row(row, row < request.kept && done + i < u.history);
       if (row >= request.kept) rows[i] = State<T, P>::Of(input);
     }
@@ -116,7 +130,8 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
 // rest are runs of tokens.
 template <typename T, typename P, bool kRagged>
 __global__ void __launch_bounds__(kThreads, 8)
-    UpdateKernel(const __grid_constant__ Update u, FastDivisor slices, int run_length, const __grid_constant__ RingLayout layout) {
+    UpdateKernel(const __grid_constant__ Update u, FastDivisor slices, int run_length,
+                 const __grid_constant__ RingLayout layout) {
   int item = blockIdx.x;
   bool active;
   const int channel = ThreadChannel<T>(u, slices.DivMod(item), active);
@@ -140,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, 8)
 cudaError_t LaunchUpdate(const Update& u, const Gpu& gpu, cudaStream_t stream) {
   const int slices = Slices(u.channels, u.type);
   const int64_t filling = int64_t{u.tokens} * slices * kThreads / gpu.threads();
-  const int run_length = RoundUp(std::clamp<int64_t>(filling, kGroup, (32)), kGroup);
+  const int run_length = RoundUp(std::clamp<int64_t>(filling, kGroup, kLongestForwardRun), kGroup);
   const bool ragged = u.cumulative_lengths != nullptr;
   RingLayout layout(u, u.skip, kForwardGroups);
   if (!ragged) layout.bytes = 0;
@@ -148,8 +163,10 @@ cudaError_t LaunchUpdate(const Update& u, const Gpu& gpu, cudaStream_t stream) {
   return WithTunedType(u.type, [&](auto zero) {
     return WithConstant<0, 1>(ragged, [&](auto is_ragged) {
       using T = decltype(zero);
-      const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, is_ragged.value> : UpdateKernel<T, float, is_ragged.value>;
-      return EnqueueRings(kernel, items * slices, layout, stream, u, FastDivisor(slices), run_length);
+      const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, is_ragged.value>
+                                                : UpdateKernel<T, float, is_ragged.value>;
+      return EnqueueRings(kernel, items * slices, layout, stream, u, FastDivisor(slices),
+                          run_length);
     });
   });
 }

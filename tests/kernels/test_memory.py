@@ -104,7 +104,7 @@ def test_gradients_of_first_layers(name):
 @pytest.mark.parametrize("normalize", ["count", "weight"])
 @pytest.mark.parametrize("path", ["rolling", "pixel"])
 def test_normalization(path, normalize, mode):
-    case = GEOMETRY["grey-quads"]
+    case = GEOMETRY["5x5-three-channels"]
     x, kernel, _, regions = case.operands()
     conv = partial(case.conv, path, regions=regions, normalize=normalize, padding_mode=mode)
     step, values = partial(with_gradients, conv), (x, abs(kernel))

@@ -83,18 +83,23 @@ _FUSED = {  # channels in and out, groups and the window
 }
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize(
+    ("activation", "has_gaps"), [(None, False), ("relu", True), ("silu", False)]
+)
 @pytest.mark.parametrize("path", [on_path(path) for path in _FUSED])
-def test_the_kernels_apply_the_bias_and_the_activation(path, activation):
+def test_the_kernels_apply_the_bias_and_the_activation(path, activation, has_gaps):
+    """Outputs that no input reaches get them too: in the second image, and between the taps."""
     ins, outs, groups, window = _FUSED[path]
+    window = (1, 3) if has_gaps and path != "small" else window
     x, kernel, dy = whole(2, 5, 6, ins), whole(*window, ins // groups, outs), whole(2, 10, 12, outs)
     biases, labels = whole(2, outs), _RNG.integers(3, size=(2, 10, 12))
+    regions = np.stack([labels[0, ::2, ::2], np.full((5, 6), 2)])
     x[0, 0, 0, 0] = np.inf if activation is None else 1  # tensor cores then compute sums again
 
     def conv(path, x, biases):
         return jax.vmap(
             lambda bias: rr.region_conv_transpose(
-                x, kernel, labels[:, ::2, ::2], labels, pad_label=2, strides=2, bias=bias,
+                x, kernel, regions, labels, pad_label=2, strides=2, bias=bias,
                 activation=activation, feature_group_count=groups, dtype=x.dtype,
                 implementation=implementation(path),
             )

@@ -266,7 +266,7 @@ GROUPED = {
     "dense-3-to-64": stem((2, 18, 33, 3), (3, 3), 64, labels=None),
     "dense-stem-7x7": stem((1, 33, 35, 3), (7, 7), 64, strides=2, labels="cells"),
     "dense-stem-9x8": stem(
-        (2, 21, 40, 4), (9, 8), 72, strides=(3, 1), dilation=(1, 2), pad_label=1
+        (2, 21, 40, 4), (9, 8), 40, strides=(3, 1), dilation=(1, 2), pad_label=1
     ),
     "dense-33-to-17": grouped((1, 17, 18, 33), (2, 3), 1, 17, padding=((-1, 3), (4, 0))),
     "dense-64-to-1": grouped((2, 7, 9, 64), (3, 3), 1, 1),

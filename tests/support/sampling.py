@@ -2,7 +2,8 @@
 
 A test under two `parametrize` marks with 10 and 6 rows runs 10 times, not 60. The mark `by_value`
 goes further for slow tests: every value of each parameter then appears, but not every row. With
-RRCONV_EXHAUSTIVE=1, which `make test-all` sets, everything runs.
+RRCONV_EXHAUSTIVE=1, which `make test-all` sets, everything runs. RRCONV_THINNING=n keeps only every
+n-th of each sample.
 """
 
 import collections
@@ -11,6 +12,7 @@ import os
 import pytest
 
 EXHAUSTIVE = os.environ.get("RRCONV_EXHAUSTIVE") == "1"
+THINNING = int(os.environ.get("RRCONV_THINNING", 1))
 
 
 def is_skipped(item):
@@ -43,6 +45,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if hasattr(item, "callspec") and not is_skipped(item):
             grids[item.function].append(item)
-    dropped = {item for grid in grids.values() for item in set(grid) - set(sample(grid))}
+    dropped = {item for grid in grids.values() for item in set(grid) - set(sample(grid)[::THINNING])}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -43,7 +43,7 @@ Deal DealOut(const Plan& plan, int height, int width, int planes) {
   const int columns = width * planes;
   const auto tasks = [&](int rows) { return columns * CeilDiv(height, rows); };
   const auto cost = [&](int rows) {
-    return CeilDiv(tasks(rows), 32 * plan.warps) * (rows + (kRowsForSetUp));
+    return CeilDiv(tasks(rows), 32 * plan.warps) * (rows + kRowsForSetUp);
   };
   int best = height;
   for (int rows = best - 1; rows > 0; --rows) best = cost(rows) < cost(best) ? rows : best;
@@ -116,7 +116,10 @@ Plan MakePlan(const Problem& p, const Gpu& gpu, int channels, int warps_down, in
   }
   plan.weight_pitch = RoundUp(plan.shift + plan.across.most_taps, kQuad);
   plan.pass_weights = plan.down.most_taps * plan.weight_pitch;
-  const int halo_width = width + (plan.mode == Mode::kKernelGrad ? int{plan.weight_pitch} : RoundUp(Max(plan.shift + plan.across.most_taps - 1, 1), kQuad));
+  const int halo_width =
+      width + (plan.mode == Mode::kKernelGrad
+                   ? int{plan.weight_pitch}
+                   : RoundUp(Max(plan.shift + plan.across.most_taps - 1, 1), kQuad));
   plan.tile = LayOutPlanes(plan, height, width, &AxisPlan::dst_step);
   plan.halo = LayOutPlanes(plan, height + plan.down.most_taps - 1, halo_width, &AxisPlan::src_step);
   LayOutSharedMemory(plan);
@@ -124,14 +127,14 @@ Plan MakePlan(const Problem& p, const Gpu& gpu, int channels, int warps_down, in
   // A block loads its weights once for all its tiles. More blocks even out the cost of labels.
   const int most = ResidentWarps(plan.mode, SumBytes(p) == 8 || LabelBytes(p) == 8) / plan.warps;
   const int64_t wave = int64_t{gpu.multiprocessors} * gpu.Occupancy(most, plan.shared_bytes);
-  int64_t splits =
-      wave * (p.sums_over_batch() ? (2) : (8)) / p.sets / plan.slices;
+  int64_t splits = wave * (p.sums_over_batch() ? 2 : 8) / p.sets / plan.slices;
   if (p.sums_over_batch()) {
     splits = std::min(splits, kPartialSumBytes / (p.sets * p.kernel_size() * SumBytes(p)));
   }
   plan.splits = std::clamp<int64_t>(splits, 1, plan.tiles_per_set);
   // No block should get only tiles of the image's edge.
-  while (plan.splits < plan.tiles_per_set && std::gcd(plan.splits, plan.tiles_per_set) > 1) --plan.splits;
+  while (plan.splits < plan.tiles_per_set && std::gcd(plan.splits, plan.tiles_per_set) > 1)
+    --plan.splits;
   return plan;
 }
 
@@ -148,7 +151,6 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   for (int channels = std::min(p.groups, kMostWarps); channels >= 1; --channels) {
     if (p.groups % channels != 0) continue;
     plan = MakePlan(p, gpu, channels, 1, 1);
-    if ((0)) return MakePlan(p, gpu, channels, (0), (1));
     for (const int across : {1, 2}) {
       if (2 * across * channels > (across == 1 ? kMostWarps : 4)) break;
       const Plan larger = MakePlan(p, gpu, channels, 2, across);

@@ -176,12 +176,11 @@ __device__ __forceinline__ void StoreResults(const Plan& plan, const PixelTile& 
 #pragma unroll 1
     for (; row < end; row += kAtOnce) {
       const uint32_t stored = (1u << Min(end - row, kAtOnce)) - 1;
-      ThreadElements at = {grid.Pixel(grid.y(row), grid.x(row, column)),
-                           grid.PixelStep(),
-                           stored,
+      ThreadElements at = {grid.Pixel(grid.y(row), grid.x(row, column)), grid.PixelStep(), stored,
                            stored};
       if (plan.p.has_pad_label && !SumsTaps(kMode)) {
-        const L* labels = static_cast<const L*>(grid.side.labels) + grid.side.first_label(tile.set, tile.image);
+        const L* labels =
+            static_cast<const L*>(grid.side.labels) + grid.side.first_label(tile.set, tile.image);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const L label = __ldg(labels + (at.first + Min(i, end - row - 1) * at.step));

@@ -104,7 +104,9 @@ template <Mode kMode, bool kCompares, typename A, typename L>
 class ChunkRow {
  public:
   // Longer chunks would load less, but their code would not fit in the instruction cache.
-  static constexpr int kTaps = sizeof(A) == 8 || sizeof(L) == 8 ? kQuad : kMode >= Mode::kBackward ? 2 * kQuad : 4 * kQuad;
+  static constexpr int kTaps = sizeof(A) == 8 || sizeof(L) == 8 ? kQuad
+                               : kMode >= Mode::kBackward       ? 2 * kQuad
+                                                                : 4 * kQuad;
 
   __device__ __forceinline__ ChunkRow(const Plan& plan, const Run<L>& run, RunValues<A>& mine,
                                       Cursor& cursor)
@@ -137,7 +139,8 @@ class ChunkRow {
   static constexpr bool kWholeQuads = kMode == Mode::kKernelGrad;
 
   // Whole quads of taps have no branch between them. `sums` are those of the quad before, whose
-  // shuffles overlap this one's products. Returns the first tap of the quad whose sums it leaves there.
+  // shuffles overlap this one's products. Returns the first tap of the quad whose sums it leaves
+  // there.
   template <int k>
   __device__ __forceinline__ int AddFrom(int end, A (&sums)[kQuad], A& divisor) {
     if constexpr (k < kTaps) {
@@ -202,7 +205,8 @@ class ChunkRow {
             : "+f"(mine_.sums[i]), "+f"(tap_sums[j])
             : "r"(labels_[i + k + j]), "r"(run_.labels[i]), "f"(value), "f"(weights[j]), "f"(own));
       } else if (!kCompares || labels_[i + k + j] == run_.labels[i]) {
-        if constexpr (kMode != Mode::kKernelGrad) mine_.sums[i] = fma(value, weights[j], mine_.sums[i]);
+        if constexpr (kMode != Mode::kKernelGrad)
+          mine_.sums[i] = fma(value, weights[j], mine_.sums[i]);
         if constexpr (kDivides && kCompares) mine_.divisors[i] += terms[j];
         if constexpr (SumsTaps(kMode)) tap_sums[j] = fma(value, own, tap_sums[j]);
       }

@@ -16,10 +16,11 @@ bool IsWide(const Problem& p) { return SumBytes(p) == 8 || LabelBytes(p) == 8; }
 void LayOutSharedMemory(Plan& plan) {
   const Problem& p = plan.p;
   const int columns = (plan.quads + 2) * kQuad;
-  // With this many more quads than a multiple of 8, the lines of neighbouring lanes lie in different
-  // banks.
+  // With this many more quads than a multiple of 8, the lines of neighbouring lanes lie in
+  // different banks.
   const int apart = CeilDiv(8, plan.channels);
-  plan.line_bytes = (columns + (plan.channels > 1 ? (apart - columns / kQuad) & 7 : 0) * kQuad) * SumBytes(p);
+  plan.line_bytes =
+      (columns + (plan.channels > 1 ? (apart - columns / kQuad) & 7 : 0) * kQuad) * SumBytes(p);
   const int value_bytes = plan.channels * plan.line_bytes;
   plan.factors = value_bytes;
   plan.factor_line_bytes = p.factors == Factors::kByChannel ? plan.line_bytes : 0;
@@ -39,38 +40,45 @@ void LayOutSharedMemory(Plan& plan) {
 // Each band adds the rows that its window reaches beyond it. More bands fill the GPU more evenly.
 void CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
-  const int resident = gpu.Occupancy(plan.window.ResidentWarps(plan.mode, IsWide(p)), plan.shared_bytes);
+  const int resident =
+      gpu.Occupancy(plan.window.ResidentWarps(plan.mode, IsWide(p)), plan.shared_bytes);
   const int64_t wave = std::max<int64_t>(gpu.multiprocessors * resident / p.sets, 1);
   const int64_t strips = int64_t{p.images} * plan.depth * plan.strips;
   const int rows = plan.g.dst.height;
   const auto cost = [&](int band_rows) {
     constexpr int kStepsForSetUp = 3;
-    const double waves = CeilDiv(strips * CeilDiv(rows, band_rows), wave) + (30) / 100.;
+    constexpr double kTailWaves = 0.3;  // lost while the last warps finish
+    const double waves = CeilDiv(strips * CeilDiv(rows, band_rows), wave) + kTailWaves;
     return waves * (band_rows + plan.window.side - 1 + kStepsForSetUp);
   };
   plan.band_rows = std::min(rows, 512);
   for (int band_rows = plan.band_rows - 1; band_rows > 0; --band_rows) {
     if (cost(band_rows) < cost(plan.band_rows)) plan.band_rows = band_rows;
   }
-  plan.band_rows = (plan.band_rows);
   plan.bands = CeilDiv(rows, plan.band_rows);
   plan.splits = plan.tracks_per_set = strips * plan.bands;
   if (!SumsTaps(plan.mode)) return;
   const int64_t fitting = kPartialSumBytes / (p.sets * p.kernel_size() * SumBytes(p));
-  plan.splits = std::clamp<int64_t>(std::min(fitting, wave * (1)), 1, plan.splits);
+  plan.splits = std::clamp<int64_t>(std::min(fitting, wave), 1, plan.splits);
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), ModeOf(p), HasEpilogue(p), {p.depth.taps, p.width.taps}};
+  Plan plan = {p,
+               {},
+               Gather(p, {}, GathersToInputs(p)),
+               ModeOf(p),
+               HasEpilogue(p),
+               {p.depth.taps, p.width.taps}};
   const Side &src = plan.g.src, &dst = plan.g.dst;
   plan.channels = p.groups;
   plan.quads = 32 / p.groups;
   plan.sets = p.sets;
 
   const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
-  plan.copies_quads = p.groups == 1 && SizeOf(p.type) > 2 && is_centred && p.width.mode == Padding::kZeros &&
- src.width % kQuad == 0 && dst.width % kQuad == 0 && (1);
-  plan.stores_sums = StoresSums(p) && dst.width % kQuad == 0 && (1);
+  plan.copies_quads = p.groups == 1 && SizeOf(p.type) > 2 && is_centred &&
+                      p.width.mode == Padding::kZeros && src.width % kQuad == 0 &&
+                      dst.width % kQuad == 0;
+  plan.stores_sums = StoresSums(p) && dst.width % kQuad == 0;
   plan.strips = CeilDiv(dst.width, plan.quads * kQuad);
   plan.depth = dst.depth;
   LayOutSharedMemory(plan);
@@ -114,7 +122,8 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
-  if (plan.shared_bytes > 48 << 10) return Offer::Cannot("has no room in shared memory for its rows");
+  if (plan.shared_bytes > 48 << 10)
+    return Offer::Cannot("has no room in shared memory for its rows");
   const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * plan.splits : 0;
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);

@@ -91,8 +91,8 @@ __device__ __forceinline__ void Walk(const Plan& plan, const Lane& lane, const T
 #pragma unroll(SumsTaps(kMode) ? kDepth : 1)
     for (int tap = 0; tap < kDepth; ++tap) {
       if ((present >> tap & 1) == 0) continue;
-      rows.Add(stage + plan.first_row + tap * plan.row_bytes, weights + tap * kWindow.plane_weights(),
-               tap_sums[SumsTaps(kMode) ? tap : 0]);
+      rows.Add(stage + plan.first_row + tap * plan.row_bytes,
+               weights + tap * kWindow.plane_weights(), tap_sums[SumsTaps(kMode) ? tap : 0]);
     }
     if (kMode != Mode::kKernelGrad && step >= kSide - 1 && plan.g.result != nullptr) {
       writer.Write(rows.sums[kSide - 1], rows.divisors[kSide - 1], rows.labels[kSide - 1]);
@@ -121,7 +121,9 @@ __device__ __forceinline__ void StoreTapSums(const Plan& plan, const Lane& lane,
 }
 
 template <Mode kMode, typename A, typename L, int kDepth, int kSide>
-__global__ void __launch_bounds__(32, Window{kDepth, kSide}.ResidentWarps(kMode, sizeof(A) == 8 || sizeof(L) == 8))
+__global__ void __launch_bounds__(32,
+                                  Window{kDepth, kSide}.ResidentWarps(kMode, sizeof(A) == 8 ||
+                                                                                 sizeof(L) == 8))
     WalkKernel(const __grid_constant__ Plan plan) {
   constexpr Window kWindow = {kDepth, kSide};
   constexpr int kTaps = kWindow.taps();
@@ -130,7 +132,8 @@ __global__ void __launch_bounds__(32, Window{kDepth, kSide}.ResidentWarps(kMode,
   int split = blockIdx.x;
   const int set = plan.sets.DivMod(split);
 
-  if (kMode != Mode::kKernelGrad && lane.active) LoadWeights<kMode, A, kDepth, kSide>(plan, lane, set);
+  if (kMode != Mode::kKernelGrad && lane.active)
+    LoadWeights<kMode, A, kDepth, kSide>(plan, lane, set);
   A tap_sums[kDepth][kSide * kSide] = {};
 #pragma unroll 1
   for (int index = split; index < plan.tracks_per_set; index += plan.splits) {
@@ -138,7 +141,8 @@ __global__ void __launch_bounds__(32, Window{kDepth, kSide}.ResidentWarps(kMode,
     if (!SumsTaps(kMode)) break;
   }
   if constexpr (SumsTaps(kMode)) {
-    A* partials = static_cast<A*>(plan.b.scratch) + (int64_t{set} * plan.splits + split) * kTaps * p.groups;
+    A* partials =
+        static_cast<A*>(plan.b.scratch) + (int64_t{set} * plan.splits + split) * kTaps * p.groups;
     StoreTapSums(plan, lane, reinterpret_cast<A(&)[kTaps]>(tap_sums), partials + lane.plane);
   }
 }
@@ -155,7 +159,8 @@ cudaError_t EnqueueWalks(const Plan& plan, cudaStream_t stream) {
       if constexpr (index == 0) {
         const bool wide_labels = p.labels == LabelType::kInt64;
         if (p.type == ValueType::kF64) {
-          kernel = wide_labels ? WalkKernel<kMode, double, int64_t, 1, 3> : WalkKernel<kMode, double, int32_t, 1, 3>;
+          kernel = wide_labels ? WalkKernel<kMode, double, int64_t, 1, 3>
+                               : WalkKernel<kMode, double, int32_t, 1, 3>;
         } else if (wide_labels) {
           kernel = WalkKernel<kMode, float, int64_t, 1, 3>;
         }

@@ -74,7 +74,8 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, const Lane& lane, 
   const int64_t first = p.steps.kernel(set, 0) * kWindow.taps() * p.groups + lane.plane;
 #pragma unroll 1
   for (int row = lane.quad; row < kDepth * kSide; row += plan.quads) {
-    A* weights = Shared<A>(plan.weights) + (lane.plane * kDepth + row / kSide) * kWindow.plane_weights();
+    A* weights =
+        Shared<A>(plan.weights) + (lane.plane * kDepth + row / kSide) * kWindow.plane_weights();
     A row_sum = 0;
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
@@ -89,12 +90,13 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, const Lane& lane, 
   }
 }
 
-// Copies rows as they lie in memory, 32 elements or quads at a time, and sorts them into lines. What
-// lies in the padding or past the edge is not written, and nothing may use it.
+// Copies rows as they lie in memory, 32 elements or quads at a time, and sorts them into lines.
+// What lies in the padding or past the edge is not written, and nothing may use it.
 template <Mode kMode, typename A, typename L, int kDepth, int kSide>
 class RowLoader {
  public:
-  __device__ __forceinline__ RowLoader(const Plan& plan, const Track& track) : plan_(plan), track_(track) {
+  __device__ __forceinline__ RowLoader(const Plan& plan, const Track& track)
+      : plan_(plan), track_(track) {
     const Problem& p = plan.p;
     const Side &src = plan.g.src, &dst = plan.g.dst;
     const int width = plan.copies_quads ? kQuad : 1, lane = threadIdx.x * width;
@@ -109,13 +111,16 @@ class RowLoader {
     labels_ = find(src.labels, src.first_label(set, image) + left, 1, sizeof(L));
     own_labels_ = find(dst.labels, dst.first_label(set, image) + track.first_pixel, 1, sizeof(L));
     if constexpr (SumsTaps(kMode)) {
-      own_values_ = find(dst.values, dst.first_value(set, image) + track.first_pixel, p.groups, bytes);
+      own_values_ =
+          find(dst.values, dst.first_value(set, image) + track.first_pixel, p.groups, bytes);
     }
     if constexpr (kMode >= Mode::kBackward) {
-      factors_ = find(plan.b.factors, p.steps.factors(set, image) * src.pixels() + left, FactorChannels(), sizeof(A));
+      factors_ = find(plan.b.factors, p.steps.factors(set, image) * src.pixels() + left,
+                      FactorChannels(), sizeof(A));
     }
     if constexpr (kMode == Mode::kQuotientBackward) {
-      quotients_ = find(plan.b.quotients, p.steps.quotients(set, image) * src.pixels() + left, p.groups, bytes);
+      quotients_ = find(plan.b.quotients, p.steps.quotients(set, image) * src.pixels() + left,
+                        p.groups, bytes);
     }
 
 #pragma unroll
@@ -127,7 +132,8 @@ class RowLoader {
       const auto in_source = [&](int i) { return i < end && InRange(left + i, src.width); };
       const auto in_own = [&](int i) { return i < strip && track.x + i < dst.width; };
       wanted_ |= (in_source(column) << kValues | in_source(pixel) << kPixels |
-                  in_own(column) << kOwnValues | in_own(pixel) << kOwnPixels) << j;
+                  in_own(column) << kOwnValues | in_own(pixel) << kOwnPixels)
+                 << j;
     }
     const int z = track.SourcePlane(plan, kDepth == 1 ? 0 : Min(threadIdx.x, kDepth - 1));
     plane_row_ = z < 0 ? -1 : z * src.height;
@@ -158,7 +164,8 @@ class RowLoader {
       const int pixel = step * plan_.g.dst.width;
       if (p.labelled()) Copy<kQuads, L, kOwnPixels>(Advance(own_labels_, pixel, sizeof(L)), stage);
       if constexpr (SumsTaps(kMode)) {
-        CopyValues<kQuads, kOwnValues>(Advance(own_values_, pixel, pixel_bytes), stage + plan_.own_values);
+        CopyValues<kQuads, kOwnValues>(Advance(own_values_, pixel, pixel_bytes),
+                                       stage + plan_.own_values);
       }
     }
     const int y = track_.SourceRow(plan_, step);
@@ -172,7 +179,8 @@ class RowLoader {
       constexpr int kSkipped = kQuads ? 0 : kMargin;
       const uint32_t values = row + kSkipped * sizeof(A);
       if (p.labelled()) {
-        Copy<kQuads, L, kPixels>(Advance(labels_, pixel, sizeof(L)), row + plan_.labels + kSkipped * sizeof(L));
+        Copy<kQuads, L, kPixels>(Advance(labels_, pixel, sizeof(L)),
+                                 row + plan_.labels + kSkipped * sizeof(L));
       }
       if (kMode >= Mode::kBackward && p.given_factors()) {
         const char* from = Advance(factors_, pixel, FactorChannels() * sizeof(A));
@@ -184,15 +192,19 @@ class RowLoader {
       }
       CopyValues<kQuads, kValues>(Advance(values_, pixel, pixel_bytes), values);
       if constexpr (kMode == Mode::kQuotientBackward) {
-        CopyValues<kQuads, kValues>(Advance(quotients_, pixel, pixel_bytes), values + plan_.quotients);
+        CopyValues<kQuads, kValues>(Advance(quotients_, pixel, pixel_bytes),
+                                    values + plan_.quotients);
       }
       if (!kQuads && has_copies_) CopyPadding(pixel, row);
     }
-    return kDepth == 1 ? plane_row_ >= 0 : __ballot_sync(kAllLanes, plane_row_ >= 0) & (1 << kDepth) - 1;
+    return kDepth == 1 ? plane_row_ >= 0
+                       : __ballot_sync(kAllLanes, plane_row_ >= 0) & (1 << kDepth) - 1;
   }
 
   template <int kKind>
-  static constexpr int kCount = kKind >= kOwnValues ? kQuad : kKind == kPixels ? kQuad + 1 : kCopies;
+  static constexpr int kCount = kKind >= kOwnValues ? kQuad
+                                : kKind == kPixels  ? kQuad + 1
+                                                    : kCopies;
 
   template <bool kQuads, typename V, int kKind>
   __device__ __forceinline__ void Copy(const char* from, uint32_t to) const {
@@ -203,7 +215,8 @@ class RowLoader {
       const uint32_t place = to + (kSorts ? places_[j] : (lane_ + 32 * j) * kBytes);
 #pragma unroll
       for (int byte = 0; byte < kBytes; byte += kPiece) {
-        if (TestBit(wanted_, kKind + j)) CopyAsyncTo<kPiece>(place + byte, from + 32 * j * kBytes + byte);
+        if (TestBit(wanted_, kKind + j))
+          CopyAsyncTo<kPiece>(place + byte, from + 32 * j * kBytes + byte);
       }
     }
   }
@@ -219,7 +232,9 @@ class RowLoader {
         uint16_t bits[kCount<kKind>];
 #pragma unroll
         for (int j = 0; j < kCount<kKind>; ++j) {
-          bits[j] = TestBit(wanted_, kKind + j) ? __ldg(reinterpret_cast<const uint16_t*>(from) + 32 * j) : 0;
+          bits[j] = TestBit(wanted_, kKind + j)
+                        ? __ldg(reinterpret_cast<const uint16_t*>(from) + 32 * j)
+                        : 0;
         }
 #pragma unroll
         for (int j = 0; j < kCount<kKind>; ++j) {
@@ -232,12 +247,13 @@ class RowLoader {
     Copy<kQuads, A, kKind>(from, to);
   }
 
-  // Adds the copies that the padding holds, for the strips at the image's sides. `pixel` is the first
-  // of the source row.
+  // Adds the copies that the padding holds, for the strips at the image's sides. `pixel` is the
+  // first of the source row.
   __device__ __forceinline__ void CopyPadding(int pixel, uint32_t row) const {
     const Problem& p = plan_.p;
     const int left = FirstSource(plan_, p.width, track_.x), strip = plan_.quads * kQuad + kSide - 1;
-    const int before = Min(Max(-left, 0), strip), inside = Max(Min(plan_.g.src.width - left, strip) - before, 0);
+    const int before = Min(Max(-left, 0), strip),
+              inside = Max(Min(plan_.g.src.width - left, strip) - before, 0);
 #pragma unroll 1
     for (int i = threadIdx.x; i < (strip - inside) * p.groups; i += 32) {
       int column = i;
@@ -247,15 +263,20 @@ class RowLoader {
       if (x < 0) continue;
       // The pointers already count the strip's first column and the lane.
       const int64_t apart = pixel + x - left;
-      const int64_t element = apart * p.groups + plane - int(threadIdx.x), own = apart - int(threadIdx.x);
-      const uint32_t place = row + (kMargin + column) * sizeof(A), sorted = place + plane * plan_.line_bytes;
+      const int64_t element = apart * p.groups + plane - int(threadIdx.x),
+                    own = apart - int(threadIdx.x);
+      const uint32_t place = row + (kMargin + column) * sizeof(A),
+                     sorted = place + plane * plan_.line_bytes;
       *At<A>(sorted) = LoadValue<A>(p, values_, element);
-      if (kMode == Mode::kQuotientBackward) *At<A>(sorted + plan_.quotients) = LoadValue<A>(p, quotients_, element);
+      if (kMode == Mode::kQuotientBackward)
+        *At<A>(sorted + plan_.quotients) = LoadValue<A>(p, quotients_, element);
       if (kMode >= Mode::kBackward && p.given_factors() && plane < FactorChannels()) {
-        *At<A>(sorted + plan_.factors) = reinterpret_cast<const A*>(factors_)[FactorChannels() > 1 ? element : own];
+        *At<A>(sorted + plan_.factors) =
+            reinterpret_cast<const A*>(factors_)[FactorChannels() > 1 ? element : own];
       }
       if (p.labelled() && plane == 0) {
-        *At<L>(row + plan_.labels + (kMargin + column) * sizeof(L)) = reinterpret_cast<const L*>(labels_)[own];
+        *At<L>(row + plan_.labels + (kMargin + column) * sizeof(L)) =
+            reinterpret_cast<const L*>(labels_)[own];
       }
     }
   }

@@ -1,9 +1,9 @@
-// The rolling family: depthwise 3x3, 5x5, 3x3x3 and 5x5x5 windows without stride or dilation, for images and
-// volumes with few channels.
+// The rolling family: depthwise 3x3, 5x5, 3x3x3 and 5x5x5 windows without stride or dilation, for
+// images and volumes with few channels.
 //
-// A block is one warp, and walks down a *track*: a band of rows of a strip of the image. A lane owns
-// one channel of a quad of four pixels in each row, and keeps in registers the sums of all the rows
-// that the window spans. So each source row is loaded once, and finishes the oldest of them:
+// A block is one warp, and walks down a *track*: a band of rows of a strip of the image. A lane
+// owns one channel of a quad of four pixels in each row, and keeps in registers the sums of all the
+// rows that the window spans. So each source row is loaded once, and finishes the oldest of them:
 //
 //   source row     a b c d e f          Rows come through a small ring in shared memory, which
 //                                       sorts the channels apart and lets the next rows load
@@ -11,8 +11,8 @@
 //                    1 1 1 1            for each depth in a step.
 //                    0 0 0 0  begun
 //
-// Where the warp sees one label alone, it compares none. The backward pass walks over the inputs, so that dx and dkernel use the same rows
-// and comparisons.
+// Where the warp sees one label alone, it compares none. The backward pass walks over the inputs,
+// so that dx and dkernel use the same rows and comparisons.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -34,11 +34,13 @@ struct Window {
   // Of a channel's weights in shared memory.
   RR_HOST_DEVICE constexpr int plane_weights() const { return RoundUp(side * side, kQuad); }
 
-  // The warps on a multiprocessor, as far as registers decide. Values or labels of 8 bytes are wide.
+  // The warps on a multiprocessor, as far as registers decide. Values or labels of 8 bytes are
+  // wide.
   RR_HOST_DEVICE constexpr int ResidentWarps(Mode mode, bool is_wide) const {
     const int row_arrays = mode == Mode::kGather || mode == Mode::kKernelGrad ? 2 : 3;
-    const int registers = (kQuad * side * row_arrays + SumsTaps(mode) * taps() + 5 * side) * (1 + is_wide) +
-                          (mode == Mode::kQuotientBackward ? 60 : 44);
+    const int registers =
+        (kQuad * side * row_arrays + SumsTaps(mode) * taps() + 5 * side) * (1 + is_wide) +
+        (mode == Mode::kQuotientBackward ? 60 : 44);
     return Max(512 / registers * 4, 8);
   }
   constexpr bool operator==(const Window& other) const {
@@ -69,15 +71,15 @@ struct Plan {
   FastDivisor sets;
   int splits;
 
-  // In bytes. Shared memory starts with the ring, whose stages each have the tile's own row and then
-  // a source row for each depth. A row of values has a line for each channel.
+  // In bytes. Shared memory starts with the ring, whose stages each have the tile's own row and
+  // then a source row for each depth. A row of values has a line for each channel.
   int line_bytes, row_bytes, stage_bytes;
-  int factor_line_bytes;             // 0 if the channels share one line of factors
-  int factors, quotients, labels;    // in a source row, after its values
-  int own_values, first_row;         // in a stage, after its own labels
+  int factor_line_bytes;           // 0 if the channels share one line of factors
+  int factors, quotients, labels;  // in a source row, after its values
+  int own_values, first_row;       // in a stage, after its own labels
   int results, weights, shared_bytes;
-  // A normalising call has two more arrays like the weights, this many elements apart: what each tap
-  // adds to the divisor, and what each row of taps does.
+  // A normalising call has two more arrays like the weights, this many elements apart: what each
+  // tap adds to the divisor, and what each row of taps does.
   int terms;
 };
 

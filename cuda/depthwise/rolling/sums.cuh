@@ -39,10 +39,12 @@ class RollingSums {
       labels[j][q] = j == 0 ? 0 : labels[Max(j - 1, 0)][q];
       own_[j][q] = j == 0 ? 0 : own_[Max(j - 1, 0)][q];
     }
-    if (exists && plan_.p.labelled()) ReadQuad(reinterpret_cast<const L*>(stage + label_place_), labels[0]);
+    if (exists && plan_.p.labelled())
+      ReadQuad(reinterpret_cast<const L*>(stage + label_place_), labels[0]);
     live_ = live_ << kQuad | (exists ? own_columns_ : 0);
     if constexpr (SumsTaps(kMode)) {
-      if (exists) ReadQuad(reinterpret_cast<const A*>(stage + plan_.own_values + value_place_), own_[0]);
+      if (exists)
+        ReadQuad(reinterpret_cast<const A*>(stage + plan_.own_values + value_place_), own_[0]);
       if ((live_ & 15) != 15) Silence<1>();
     }
 #pragma unroll
@@ -58,7 +60,8 @@ class RollingSums {
     }
   }
 
-  __device__ __forceinline__ void Add(const char* row, const A* weights, A (&tap_sums)[kSide * kSide]) {
+  __device__ __forceinline__ void Add(const char* row, const A* weights,
+                                      A (&tap_sums)[kSide * kSide]) {
     const Problem& p = plan_.p;
     Source source;
     Read(row + value_place_, source.values);
@@ -67,7 +70,8 @@ class RollingSums {
     if (kMode >= Mode::kBackward && p.given_factors()) {
       A factors[kColumns];
       Read(row + plan_.factors + factor_place_, factors);
-      if constexpr (kMode == Mode::kQuotientBackward) Read(row + plan_.quotients + value_place_, source.quotients);
+      if constexpr (kMode == Mode::kQuotientBackward)
+        Read(row + plan_.quotients + value_place_, source.quotients);
       // Nothing comes back from an empty window, even if its cotangent or its quotient is NaN.
 #pragma unroll
       for (int m = 0; m < kColumns; ++m) {
@@ -77,7 +81,8 @@ class RollingSums {
     }
     if (SumsTaps(kMode) && p.has_pad_label) {
 #pragma unroll
-      for (int m = 0; m < kColumns; ++m) source.columns &= ~(uint32_t{source.labels[m] == p.pad_label} << m);
+      for (int m = 0; m < kColumns; ++m)
+        source.columns &= ~(uint32_t{source.labels[m] == p.pad_label} << m);
     }
     if constexpr (kSkipsComparisons) {
       L differences = 0;
@@ -108,7 +113,8 @@ class RollingSums {
  private:
   // With few taps that saves nothing. With many and all their sums, the second copy of the step
   // would not fit in the instruction cache.
-  static constexpr bool kSkipsComparisons = kWindow.taps() > 9 && !(SumsTaps(kMode) && kWindow.taps() > 64);
+  static constexpr bool kSkipsComparisons =
+      kWindow.taps() > 9 && !(SumsTaps(kMode) && kWindow.taps() > 64);
 
   struct Source {
     A values[kColumns], quotients[kColumns];
@@ -120,7 +126,8 @@ class RollingSums {
   static __device__ __forceinline__ void Read(const char* from, V (&columns)[kColumns]) {
     V quads[3 * kQuad];
 #pragma unroll
-    for (int i = 0; i < 3 * kQuad; i += kQuad) ReadQuad(reinterpret_cast<const V*>(from) + i, quads + i);
+    for (int i = 0; i < 3 * kQuad; i += kQuad)
+      ReadQuad(reinterpret_cast<const V*>(from) + i, quads + i);
 #pragma unroll
     for (int m = 0; m < kColumns; ++m) columns[m] = quads[kWindow.margin() + m];
   }
@@ -180,7 +187,8 @@ class RollingSums {
           A own = own_[j][q];
           if constexpr (kMode == Mode::kQuotientBackward) own -= source.quotients[m];
           if (kCompares && source.labels[m] != labels[j][q]) continue;
-          if constexpr (kMode != Mode::kKernelGrad) sums[j][q] = fma(source.values[m], weights[tap], sums[j][q]);
+          if constexpr (kMode != Mode::kKernelGrad)
+            sums[j][q] = fma(source.values[m], weights[tap], sums[j][q]);
           if constexpr (kDivides && kCompares) divisors[j][q] += terms[tap];
           if constexpr (SumsTaps(kMode)) tap_sums[tap] = fma(source.values[m], own, tap_sums[tap]);
         }

@@ -11,7 +11,9 @@ namespace {
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
   Plan plan = {p, {}, Gather(p, {}, p.direction != Direction::kForward)};
-  plan.split = ChannelSplit(p.groups / kVector, 32, kThreads);
+  // A transposed 4x4 has the least arithmetic for its indices and labels, so its slices are narrow.
+  const bool is_narrow = p.width.taps == 4 && p.direction == Direction::kInputGrad;
+  plan.split = ChannelSplit(p.groups / kVector, is_narrow ? 8 : 32, kThreads);
   if (plan.g.transposed && p.width.stride == 2) {
     plan.top = -(p.height.pad & 1);
     plan.left = -(p.width.pad & 1);
@@ -21,16 +23,18 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.images = p.images;
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
   const int64_t threads = int64_t{p.sets} * plan.tiles_per_set * plan.split.vectors;
-  const int64_t most = SeveralSlices(SizeOf(p.type), p.width.stride)
-                           ? std::clamp<int64_t>(threads / gpu.threads(), 1, 4)
-                           : 1;
+  const int64_t most =
+      SeveralSlices(SizeOf(p.type), p.width.taps, p.width.stride, plan.g.transposed)
+          ? std::clamp<int64_t>(threads / gpu.threads(), 1, 4)
+          : 1;
   plan.slice_groups = CeilDiv(plan.split.slices, most);
   plan.slices_per_block = CeilDiv(plan.split.slices, plan.slice_groups);
   // The backward blocks loop over tiles, and exactly one wave of them is fastest.
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
   const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
-      std::min({gpu.multiprocessors * BackwardBlocksPerSm(SizeOf(p.type), p.width.taps, p.width.stride) / blocks,
+      std::min({gpu.multiprocessors *
+                    BackwardBlocksPerSm(SizeOf(p.type), p.width.taps, p.width.stride) / blocks,
                 kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;

@@ -6,15 +6,16 @@ namespace rrconv::small {
 namespace {
 
 // The most blocks on a multiprocessor that leave a thread the registers it needs.
-constexpr int BlocksPerSm(size_t value_bytes, int window, int stride, bool labelled, bool transposed) {
-  if (window == 4) return transposed ? 5 : 3;
+constexpr int BlocksPerSm(size_t value_bytes, int window, int stride, bool labelled,
+                          bool transposed) {
+  if (window == 4) return transposed ? 4 : 3;
   if (labelled && stride == 2 && !transposed) return value_bytes == 2 ? 4 : 3;
-  return labelled && SeveralSlices(value_bytes, stride) ? 4 : 5;
+  return labelled && SeveralSlices(value_bytes, window, stride, transposed) ? 4 : 5;
 }
 
 template <typename T, int kWindow, int kStride, int kLabels, bool kTransposed>
-__global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStride, kLabels != kUnlabelled,
-                                                        kTransposed))
+__global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStride,
+                                                        kLabels != kUnlabelled, kTransposed))
     GatherKernel(const __grid_constant__ Plan plan) {
   constexpr int kTaps = kWindow * kWindow;
   int block = blockIdx.x, thread = threadIdx.x;
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStr
         plan, {tile.set, tile.image, vector * kVector, tile.first, tile.stored, tile.live},
         [&](auto* base, int i) { return tile.Pixel(base, i); }, sums);
     vector += lanes;
-    if (!SeveralSlices(sizeof(T), kStride) || vector >= end) return;
+    if (!SeveralSlices(sizeof(T), kWindow, kStride, kTransposed) || vector >= end) return;
     tile.Move(plan, lanes * kVector);
     load_parameters(tile);
   }
@@ -62,11 +63,12 @@ __global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStr
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks =
       CeilDiv(plan.p.sets * plan.tiles_per_set, plan.split.rows) * plan.slice_groups;
-  return WithShape(
-      plan, plan.g.transposed, [&](auto zero, auto window, auto stride, auto labels, auto transposed) {
-        return Enqueue(GatherKernel<decltype(zero), window.value, stride.value, labels.value, transposed.value>,
-                       blocks, plan.split.threads(), 0, stream, plan);
-      });
+  return WithShape(plan, plan.g.transposed,
+                   [&](auto zero, auto window, auto stride, auto labels, auto transposed) {
+                     return Enqueue(GatherKernel<decltype(zero), window.value, stride.value,
+                                                 labels.value, transposed.value>,
+                                    blocks, plan.split.threads(), 0, stream, plan);
+                   });
 }
 
 }  // namespace rrconv::small

@@ -29,8 +29,9 @@ constexpr int BackwardBlocksPerSm(size_t value_bytes, int window, int stride) {
 
 // Where instructions are the limit and not memory, a thread of the gather kernel goes through
 // several slices of the channels, which share the work on indices and labels.
-RR_HOST_DEVICE constexpr bool SeveralSlices(size_t value_bytes, int stride) {
-  return value_bytes == 2 && stride == 1;
+RR_HOST_DEVICE constexpr bool SeveralSlices(size_t value_bytes, int window, int stride,
+                                            bool transposed) {
+  return value_bytes == 2 && (stride == 1 || (window == 4 && transposed));
 }
 
 struct Plan {

@@ -122,7 +122,7 @@ class HaloTile : public TilePosition<T> {
     if (kLabels != kPadded) return false;
     const Problem& p = plan.p;
     const bool own = at.template AllPadded<kTileHeight, kTileWidth>(p, plan.g.dst, at.top, at.left);
-    if (!kTransposed) return own;
+    if (!kTransposed || p.has_bias || p.activation != Activation::kNone) return own;
     return own | at.template AllPadded<kHaloHeight, kHaloWidth>(p, plan.g.src,
                                                                 HaloStart(at.top, p.height.pad),
                                                                 HaloStart(at.left, p.width.pad));
@@ -236,9 +236,13 @@ cudaError_t WithShape(const Plan& plan, bool variant, Launch launch) {
     return WithConstant<kUnlabelled, kLabelled, kPadded>(kind, [&](auto labels) {
       return WithConstant<0, 1>(variant, [&](auto flag) {
         if constexpr (sizeof(zero) == 2) {
-          if (plan.p.width.taps == 4) return launch(zero, std::integral_constant<int, 4>{}, std::integral_constant<int, 2>{}, labels, flag);
+          if (plan.p.width.taps == 4)
+            return launch(zero, std::integral_constant<int, 4>{}, std::integral_constant<int, 2>{},
+                          labels, flag);
         }
-        return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) { return launch(zero, std::integral_constant<int, 3>{}, stride, labels, flag); });
+        return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) {
+          return launch(zero, std::integral_constant<int, 3>{}, stride, labels, flag);
+        });
       });
     });
   });

@@ -9,6 +9,27 @@ namespace rrconv {
 namespace toeplitz {
 namespace {
 
+constexpr int kSpareRows = 2;  // of a tile with labels, for its boundaries
+
+// The fewest waves that keep the GPU full. A block's start or end costs about as much as a tile.
+int Splits(const Plan& plan, const Gpu& gpu) {
+  const Problem& p = plan.p;
+  const int most = plan.kernel_grad() ? kKernelGradBlocksPerSm : kGatherBlocksPerSm;
+  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
+  const int64_t blocks = int64_t{p.sets} * plan.slices * plan.parts, tiles = plan.tiles_per_set;
+  const int64_t fitting =
+      plan.kernel_grad() ? kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)) : tiles;
+  const auto cost = [&](int64_t splits) {
+    return CeilDiv(blocks * splits, wave) * (CeilDiv(tiles, splits) + 1);
+  };
+  int64_t best = 1;
+  for (int waves = 1; waves <= 8; ++waves) {
+    const int64_t splits = std::max<int64_t>(std::min({waves * wave / blocks, fitting, tiles}), 1);
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
   Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
   const Axis& axis = p.width;
@@ -17,22 +38,21 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.reach = plan.kernel_grad() ? std::min(reach, kPartReach) : reach;
   plan.parts = CeilDiv(reach, plan.reach);
   plan.slices = CeilDiv(p.groups, 2 * kPairs);
-  plan.tiles_per_row = CeilDiv(plan.g.dst.width, kTileTokens);
+  const int most_segments = p.labelled() ? kRows - kSpareRows : kRows;
+  plan.tiles_per_row = CeilDiv(plan.g.dst.width, most_segments * kSegmentTokens);
   plan.tiles_per_set = p.images * plan.tiles_per_row;
 
-  plan.src.segments = kSegments + plan.reach;
-  plan.dst.segments = kSegments;
-  plan.src_labels = 0;
-  plan.dst_labels = plan.src.pitch();
-  plan.src.start = plan.dst_labels + plan.dst.pitch();
-  plan.dst.start = plan.src.end();
+  const int segments = CeilDiv(plan.g.dst.width, plan.tiles_per_row * kSegmentTokens);
+  // A kernel gradient ends with its sums in the source's planes, which need their full size for
+  // that.
+  const auto pitch = [](int segments) {
+    return static_cast<int>(RoundUp(segments * kSegmentPitch, 8));
+  };
+  plan.src = {sizeof(Tables) / 4 + kSegmentPitch, segments + plan.reach,
+              pitch(kRows + plan.reach + 1)};
+  plan.dst = {plan.src.Plane(kPairs), segments, pitch(kRows)};
 
-  const int most = plan.kernel_grad() ? kKernelGradBlocksPerSm : kGatherBlocksPerSm;
-  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
-  const int64_t blocks_per_split = int64_t{p.sets} * plan.slices * plan.parts;
-  int64_t splits = (plan.kernel_grad() ? 1 : 2) * wave / blocks_per_split;
-  if (plan.kernel_grad()) splits = std::min<int64_t>(splits, kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)));
-  plan.splits = CeilDiv(plan.tiles_per_set, CeilDiv(plan.tiles_per_set, std::max<int64_t>(splits, 1)));
+  plan.splits = Splits(plan, gpu);
   return plan;
 }
 
@@ -53,16 +73,20 @@ const char* Limits(const Problem& p) {
 // family's time follows the products that count.
 const char* Slower(const Plan& plan) {
   const Problem& p = plan.p;
-  const double filled = 1. * plan.g.dst.width / (plan.tiles_per_row * int64_t{kTileTokens}) * p.groups / (plan.slices * 2 * kPairs);
-  if (p.width.taps < 16) return "is slower on fewer than 16 taps";
-  return filled * p.width.taps < 9 + 5 * plan.reach ? "is slower on rows that leave its tiles this empty" : nullptr;
+  const double filled = 1. * plan.g.dst.width /
+                        (plan.tiles_per_row * int64_t{kRows * kSegmentTokens}) * p.groups /
+                        (plan.slices * 2 * kPairs);
+  return p.width.taps <= 16 || filled * p.width.taps < 9 + 5 * plan.reach
+             ? "is slower on short windows, and on rows that leave its tiles this empty"
+             : nullptr;
 }
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   if (!plan.kernel_grad()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()}, plan.b.dkernel, nullptr, stream);
+  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
+                        plan.b.dkernel, nullptr, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

@@ -1,30 +1,46 @@
 // The toeplitz family's kernel gradient.
 //
-// Here an `mma` sums over the 16 segments. It gives the products of 8 source tokens with 4 tokens of
+// Here an `mma` sums over the 16 jobs. It gives the products of 8 source tokens with 4 tokens of
 // the cotangent, for each channel with each, and a lane keeps the two that stay within a channel.
-#include "cuda/common/ptx/transpose.cuh"
+#include "cuda/common/ptx/packed_math.cuh"
 #include "cuda/depthwise/toeplitz/tile.cuh"
 
 namespace rrconv::toeplitz {
 namespace {
 
-// Source quad s meets quad u of the cotangent on the *diagonal* s - u. On diagonal d, lane 4 * r + t
-// sums channel r % 2 of tap 4 * d + r / 2 - t.
+// Source quad s meets quad u of the cotangent on the *diagonal* s - u. On diagonal d, lane 4 * r +
+// t sums channel r % 2 of tap 4 * d + r / 2 - t.
 constexpr int kDiagonals = kPartReach * kQuads + 1;
 using Sums = float[kDiagonals];
 
-// With kLast, the later diagonals lie beyond the window.
-template <typename T, int kSegment, bool kLast>
-__device__ __forceinline__ void AddSegment(const Passes& passes, int pair, const Fragment& dy, Sums& sums) {
-  constexpr int kFirst = kSegment * kQuads, kHighest = kLast ? kFirst : kDiagonals - 1;
-  uint32_t source[kQuads / 2][4];
+// A segment's quads, transposed: lane 4 * r + t has channel r % 2 of token r / 2, in the rows 2 * t
+// and 2 * t + 1 of each half of the pass. They are [quad][half], or with kQuadsFirst in pairs of
+// quads, [quad / 2][half][quad % 2]. Tokens that `bytes` leaves out are zeros.
+template <bool kQuadsFirst>
+__device__ __forceinline__ void LoadTransposed(uint32_t rows, const uint8_t (&bytes)[4][8][2],
+                                               uint32_t (&words)[kQuads / 2][4]) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t kept = *reinterpret_cast<const uint32_t*>(bytes[lane / 8][lane % 4 * 2]);
 #pragma unroll
   for (int s = 0; s < kQuads; s += 2) {
-    uint32_t words[4];
-    passes.LoadSource(words, pair, kSegment, s);
+    LoadMatricesAt<4, true>(words[s / 2], rows + 16 * s);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) source[s / 2][i] = TransposeMatrix(words[i / 2 + i % 2 * 2]);
+    for (int i = 0; i < 4; ++i) {
+      const int quad = s + (kQuadsFirst ? i % 2 : i / 2), half = kQuadsFirst ? i / 2 : i % 2;
+      words[s / 2][i] &= SpreadSigns(kept << (7 - quad), half ? 0xbb99 : 0xaa88);
+    }
   }
+}
+
+using Cotangents = uint32_t[kQuads / 2][4];
+
+// With kLast, the later diagonals lie beyond the window.
+template <typename T, int kSegment, bool kLast>
+__device__ __forceinline__ void AddSegment(const Pass& pass, uint32_t rows, const Cotangents& dy,
+                                           Sums& sums) {
+  constexpr int kFirst = kSegment * kQuads, kHighest = kLast ? kFirst : kDiagonals - 1;
+  uint32_t source[kQuads / 2][4];
+  LoadTransposed<true>(rows + 4 * kSegment * kSegmentPitch, pass.sources[kSegment], source);
   const bool is_second = threadIdx.x & 4;
 #pragma unroll
   for (int d = kFirst + 1 - kQuads; d < kFirst + kQuads - 1; ++d) {
@@ -34,7 +50,7 @@ __device__ __forceinline__ void AddSegment(const Passes& passes, int pair, const
 #pragma unroll
     for (int s = 0; s < kQuads; s += 2) {
       const int u = kFirst + s - d;
-      if (InRange(u, kQuads)) Mma(T(), products, source[s / 2], dy[u]);
+      if (InRange(u, kQuads)) Mma(T(), products, source[s / 2], dy[u / 2] + u % 2 * 2);
     }
     if (d >= 0) sums[Max(d, 0)] += is_second ? products[1] : products[0];
     if (d < kHighest) sums[Min(d + 1, kHighest)] += is_second ? products[3] : products[2];
@@ -42,26 +58,22 @@ __device__ __forceinline__ void AddSegment(const Passes& passes, int pair, const
 }
 
 template <typename T, int kSegment = 0>
-__device__ __forceinline__ void AddSegments(int reach, const Passes& passes, int pair, const Fragment& dy, Sums& sums) {
+__device__ __forceinline__ void AddSegments(int reach, const Pass& pass, uint32_t rows,
+                                            const Cotangents& dy, Sums& sums) {
   if constexpr (kSegment < kPartReach) {
     if (kSegment == 0 || kSegment < reach) {
-      AddSegment<T, kSegment, false>(passes, pair, dy, sums);
-      return AddSegments<T, kSegment + 1>(reach, passes, pair, dy, sums);
+      AddSegment<T, kSegment, false>(pass, rows, dy, sums);
+      return AddSegments<T, kSegment + 1>(reach, pass, rows, dy, sums);
     }
   }
-  AddSegment<T, kSegment, true>(passes, pair, dy, sums);
+  AddSegment<T, kSegment, true>(pass, rows, dy, sums);
 }
 
 template <typename T>
-__device__ __forceinline__ void AddPlane(const Plan& plan, const Tile& tile, int pair, Sums& sums) {
-  for (Passes passes(plan, tile); passes.Next();) {
-    Fragment dy;
-#pragma unroll
-    for (int quad = 0; quad < kQuads; quad += 2) LoadQuads(dy[quad], plan.dst.Plane(pair), quad);
-#pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i) dy[i / 2][i % 2] = TransposeMatrix(passes.Takes(i / 2, i % 2) ? dy[i / 2][i % 2] : 0);
-    AddSegments<T>(plan.reach, passes, pair, dy, sums);
-  }
+__device__ __forceinline__ void AddPlane(const Plan& plan, const Pass& pass, int pair, Sums& sums) {
+  Cotangents dy;
+  LoadTransposed<false>(RowAddress(pass, plan.dst.Plane(pair)), pass.results, dy);
+  AddSegments<T>(plan.reach, pass, RowAddress<true>(pass, plan.src.Plane(pair)), dy, sums);
 }
 
 // The block's sum for one weight, from the pairs of tokens that belong in it.
@@ -73,14 +85,18 @@ __device__ __noinline__ float ExactSum(const Plan& plan, Block block, int tap, i
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
     const Tile tile(plan, block, index);
     const auto label = [&](const Side& side, int token) {
-      return p.labelled() ? LoadLabel(p.labels, side.labels, side.first_label(block.set, tile.image) + token) : 0;
+      return p.labelled()
+                 ? LoadLabel(p.labels, side.labels, side.first_label(block.set, tile.image) + token)
+                 : 0;
     };
     const auto value = [&](const Side& side, int token) -> float {
-      return static_cast<const T*>(side.values)[(side.first_value(block.set, tile.image) + token) * p.groups + channel];
+      return static_cast<const T*>(
+          side.values)[(side.first_value(block.set, tile.image) + token) * p.groups + channel];
     };
-    for (int out = tile.first; out < Min(tile.first + kTileTokens, dst.width); ++out) {
+    for (int out = tile.first; out < Min(tile.first + plan.dst.tokens(), dst.width); ++out) {
       const int in = out + tap - plan.before;
-      if (!InRange(in, src.width) || label(src, in) != label(dst, out) || IsPad(p, label(dst, out))) continue;
+      if (!InRange(in, src.width) || label(src, in) != label(dst, out) || IsPad(p, label(dst, out)))
+        continue;
       sum += value(src, in) * value(dst, out);
       if (isnan(sum)) return sum;
     }
@@ -90,45 +106,50 @@ __device__ __noinline__ float ExactSum(const Plan& plan, Block block, int tap, i
 
 // Adds up the four lanes that hold each weight, through the planes' memory.
 template <typename T>
-__device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, int pair, const Sums& sums) {
+__device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, int pair,
+                                          const Sums& sums) {
   const Problem& p = plan.p;
-  const int lane = threadIdx.x % 32, channel = block.channel + 2 * pair + lane % 2, first = block.part * kPartTaps;
+  const int lane = threadIdx.x % 32, channel = block.channel + 2 * pair + lane % 2,
+            first = block.part * kPartTaps;
   float* lanes = Shared<float>(4 * plan.src.start) + threadIdx.x / 32 * kDiagonals * 32;
   __syncwarp();
 #pragma unroll
   for (int d = 0; d < kDiagonals; ++d) lanes[d * 32 + lane] = sums[d];
   __syncwarp();
-  float* partials = static_cast<float*>(plan.b.scratch) + (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
+  float* partials = static_cast<float*>(plan.b.scratch) +
+                    (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
   const int taps = block.part + 1 < plan.parts ? kPartTaps : p.width.taps - first;
   for (int tap = lane / 2; tap < taps && channel < p.groups; tap += 16) {
     float sum = 0;
     for (int t = 0; t < 4; ++t) sum += lanes[(tap + t) * 8 + lane % 2 * 4 + t];
-    partials[int64_t{first + tap} * p.groups + channel] = isnan(sum) ? ExactSum<T>(plan, block, first + tap, channel) : sum;
+    partials[int64_t{first + tap} * p.groups + channel] =
+        isnan(sum) ? ExactSum<T>(plan, block, first + tap, channel) : sum;
   }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kKernelGradBlocksPerSm) KernelGradKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads, kKernelGradBlocksPerSm)
+    KernelGradKernel(const __grid_constant__ Plan plan) {
   const Block block(plan);
   Sums sums[kWarpPairs] = {};
 #pragma unroll 1
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
-    const Tile tile(plan, block, index), next(plan, block, index + plan.splits);
-    const TileLabels labels(plan, block, tile);
-    LoadPlanes<2>(plan, block, plan.g.dst, tile.image, tile.first, plan.dst);
-    labels.Store(plan);
-    LoadPlanes<3>(plan, block, plan.g.src, tile.image, tile.first_source, plan.src);
-    if (next.image < plan.p.images) {
-      PrefetchPlanes(plan, block, plan.g.dst, next.image, next.first, plan.dst);
-      PrefetchPlanes(plan, block, plan.g.src, next.image, next.first_source, plan.src);
-    }
-    __syncthreads();
+    const Tile tile(plan, block, index);
+    const LabelCopy labels(plan, block, tile);
+    PlaneCopy<kResultSteps>(plan, block, plan.g.dst, tile.image, tile.first, plan.dst).Store();
+    labels.Store(plan, tile);
+    PlaneCopy<kSourceSteps>(plan, block, plan.g.src, tile.image, tile.first_source, plan.src)
+        .Store();
+    ForEachPass(plan, tile, [&](const Pass& pass) {
 #pragma unroll
-    for (int i = 0; i < kWarpPairs; ++i) AddPlane<T>(plan, tile, i * kWarps + threadIdx.x / 32, sums[i]);
+      for (int i = 0; i < kWarpPairs; ++i)
+        AddPlane<T>(plan, pass, i * kWarps + threadIdx.x / 32, sums[i]);
+    });
     __syncthreads();
   }
 #pragma unroll
-  for (int i = 0; i < kWarpPairs; ++i) StoreSums<T>(plan, block, i * kWarps + threadIdx.x / 32, sums[i]);
+  for (int i = 0; i < kWarpPairs; ++i)
+    StoreSums<T>(plan, block, i * kWarps + threadIdx.x / 32, sums[i]);
 }
 
 }  // namespace

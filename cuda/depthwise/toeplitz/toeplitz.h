@@ -1,19 +1,18 @@
 // The toeplitz family: long one-dimensional depthwise windows in half precision, on tensor cores.
 //
 // Sliding a window along a sequence is a product with a banded (Toeplitz) matrix of its weights. A
-// block takes a *tile* of 32 channels and 16 *segments* of 32 tokens. It keeps each pair of channels
-// as a *plane*, a 32-bit word for each token, and the segments are the 16 rows of an `mma`:
+// block takes a *tile* of 32 channels and up to 16 *segments* of 32 tokens. It keeps each pair of
+// channels as a *plane*, a 32-bit word for each token. A *job* is the tokens of a segment that have
+// one label, and a *pass* makes 16 jobs the rows of an `mma`:
 //
-//   segment 0   [ x0  x1  ... ]   [ w0  0  ]     [ y0  y1  ... ]
-//   segment 1   [ x32 x33 ... ] * [ w1  w0 ]  =  [ y32 y33 ... ]
-//   ...                           [ w2  w1 ]
+//   segment 0, label a   [ x0  x1  x2  ... ]   [ w0  0  ]     [ y0  y1  ... ]
+//   segment 1, label a   [ x32 x33 0   ... ] * [ w1  w0 ]  =  [ y32 -   ... ]
+//   segment 1, label b   [ 0   0   x34 ... ]   [ w2  w1 ]     [ -   y33 ... ]
 //
-// A row reads its own segment of the source and the next `reach`. One `mma` maps 8 tokens to 4, for
-// both channels of the pair: the matrix has zeros between the two.
-//
-// The product runs in *passes*. In each, every row picks a label that it has yet to do, clears the
-// inputs with other labels, and keeps the sums with this one. A tile inside a document takes one
-// pass, and a tile with boundaries as many as there are labels in any one segment.
+// A row reads its own segment of the source and the next `reach`, with other labels' values
+// cleared. One `mma` maps 8 tokens to 4, for both channels of the pair: the matrix has zeros
+// between the two. With labels a tile has fewer than 16 segments, so that one with a few boundaries
+// still takes a single pass.
 //
 // The matrix's zeros turn an infinity into NaN in sums that it does not belong to. Every sum that
 // comes out NaN is therefore computed again, tap by tap.
@@ -26,7 +25,7 @@ namespace rrconv::toeplitz {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kPairs = 16, kWarpPairs = kPairs / kWarps;  // of channels
-constexpr int kSegments = 16, kSegmentTokens = 32, kTileTokens = kSegments * kSegmentTokens;
+constexpr int kRows = 16, kSegmentTokens = 32;
 // In words. The padding puts the rows of an `ldmatrix` in different banks.
 constexpr int kSegmentPitch = kSegmentTokens + 4;
 constexpr int kMaxReach = 8, kMaxTaps = kMaxReach * kSegmentTokens + 1;
@@ -34,14 +33,26 @@ constexpr int kMaxReach = 8, kMaxTaps = kMaxReach * kSegmentTokens + 1;
 constexpr int kPartReach = 4, kPartTaps = kPartReach * kSegmentTokens;
 constexpr int kGatherBlocksPerSm = 3, kKernelGradBlocksPerSm = 2;
 
-// Where one side's planes and its labels, which are laid out alike, lie in shared memory, in words.
+// Where one side's planes lie in shared memory, in words.
 struct Planes {
-  int start, segments;
+  int start, segments, pitch;
 
-  RR_HOST_DEVICE int pitch() const { return (segments * kSegmentPitch + 7) & ~7; }
   // The skew keeps the transposing copies in different banks.
-  RR_HOST_DEVICE int Plane(int pair) const { return start + pair * pitch() + pair / 4 * 8; }
-  RR_HOST_DEVICE int end() const { return Plane(kPairs); }
+  RR_HOST_DEVICE int Plane(int pair) const { return start + pair * pitch + pair / 4 * 8; }
+  RR_HOST_DEVICE int tokens() const { return segments * kSegmentTokens; }
+};
+
+// The jobs of a pass. Row r + 8 * h is at [r][h], and token 4 * q + t of a segment is bit q of [t].
+struct alignas(16) Pass {
+  uint8_t sources[kMaxReach + 1][4][8][2], results[4][8][2];  // the tokens with the job's label
+  uint8_t segments[8][2], is_live[8][2];
+};
+
+// The start of shared memory.
+struct Tables {
+  int src_labels[(kRows + kMaxReach) * kSegmentTokens], dst_labels[kRows * kSegmentTokens];
+  uint32_t leaders[kRows];  // for each segment, the first token of each job
+  Pass passes[2];           // one is written while slower warps read the other
 };
 
 struct Plan {
@@ -58,14 +69,13 @@ struct Plan {
 
   // Shared memory, in words. `dst` is the cotangent of a kernel gradient, and otherwise the weights
   // start there.
-  int src_labels, dst_labels;
   Planes src, dst;
 
   RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
   // A pair's weights lie between zeros, and the odd pitch spreads the pairs over the banks.
   RR_HOST_DEVICE int weight_pitch() const { return reach * kSegmentTokens + 13; }
   int shared_bytes() const {
-    return 4 * (kernel_grad() ? dst.end() : dst.start + kPairs * weight_pitch());
+    return 4 * (kernel_grad() ? dst.Plane(kPairs) : dst.start + kPairs * weight_pitch());
   }
 };
 

@@ -171,6 +171,7 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::MakeOffer, kPixelFactors | kChannelFactors | kInputGradEpilogue};
+extern const Family kGemmFamily = {"gemm", gemm::MakeOffer,
+                                   kPixelFactors | kChannelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kMaskThreads)
   const Label* labels =
       static_cast<const Label*>(g.src.labels) + g.src.first_label(set, patch.src.image);
 
-  // Only the forward pass gives a row without taps anything but zeros.
-  bool busy = live && p.direction == Direction::kForward;
+  // Only an epilogue gives a row without taps anything but zeros.
+  bool busy = live && (p.direction == Direction::kForward || p.has_bias ||
+                       p.activation != Activation::kNone);
   for (int number = 0; patch.number >= 0 && number < t.chunks; ++number) {
     const Chunk chunk(t, number);
     // The source position of a tap along an axis, or -1.

@@ -54,7 +54,8 @@ KernelGradPlan PlanKernelGrad(const Problem& p, const Gpu& gpu) {
   const int most = p.in_per_group < 4 ? KernelGradPlan::kBlocksPerSm : 2;
   const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
   const int64_t fitting = kPartialSumBytes / (plan.row_warps() * p.kernel_size() * sizeof(float));
-  plan.splits = std::clamp<int64_t>(std::min(wave / plan.slices / plan.tap_parts, fitting) / p.sets, 1, plan.tiles_per_set);
+  plan.splits = std::clamp<int64_t>(std::min(wave / plan.slices / plan.tap_parts, fitting) / p.sets,
+                                    1, plan.tiles_per_set);
   return plan;
 }
 
@@ -74,7 +75,8 @@ InputGradPlan PlanInputGrad(const Problem& p) {
   int64_t fewest = INT64_MAX;
   for (int columns = 1; columns <= 32; ++columns) {
     for (int groups = 1; groups * columns * plan.phases() <= InputGradPlan::kThreads; ++groups) {
-      if ((groups * kInputs + more_rows) * (columns + more_columns) > InputGradPlan::kOutputs) break;
+      if ((groups * kInputs + more_rows) * (columns + more_columns) > InputGradPlan::kOutputs)
+        break;
       const int64_t across = CeilDiv(p.width.in, columns * p.width.stride);
       const int64_t down = CeilDiv(p.height.in, groups * kInputs * p.height.stride);
       if (across * down > fewest) continue;
@@ -127,7 +129,8 @@ const char* Limits(const Problem& p) {
 }
 
 const char* Slower(const Problem& p) {
-  if (std::min(p.height.out, p.width.out) < 8) return "is slower on small images, which do not fill its tiles";
+  if (std::min(p.height.out, p.width.out) < 8)
+    return "is slower on small images, which do not fill its tiles";
   if (p.labelled()) return nullptr;
   if (p.direction == Direction::kInputGrad && p.height.stride * p.width.stride == 1) {
     return "is slower on an input gradient without strides or labels";
@@ -139,7 +142,8 @@ const char* Slower(const Problem& p) {
 }
 
 template <typename Plan>
-Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t), size_t scratch_bytes = 0) {
+Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t),
+                size_t scratch_bytes = 0) {
   const Problem& p = plan.p;
   if (plan.shared_bytes() > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for these weights and labels");
@@ -155,7 +159,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (p.direction == Direction::kForward) return OfferPlan(PlanForward(p, gpu), LaunchForward);
   if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
   const KernelGradPlan plan = PlanKernelGrad(p, gpu);
-  return OfferPlan(plan, LaunchKernelGrad, p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
+  return OfferPlan(plan, LaunchKernelGrad,
+                   p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
 }
 
 }  // namespace

@@ -52,8 +52,8 @@ __device__ __forceinline__ void ReadPixels(const ForwardPlan& plan, const QuadTi
 
 // Calls f(i, c, bias) for each pair i of the sums, or with zeros unless `wanted`.
 template <typename T, typename F>
-__device__ __forceinline__ void ForEachBias(const ForwardPlan& plan, const QuadTile& tile, int channel,
-                                            bool wanted, F f) {
+__device__ __forceinline__ void ForEachBias(const ForwardPlan& plan, const QuadTile& tile,
+                                            int channel, bool wanted, F f) {
   const Problem& p = plan.p;
   const T* all = static_cast<const T*>(plan.b.bias);
   const auto bias =
@@ -102,8 +102,8 @@ __device__ __forceinline__ void AddSteps(const ForwardPlan& plan, const Quads& q
 // Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
 // so each NaN is computed again, tap by tap.
 template <typename T>
-__device__ __noinline__ Channels<T> WithNansRecomputed(const ForwardPlan& plan, Channels<T> run, int y,
-                                                       int x, int channel) {
+__device__ __noinline__ Channels<T> WithNansRecomputed(const ForwardPlan& plan, Channels<T> run,
+                                                       int y, int x, int channel) {
   if (y >= plan.p.height.out || x >= plan.p.width.out) return run;
   const QuadTile tile(plan);
   T values[kThreadChannels];

@@ -27,16 +27,17 @@ struct KernelGradPlan {
 
   RR_HOST_DEVICE int row_warps() const { return kWarps / tap_warps; }
   // Shared memory holds the cotangents, the outputs' labels, the box and its labels.
-  static constexpr int kOwnLabels = kSide * kSide * kRowBytes, kBox = kOwnLabels + kSide * kSide * 4;
+  static constexpr int kOwnLabels = kSide * kSide * kRowBytes,
+                       kBox = kOwnLabels + kSide * kSide * 4;
   RR_HOST_DEVICE int labels_offset() const { return kBox + box_pixels * 8; }
   int shared_bytes() const { return labels_offset() + box_pixels * 4; }
   int64_t partial_splits() const { return int64_t{splits} * row_warps(); }
 };
 
 // The input gradient. A block takes a tile of inputs, and keeps in registers the cotangents of the
-// outputs that reach it. For each group of taps it multiplies them by the weights, which gives every
-// (output, tap) pair's share of its input. The inputs then collect the shares whose labels match, so
-// nothing is multiplied by zero.
+// outputs that reach it. For each group of taps it multiplies them by the weights, which gives
+// every (output, tap) pair's share of its input. The inputs then collect the shares whose labels
+// match, so nothing is multiplied by zero.
 //
 // Inputs that are a stride apart use the same taps, and form a *phase*. A thread has four of one
 // phase, in a column.
@@ -49,7 +50,7 @@ struct InputGradPlan {
   Buffers b;
   Gather g;
   FastDivisor tiles_across, tiles_down, images;  // blocks are numbered (set, image, down, across)
-  FastDivisor columns, row_groups;               // of a phase; threads are numbered (phase, row group, column)
+  FastDivisor columns, row_groups;  // of a phase; threads are numbered (phase, row group, column)
   FastDivisor phases_down, phases_across, window_width, halo_width;
   int halo_height, top, left;  // the last two: the first output, for the tile at the origin
 

@@ -38,7 +38,8 @@ struct InputTile {
   // The pixel of one of the block's outputs, or -1.
   __device__ __forceinline__ int Output(const Plan& plan, int index) const {
     const int column = x + plan.left + plan.halo_width.DivMod(index), row = y + plan.top + index;
-    const bool exists = index < plan.halo_height && InRange(row, plan.p.height.out) && InRange(column, plan.p.width.out);
+    const bool exists = index < plan.halo_height && InRange(row, plan.p.height.out) &&
+                        InRange(column, plan.p.width.out);
     return exists ? row * plan.p.width.out + column : -1;
   }
 };
@@ -55,11 +56,15 @@ __device__ __forceinline__ void FillTables(const Plan& plan, const InputTile& ti
     for (int tap = lane; tap - lane < taps; tap += 32) {
       // Both count from one output before the first, so that they are not negative.
       int down = phase, row = tap;
-      int x = plan.phases_across.DivMod(down) + p.width.pad - plan.window_width.DivMod(row) * p.width.dilation - (plan.left - 1) * p.width.stride;
-      int y = down + p.height.pad - Min(row, p.height.taps - 1) * p.height.dilation - (plan.top - 1) * p.height.stride;
-      const bool reaches = (plan.phases_across.DivMod(x) | plan.phases_down.DivMod(y)) == 0 && tap < taps;
+      int x = plan.phases_across.DivMod(down) + p.width.pad -
+              plan.window_width.DivMod(row) * p.width.dilation - (plan.left - 1) * p.width.stride;
+      int y = down + p.height.pad - Min(row, p.height.taps - 1) * p.height.dilation -
+              (plan.top - 1) * p.height.stride;
+      const bool reaches =
+          (plan.phases_across.DivMod(x) | plan.phases_down.DivMod(y)) == 0 && tap < taps;
       const uint32_t all = __ballot_sync(kAllLanes, reaches);
-      if (reaches) links[__popc(all & (1u << lane) - 1)] = tap << 16 | (y - 1) * plan.halo_width + x - 1;
+      if (reaches)
+        links[__popc(all & (1u << lane) - 1)] = tap << 16 | (y - 1) * plan.halo_width + x - 1;
       links += __popc(all);
     }
     if (lane == 0) *links = INT_MAX;
@@ -68,14 +73,17 @@ __device__ __forceinline__ void FillTables(const Plan& plan, const InputTile& ti
   const int* labels = static_cast<const int*>(src.labels) + src.first_label(tile.set, tile.image);
   for (int i = threadIdx.x; i < Plan::kOutputs; i += Plan::kThreads) {
     const int pixel = tile.Output(plan, i);
-    Shared<int64_t>(Plan::kLabels)[i] = pixel < 0 ? kNoOutput : p.labelled() ? __ldg(labels + pixel) : 0;
+    Shared<int64_t>(Plan::kLabels)[i] = pixel < 0      ? kNoOutput
+                                        : p.labelled() ? __ldg(labels + pixel)
+                                                       : 0;
   }
 }
 
 // Writes the shares of this warp's outputs, for a group of taps and a slice of the channels.
 template <typename T, int kChannels>
 __device__ __forceinline__ void WriteShares(const Plan& plan, const uint32_t (&dy)[kTiles][4][4],
-                                            const Channels<T> (&weights)[kChannels], int taps_left) {
+                                            const Channels<T> (&weights)[kChannels],
+                                            int taps_left) {
   const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * kTiles * 16;
 #pragma unroll
   for (int m = 0; m < kTiles; ++m) {
@@ -93,14 +101,16 @@ __device__ __forceinline__ void WriteShares(const Plan& plan, const uint32_t (&d
     for (int i = 0; i < 4; ++i) {
       const int tap = lane % 4 * 2 + i % 2, output = first + 16 * m + i / 2 * 8 + lane / 4;
       if (tap < taps_left) {
-        Shared<float4>(tap * Plan::kTapBytes)[output] = {shares[0][i], shares[1][i], shares[2][i], shares[3][i]};
+        Shared<float4>(tap * Plan::kTapBytes)[output] = {shares[0][i], shares[1][i], shares[2][i],
+                                                         shares[3][i]};
       }
     }
   }
 }
 
 template <typename T, int kChannels>
-__global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(Plan::kThreads, 2)
+    CollectKernel(const __grid_constant__ Plan plan) {
   const Problem& p = plan.p;
   const Side &src = plan.g.src, &dst = plan.g.dst;
   const InputTile tile(plan);
@@ -123,22 +133,27 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
     if (p.labelled() && pixel_of(i) >= 0) own[i] = __ldg(labels + pixel_of(i));
   }
 
-  const T* cotangents = static_cast<const T*>(src.values) + src.first_value(tile.set, tile.image) * p.out_per_group + lane % 4 * 8;
-  const T* kernel = KeepInRegisters(static_cast<const T*>(plan.b.kernel) + p.steps.kernel(tile.set, 0) * p.kernel_size() + lane % 4 * 8);
+  const T* cotangents = static_cast<const T*>(src.values) +
+                        src.first_value(tile.set, tile.image) * p.out_per_group + lane % 4 * 8;
+  const T* kernel = KeepInRegisters(static_cast<const T*>(plan.b.kernel) +
+                                    p.steps.kernel(tile.set, 0) * p.kernel_size() + lane % 4 * 8);
   float sums[kInputs][kChannels] = {};
 #pragma unroll 1
-  for (int slice = 0; slice < p.out_per_group; slice += kGradChannels, kernel += kGradChannels, cotangents += kGradChannels) {
+  for (int slice = 0; slice < p.out_per_group;
+       slice += kGradChannels, kernel += kGradChannels, cotangents += kGradChannels) {
     Channels<T> rows[2 * kTiles], weights[kChannels];
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int pixel = tile.Output(plan, threadIdx.x / 32 * kTiles * 16 + 8 * i + lane / 4);
-      rows[i] = Channels<T>::Load(Advance(cotangents, pixel, 2 * p.out_per_group), p.out_per_group - slice, pixel >= 0);
+      rows[i] = Channels<T>::Load(Advance(cotangents, pixel, 2 * p.out_per_group),
+                                  p.out_per_group - slice, pixel >= 0);
     }
     const auto load_weights = [&](int first_tap) {
       const int tap = Min(first_tap + lane / 4, taps - 1);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        const T* line = Advance(kernel, tap * p.in_per_group + Min(c, p.in_per_group - 1), 2 * p.out_per_group);
+        const T* line =
+            Advance(kernel, tap * p.in_per_group + Min(c, p.in_per_group - 1), 2 * p.out_per_group);
         weights[c] = Channels<T>::Load(line, p.out_per_group - slice, true);
       }
     };
@@ -147,7 +162,8 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
     uint32_t dy[kTiles][4][4];
 #pragma unroll
     for (int i = 0; i < 16 * kTiles; ++i) {
-      dy[i / 16][i / 4 % 4][i % 4] = __shfl_sync(kAllLanes, rows[i / 16 * 2 + i % 2].word(i / 2 % 8), lane);
+      dy[i / 16][i / 4 % 4][i % 4] =
+          __shfl_sync(kAllLanes, rows[i / 16 * 2 + i % 2].word(i / 2 % 8), lane);
     }
     const int* link = links;
 #pragma unroll 1
@@ -172,12 +188,14 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
     }
   }
 
-  T* dx = static_cast<T*>(plan.g.result) + p.dense_steps()(tile.set, tile.image) * dst.pixels() * p.in_per_group;
+  T* dx = static_cast<T*>(plan.g.result) +
+          p.dense_steps()(tile.set, tile.image) * dst.pixels() * p.in_per_group;
 #pragma unroll
   for (int i = 0; i < kInputs * kChannels; ++i) {
     const int pixel = pixel_of(i / kChannels), c = i % kChannels;
     if (pixel < 0 || c >= p.in_per_group) continue;
-    dx[int64_t{pixel} * p.in_per_group + c] = T(IsPad(p, own[i / kChannels]) ? 0.f : sums[i / kChannels][c]);
+    dx[int64_t{pixel} * p.in_per_group + c] =
+        T(IsPad(p, own[i / kChannels]) ? 0.f : sums[i / kChannels][c]);
   }
 }
 
@@ -185,9 +203,11 @@ __global__ void __launch_bounds__(Plan::kThreads, 2) CollectKernel(const __grid_
 
 cudaError_t LaunchInputGrad(const InputGradPlan& plan, cudaStream_t stream) {
   return WithConstant<3, 4>(Max(plan.p.in_per_group, 3), [&](auto channels) {
-    const auto kernel = plan.p.type == ValueType::kF16 ? CollectKernel<__half, channels.value>
-                                                       : CollectKernel<__nv_bfloat16, channels.value>;
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes));
+    const auto kernel = plan.p.type == ValueType::kF16
+                            ? CollectKernel<__half, channels.value>
+                            : CollectKernel<__nv_bfloat16, channels.value>;
+    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kPortableSharedBytes));
     return Enqueue(kernel, plan.blocks(), Plan::kThreads, plan.shared_bytes(), stream, plan);
   });
 }

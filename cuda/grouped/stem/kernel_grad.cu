@@ -13,12 +13,13 @@ namespace {
 using Plan = KernelGradPlan;
 constexpr int kSide = Plan::kSide, kGroups = Plan::kWarpGroups;
 
-// Outputs past the edge or under the pad label get zeros for cotangents. So do inputs in the padding
-// or under that label, so that nothing there can make a NaN.
+// Outputs past the edge or under the pad label get zeros for cotangents. So do inputs in the
+// padding or under that label, so that nothing there can make a NaN.
 template <typename T>
 __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_channel, int index) {
   const Problem& p = plan.p;
-  const int left = plan.tiles_across.DivMod(index) * kSide, top = plan.tiles_down.DivMod(index) * kSide;
+  const int left = plan.tiles_across.DivMod(index) * kSide,
+            top = plan.tiles_down.DivMod(index) * kSide;
   const Side &src = plan.g.src, &dst = plan.g.dst;
   const int* labels = static_cast<const int*>(src.labels) + src.first_label(set, index);
   const int* own_labels = static_cast<const int*>(dst.labels) + dst.first_label(set, index);
@@ -40,14 +41,17 @@ __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_ch
 #pragma unroll
   for (int row = 0; row < kSide; ++row) {
     CopyAsync<16>((row * kSide + column) * Plan::kRowBytes + threadIdx.x % 8 * 16,
-                  Advance(dy, row < rows ? corner + row * dst.width : 0, 2 * p.out_per_group), TestBit(live, row));
+                  Advance(dy, row < rows ? corner + row * dst.width : 0, 2 * p.out_per_group),
+                  TestBit(live, row));
   }
   for (int row = threadIdx.x % 8; p.labelled() && row < kSide; row += 8) {
-    CopyAsync<4>(Plan::kOwnLabels + (row * kSide + column) * 4, own_labels + (row < rows ? corner + row * dst.width : 0), row < rows);
+    CopyAsync<4>(Plan::kOwnLabels + (row * kSide + column) * 4,
+                 own_labels + (row < rows ? corner + row * dst.width : 0), row < rows);
   }
 
   constexpr int kBatch = 4;
-  const uint16_t* x = static_cast<const uint16_t*>(src.values) + src.first_value(set, index) * p.in_per_group;
+  const uint16_t* x =
+      static_cast<const uint16_t*>(src.values) + src.first_value(set, index) * p.in_per_group;
 #pragma unroll 1
   for (int first = threadIdx.x; first < plan.box_pixels; first += kBatch * kThreads) {
     uint32_t values[kBatch][kPixelChannels];
@@ -62,7 +66,8 @@ __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_ch
       const uint16_t* address = Advance(x, pixel, 2 * p.in_per_group);
       seen[i] = p.labelled() ? __ldg(labels + pixel) : 0;
 #pragma unroll
-      for (int c = 0; c < kPixelChannels; ++c) values[i][c] = inside && c < p.in_per_group ? __ldg(address + c) : 0;
+      for (int c = 0; c < kPixelChannels; ++c)
+        values[i][c] = inside && c < p.in_per_group ? __ldg(address + c) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -77,13 +82,17 @@ __device__ __forceinline__ void LoadTile(const Plan& plan, int set, int first_ch
 }
 
 // Brings a tile into the L2 cache, so that `LoadTile` will wait less.
-__device__ __forceinline__ void PrefetchTile(const Plan& plan, int set, int first_channel, int index) {
+__device__ __forceinline__ void PrefetchTile(const Plan& plan, int set, int first_channel,
+                                             int index) {
   const Problem& p = plan.p;
-  const int left = plan.tiles_across.DivMod(index) * kSide, top = plan.tiles_down.DivMod(index) * kSide;
+  const int left = plan.tiles_across.DivMod(index) * kSide,
+            top = plan.tiles_down.DivMod(index) * kSide;
   const auto prefetch = [&](const Side& side, int y, int x, int channels, int channel) {
     const int pixel = Max(Min(y, side.height - 1), 0) * side.width + Max(Min(x, side.width - 1), 0);
-    Prefetch(static_cast<const uint16_t*>(side.values) + (side.first_value(set, index) + pixel) * channels + channel);
-    if (p.labelled()) Prefetch(static_cast<const int*>(side.labels) + side.first_label(set, index) + pixel);
+    Prefetch(static_cast<const uint16_t*>(side.values) +
+             (side.first_value(set, index) + pixel) * channels + channel);
+    if (p.labelled())
+      Prefetch(static_cast<const int*>(side.labels) + side.first_label(set, index) + pixel);
   };
 #pragma unroll 1
   for (int i = threadIdx.x; i < kSide * kSide; i += kThreads) {
@@ -108,29 +117,34 @@ __device__ __forceinline__ void AddRow(const Plan& plan, int row, const int (&ta
                                        int groups, Sums<kChannels>& sums) {
   const Problem& p = plan.p;
   const int lane = threadIdx.x % 32;
-  const int pixel = lane / 16 * 8 + lane % 2 * 4 + lane % 8 / 2;  // of term lane / 16 * 8 + lane % 8
+  const int pixel =
+      lane / 16 * 8 + lane % 2 * 4 + lane % 8 / 2;  // of term lane / 16 * 8 + lane % 8
   uint32_t a[kGradChannels / 16][4];
 #pragma unroll
   for (int m = 0; m < kGradChannels / 16; ++m) {
-    LoadMatrices<4, true>(a[m], (row * kSide + pixel) * Plan::kRowBytes + 32 * m + lane / 8 % 2 * 16);
+    LoadMatrices<4, true>(a[m],
+                          (row * kSide + pixel) * Plan::kRowBytes + 32 * m + lane / 8 % 2 * 16);
   }
   int own[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own[i] = p.labelled() ? Shared<int>(Plan::kOwnLabels)[row * kSide + lane % 4 + 4 * i] : 0;
+  for (int i = 0; i < 4; ++i)
+    own[i] = p.labelled() ? Shared<int>(Plan::kOwnLabels)[row * kSide + lane % 4 + 4 * i] : 0;
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     if (group >= groups) break;
     uint2 x[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int slot = taps[group] + row * p.height.stride * plan.box_width + 4 * i * p.width.stride;
+      const int slot =
+          taps[group] + row * p.height.stride * plan.box_width + 4 * i * p.width.stride;
       x[i] = Shared<uint2>(Plan::kBox)[slot];
       if (p.labelled() && Shared<int>(plan.labels_offset())[slot] != own[i]) x[i] = {};
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       const auto pair = [&](int i) {
-        return __byte_perm(c < 2 ? x[i].x : x[i].y, c < 2 ? x[i + 1].x : x[i + 1].y, c % 2 ? 0x7632 : 0x5410);
+        return __byte_perm(c < 2 ? x[i].x : x[i].y, c < 2 ? x[i + 1].x : x[i + 1].y,
+                           c % 2 ? 0x7632 : 0x5410);
       };
       const uint32_t b[2] = {pair(0), pair(2)};
 #pragma unroll
@@ -146,14 +160,16 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, row_warp = warp / plan.tap_warps;
   int set = blockIdx.x;
   const int first_channel = plan.slices.DivMod(set) * kGradChannels;
-  const int first_tap = (plan.tap_parts.DivMod(set) * plan.tap_warps + warp % plan.tap_warps) * kGroups * kGroupTaps;
+  const int first_tap =
+      (plan.tap_parts.DivMod(set) * plan.tap_warps + warp % plan.tap_warps) * kGroups * kGroupTaps;
   const int split = plan.splits.DivMod(set), all_taps = p.taps();
   int taps[kGroups];  // the slots of this lane's, for the tile's first pixel
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     int y = Min(first_tap + group * kGroupTaps + lane / 4, all_taps - 1);
     const int x = plan.window_width.DivMod(y);
-    taps[group] = y * p.height.dilation * plan.box_width + x * p.width.dilation + lane % 4 * p.width.stride;
+    taps[group] =
+        y * p.height.dilation * plan.box_width + x * p.width.dilation + lane % 4 * p.width.stride;
   }
 
   Sums<kChannels> sums = {};
@@ -161,23 +177,28 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   for (int index = split; index < plan.tiles_per_set; index += plan.splits) {
     LoadTile<T>(plan, set, first_channel, index);
     __syncthreads();
-    if (index + plan.splits < plan.tiles_per_set) PrefetchTile(plan, set, first_channel, index + plan.splits);
+    if (index + plan.splits < plan.tiles_per_set)
+      PrefetchTile(plan, set, first_channel, index + plan.splits);
 #pragma unroll 1
     for (int row = row_warp; row < kSide; row += plan.row_warps()) {
-      AddRow<T, kChannels>(plan, row, taps, (all_taps - first_tap + kGroupTaps - 1) / kGroupTaps, sums);
+      AddRow<T, kChannels>(plan, row, taps, (all_taps - first_tap + kGroupTaps - 1) / kGroupTaps,
+                           sums);
     }
     __syncthreads();
   }
 
-  float* partials = static_cast<float*>(plan.b.scratch) +
-                    ((int64_t{set} * plan.splits + split) * plan.row_warps() + row_warp) * p.kernel_size();
+  float* partials =
+      static_cast<float*>(plan.b.scratch) +
+      ((int64_t{set} * plan.splits + split) * plan.row_warps() + row_warp) * p.kernel_size();
 #pragma unroll
   for (int i = 0; i < sizeof(sums) / sizeof(float); ++i) {
-    const int e = i % 2, h = i / 2 % 2, m = i / 4 % 4, c = i / 16 % kChannels, group = i / 16 / kChannels;
+    const int e = i % 2, h = i / 2 % 2, m = i / 4 % 4, c = i / 16 % kChannels,
+              group = i / 16 / kChannels;
     const int tap = first_tap + group * kGroupTaps + lane % 4 * 2 + e;
     const int channel = first_channel + 16 * m + 8 * h + lane / 4;
     if (tap < all_taps && c < p.in_per_group && channel < p.out_per_group) {
-      partials[(tap * p.in_per_group + c) * p.out_per_group + channel] = sums[group][c][m][2 * h + e];
+      partials[(tap * p.in_per_group + c) * p.out_per_group + channel] =
+          sums[group][c][m][2 * h + e];
     }
   }
 }
@@ -187,11 +208,13 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) RepairKernel(Problem p, Buffers b, Gather g) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= p.sets * p.kernel_size()) return;
-  const float sum = p.wide_gradients ? static_cast<float*>(b.dkernel)[index] : float(static_cast<T*>(b.dkernel)[index]);
+  const float sum = p.wide_gradients ? static_cast<float*>(b.dkernel)[index]
+                                     : float(static_cast<T*>(b.dkernel)[index]);
   if (!isnan(sum)) return;
   int64_t set = index;
   const int weight = DivMod(set, p.kernel_size());
-  StoreGradient<T>(b.dkernel, index, WeightGradient<T>(p, b, g, set, weight, 0, p.images * p.out_pixels()),
+  StoreGradient<T>(b.dkernel, index,
+                   WeightGradient<T>(p, b, g, set, weight, 0, p.images * p.out_pixels()),
                    p.wide_gradients);
 }
 
@@ -199,18 +222,22 @@ template <typename T>
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   const auto kernel = p.in_per_group < 4 ? SumKernel<T, 3> : SumKernel<T, 4>;
-  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes));
+  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          kPortableSharedBytes));
   const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
   RR_RETURN_IF_ERROR(Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan));
-  RR_RETURN_IF_ERROR(ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.partial_splits(), p.kernel_size()},
-                                    plan.b.dkernel, nullptr, stream));
-  return Enqueue(RepairKernel<T>, CeilDiv(p.sets * p.kernel_size(), kThreads), kThreads, 0, stream, p, plan.b, plan.g);
+  RR_RETURN_IF_ERROR(ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.partial_splits(), p.kernel_size()},
+      plan.b.dkernel, nullptr, stream));
+  return Enqueue(RepairKernel<T>, CeilDiv(p.sets * p.kernel_size(), kThreads), kThreads, 0, stream,
+                 p, plan.b, plan.g);
 }
 
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const KernelGradPlan& plan, cudaStream_t stream) {
-  return plan.p.type == ValueType::kF16 ? Launch<__half>(plan, stream) : Launch<__nv_bfloat16>(plan, stream);
+  return plan.p.type == ValueType::kF16 ? Launch<__half>(plan, stream)
+                                        : Launch<__nv_bfloat16>(plan, stream);
 }
 
 }  // namespace rrconv::stem

@@ -1,6 +1,6 @@
-// The stem family: a network's first layer, a dense convolution of half values with up to four input
-// channels. Its sums are so short that the gemm family's tables cost more than they do. This is the
-// forward pass; gradients.h has the rest.
+// The stem family: a network's first layer, a dense convolution of half values with up to four
+// input channels. Its sums are so short that the gemm family's tables cost more than they do. This
+// is the forward pass; gradients.h has the rest.
 //
 // Outputs come in *quads* of 2x2 pixels, and a block takes a tile of quads. It keeps in shared
 // memory all the weights and the tile's *box*: the inputs that it reads.

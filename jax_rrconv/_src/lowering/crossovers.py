@@ -4,6 +4,7 @@ docs/performance.md and docs/cpu.md have the measurements.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from jax_rrconv._src.backends import xla
 from jax_rrconv._src.core.slices import SHORT_WINDOW
@@ -24,6 +25,8 @@ _MANY_WEIGHTS = 64
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
+# On a GPU, they win along one axis with at most this many channels and taps.
+_NARROW_SIGNAL = (24, 4)
 
 
 def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
@@ -62,6 +65,22 @@ def xla_beats_tuned_kernels(
     platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> bool:
     (ins, groups, outs), taps = channels(arrays), spec.window.taps
+    if platform == "cuda" and is_depthwise(arrays):
+        is_plain = not (
+            spec.replaces_lax
+            or spec.pool
+            or spec.normalize
+            or spec.maximum
+            or spec.window.modes
+            or is_quantized(arrays)
+            or "given_factors" in arrays
+        )
+        little_work = (
+            groups <= _NARROW_SIGNAL[0]
+            and taps <= _NARROW_SIGNAL[1]
+            and spec.window.strides == (1,)
+        )
+        return is_plain and little_work and (groups == 1 or direction in ("forward", "input_grad"))
     if platform == "cuda":
         # XLA's convolution gives a float32 gradient only from float32 copies of its operands.
         needs_copies = direction == "kernel_grad" and _widens(spec, arrays)
@@ -73,6 +92,19 @@ def xla_beats_tuned_kernels(
         return False  # the alternative is then lax's grouped convolution, which is far slower
     little_work = any(groups <= most and taps <= most_taps for most, most_taps in _LITTLE_WORK)
     return little_work and spec.window.rank > 1 and direction in ("forward", "input_grad")
+
+
+def labels_beat_zeros(gpu: Any, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether our products are so near XLA's that its passes to clear holes and to scale decide."""
+    ins, _, outs = channels(arrays)
+    is_wide = min(ins, outs) > _WIDE_GROUP and ins % 8 == outs % 8 == 0 and spec.window.taps > 1
+    return (
+        gpu is not None
+        and gpu.runs_wgmma
+        and is_wide
+        and value_dtype(arrays).itemsize == 2
+        and max(spec.window.strides) == 1
+    )
 
 
 def xla_beats_untuned_kernels(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:

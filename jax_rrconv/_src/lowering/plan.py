@@ -33,7 +33,11 @@ from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Direction, ForcedFamily, Op, Shaped, operand_dtype
 from jax_rrconv._src.core.transposed import expand_transposed
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
-from jax_rrconv._src.lowering.crossovers import xla_beats_tuned_kernels, xla_beats_untuned_kernels
+from jax_rrconv._src.lowering.crossovers import (
+    labels_beat_zeros,
+    xla_beats_tuned_kernels,
+    xla_beats_untuned_kernels,
+)
 
 DIRECTIONS: dict[Primitive, Direction] = {
     forward_p: "forward",
@@ -126,7 +130,7 @@ def _plan_whole(
     if platform not in NATIVE_PLATFORMS:
         return Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
     if implementation is None and xla_beats_tuned_kernels(platform, direction, op.spec, arrays):
-        return Plan(None, "XLA is the better choice for groups of this width")
+        return Plan(None, "XLA is the better choice for this many channels")
     if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         return Plan(None, "the native kernels need sizes that are not symbolic")
     if module is None:
@@ -146,7 +150,7 @@ def _is_empty(op: Op, arrays: Mapping[str, Shaped]) -> bool:
 
 
 def _prefers_zeros(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], platform: str
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> bool:
     """Whether a call with holes is faster on XLA's own code, which knows no labels."""
     spec, values = op.spec, {role: a for role, a in arrays.items() if role not in LABELS}
@@ -154,6 +158,9 @@ def _prefers_zeros(
         return False
     if spec.implementation is not None:
         return spec.implementation == "xla"
+    if labels_beat_zeros(device.gpu, spec, arrays):
+        return False
+    platform = device.platform
     is_native = platform in NATIVE_PLATFORMS
     return not is_native or xla_beats_tuned_kernels(platform, DIRECTIONS[primitive], spec, values)
 
@@ -173,7 +180,7 @@ def _joins_border(
 
 
 def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
-    if _prefers_zeros(primitive, op, arrays, device.platform):
+    if _prefers_zeros(primitive, op, arrays, device):
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
     chosen = _plan_whole(primitive, op, arrays, device)
