@@ -208,9 +208,13 @@ MIXERS = {
     f"lm-k{k}": DEPTHWISE["packed"].but(shape=(8, 8192, 1024), window=(k,), activation=None)
     for k in (31, 128)
 }
-# The calls on which the sweep finds plain JAX furthest ahead.
+# The sweep's worst calls for our kernels, against plain JAX.
 LOSSES = {
     "signal-12": Workload((3, 441000, 12), (3,), "float32"),
+    "grey-3-s2": Workload(
+        (289, 256, 256, 1), (3, 3), "float32", "cells", 200, stride=2, normalize="weight"
+    ),
+    "rgba-7-s2": Workload((26, 480, 640, 4), (7, 7), "float32", stride=2),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
 _UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")

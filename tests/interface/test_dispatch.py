@@ -58,7 +58,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 512, 512, 4), (3, 3)), "cuda:small"),
         (((8, 512, 512, 16), (7, 7)), "cuda:strip"),
         (((8, 65536, 2), (9,)), "cuda:pixel"),
-        (((8, 65536, 12), (3,)), "xla:taps"),
+        (((8, 65536, 1), (3,)), "xla:taps"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
         (((32, 32, 32, 64), (5, 5), "bfloat16"), "cuda:strip"),
@@ -227,3 +227,24 @@ def test_a_gpu_without_the_cuda_build_gets_one_warning(monkeypatch, module, mess
     assert message in str(warning.message) and "RRCONV_CUDA=ON" in str(warning.message)
     with pytest.raises(ValueError, match=message):
         cuda_text(*problem((1, 8, 8, 4), (3, 3), implementation="native"))
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("arguments", "options", "kernels"),
+    [
+        (((8, 65536, 12), (3,)), {}, {"xla:taps", "cuda:sequence"}),
+        (((8, 512, 512, 1), (3, 3)), {"strides": 2, "normalize": "weight"}, {"xla:taps"}),
+    ],
+)
+def test_a_gpu_leaves_little_work_to_fused_slices(arguments, options, kernels):
+    conv, *args = problem(*arguments, **options)
+    assert {choice.kernel for choice in rr.explain(training(conv), *args, gpu="H100")} == kernels
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("gpu", "kernel"), [("H100", "cuda:wide"), ("A100", "xla:conv")])
+def test_a_wide_partial_convolution_keeps_its_labels_only_on_hopper(gpu, kernel):
+    x, weights = array((16, 64, 64, 256), "bfloat16"), array((3, 3, 256, 256), "bfloat16")
+    choices = rr.explain(rr.partial_conv, x, weights, array((16, 64, 64), "bool"), gpu=gpu)
+    assert choices[-1].kernel == kernel

@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if hasattr(item, "callspec") and not is_skipped(item):
             grids[item.function].append(item)
-    dropped = {item for grid in grids.values() for item in set(grid) - set(sample(grid)[::THINNING])}
+    dropped = {
+        item for grid in grids.values() for item in set(grid) - set(sample(grid)[::THINNING])
+    }
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 import jax_rrconv as rr
+from tests.support.paths import cuda_text, needs_cuda_build
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_trees_close
 from tests.transformations.test_sharding import (
@@ -81,3 +82,15 @@ def test_an_export_from_real_devices():
     sharded = place(make_mesh(), arrays, specs_of(arrays, *SPLITS["both"]))
     loaded = round_trip(conv, sharded, platforms=("cpu",))
     np.testing.assert_allclose(jax.jit(loaded)(sharded), on_one_device(conv, arrays), atol=1e-5)
+
+
+@needs_cuda_build
+def test_a_streaming_step_needs_only_the_target_of_convolutions():
+    operands = rr.CausalState.empty((2,), 4, 256), np.ones((2, 8, 256), np.float32)
+    step = partial(
+        rr.causal_conv_step, kernel=np.ones((4, 1, 256), np.float32), feature_group_count=256
+    )
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_conv")]
+    exported = jax.export.export(jax.jit(step), platforms=["cuda"], disabled_checks=allowed)
+    assert "@jax_rrconv_conv" in exported(*operands).mlir_module()
+    assert "@jax_rrconv_mixer" in cuda_text(step, *operands)

@@ -25,8 +25,10 @@ _MANY_WEIGHTS = 64
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
-# On a GPU, they win along one axis with at most this many channels and taps.
+# On a GPU, they win along one axis with at most this many channels and taps, and under strides
+# with one channel and this many.
 _NARROW_SIGNAL = (24, 4)
+_FEW_STRIDED_TAPS = 9
 
 
 def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
@@ -61,26 +63,34 @@ def xla_method(
     return "dot" if pointwise and groups == 1 else "conv"
 
 
+def keeps_sums_apart(platform: str, direction: Direction, spec: Spec, groups: int) -> bool:
+    """Whether to keep XLA from fusing other passes into the sums of a kernel gradient's taps.
+
+    On a GPU that fusion takes 2 to 7 times as long as the passes apart, except with one channel and
+    on wide sequences, where it saves about 15%.
+    """
+    is_slow = groups > 1 and (groups <= _NARROW_SIGNAL[0] or spec.window.rank > 1)
+    return platform == "cuda" and direction == "kernel_grad" and is_slow
+
+
+def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    window, groups = spec.window, channels(arrays)[1]
+    if spec.replaces_lax or spec.pool or spec.maximum or window.modes or is_quantized(arrays):
+        return False
+    if max(window.strides) > 1:
+        return groups == 1 and window.taps <= _FEW_STRIDED_TAPS
+    if window.rank > 1 or spec.normalize or "given_factors" in arrays:
+        return False
+    is_narrow = groups <= _NARROW_SIGNAL[0] and window.taps <= _NARROW_SIGNAL[1]
+    return is_narrow and (groups == 1 or direction in ("forward", "input_grad"))
+
+
 def xla_beats_tuned_kernels(
     platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> bool:
     (ins, groups, outs), taps = channels(arrays), spec.window.taps
     if platform == "cuda" and is_depthwise(arrays):
-        is_plain = not (
-            spec.replaces_lax
-            or spec.pool
-            or spec.normalize
-            or spec.maximum
-            or spec.window.modes
-            or is_quantized(arrays)
-            or "given_factors" in arrays
-        )
-        little_work = (
-            groups <= _NARROW_SIGNAL[0]
-            and taps <= _NARROW_SIGNAL[1]
-            and spec.window.strides == (1,)
-        )
-        return is_plain and little_work and (groups == 1 or direction in ("forward", "input_grad"))
+        return _slices_beat_cuda(direction, spec, arrays)
     if platform == "cuda":
         # XLA's convolution gives a float32 gradient only from float32 copies of its operands.
         needs_copies = direction == "kernel_grad" and _widens(spec, arrays)

@@ -108,6 +108,9 @@ def _split(
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan_mixer(primitive, op, avals, platform)
+    if "past" in avals and compat.is_exporting(ctx):
+        # Programs that export causal_conv_step allow the convolution's target and no other.
+        chosen = Plan(None, "an exported step keeps to the convolution's custom call")
 
     def run(*values: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(op.operands, values, strict=True))

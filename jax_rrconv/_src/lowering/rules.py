@@ -17,7 +17,7 @@ from jax_rrconv._src.core.spec import Op, Shaped, channels, operand_dtype, round
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_split import split_conv
-from jax_rrconv._src.lowering.crossovers import xla_method
+from jax_rrconv._src.lowering.crossovers import keeps_sums_apart, xla_method
 from jax_rrconv._src.lowering.plan import (
     DIRECTIONS,
     NATIVE_PLATFORMS,
@@ -64,6 +64,8 @@ def _run(
     method = (
         None if chosen.family else xla_method(platform, direction, op.spec, arrays, partitioned)
     )
+    if method == "taps" and keeps_sums_apart(platform, direction, op.spec, channels(arrays)[1]):
+        arrays |= {role: jax.lax.optimization_barrier(arrays[role]) for role in ("x", "dy")}
     if method in ("taps", "loop"):
         (shape,) = shapes.values()
         return [xla.compute(method, direction, op.spec, arrays, shape, op.kept)]
