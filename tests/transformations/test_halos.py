@@ -46,7 +46,9 @@ def drop_in(a):
 
 
 def transposed(a, **more):
-    labels = a["regions"].repeat(2, 1).repeat(2, 2)
+    batch, height, width = a["regions"].shape
+    labels = a["regions"][:, :, None, :, None] + np.zeros((1, 1, 2, 1, 2), np.int32)
+    labels = labels.reshape(batch, 2 * height, 2 * width)
     return call(rr.region_conv_transpose, strides=2)(a, out_regions=labels, **more)
 
 
