@@ -48,6 +48,12 @@ def _language_model(rng: random.Random) -> Workload:
     return Workload(shape, (rng.choice([2, 3, 4]),), "bfloat16", "packed", 500).but(**options)
 
 
+def _long_window(rng: random.Random) -> Workload:
+    shape = (1, rng.choice([400, 1500, 8192]), rng.choice([256, 512, 1024]))
+    window, padding = rng.choice([(15, "SAME"), (31, "SAME"), (64, "CAUSAL"), (128, "CAUSAL")])
+    return Workload(shape, (window,), "bfloat16", "packed", 500, padding=padding)
+
+
 def _vision_model(rng: random.Random) -> Workload:
     size, channels = rng.choice([(112, 32), (56, 96), (28, 192), (14, 384), (7, 768)])
     groups = rng.choice([None, None, None, channels // 8, 1])
@@ -80,6 +86,7 @@ SCENES: dict[str, Scene] = {
     "volume": _volume,
     "signal": _signal,
     "language-model": _language_model,
+    "long-window": _long_window,
     "vision-model": _vision_model,
     "smoothing": _smoothing,
     "mixer": _mixer,

@@ -48,7 +48,9 @@ def drop_in(a):
 def transposed(a, **more):
     batch, height, width = a["regions"].shape
     labels = a["regions"][:, :, None, :, None] + np.zeros((1, 1, 2, 1, 2), np.int32)
-    labels = labels.reshape(batch, 2 * height, 2 * width)
+    sharding = jax.typeof(a["regions"]).sharding
+    sharding = sharding if sharding.mesh.explicit_axes else None
+    labels = labels.reshape(batch, 2 * height, 2 * width, out_sharding=sharding)
     return call(rr.region_conv_transpose, strides=2)(a, out_regions=labels, **more)
 
 
