@@ -3,27 +3,28 @@ PYTHON ?= python3
 VENV ?= .venv
 # More for pip to install there, such as jax==0.10.2.
 REQUIREMENTS ?=
-# ON, OFF, or AUTO: build the CUDA kernels if this machine has both nvcc and an NVIDIA GPU.
+# ON, OFF, or AUTO: build the CUDA kernels if this machine has a GPU that can run them.
 export RRCONV_CUDA ?= AUTO
 
 BIN := $(VENV)/bin
-# JAX's own GPU support, in the newest CUDA version that the driver runs.
-DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[ UMD]* Version: \([0-9]*\).*/\1/p')
-JAX_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+JAX_EXTRA = $(shell $(PYTHON) tools/cuda_build.py jax-extra)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
 # The build runs outside pip's isolation, whose ever-new folders would make it start from nothing.
-# So this Makefile installs the build's requirements itself, and jaxlib apart, for its headers alone.
-BUILD_NEEDS = $(shell $(PYTHON) -c "import tomllib; \
-  print(*map(repr, tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires']))")
-export RRCONV_JAXLIB := $(abspath $(VENV))/headers/jaxlib
+# So this Makefile installs the build's requirements itself. jaxlib and nvcc go into a folder apart,
+# since JAX needs other versions of them.
+setting = $(shell $(PYTHON) -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb')); $1")
+BUILD_NEEDS = $(call setting,print(*map(repr, p['build-system']['requires'])))
+export RRCONV_BUILD_PACKAGES := $(abspath $(VENV))/build-packages
+INSTALL_APART := $(BIN)/python -m pip install --upgrade --target $(RRCONV_BUILD_PACKAGES)
 export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/python -m pip install --no-build-isolation
 # Files that record what is done: the build, and the installation of an extra.
 BUILT := $(VENV)/built-cuda-$(RRCONV_CUDA)
 with = $(BUILT) $(1:%=$(VENV)/extra-%)
 
-.PHONY: build demo example test test-all test-arm sanitize sanitize-cuda benchmark dist reference lint format clean
+.PHONY: build demo example test test-all test-arm sanitize sanitize-cuda benchmark dist wheel \
+  reference lint format clean
 
 build: $(BUILT)
 
@@ -81,6 +82,16 @@ dist: $(BUILT)
 	$(BIN)/python -m pip install build
 	$(BIN)/python -m build --no-isolation --skip-dependency-check --sdist --wheel --outdir $(DIST)
 
+# A wheel for every supported GPU, and for every Linux whose C library is as new as this machine's.
+# The release workflow builds the same in an older one.
+wheel: export RRCONV_CUDA = ON
+wheel: $(VENV)/build-tools
+	$(BIN)/python -m pip install auditwheel build patchelf
+	rm -rf build/wheel
+	CUDAARCHS='$(call setting,print(p['tool']['cibuildwheel']['overrides'][0]['environment']['CUDAARCHS']))' \
+	  RRCONV_BUILD_PACKAGES= $(BIN)/python -m build --outdir build/wheel
+	$(BIN)/auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
+
 reference: $(call with,flax)
 	$(BIN)/python docs/write_reference.py
 
@@ -101,10 +112,15 @@ clean:
 $(VENV)/build-tools: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install cmake ninja $(filter-out 'jaxlib%,$(BUILD_NEEDS))
-	$(BIN)/python -m pip install --no-deps --target $(VENV)/headers $(filter 'jaxlib%,$(BUILD_NEEDS))
+	$(INSTALL_APART) --no-deps $(filter 'jaxlib%,$(BUILD_NEEDS))
 	touch $@
 
-$(BUILT): $(VENV)/build-tools CMakeLists.txt cpu/module.cmake $(NATIVE)
+$(VENV)/nvcc-$(RRCONV_CUDA): $(VENV)/build-tools tools/cuda_build.py
+	$(PYTHON) tools/cuda_build.py requirements > $@.txt
+	test ! -s $@.txt || $(INSTALL_APART) -r $@.txt
+	touch $@
+
+$(BUILT): $(VENV)/nvcc-$(RRCONV_CUDA) CMakeLists.txt cpu/module.cmake $(NATIVE)
 	$(INSTALL) -e '.$(JAX_EXTRA:%=[%])' $(REQUIREMENTS)
 	rm -f $(VENV)/built-*
 	touch $@

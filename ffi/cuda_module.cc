@@ -41,6 +41,8 @@ NB_MODULE(_cuda_kernels, m) {
   using namespace rrconv;
   using namespace nanobind::literals;
   DefineModule<Families>(m);
+  m.attr("ARCHITECTURES") = RRCONV_ARCHITECTURES;  // as CMake spells them, separated by spaces
+  m.attr("CUDA_VERSION") = std::pair(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   m.def("handler", [] { return ToPython(kConvolutionHandler); });
   m.def("mixer_handler", [] { return ToPython(kMixerHandler); });
   m.def("update_handler", [] { return ToPython(kUpdateHandler); });

@@ -83,5 +83,5 @@ def conv_general_dilated(
     # The platform is not known yet. If any may run a kernel, the lowering chooses.
     devices = map(native.find_device, NATIVE_PLATFORMS)
     plans = (next(planned_calls(jaxpr, device)).plan for device in devices)
-    is_taken = any(plan.family is not None or plan.lacks_build for plan in plans)
+    is_taken = any(plan.family is not None or plan.lacks_kernels for plan in plans)
     return (call if is_taken else theirs)(lhs, rhs)

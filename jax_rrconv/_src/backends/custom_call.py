@@ -99,7 +99,7 @@ def choose(
     device: native.Device, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> Choice:
     """What the handler will choose on this device, for these operands and results."""
-    module, described = native.kernels(device.platform)[0], _describe(direction, spec, arrays)
+    module, described = device.kernels, _describe(direction, spec, arrays)
     facts = () if device.gpu is None else (device.gpu,)
     try:
         family, tuned, scratch_bytes, refusals = module.choose(*described, *facts)

@@ -7,17 +7,12 @@ import re
 from typing import Any
 
 import jax
-from jax.extend import backend
+
+from jax_rrconv._src.backends import cuda_support
 
 TARGET = "jax_rrconv_conv"
 MIXER_TARGET = "jax_rrconv_mixer"
 UPDATE_TARGET = "jax_rrconv_update"
-
-_REBUILD = {
-    "cuda": "With nvcc on the PATH, reinstall from source: "
-    "RRCONV_CUDA=ON pip install --force-reinstall --no-deps .",
-    "cpu": "With GCC or Clang, reinstall from source: pip install --force-reinstall --no-deps .",
-}
 
 
 def runtime_ffi_version() -> tuple[int, ...]:
@@ -26,19 +21,17 @@ def runtime_ffi_version() -> tuple[int, ...]:
 
 
 def load(platform: str = "cuda") -> tuple[Any, str]:
-    name, rebuild = platform.upper(), _REBUILD[platform]
+    """The module for ``"cuda"`` or ``"cpu"``, or None and the reason."""
+    name = platform.upper()
     try:
         module = importlib.import_module(f"jax_rrconv._{platform}_kernels")
     except ModuleNotFoundError:
-        return None, f"jax_rrconv was built without {name} kernels. {rebuild}"
+        return None, f"jax_rrconv was built without {name} kernels."
     except ImportError as error:
-        return None, f"jax_rrconv's {name} module failed to load ({error}). {rebuild}"
+        return None, f"jax_rrconv's {name} module failed to load ({error})."
     # Registering a handler that is newer than the runtime would break JAX's whole backend.
     if runtime_ffi_version() < module.FFI_API_VERSION:
-        return (
-            None,
-            f"jax_rrconv was built against a newer jaxlib than the installed one. {rebuild}",
-        )
+        return None, "jax_rrconv was built against a newer jaxlib than the installed one."
     handlers = {TARGET: module.handler(), UPDATE_TARGET: module.update_handler()}
     if platform == "cuda":
         handlers[MIXER_TARGET] = module.mixer_handler()
@@ -51,25 +44,27 @@ cuda, unavailable_reason = load("cuda")
 cpu, cpu_unavailable_reason = load("cpu")
 
 
-def kernels(platform: str) -> tuple[Any, str]:
-    """The module for ``"cuda"`` or ``"cpu"``, or None and the reason."""
-    return (cuda, unavailable_reason) if platform == "cuda" else (cpu, cpu_unavailable_reason)
-
-
 @dataclasses.dataclass(frozen=True)
 class Device:
     platform: str
+    kernels: Any = None  # the platform's module, if it can run here
+    obstacle: str = ""  # if it cannot: why, and what mends that
     gpu: Any = None  # with the CUDA kernels, the facts that they plan with
 
 
 def find_device(platform: str, gpu: str | None = None) -> Device:
     """``gpu`` names a model. By default it is this machine's, or without one an H100."""
-    if platform != "cuda" or cuda is None:
-        return Device(platform)
-    if gpu is None and "cuda" in backend.backends():
-        present = jax.local_devices(backend="cuda")[0]
-        return Device(platform, cuda.query_gpu(present.local_hardware_id))
+    if platform == "cpu" and cpu is None:
+        mend = f"With GCC or Clang, run: {cuda_support.reinstall_command()}"
+        return Device(platform, obstacle=f"{cpu_unavailable_reason} {mend}")
+    if platform != "cuda":
+        return Device(platform, cpu if platform == "cpu" else None)
+    machine = cuda_support.this_machine() if gpu is None else cuda_support.Machine((), None)
+    if obstacle := cuda_support.obstacle(machine, cuda, unavailable_reason):
+        return Device(platform, obstacle=obstacle)
+    if gpu is None and (present := cuda_support.local_gpus()):
+        return Device(platform, cuda, gpu=cuda.query_gpu(present[0].local_hardware_id))
     known = {model.name: model for model in cuda.known_gpus()}
     if gpu is not None and gpu not in list(known):
         raise ValueError(f"gpu={gpu!r} must be None or one of {', '.join(map(repr, known))}.")
-    return Device(platform, known[gpu or "H100"])
+    return Device(platform, cuda, gpu=known[gpu or "H100"])

@@ -31,15 +31,15 @@ from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
 
 
 def plan_mixer(
-    primitive: Primitive, op: Mixer, arrays: Mapping[str, Shaped], platform: str
+    primitive: Primitive, op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     """A plan without a family means: run the definition, and plan its convolutions in turn."""
     sizes = [size for array in arrays.values() for size in array.shape]
     is_forced = op.implementation == ForcedFamily("mixer")
     if primitive is mixer_tangent_p or 0 in sizes or any(map(jax.export.is_symbolic_dim, sizes)):
         return Plan(None, "the mixer's kernels have no forward mode, and need known sizes")
-    if platform != "cuda" or native.cuda is None:
-        return Plan(None, "the mixer's kernels need an NVIDIA GPU and the CUDA build")
+    if device.gpu is None:
+        return Plan(None, "the mixer's kernels need a GPU that runs the CUDA build")
     if isinstance(op.implementation, ForcedFamily) and not is_forced:
         return Plan(None, "another family was asked for")
     cannot, slower, scratch_bytes = mixer_call.offer_mixer(op, arrays)
@@ -107,7 +107,7 @@ def _split(
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
-    chosen = plan_mixer(primitive, op, avals, platform)
+    chosen = plan_mixer(primitive, op, avals, native.find_device(platform))
     if "past" in avals and compat.is_exporting(ctx):
         # Programs that export causal_conv_step allow the convolution's target and no other.
         chosen = Plan(None, "an exported step keeps to the convolution's custom call")

@@ -72,7 +72,7 @@ class Plan:
     refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
     slower: frozenset[str] = frozenset()  # the refusing families that could run the call
     scratch_bytes: int = 0
-    lacks_build: bool = False  # whether only the build keeps this call off the native kernels
+    lacks_kernels: bool = False  # whether only the device's obstacle keeps this call off them
     images_first: bool = False  # the order of the batch that the family gets
     # The call in terms of simpler ones, which are then planned on their own.
     expand: Expansion | None = None
@@ -124,7 +124,6 @@ def _plan_whole(
         return Plan(None, "implementation='xla' was asked for")
     shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
     platform, direction = device.platform, DIRECTIONS[primitive]
-    module, unavailable_reason = native.kernels(platform)
     if _is_empty(op, arrays):
         return Plan(None, "an array is empty, so there is nothing to sum")
     if platform not in NATIVE_PLATFORMS:
@@ -133,8 +132,8 @@ def _plan_whole(
         return Plan(None, "XLA is the better choice for this many channels")
     if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
         return Plan(None, "the native kernels need sizes that are not symbolic")
-    if module is None:
-        return Plan(None, unavailable_reason, lacks_build=True)
+    if device.kernels is None:
+        return Plan(None, device.obstacle, lacks_kernels=True)
     if limit := custom_call.format_limit(direction, op):
         return Plan(None, limit)
     if has_images_first(op, arrays):

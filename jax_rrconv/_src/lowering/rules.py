@@ -34,8 +34,8 @@ def _warn_once(reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def warn_of_missing_build(chosen: Plan) -> None:
-    if chosen.lacks_build:
+def warn_of_missing_kernels(chosen: Plan) -> None:
+    if chosen.lacks_kernels:
         _warn_once(chosen.reason)
 
 
@@ -106,7 +106,7 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
     platform = platform_to_plan_for(platform, ctx, op.spec.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan(primitive, op, avals, native.find_device(platform))
-    warn_of_missing_build(chosen)
+    warn_of_missing_kernels(chosen)
     # Other platforms, such as TPUs, have no way to call a partitioning rule.
     can_split = platform in NATIVE_PLATFORMS and compat.can_call_back(ctx)
     if can_split and _needs_partition_rule(primitive, platform, op, avals, chosen):

@@ -35,7 +35,7 @@ def _calls_of(
 def _mixer_calls(
     primitive: Any, op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Iterator[PlannedCall]:
-    chosen = plan_mixer(primitive, op, arrays, device.platform)
+    chosen = plan_mixer(primitive, op, arrays, device)
     if chosen.family is not None:
         yield PlannedCall("backward" if "dy" in arrays else "forward", op, arrays, chosen)
         return
@@ -61,7 +61,7 @@ def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
             for role, aval in zip(op.operands, avals, strict=True)
         }
         if eqn.primitive is update_p:
-            yield PlannedCall("update", op, arrays, plan_update(op, arrays, device.platform))
+            yield PlannedCall("update", op, arrays, plan_update(op, arrays, device))
         elif eqn.primitive in DEFINITIONS:
             yield from _mixer_calls(eqn.primitive, op, arrays, device)
         elif (chosen := plan(eqn.primitive, op, arrays, device)).expand is not None:

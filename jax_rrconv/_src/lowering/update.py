@@ -13,13 +13,12 @@ from jax_rrconv._src.core.spec import ForcedFamily, Shaped
 from jax_rrconv._src.core.update import PER_REQUEST, Update, cut_channels, define_update, update_p
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
-from jax_rrconv._src.lowering.rules import platform_to_plan_for, warn_of_missing_build
+from jax_rrconv._src.lowering.rules import platform_to_plan_for, warn_of_missing_kernels
 
 
-def plan_update(op: Update, arrays: Mapping[str, Shaped], platform: str) -> Plan:
+def plan_update(op: Update, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
     sizes = [size for array in arrays.values() for size in array.shape]
-    module, unavailable_reason = native.kernels(platform)
-    fastest = "the fastest family that takes this call"
+    platform, fastest = device.platform, "the fastest family that takes this call"
     if op.implementation == "xla":
         return Plan(None, "implementation='xla' was asked for")
     if 0 in sizes:
@@ -28,12 +27,12 @@ def plan_update(op: Update, arrays: Mapping[str, Shaped], platform: str) -> Plan
         chosen = Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
     elif any(map(jax.export.is_symbolic_dim, sizes)):
         chosen = Plan(None, "the native kernels need sizes that are not symbolic")
-    elif module is None:
-        chosen = Plan(None, unavailable_reason, lacks_build=True)
+    elif device.kernels is None:
+        chosen = Plan(None, device.obstacle, lacks_kernels=True)
     elif isinstance(op.implementation, ForcedFamily):
         chosen = Plan(op.implementation.name, "it was asked for")
     elif platform == "cpu":
-        chosen = Plan(module.update_family(), fastest)
+        chosen = Plan(device.kernels.update_family(), fastest)
     elif limit := mixer_call.update_limit(op, arrays):
         chosen = Plan("general", fastest, {"mixer": limit})
     else:
@@ -57,8 +56,8 @@ def _split(op: Update, arrays: Mapping[str, Shaped], family: str) -> partitionin
 def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:
     platform = platform_to_plan_for(platform, ctx, op.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
-    chosen = plan_update(op, avals, platform)
-    warn_of_missing_build(chosen)
+    chosen = plan_update(op, avals, native.find_device(platform))
+    warn_of_missing_kernels(chosen)
 
     def run(*values: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(op.operands, values, strict=True))

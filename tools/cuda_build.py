@@ -1,0 +1,105 @@
+"""Decides whether to build the CUDA kernels, with which nvcc, and for which GPUs.
+
+It needs only the standard library, so that the Makefile can ask it before anything is installed.
+"""
+
+import dataclasses
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+OLDEST_ARCHITECTURE = 80
+OLDEST_CUDA = 12
+# The only major version whose compiler is on PyPI.
+PYPI_CUDA = 13
+
+
+def _output(*command: str) -> str:
+    """What a tool prints, or nothing if it is missing or fails."""
+    if shutil.which(command[0]) is None:
+        return ""
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    return finished.stdout if finished.returncode == 0 else ""
+
+
+def gpu_architectures() -> list[int]:
+    """Those of this machine, as 90 for sm_90, even if CUDA_VISIBLE_DEVICES hides its GPUs."""
+    listed = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return sorted({int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listed)})
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs."""
+    found = re.search(r"CUDA (?:UMD )?Version *: (\d+)\.(\d+)", _output("nvidia-smi"))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def jax_extra() -> str:
+    """The extra that gives JAX this machine's GPUs, if it has any."""
+    driver = driver_cuda()
+    if sys.platform != "linux" or driver is None or driver[0] < OLDEST_CUDA:
+        return ""
+    # CUDA 13 has no code for GPUs before sm_75.
+    return "cuda12" if driver[0] == 12 or min(gpu_architectures(), default=75) < 75 else "cuda13"
+
+
+def _system_nvcc() -> tuple[str, int]:
+    """Its command and major version, which is 0 if there is none."""
+    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc") or os.path.join(toolkit, "nvcc")
+    found = re.search(r"release (\d+)\.", _output(*shlex.split(nvcc), "--version"))
+    return nvcc, int(found[1]) if found else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaBuild:
+    nvcc: str | None  # None takes it from `requirements`
+    requirements: tuple[str, ...] = ()
+    gpus: tuple[int, ...] = ()  # none for a build that should run elsewhere too
+
+    def architectures(self, nvcc: str) -> str:
+        """As CMake spells them. A GPU that is newer than the compiler gets PTX."""
+        known = re.findall(r"sm_(\d+)", _output(*shlex.split(nvcc), "--list-gpu-code"))
+        nearest = [max(n for n in map(int, known) if n <= gpu) for gpu in self.gpus]
+        pairs = zip(nearest, self.gpus, strict=True)
+        return ";".join(f"{n}-{'real' if n == gpu else 'virtual'}" for n, gpu in pairs)
+
+
+def _from_pypi() -> tuple[str, ...]:
+    # A newer compiler knows newer GPUs, GCCs and C libraries, but its PTX needs as new a driver.
+    major, minor = max(driver_cuda() or (0, 0), (PYPI_CUDA, 0))
+    return (f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={PYPI_CUDA}.*,<{major}.{minor + 1}",)
+
+
+def choose() -> CudaBuild | str:
+    """The build that RRCONV_CUDA asks for on this machine, or why there is none."""
+    mode = os.environ.get("RRCONV_CUDA", "AUTO").upper() or "AUTO"
+    if mode in ("OFF", "0", "FALSE", "NO"):
+        return "RRCONV_CUDA is OFF"
+    if mode in ("ON", "1", "TRUE", "YES"):
+        nvcc, major = _system_nvcc()
+        return CudaBuild(nvcc) if major >= OLDEST_CUDA else CudaBuild(None, _from_pypi())
+    if mode != "AUTO":
+        raise SystemExit(f"RRCONV_CUDA={mode} must be AUTO, ON or OFF.")
+
+    gpus = tuple(gpu for gpu in gpu_architectures() if gpu >= OLDEST_ARCHITECTURE)
+    if sys.platform != "linux" or not gpus:
+        return f"they need Linux and an NVIDIA GPU of sm_{OLDEST_ARCHITECTURE} or later"
+    (nvcc, major), driver = _system_nvcc(), driver_cuda() or (PYPI_CUDA, 0)
+    if OLDEST_CUDA <= major <= driver[0]:
+        return CudaBuild(nvcc, gpus=gpus)
+    if driver[0] < PYPI_CUDA:
+        return f"the driver runs only CUDA {driver[0]}, for which there is no usable nvcc"
+    return CudaBuild(None, _from_pypi(), gpus)
+
+
+def requirements() -> list[str]:
+    build = choose()
+    return [] if isinstance(build, str) else list(build.requirements)
+
+
+if __name__ == "__main__":
+    print(jax_extra() if sys.argv[1] == "jax-extra" else "\n".join(requirements()), end="")
