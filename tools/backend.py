@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import shlex
 import sys
 from typing import Any
 
@@ -23,6 +22,13 @@ def _installed(package: str, file: str) -> str:
     raise SystemExit(f"The build needs {package}. Install it, or let pip isolate the build.")
 
 
+def _nvcc_from_pypi() -> str:
+    toolkit = _installed("nvidia-cuda-nvcc", f"nvidia/cu{cuda_build.PYPI_CUDA}")
+    # This nvcc looks for its runtime in lib64, and the packages put it in lib.
+    os.environ["CUDAFLAGS"] = f'{os.environ.get("CUDAFLAGS", "")} "-L{toolkit}/lib"'
+    return f"{toolkit}/bin/nvcc"
+
+
 def _tell_cmake() -> None:
     os.environ["RRCONV_FFI_HEADERS"] = _installed("jaxlib", "jaxlib/include")
     chosen = cuda_build.choose()
@@ -30,8 +36,7 @@ def _tell_cmake() -> None:
         print(f"jax_rrconv: no CUDA kernels, since {chosen}")
         os.environ["RRCONV_CUDA"] = "OFF"
         return
-    nvcc = chosen.nvcc or shlex.quote(_installed("nvidia-cuda-nvcc", "nvidia/cu13/bin/nvcc"))
-    os.environ["CUDACXX"] = nvcc
+    nvcc = os.environ["CUDACXX"] = chosen.nvcc or _nvcc_from_pypi()
     if chosen.gpus:
         os.environ.setdefault("CUDAARCHS", chosen.architectures(nvcc))
 

@@ -17,8 +17,9 @@ OLDEST_CUDA = 12
 PYPI_CUDA = 13
 
 
-def _output(*command: str) -> str:
-    """What a tool prints, or nothing if it is missing or fails."""
+def _output(tool: str, *arguments: str) -> str:
+    """What a tool prints, or nothing if it is missing or fails. As in CMake, it may have flags."""
+    command = [*([tool] if os.path.exists(tool) else shlex.split(tool)), *arguments]
     if shutil.which(command[0]) is None:
         return ""
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -50,7 +51,7 @@ def _system_nvcc() -> tuple[str, int]:
     """Its command and major version, which is 0 if there is none."""
     toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc") or os.path.join(toolkit, "nvcc")
-    found = re.search(r"release (\d+)\.", _output(*shlex.split(nvcc), "--version"))
+    found = re.search(r"release (\d+)\.", _output(nvcc, "--version"))
     return nvcc, int(found[1]) if found else 0
 
 
@@ -62,7 +63,7 @@ class CudaBuild:
 
     def architectures(self, nvcc: str) -> str:
         """As CMake spells them. A GPU that is newer than the compiler gets PTX."""
-        known = re.findall(r"sm_(\d+)", _output(*shlex.split(nvcc), "--list-gpu-code"))
+        known = re.findall(r"sm_(\d+)", _output(nvcc, "--list-gpu-code"))
         nearest = [max(n for n in map(int, known) if n <= gpu) for gpu in self.gpus]
         pairs = zip(nearest, self.gpus, strict=True)
         return ";".join(f"{n}-{'real' if n == gpu else 'virtual'}" for n, gpu in pairs)
