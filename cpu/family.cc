@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <deque>
+#include <tuple>
 
 #include "cpu/taps.h"
 
@@ -29,8 +30,14 @@ const char* Limits(const Problem& p, Method method) {
   if (too_many(&Axis::in) || too_many(&Axis::out) || too_many(&Axis::taps)) {
     return "needs images and windows of at most 2^30 positions";
   }
+  if (method == Method::kMaximum && !p.maximum) return "takes only maxima";
+  const bool scales_cotangent = p.direction == Direction::kBackward && p.given_factors();
+  if (scales_cotangent && p.type == ValueType::kF16 && method != Method::kPixel) {
+    return "would keep dy times its factors in float16, where that can overflow";
+  }
   if (method == Method::kGrouped) {
-    return p.direction == Direction::kBackward ? "has no fused backward pass" : nullptr;
+    const bool is_fused = p.direction == Direction::kBackward && !scales_cotangent;
+    return is_fused ? "has no fused backward pass" : nullptr;
   }
   if (!p.depthwise()) return "needs one channel a group, in and out";
   static_assert(kMostPixelChannels == 16);
@@ -57,8 +64,13 @@ auto Offers(Method method, const InstructionSet& instructions) {
   };
 }
 
-constexpr std::pair<const char*, Method> kMethods[] = {
-    {"pixel-", Method::kPixel}, {"depthwise-", Method::kDepthwise}, {"grouped-", Method::kGrouped}};
+constexpr unsigned kScaling = kNormalizing | kPixelFactors | kChannelFactors;
+constexpr std::tuple<const char*, Method, unsigned> kMethods[] = {
+    {"pixel-", Method::kPixel, kScaling | kImagesFirst},
+    {"depthwise-", Method::kDepthwise, kScaling | kInputGradEpilogue},
+    {"grouped-", Method::kGrouped, kScaling | kInputGradEpilogue},
+    {"pool-", Method::kMaximum, kMaximum},
+};
 
 // The instruction sets of this processor, best first.
 std::vector<std::pair<std::string, const InstructionSet*>> SupportedSets() {
@@ -82,9 +94,9 @@ const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = [] {
     std::vector<const Family*> listed;
     for (const auto& [set, instructions] : SupportedSets()) {
-      for (const auto& [prefix, method] : kMethods) {
-        owned.push_back({names.emplace_back(prefix + set).c_str(), Offers(method, *instructions),
-                         method == Method::kPixel ? kImagesFirst : kInputGradEpilogue});
+      for (const auto& [prefix, method, options] : kMethods) {
+        owned.push_back(
+            {names.emplace_back(prefix + set).c_str(), Offers(method, *instructions), options});
         listed.push_back(&owned.back());
       }
     }

@@ -28,10 +28,14 @@ class Planner {
     job_.scratch_bytes = kCacheLine;  // room to align the first allocation
     if (!p_.sums_over_batch()) {
       const bool transposed = p_.direction == Direction::kInputGrad;
-      AddGather(MakePass(transposed), transposed ? b_.dx : b_.y);
+      Pass pass = MakePass(transposed);
+      pass.result = transposed ? b_.dx : b_.y;
+      method_ == Method::kMaximum ? AddMaximum(pass) : AddGather(pass);
       return std::move(job_);
     }
     if (p_.activation != Activation::kNone) ApplySlopes();
+    // The pixel method scales dy as it copies it.
+    if (p_.given_factors() && method_ != Method::kPixel) ApplyFactors();
     if (b_.dx != nullptr) AddInputGrad();
     if (b_.dkernel != nullptr || b_.dbias != nullptr) AddKernelGrad();
     return std::move(job_);
@@ -87,9 +91,12 @@ class Planner {
     job_.stages.push_back({[kernel, pass](int64_t task) { kernel(pass, task); }, tasks});
   }
 
-  void AddGather(Pass pass, void* result) {
+  void AddMaximum(const Pass& pass) {
+    Add(kernels_.maximum, pass, p_.batch() * pass.tiles, Products(pass));
+  }
+
+  void AddGather(Pass pass) {
     const int64_t tiles = p_.batch() * pass.tiles;
-    pass.result = result;
     pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);
     Add(kernels_.pack_weights, pass, int64_t{p_.sets} * pass.blocking.count,
         4. * PackedVectors(pass));
@@ -101,21 +108,33 @@ class Planner {
         tiles * pass.ranges, Products(pass));
   }
 
-  // Replaces dy with the cotangent of the pre-activation.
+  // Returns scratch memory that later stages read in the place of dy.
+  void* ReplaceCotangent() {
+    void* cotangent = Allocate(p_.batch() * p_.out_pixels() * p_.out_channels() * SizeOf(p_.type));
+    b_.dy = cotangent;
+    p_.steps.dy = p_.dense_steps();
+    return cotangent;
+  }
+
   void ApplySlopes() {
     Pass pass = MakePass(/*transposed=*/false);
     pass.slopes = true;
-    void* cotangent = Allocate(p_.batch() * p_.out_pixels() * p_.out_channels() * SizeOf(p_.type));
-    AddGather(pass, cotangent);
-    b_.dy = cotangent;
-    p_.steps.dy = p_.dense_steps();
+    pass.result = ReplaceCotangent();
+    AddGather(pass);
+  }
+
+  void ApplyFactors() {
+    Pass pass = MakePass(/*transposed=*/false);
+    pass.result = ReplaceCotangent();
+    Add(kernels_.scale_cotangents, pass, p_.batch() * pass.tiles, Products(pass) / p_.taps());
   }
 
   void AddInputGrad() {
     Pass pass = MakePass(/*transposed=*/true);
     pass.problem.has_bias = false;
     pass.problem.activation = Activation::kNone;
-    AddGather(pass, b_.dx);
+    pass.result = b_.dx;
+    AddGather(pass);
   }
 
   void AddKernelGrad() {

@@ -8,7 +8,7 @@
 
 namespace rrconv::cpu {
 
-enum class Method { kPixel, kDepthwise, kGrouped };
+enum class Method { kPixel, kDepthwise, kGrouped, kMaximum };
 
 // Tasks that may run in any order and on any threads. No two write the same memory.
 struct Stage {

@@ -60,6 +60,10 @@ struct Pass {
   void* packed = nullptr;
   int64_t rows = 1;
 
+  bool scales_sums() const {
+    return problem.direction == Direction::kForward &&
+           (problem.normalize != Normalize::kNone || problem.given_factors());
+  }
   int64_t source_pixels() const { return transposed ? problem.out_pixels() : problem.in_pixels(); }
   int64_t pixels() const { return transposed ? problem.in_pixels() : problem.out_pixels(); }
   int64_t source_channels() const { return blocking.groups * blocking.ins; }
@@ -79,6 +83,7 @@ struct Kernels {
   Kernel partial_sums;               // (sets, splits, ranges, batches)
   Kernel reduce;                     // (sets, blocks)
   Kernel pixel, pixel_partial_sums;  // (sets, ranges)
+  Kernel scale_cotangents, maximum;  // (sets, images, tiles)
   void (*update)(const Update&, int first_channel, int channels);
 };
 

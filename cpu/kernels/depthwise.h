@@ -8,6 +8,23 @@ namespace rrconv::cpu::RRCONV_ISA {
 constexpr int kAheadBytes = 4096;
 
 template <typename T, int kVectors>
+RR_INLINE void Scale(const GatherTask<T>& task, const Block block, int pixel, const Links links,
+                     const Vector<T>* weights, Vector<T> (&sums)[kVectors]) {
+  Vector<T> kept[kVectors] = {};
+  const int64_t row = task.pass.row_vectors();
+  for (const Link* link = links.begin; task.scaler.needs_weights() && link < links.end; ++link) {
+    RR_UNROLL
+    for (int v = 0; v < kVectors; ++v) kept[v] += weights[link->index * row + v];
+  }
+  Vector<T> spilled[2][kVectors];  // copies, so that the sums themselves can stay in registers
+  RR_UNROLL
+  for (int v = 0; v < kVectors; ++v) spilled[0][v] = kept[v], spilled[1][v] = sums[v];
+  task.scaler.Scale(block, pixel, links.end - links.begin, spilled[0], spilled[1]);
+  RR_UNROLL
+  for (int v = 0; v < kVectors; ++v) sums[v] = spilled[1][v];
+}
+
+template <typename T, int kVectors>
 void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const Block block,
                     const Vector<T>* weights, int begin, int end) {
   // Narrow blocks deal their taps to several sums, so that one need not wait for the last.
@@ -18,7 +35,7 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
   const bool streams = task.pass.rows <= kSmallWindow;
   for (int pixel = begin; pixel < end; ++pixel) {
     if (!task.tile.live(pixel)) {
-      task.epilogue.Zero(block, pixel);
+      task.Zero(block, pixel);
       continue;
     }
     Vector<T> sums[kChains][kVectors] = {};
@@ -47,6 +64,7 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
         for (int v = 0; v < kVectors; ++v) sums[0][v] += sums[chain][v];
       }
     }
+    if (task.scaler.scales()) Scale(task, block, pixel, links, weights, sums[0]);
     task.epilogue.Finish(block, pixel, sums[0]);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/image.h"
+#include "cpu/kernels/normalize.h"
 #include "cpu/taps.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
@@ -14,6 +14,7 @@ struct GatherTask {
   const Share blocks = {pass.blocking.count, pass.ranges, range};
   const PixelTile tile = {pass, set, image, tile_index};
   const Image<T> source = Image<T>::Source(pass, set, image);
+  const BlockScaler<T> scaler = {pass, set, image, tile.first()};
   const Epilogue<T> epilogue = {pass, set, image, tile.first()};
 
   GatherTask(const Pass& pass, int64_t task)
@@ -22,6 +23,12 @@ struct GatherTask {
         range(DivMod(task, pass.ranges)),
         image(DivMod(task, pass.problem.images)),
         set(task) {}
+
+  // For a pixel that has the pad label.
+  void Zero(const Block& block, int pixel) const {
+    scaler.Zero(block, pixel);
+    epilogue.Zero(block, pixel);
+  }
 
   const Vector<T>* weights(int block) const {
     return static_cast<const Vector<T>*>(pass.packed) + pass.packed_offset(set, 0, block);

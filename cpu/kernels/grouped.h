@@ -43,6 +43,24 @@ void AddTap(const Image<T> source, const Links links, const Vector<T>* weights,
   }
 }
 
+// What each pixel of a tile has kept of its window, for one block.
+template <typename T>
+struct Divisors {
+  int taps[kTilePixels];
+  Vector<T> weights[kTilePixels][MostVectors(Feed::kBroadcast)];
+
+  [[gnu::noinline]] void Add(const GatherTask<T>& task, const Links links, const Vector<T>* tap,
+                             int vectors) {
+    const Blocking& blocking = task.pass.blocking;
+    for (const Link* link = links.begin; link < links.end; ++link) ++taps[link->index];
+    for (int v = 0; task.scaler.needs_weights() && v < vectors; ++v) {
+      Vector<T> sum = {};
+      for (int64_t c = 0; c < blocking.ins; ++c) sum += tap[c * blocking.vectors + v];
+      for (const Link* link = links.begin; link < links.end; ++link) weights[link->index][v] += sum;
+    }
+  }
+};
+
 template <typename T, Feed kFeed, int kVectors>
 [[gnu::noinline]] void GroupedBlock(const GatherTask<T>& task, PixelsByTap& lists, int index) {
   const Pass& pass = task.pass;
@@ -51,21 +69,28 @@ template <typename T, Feed kFeed, int kVectors>
   const int taps = task.tile.any_live() ? pass.rows : 0;
   Vector<T> totals[kTilePixels][kVectors];
   std::memset(totals, 0, task.tile.size() * sizeof totals[0]);
+  Divisors<T> kept;
+  if (task.scaler.scales()) std::memset(kept.taps, 0, sizeof kept.taps);
+  if (task.scaler.needs_weights()) std::memset(kept.weights, 0, sizeof kept.weights);
   for (int tap = 0; tap < taps; ++tap) {
     // A window that fits one batch is listed once for all blocks.
     if (tap % kBatchTaps == 0 && (taps > kBatchTaps || index == task.blocks.begin)) {
       lists.Fill(task.tile, tap, std::min(tap + kBatchTaps, taps));
     }
-    AddTap<T, kFeed, kVectors>(task.source.From(0, block.source), lists[tap],
-                               task.weights(index) + tap * pass.row_vectors(), pass.blocking,
-                               starts, totals);
+    const Vector<T>* const weights = task.weights(index) + tap * pass.row_vectors();
+    AddTap<T, kFeed, kVectors>(task.source.From(0, block.source), lists[tap], weights,
+                               pass.blocking, starts, totals);
+    if (task.scaler.scales()) kept.Add(task, lists[tap], weights, kVectors);
   }
   for (int pixel = 0; pixel < task.tile.size(); ++pixel) {
-    if (task.tile.live(pixel)) {
-      task.epilogue.Finish(block, pixel, totals[pixel]);
-    } else {
-      task.epilogue.Zero(block, pixel);
+    if (!task.tile.live(pixel)) {
+      task.Zero(block, pixel);
+      continue;
     }
+    if (task.scaler.scales()) {
+      task.scaler.Scale(block, pixel, kept.taps[pixel], kept.weights[pixel], totals[pixel]);
+    }
+    task.epilogue.Finish(block, pixel, totals[pixel]);
   }
 }
 

@@ -23,6 +23,11 @@ struct Image {
             pass.source_channels()};
   }
 
+  // Image `index` of an array that is laid out like y.
+  static Image Output(const Pass& pass, const void* batch, int64_t index) {
+    return {batch, index, pass.problem.out_pixels(), pass.problem.out_channels()};
+  }
+
   // The same image, counting pixels and channels from these.
   Image From(int64_t pixel, int channel) const {
     Image shifted = *this;

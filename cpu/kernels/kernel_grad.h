@@ -2,7 +2,7 @@
 // it reaches are walked, and are then added to those of earlier tiles.
 #pragma once
 
-#include "cpu/kernels/image.h"
+#include "cpu/kernels/normalize.h"
 #include "cpu/taps.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
@@ -58,6 +58,37 @@ void AddBiasGradients(const Image<T> dy, const PixelTile& tile, int vectors, Vec
   for (int v = 0; v < vectors; ++v) totals[v] += sums[v];
 }
 
+// With Normalize::kWeight, a weight is part of the divisors too. That takes dy * quotient from the
+// gradient of every weight of a tap. Here dy has its factors, so it is 0 in an empty window, whose
+// quotient may be NaN.
+template <typename T>
+[[gnu::noinline]] void SubtractQuotients(const Image<T> dy, const Image<T> quotients, int pixels,
+                                         const PixelsByTap& lists, Share taps,
+                                         const Blocking& blocking, int vectors, Vector<T>* totals) {
+  constexpr int kChains = 4;
+  Vector<T> terms[kTilePixels];
+  for (int v = 0; v < vectors; ++v) {
+    for (int i = 0; i < pixels; ++i) {
+      terms[i] =
+          ScaleCotangent(quotients.Read(quotients[i], v, vectors), dy.Read(dy[i], v, vectors));
+    }
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      const Links links = lists[tap];
+      const Link* link = links.begin;
+      Vector<T> sums[kChains] = {};
+      for (; links.end - link >= kChains; link += kChains) {
+        RR_UNROLL
+        for (int chain = 0; chain < kChains; ++chain) sums[chain] += terms[link[chain].index];
+      }
+      for (; link < links.end; ++link) sums[0] += terms[link->index];
+      const Vector<T> sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      for (int64_t c = 0; c < blocking.ins; ++c) {
+        totals[(tap * blocking.ins + c) * blocking.vectors + v] -= sum;
+      }
+    }
+  }
+}
+
 template <typename T>
 auto GradientAdder(Feed feed, int vectors) {
   auto adder = AddGradients<T, Feed::kShuffled, 1, 4>;
@@ -102,8 +133,7 @@ void PartialSums(const Pass& pass, int64_t task) {
     if (!tile.any_live()) continue;
     lists.Fill(tile, taps.begin, taps.end);
     const Image<T> inputs = Image<T>::Source(pass, set, image);
-    const Image<T> cotangents(pass.buffers.dy, p.steps.dy(set, image), pass.pixels(),
-                              pass.channels());
+    const Image<T> cotangents = Image<T>::Output(pass, pass.buffers.dy, p.steps.dy(set, image));
     for (int b = blocks.begin; b < blocks.end; ++b) {
       const Block block = blocking[b];
       const Image<T> x = inputs.From(0, block.source),
@@ -123,6 +153,12 @@ void PartialSums(const Pass& pass, int64_t task) {
       for (int tap = taps.begin; tap < taps.end; ++tap) {
         const Links links = lists[tap];
         if (links.begin != links.end) add(x, dy, copy, links, blocking, starts, 0, totals(b, tap));
+      }
+      if (p.has_quotients) {
+        const Image<T> quotients =
+            Image<T>::Output(pass, pass.buffers.quotients, p.steps.quotients(set, image));
+        SubtractQuotients(dy, quotients.From(tile.first(), block.channel), tile.size(), lists, taps,
+                          blocking, block.vectors, totals(b, 0));
       }
       if (sums_bias) AddBiasGradients(dy, tile, block.vectors, totals(b, taps.end));
     }

@@ -4,6 +4,7 @@
 #include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/grouped.h"
 #include "cpu/kernels/kernel_grad.h"
+#include "cpu/kernels/maximum.h"
 #include "cpu/kernels/update.h"
 #include "cpu/kernels/weights.h"
 
@@ -11,9 +12,9 @@ namespace rrconv::cpu::RRCONV_ISA {
 namespace {
 
 template <typename T>
-constexpr Kernels kKernels = {PackWeights<T>,      Depthwise<T>,     Grouped<T>,
-                              PartialSums<T>,      Reduce<T>,        PixelGather<T>,
-                              PixelPartialSums<T>, UpdateChannels<T>};
+constexpr Kernels kKernels = {
+    PackWeights<T>, Depthwise<T>,        Grouped<T>,         PartialSums<T>, Reduce<T>,
+    PixelGather<T>, PixelPartialSums<T>, ScaleCotangents<T>, Maximum<T>,     UpdateChannels<T>};
 
 Kernels KernelsFor(ValueType type) {
   if (type == ValueType::kF16) return kKernels<Float16>;

@@ -47,7 +47,7 @@ class PoolUpdater {
 
  private:
   using V = Vector<T>;
-  using S = std::decay_t<decltype(V()[0])>;
+  using S = Sum<T>;
   static constexpr int kTogether = 4, kStep = kTogether * kLanes<T>;
 
   V* row(std::vector<V>& rows, int64_t index) const { return rows.data() + index * vectors_; }

@@ -31,6 +31,10 @@ template <typename T>
 using Vector = std::conditional_t<sizeof(T) == 8, Doubles, Floats>;
 template <typename T>
 using Indices = std::conditional_t<sizeof(T) == 8, LongWords, Words>;
+template <typename V>
+using LaneOf = std::decay_t<decltype(V()[0])>;
+template <typename T>
+using Sum = LaneOf<Vector<T>>;
 template <typename T>
 constexpr int kLanes = kVectorBytes / (sizeof(T) == 8 ? 8 : 4);
 

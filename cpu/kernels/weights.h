@@ -59,7 +59,7 @@ void Reduce(const Pass& pass, int64_t task) {
         for (int split = 1; split < pass.splits; ++split) sum += partials[split * split_step + v];
         const int64_t at = first + v * kLanes<T>, count = block.channels - v * kLanes<T>;
         if (p.wide_gradients) {
-          Store(sum, static_cast<std::decay_t<decltype(sum[0])>*>(result) + at, count);
+          Store(sum, static_cast<Sum<T>*>(result) + at, count);
         } else {
           Store(sum, static_cast<T*>(result) + at, count);
         }

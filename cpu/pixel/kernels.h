@@ -1,8 +1,10 @@
 // The tasks of the pixel method: depthwise convolution of images with few channels.
 #pragma once
 
+#include <optional>
+
 #include "cpu/kernels/epilogue.h"
-#include "cpu/pixel/products.h"
+#include "cpu/pixel/normalize.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
 
@@ -27,7 +29,7 @@ class TileWriter {
  public:
   TileWriter(const Pass& pass, int set) : pass_(pass), set_(set), join_(pass.channels()) {}
 
-  void operator()(const StagedTile<LaneOf<Vector<T>>>& tile, int image, const Vector<T>* sums) {
+  void operator()(const StagedTile<Sum<T>>& tile, int image, const Vector<T>* sums) {
     const auto& destinations = tile.codes.destinations;
     const int channels = tile.channels, step = destinations.halo.step();
     const Block pixel = {0, channels, 0, 1};
@@ -44,7 +46,8 @@ class TileWriter {
         row = joined_.data();
       }
       epilogue.FinishRow(span.pixel, span.count, step, row, bias_.data());
-      if (tile.codes.uniform || !pass_.problem.has_pad_label || epilogue.plain()) continue;
+      const bool keeps_zeros = epilogue.plain() && !pass_.scales_sums();
+      if (tile.codes.uniform || !pass_.problem.has_pad_label || keeps_zeros) continue;
       for (int i = 0; i < span.count; ++i) {
         if (destinations.codes[0][span.position + i] != tile.codes.kDead) continue;
         epilogue.Zero(pixel, span.pixel + int64_t{i} * step);
@@ -63,9 +66,10 @@ class TileWriter {
 
 template <typename T>
 void PixelGather(const Pass& pass, int64_t task) {
-  using S = LaneOf<Vector<T>>;
+  using S = Sum<T>;
   const int share = DivMod(task, pass.ranges), set = task;
-  const auto* weights = static_cast<const Vector<T>*>(pass.packed) + pass.packed_offset(set, 0, 0);
+  const S* weights = static_cast<const S*>(pass.packed) + pass.packed_offset(set, 0, 0) * kLanes<T>;
+  const int64_t row = pass.row_vectors() * kLanes<T>;
   TileWriter<T> write(pass, set);
   const Point phases = Phases(pass);
   for (int index = 0; index < phases[0] * phases[1] * phases[2]; ++index) {
@@ -74,15 +78,20 @@ void PixelGather(const Pass& pass, int64_t task) {
     for (int i = 2; i >= 0; --i) phase[i] = DivMod(rest, phases[i]);
     StagedTile<S> tile(pass, phase);
     std::vector<Vector<T>> sums(tile.origins.size() * tile.channels);
+    const auto& sources = tile.codes.sources;
+    std::optional<TileScaler<T>> scale;
+    std::optional<FactorPlanes<T>> factors;
+    if (pass.scales_sums()) scale.emplace(pass, tile, weights, row);
+    if (pass.transposed && pass.problem.given_factors()) factors.emplace(pass, sources.halo);
     ForEachTile(pass, share, [&](int image, Point origin) {
-      const auto& sources = tile.codes.sources;
       tile.codes.MoveTo(set, image, origin);
       if (tile.codes.any_live) {
         SplitChannels(Image<T>::Source(pass, set, image), sources.spans, sources.halo.step(),
                       tile.values);
-        GatherSums(tile, reinterpret_cast<const S*>(weights), pass.row_vectors() * kLanes<T>,
-                   sums.data());
+        if (factors) factors->ScaleCotangents(set, image, sources.spans, tile.values);
+        GatherSums(tile, weights, row, sums.data());
       }
+      if (scale) (*scale)(set, image, sums.data());
       write(tile, image, sums.data());
     });
   }
@@ -91,23 +100,32 @@ void PixelGather(const Pass& pass, int64_t task) {
 // Each lane keeps its own sums until the task ends.
 template <typename T>
 void PixelPartialSums(const Pass& pass, int64_t task) {
-  using S = LaneOf<Vector<T>>;
+  using S = Sum<T>;
   const Problem& p = pass.problem;
   const int split = DivMod(task, pass.splits), set = task, channels = pass.channels();
   StagedTile<S> tile(pass, {});
   const auto &sources = tile.codes.sources, &destinations = tile.codes.destinations;
   const Planes<Vector<T>> dy(channels, destinations.halo.size());
+  const Planes<Vector<T>> quotients(p.has_quotients ? channels : 0, destinations.halo.size());
+  const FactorPlanes<T> factors(pass, destinations.halo);
   std::vector<Vector<T>> sums(pass.rows * channels);
   ForEachTile(pass, split, [&](int image, Point origin) {
     tile.codes.MoveTo(set, image, origin);
     if (!tile.codes.any_live) return;
-    const Image<T> cotangents(pass.buffers.dy, p.steps.dy(set, image), pass.pixels(), channels);
-    SplitChannels(cotangents, destinations.spans, 1, dy);
+    const auto copy = [&](const void* array, BatchSteps steps, const Planes<Vector<T>>& planes) {
+      SplitChannels(Image<T>::Output(pass, array, steps(set, image)), destinations.spans, 1,
+                    planes);
+    };
+    copy(pass.buffers.dy, p.steps.dy, dy);
+    if (factors.exist()) factors.ScaleCotangents(set, image, destinations.spans, dy);
     if (pass.buffers.dbias != nullptr) AddBiasSums(tile, dy, &sums[(pass.rows - 1) * channels]);
     if (pass.buffers.dkernel == nullptr) return;
     SplitChannels(Image<T>::Source(pass, set, image), sources.spans, sources.halo.step(),
                   tile.values);
-    AddTapSums(tile, dy, sums.data());
+    if (!p.has_quotients) return AddTapSums<false>(tile, dy, quotients, sums.data());
+    copy(pass.buffers.quotients, p.steps.quotients, quotients);
+    factors.ClearEmpty(quotients);
+    AddTapSums<true>(tile, dy, quotients, sums.data());
   });
 
   Vector<T>* partials = static_cast<Vector<T>*>(pass.packed) + pass.packed_offset(set, split, 0);

@@ -9,9 +9,6 @@
 namespace rrconv::cpu::RRCONV_ISA {
 
 template <typename V>
-using LaneOf = std::decay_t<decltype(V()[0])>;
-
-template <typename V>
 RR_INLINE V LoadLanes(const LaneOf<V>* from) {
   V vector;
   std::memcpy(&vector, from, sizeof vector);
@@ -74,6 +71,7 @@ void SplitChannels(const Image<T> image, const std::vector<Halo::Span>& spans, i
   WithSmallConstant(image.channels * step, [&](auto constant) {
     const int64_t period = constant;
     const Indices<T> starts = LaneNumbers<T>() * static_cast<Index>(period);
+    Vector<T> loaded[kWidth] = {};
     for (const Halo::Span& span : spans) {
       const T* const from = image[span.pixel];
       // Rows are too short for the processor's prefetcher to learn.
@@ -86,7 +84,6 @@ void SplitChannels(const Image<T> image, const std::vector<Halo::Span>& spans, i
         const int at = std::min(i, count - kWidth);
         const T* const values = from + at * period;
         if (image.end - values < period * kWidth) break;
-        Vector<T> loaded[kWidth];
         RR_UNROLL_4
         for (int v = 0; v < period; ++v) {
           loaded[v] = Load(values + v * kWidth);

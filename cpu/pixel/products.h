@@ -11,6 +11,15 @@ namespace rrconv::cpu::RRCONV_ISA {
 constexpr int kChannelsTogether = 4, kMostTogether = 8;
 constexpr int Together(int channels) { return channels == 1 ? 8 : channels == 2 ? 4 : 2; }
 
+// Calls f(first channel, channels), with the latter as a constant.
+template <typename F>
+void InBlocks(int channels, F f) {
+  for (int first = 0; first < channels; first += kChannelsTogether) {
+    WithConstant<kChannelsTogether>(std::min(kChannelsTogether, channels - first),
+                                    [&](auto n) { f(first, n); });
+  }
+}
+
 // A tile whose halo has been copied. S is the accumulator's type.
 template <typename S>
 struct StagedTile {
@@ -41,69 +50,83 @@ struct StagedTile {
   // Calls f(first channel, channels, whether to compare codes), with the last two as constants.
   template <typename F>
   void ForEachChannelBlock(F f) const {
-    for (int first = 0; first < channels; first += kChannelsTogether) {
-      WithConstant<kChannelsTogether>(std::min(kChannelsTogether, channels - first), [&](auto n) {
-        codes.uniform ? f(first, n, std::false_type()) : f(first, n, std::true_type());
-      });
-    }
+    InBlocks(channels, [&](int first, auto n) {
+      codes.uniform ? f(first, n, std::false_type()) : f(first, n, std::true_type());
+    });
   }
 };
 
-// Writes sums[vector * channels + channel], for the padded list of vectors. A tap's weights are
-// `row` lanes apart.
-template <typename S>
-[[gnu::noinline]] void GatherSums(const StagedTile<S>& tile, const S* weights, int64_t row,
-                                  Vector<S>* sums) {
+// Writes sums[vector * stride + channel], for the padded list of vectors. They sum each tap's
+// weight times value(channel, position). A tap's weights are `row` lanes apart.
+template <int kChannels, bool kCompares, typename S, typename F>
+RR_INLINE void SumTaps(const StagedTile<S>& tile, const S* weights, int64_t row, F value,
+                       Vector<S>* sums, int stride) {
   using V = Vector<S>;
-  tile.ForEachChannelBlock([&](int first, auto channels, auto compares) {
-    constexpr int kChannels = channels(), kVectors = Together(kChannels);
-    const auto* const codes = tile.codes.sources.codes[0];
-    const S* const values = tile.values[first];
-    const int64_t plane = tile.values[1] - tile.values[0];
-    for (int begin = 0; begin < tile.vectors; begin += kVectors) {
-      V totals[kVectors][kChannels] = {};
-      int64_t origins[kVectors];
-      Indices<S> wanted[kVectors];
-      RR_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        origins[v] = tile.origins[begin + v];
-        if constexpr (compares) {
-          wanted[v] = tile.destination_codes(std::min(begin + v, tile.vectors - 1));
-        }
+  constexpr int kVectors = Together(kChannels);
+  const auto* const codes = tile.codes.sources.codes[0];
+  for (int begin = 0; begin < tile.vectors; begin += kVectors) {
+    V totals[kVectors][kChannels] = {};
+    int64_t origins[kVectors];
+    Indices<S> wanted[kVectors];
+    RR_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      origins[v] = tile.origins[begin + v];
+      if constexpr (kCompares) {
+        wanted[v] = tile.destination_codes(std::min(begin + v, tile.vectors - 1));
       }
-      for (const Halo::Tap tap : tile.codes.sources.halo.taps()) {
-        const S* const weight = weights + tap.index * row + first;
-        RR_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          RR_UNROLL
-          for (int c = 0; c < kChannels; ++c) {
-            const V factor = LoadLanes<V>(values + tap.offset + c * plane + origins[v]);
-            const V sum = totals[v][c] + factor * weight[c];
-            if constexpr (compares) {
-              const auto counts =
-                  LoadLanes<Indices<S>>(codes + tap.offset + origins[v]) == wanted[v];
-              totals[v][c] = counts ? sum : totals[v][c];
-            } else {
-              totals[v][c] = sum;
-            }
-          }
-        }
-      }
+    }
+    for (const Halo::Tap tap : tile.codes.sources.halo.taps()) {
+      const S* const weight = weights + tap.index * row;
       RR_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         RR_UNROLL
         for (int c = 0; c < kChannels; ++c) {
-          sums[(begin + v) * tile.channels + first + c] = totals[v][c];
+          const V sum = totals[v][c] + value(c, tap.offset + origins[v]) * weight[c];
+          if constexpr (kCompares) {
+            const auto counts = LoadLanes<Indices<S>>(codes + tap.offset + origins[v]) == wanted[v];
+            totals[v][c] = counts ? sum : totals[v][c];
+          } else {
+            totals[v][c] = sum;
+          }
         }
       }
     }
+    RR_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      RR_UNROLL
+      for (int c = 0; c < kChannels; ++c) sums[(begin + v) * stride + c] = totals[v][c];
+    }
+  }
+}
+
+template <typename S>
+[[gnu::noinline]] void GatherSums(const StagedTile<S>& tile, const S* weights, int64_t row,
+                                  Vector<S>* sums) {
+  tile.ForEachChannelBlock([&](int first, auto channels, auto compares) {
+    const S* const values = tile.values[first];
+    const int64_t plane = tile.values[1] - tile.values[0];
+    const auto value = [=](int c, int64_t at) {
+      return LoadLanes<Vector<S>>(values + c * plane + at);
+    };
+    SumTaps<channels(), compares()>(tile, weights + first, row, value, sums + first, tile.channels);
   });
 }
 
-// Adds the tile's products of x and dy to sums[tap * channels + channel].
+// The same for sources that are all 1, in a tile that is not uniform.
 template <typename S>
+[[gnu::noinline]] void GatherDivisors(const StagedTile<S>& tile, int channels, const S* weights,
+                                      int64_t row, Vector<S>* divisors) {
+  InBlocks(channels, [&](int first, auto n) {
+    const auto one = [](int, int64_t) { return S{1}; };
+    SumTaps<n(), true>(tile, weights + first, row, one, divisors + first, channels);
+  });
+}
+
+// Adds the tile's products of x and dy to sums[tap * channels + channel]. With kCentres, each x
+// first loses its destination's quotient.
+template <bool kCentres, typename S>
 [[gnu::noinline]] void AddTapSums(const StagedTile<S>& tile, const Planes<Vector<S>>& dy,
-                                  Vector<S>* sums) {
+                                  const Planes<Vector<S>>& quotients, Vector<S>* sums) {
   using V = Vector<S>;
   const std::vector<Halo::Tap>& taps = tile.codes.sources.halo.taps();
   const int count = taps.size();
@@ -112,6 +135,7 @@ template <typename S>
     constexpr int kChannels = channels(), kTaps = kChannels == 1 ? 5 : 3;
     const auto* const codes = tile.codes.sources.codes[0];
     const S *const values = tile.values[first], *const cotangents = dy[first];
+    const S* const centres = kCentres ? quotients[first] : nullptr;
     const int64_t plane = tile.values[1] - tile.values[0], dy_plane = dy[1] - dy[0];
     for (int begin = 0; begin < count; begin += kTaps) {
       V totals[kTaps][kChannels] = {};
@@ -124,9 +148,10 @@ template <typename S>
         for (int t = 0; t < kTaps; ++t) {
           RR_UNROLL
           for (int c = 0; c < kChannels; ++c) {
-            const V factor = LoadLanes<V>(values + origin + c * plane + offsets[t]);
-            const V sum =
-                totals[t][c] + factor * LoadLanes<V>(cotangents + c * dy_plane + v * kLanes<S>);
+            const int64_t destination = c * dy_plane + v * kLanes<S>;
+            V value = LoadLanes<V>(values + origin + c * plane + offsets[t]);
+            if constexpr (kCentres) value -= LoadLanes<V>(centres + destination);
+            const V sum = totals[t][c] + value * LoadLanes<V>(cotangents + destination);
             if constexpr (compares) {
               const auto counts =
                   LoadLanes<Indices<S>>(codes + origin + offsets[t]) == tile.destination_codes(v);

@@ -152,7 +152,7 @@ kinds = {
     "depthwise": [Case((2, 24, 24, 72), (7, 7)), Case((2, 700, 136), (4,))],
     "grouped": [grouped((2, 24, 24, 32), (3, 3), 8), grouped((2, 24, 24, 32), (3, 3), 1)],
 }
-paths = (CPU_FAMILIES * 6)[:12]
+paths = ([path for path in CPU_FAMILIES if path.split("-")[0] in kinds] * 6)[:12]
 cases = [kinds[path.split("-")[0]][i // 6] for i, path in enumerate(paths)]
 operands = [case.operands(salt=i) for i, case in enumerate(cases)]
 steps = [case.step(path, activation="silu") for case, path in zip(cases, paths)]

@@ -8,8 +8,18 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.support.cases import GEOMETRY, TYPICAL, Case, on_all_paths
-from tests.support.paths import ELEMENTWISE, compile_on, needs_cuda_build, run_on, skip_normalize_on
+from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths
+from tests.support.paths import (
+    ELEMENTWISE,
+    compile_on,
+    cpu_paths,
+    is_cpu,
+    needs_cpu,
+    needs_cuda_build,
+    on_path,
+    run_on,
+    skip_normalize_on,
+)
 from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_trees_close
 
@@ -47,6 +57,28 @@ def test_half_types(path, case, dtype, normalize):
     if path in ("banded", "toeplitz") or (dtype, normalize) != ("bfloat16", "count"):
         skip_normalize_on(path)
     check_normalize(path, case.but(dtype=dtype), normalize, bias=True)
+
+
+_ON_CPU = [
+    ("pixel", Case((2, 70, 150, 3), (5, 5), labels="cells", pad_label=1)),  # uniform and dead tiles
+    ("pixel", Case((2, 9, 75, 11), (2, 3), strides=(1, 2), pad_label=0)),
+    ("depthwise", Case((2, 12, 13, 151), (3, 3), pad_label=0)),
+    ("grouped", grouped((1, 12, 13, 18), (9, 9), 9, 27, pad_label=1)),
+    ("grouped", grouped((2, 12, 13, 10), (2, 3), 2, 134, strides=(1, 2))),
+]
+
+
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [
+        on_path(path, case, name=str(case.shape[-1]))
+        for method, case in _ON_CPU
+        for path in cpu_paths(method)
+    ],
+)
+def test_blocks_and_tiles_of_the_cpu(path, case, normalize):
+    check_normalize(path, case, normalize, empty_value=2.0)
 
 
 def check_normalize(path, case, normalize, bias=False, residual=False, **options):
@@ -89,8 +121,29 @@ def check_normalize(path, case, normalize, bias=False, residual=False, **options
         return conv(*operands), y, pull(dy)
 
     # Those families need no other kernel beside their own, in either pass.
-    results = run_on(path, step, x, kernel, offsets, helpers=path not in ELEMENTWISE)
+    is_whole = is_cpu(path) and (case.dtype != "float16" or path.startswith("pixel"))
+    results = run_on(path, step, x, kernel, offsets, helpers=not (is_whole or path in ELEMENTWISE))
     assert_trees_close(results, (y, y, (dx, dkernel, {name: doffsets[name] for name in offsets})))
+
+
+@needs_cpu
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize("kernel", [(7, 7, 1, 3), (7, 7, 1, 96), (3, 3, 8, 64)], ids=str)
+def test_a_step_on_a_cpu_is_one_call_each_way(kernel, normalize):
+    shape = (2, 56, 56, kernel[-1])
+    choices = explain_step(shape, kernel, normalize)
+    assert [choice.direction for choice in choices] == ["forward", "backward"]
+    assert all(c.kernel.startswith("cpu:") and c.problem.startswith("bfloat16") for c in choices)
+
+
+def explain_step(shape, kernel, normalize, **device):
+    def step(x, kernel, regions):
+        options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel.shape[-2]}
+        y, pull = jax.vjp(lambda *values: rr.region_conv(*values, regions, **options), x, kernel)
+        return pull(y)
+
+    values = [jax.ShapeDtypeStruct(sizes, "bfloat16") for sizes in (shape, kernel)]
+    return rr.explain(step, *values, jax.ShapeDtypeStruct(shape[:-1], "int32"), **device)
 
 
 @needs_cuda_build
@@ -108,13 +161,7 @@ def check_normalize(path, case, normalize, bias=False, residual=False, **options
     ],
 )
 def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted):
-    def step(x, kernel, regions):
-        options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel.shape[-2]}
-        y, pull = jax.vjp(lambda *values: rr.region_conv(*values, regions, **options), x, kernel)
-        return pull(y)
-
-    values = [jax.ShapeDtypeStruct(sizes, "bfloat16") for sizes in (shape, kernel)]
-    choices = rr.explain(step, *values, jax.ShapeDtypeStruct(shape[:-1], "int32"), gpu="H100")
+    choices = explain_step(shape, kernel, normalize, gpu="H100")
     assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
     assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
 
@@ -142,6 +189,23 @@ def test_divisors_of_any_size_give_right_values_and_gradients(path, case):
         np.testing.assert_allclose(y, 3 * scale, rtol=1e-6)
         np.testing.assert_allclose(dx, [0.5, 0, 0.5], rtol=1e-6)
         np.testing.assert_allclose(dkernel, np.array([-0.5, 0, 0.5]) * scale / weight, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "path", [on_path(p) for p in ["xla", *cpu_paths("pixel", "depthwise", "grouped")]]
+)
+def test_nan_of_a_window_whose_weights_cancel_reaches_no_gradient(path):
+    case, options = Case((1, 4, 1), (2,), padding="VALID"), {"empty_value": np.nan}
+
+    def step(x, kernel):
+        conv = lambda x, k: case.conv(path, x, k, [0, 0, 1, 2], normalize="weight", **options)
+        y, pull = jax.vjp(conv, x, kernel)
+        return y, *pull(y)
+
+    x, kernel = np.float32([1, 2, 4, 8])[:, None], np.float32([1, -1])[:, None, None]
+    y, dx, dkernel = run_on(path, step, x, kernel)
+    np.testing.assert_array_equal(y[:, 0], [np.nan, 2, 4])
+    assert dx[:, 0].tolist() == [0, 2, 4, 0] and not dkernel.any()
 
 
 @on_one_channel

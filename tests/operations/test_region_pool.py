@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.support.paths import ON_CPU, implementation, needs_cuda_build, needs_gpu, on_path, run_on
+from tests.support.paths import (
+    cpu_paths,
+    implementation,
+    needs_cpu,
+    needs_cuda_build,
+    on_path,
+    run_on,
+)
 from tests.support.tolerance import assert_trees_close
 
 GEOMETRY = {
@@ -40,6 +47,8 @@ def reference(pool, x, dy, regions, out_regions, window, strides, padding):
     [
         on_path(*row, name=row[1])
         for row in [("xla", "max"), ("pool", "max"), ("xla", "avg"), ("strip", "avg")]
+        + [(path, "max") for path in cpu_paths("pool", every_set=True)]
+        + [(path, "avg") for path in cpu_paths("pixel", "depthwise")]
     ],
 )
 def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(
@@ -73,28 +82,32 @@ def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(
     assert_trees_close(results, wanted)
 
 
-@needs_gpu
+@pytest.mark.parametrize("path", [on_path(path) for path in ["pool", *cpu_paths("pool")]])
 @pytest.mark.parametrize("labelled", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize(("window", "stride"), [((3, 3), 2), ((2, 4), 1), ((15, 17), 5)])
-def test_the_kernels_give_the_bits_of_the_xla_path(window, stride, dtype, labelled):
+def test_the_kernels_give_the_bits_of_the_xla_path(path, window, stride, dtype, labelled):
     rng = np.random.default_rng(0)
     values = np.array([-np.inf, -1, -0.0, 0, 1, 2, np.inf, np.nan], jnp.dtype(dtype))
-    x = rng.choice(values, (3, 37, 41, 136), p=[0.3, 0.3, 0.15, 0.15, 0.05, 0.04, 0.005, 0.005])
+    x = rng.choice(
+        values,
+        (3, 37, 41, 136 if path == "pool" else 19),
+        p=[0.3, 0.3, 0.15, 0.15, 0.05, 0.04, 0.005, 0.005],
+    )
     regions = rng.integers(2, size=(2, 1, 37, 41), dtype=np.int32) if labelled else None
 
-    def step(path):
+    def step(on):
         def pooled(x, regions):
             options = {"pool_strides": stride, "pool_padding": "SAME"}
             return rr.region_pool(
-                x, regions, pool_window=window, **options, implementation=implementation(path)
+                x, regions, pool_window=window, **options, implementation=implementation(on)
             )
 
         y, pull = jax.vjp(lambda x: jax.vmap(pooled, (None, 0), axis_size=2)(x, regions), x)
         return y, *pull(jnp.ones_like(y))
 
     with jax.enable_x64(dtype == "float64"):
-        results, wanted = (run_on(path, lambda path=path: step(path)) for path in ("pool", "xla"))
+        results, wanted = (run_on(p, lambda p=p: step(p)) for p in (path, "xla"))
     jax.tree.map(
         np.testing.assert_array_equal, *jax.tree.map(np.float64, jax.device_get((results, wanted)))
     )
@@ -111,10 +124,11 @@ def test_a_gpu_records_the_winners_of_up_to_255_taps(window, kernel):
     assert [choice.kernel for choice in choices] == [kernel] * 2
 
 
-@pytest.mark.skipif(not ON_CPU, reason="needs a CPU as the default device")
-def test_a_cpu_says_that_it_has_no_kernel_for_a_maximum():
-    with pytest.raises(ValueError, match="'native' cannot run"):
-        rr.region_pool(np.ones((1, 4, 2)), None, pool_window=2, implementation="native")
+@needs_cpu
+def test_a_cpu_takes_a_maximum_on_its_kernels_in_both_passes():
+    loss = lambda x: rr.region_pool(x, None, pool_window=3, pool_strides=2).sum()
+    choices = rr.explain(jax.grad(loss), np.ones((1, 32, 32, 64), np.float32))
+    assert [choice.kernel for choice in choices] == [f"cpu:{cpu_paths('pool')[0]}"] * 2
 
 
 def test_nan_and_infinity_stay_in_their_regions():

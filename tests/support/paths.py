@@ -45,11 +45,14 @@ ELEMENTWISE = frozenset({"rolling", "pixel"})
 OPTIMIZED = {"xla_backend_optimization_level": 3}
 
 
+def is_cpu(path):
+    return path.rpartition("-")[2] in INSTRUCTION_SETS
+
+
 def on_path(path, *values, name=""):
     """A pytest parameter set that starts with the path."""
     gpu = needs_hopper if path == "wide" else needs_gpu
-    is_cpu = path.rpartition("-")[2] in INSTRUCTION_SETS
-    marks = () if path == "xla" else pytest.mark.cpu_kernels if is_cpu else gpu
+    marks = () if path == "xla" else pytest.mark.cpu_kernels if is_cpu(path) else gpu
     return pytest.param(path, *values, marks=marks, id=f"{path}-{name}".rstrip("-"))
 
 
