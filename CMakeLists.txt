@@ -1,4 +1,4 @@
-# tools/backend.py finds jaxlib's headers and nvcc, and chooses the CUDA architectures.
+# tools/toolchain.py finds jaxlib's headers and nvcc, and chooses the CUDA architectures.
 cmake_minimum_required(VERSION 3.26)
 project(jax_rrconv LANGUAGES CXX)
 

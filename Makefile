@@ -7,7 +7,7 @@ REQUIREMENTS ?=
 export RRCONV_CUDA ?= AUTO
 
 BIN := $(VENV)/bin
-JAX_EXTRA = $(shell $(PYTHON) tools/cuda_build.py jax-extra)
+JAX_EXTRA = $(shell $(PYTHON) tools/toolchain.py jax-extra)
 NATIVE := $(shell find core cpu cuda ffi -type f ! -name '*.cmake')
 
 # The build runs outside pip's isolation, whose ever-new folders would make it start from nothing.
@@ -38,7 +38,7 @@ test test-all: $(call with,test)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 test-all: export RRCONV_EXHAUSTIVE = 1
 
-# The CPU's convolutions for 64-bit Arm, in an emulator. Debian has both tools, in the packages
+# The CPU kernels for 64-bit Arm, in an emulator. Debian has both tools, in the packages
 # g++-aarch64-linux-gnu and qemu-user.
 ARM_CXX ?= aarch64-linux-gnu-g++
 test-arm:
@@ -115,8 +115,8 @@ $(VENV)/build-tools: pyproject.toml
 	$(INSTALL_APART) --no-deps $(filter 'jaxlib%,$(BUILD_NEEDS))
 	touch $@
 
-$(VENV)/nvcc-$(RRCONV_CUDA): $(VENV)/build-tools tools/cuda_build.py
-	$(PYTHON) tools/cuda_build.py requirements > $@.txt
+$(VENV)/nvcc-$(RRCONV_CUDA): $(VENV)/build-tools tools/toolchain.py
+	$(PYTHON) tools/toolchain.py requirements > $@.txt
 	test ! -s $@.txt || $(INSTALL_APART) -r $@.txt
 	touch $@
 

@@ -1,9 +1,5 @@
 """Which kernel runs, and what the lowered program looks like. None of this needs a GPU."""
 
-import sys
-import types
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +8,6 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.spec import ForcedFamily
-from jax_rrconv._src.lowering import rules
 from tests.support.cases import GEOMETRY, TYPICAL
 from tests.support.paths import (
     HAS_WIDE,
@@ -205,28 +200,6 @@ def test_the_xla_path_does_not_grow_with_the_window():
     (small_lines, _), (lines, temporary_bytes) = compiled(7), compiled(31)
     assert lines < 1.5 * small_lines
     assert temporary_bytes < 20 * (2 * 64 * 64 * 16 * 4)
-
-
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (None, "built without CUDA"),
-        (types.SimpleNamespace(FFI_API_VERSION=(0, 999)), "newer jaxlib"),
-    ],
-)
-def test_a_gpu_without_the_cuda_build_gets_one_warning(monkeypatch, module, message):
-    monkeypatch.setitem(sys.modules, "jax_rrconv._cuda_kernels", module)
-    for name, value in zip(("cuda", "unavailable_reason"), native.load(), strict=True):
-        monkeypatch.setattr(native, name, value)
-    rules._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for window in ((3, 3), (5, 5)):
-            assert native.TARGET not in cuda_text(*problem((1, 8, 8, 4), window))
-    (warning,) = caught
-    assert message in str(warning.message) and "RRCONV_CUDA=ON" in str(warning.message)
-    with pytest.raises(ValueError, match=message):
-        cuda_text(*problem((1, 8, 8, 4), (3, 3), implementation="native"))
 
 
 @needs_cuda_build

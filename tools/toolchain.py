@@ -1,9 +1,10 @@
-"""Decides whether to build the CUDA kernels, with which nvcc, and for which GPUs.
+"""Finds what a build needs: jaxlib's headers and, if there are GPUs to build for, an nvcc.
 
 It needs only the standard library, so that the Makefile can ask it before anything is installed.
 """
 
 import dataclasses
+import importlib.metadata
 import os
 import re
 import shlex
@@ -100,6 +101,34 @@ def choose() -> CudaBuild | str:
 def requirements() -> list[str]:
     build = choose()
     return [] if isinstance(build, str) else list(build.requirements)
+
+
+def _installed(package: str, file: str) -> str:
+    # The Makefile builds outside pip's isolation, with these packages in a folder of their own.
+    folders = [*filter(None, [os.environ.get("RRCONV_BUILD_PACKAGES")]), *sys.path]
+    for found in importlib.metadata.distributions(name=package, path=folders):
+        return str(found.locate_file(file))
+    raise SystemExit(f"The build needs {package}. Install it, or let pip isolate the build.")
+
+
+def _nvcc_from_pypi() -> str:
+    toolkit = _installed("nvidia-cuda-nvcc", f"nvidia/cu{PYPI_CUDA}")
+    # This nvcc looks for its runtime in lib64, and the packages put it in lib.
+    os.environ["CUDAFLAGS"] = f'{os.environ.get("CUDAFLAGS", "")} "-L{toolkit}/lib"'
+    return f"{toolkit}/bin/nvcc"
+
+
+def tell_cmake() -> None:
+    """Sets the variables that CMake reads, itself or through pyproject.toml."""
+    os.environ["RRCONV_FFI_HEADERS"] = _installed("jaxlib", "jaxlib/include")
+    build = choose()
+    if isinstance(build, str):
+        print(f"jax_rrconv: no CUDA kernels, since {build}")
+        os.environ["RRCONV_CUDA"] = "OFF"
+        return
+    nvcc = os.environ["CUDACXX"] = build.nvcc or _nvcc_from_pypi()
+    if build.gpus:
+        os.environ.setdefault("CUDAARCHS", build.architectures(nvcc))
 
 
 if __name__ == "__main__":
