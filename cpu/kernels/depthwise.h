@@ -8,20 +8,22 @@ namespace rrconv::cpu::RRCONV_ISA {
 constexpr int kAheadBytes = 4096;
 
 template <typename T, int kVectors>
-RR_INLINE void Scale(const GatherTask<T>& task, const Block block, int pixel, const Links links,
-                     const Vector<T>* weights, Vector<T> (&sums)[kVectors]) {
-  Vector<T> kept[kVectors] = {};
-  const int64_t row = task.pass.row_vectors();
-  for (const Link* link = links.begin; task.scaler.needs_weights() && link < links.end; ++link) {
+[[gnu::noinline]] void ScaleAndFinish(const GatherTask<T>& task, const Block& block, int pixel,
+                                      const Links links, const Vector<T>* weights,
+                                      Vector<T> (&sums)[kVectors]) {
+  const int kept = links.end - links.begin;
+  if (!task.scaler.ScaleAlike(block, pixel, kept, sums)) {
+    Vector<T> totals[kVectors] = {}, spilled[kVectors];
+    const int64_t row = task.pass.row_vectors();
+    for (const Link* link = links.begin; task.scaler.needs_weights() && link < links.end; ++link) {
+      RR_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[v] += weights[link->index * row + v];
+    }
     RR_UNROLL
-    for (int v = 0; v < kVectors; ++v) kept[v] += weights[link->index * row + v];
+    for (int v = 0; v < kVectors; ++v) spilled[v] = totals[v];
+    task.scaler.Scale(block, pixel, kept, spilled, sums);
   }
-  Vector<T> spilled[2][kVectors];  // copies, so that the sums themselves can stay in registers
-  RR_UNROLL
-  for (int v = 0; v < kVectors; ++v) spilled[0][v] = kept[v], spilled[1][v] = sums[v];
-  task.scaler.Scale(block, pixel, links.end - links.begin, spilled[0], spilled[1]);
-  RR_UNROLL
-  for (int v = 0; v < kVectors; ++v) sums[v] = spilled[1][v];
+  task.epilogue.Finish(block, pixel, sums);
 }
 
 template <typename T, int kVectors>
@@ -64,8 +66,14 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
         for (int v = 0; v < kVectors; ++v) sums[0][v] += sums[chain][v];
       }
     }
-    if (task.scaler.scales()) Scale(task, block, pixel, links, weights, sums[0]);
-    task.epilogue.Finish(block, pixel, sums[0]);
+    if (!task.scaler.scales()) {
+      task.epilogue.Finish(block, pixel, sums[0]);
+      continue;
+    }
+    Vector<T> spilled[kVectors];  // a copy, so that the sums themselves can stay in registers
+    RR_UNROLL
+    for (int v = 0; v < kVectors; ++v) spilled[v] = sums[0][v];
+    ScaleAndFinish(task, block, pixel, links, weights, spilled);
   }
 }
 

@@ -52,8 +52,11 @@ struct Divisors {
   [[gnu::noinline]] void Add(const GatherTask<T>& task, const Links links, const Vector<T>* tap,
                              int vectors) {
     const Blocking& blocking = task.pass.blocking;
-    for (const Link* link = links.begin; link < links.end; ++link) ++taps[link->index];
-    for (int v = 0; task.scaler.needs_weights() && v < vectors; ++v) {
+    if (!task.scaler.needs_weights()) {
+      for (const Link* link = links.begin; link < links.end; ++link) ++taps[link->index];
+      return;
+    }
+    for (int v = 0; v < vectors; ++v) {
       Vector<T> sum = {};
       for (int64_t c = 0; c < blocking.ins; ++c) sum += tap[c * blocking.vectors + v];
       for (const Link* link = links.begin; link < links.end; ++link) weights[link->index][v] += sum;
@@ -62,16 +65,20 @@ struct Divisors {
 };
 
 template <typename T, Feed kFeed, int kVectors>
-[[gnu::noinline]] void GroupedBlock(const GatherTask<T>& task, PixelsByTap& lists, int index) {
+[[gnu::noinline]] void GroupedBlock(const GatherTask<T>& task, PixelsByTap& lists,
+                                    Divisors<T>& kept, int index) {
   const Pass& pass = task.pass;
   const Block block = pass.blocking[index];
   const Indices<T> starts = GroupStarts<T>(pass.blocking);
   const int taps = task.tile.any_live() ? pass.rows : 0;
   Vector<T> totals[kTilePixels][kVectors];
   std::memset(totals, 0, task.tile.size() * sizeof totals[0]);
-  Divisors<T> kept;
-  if (task.scaler.scales()) std::memset(kept.taps, 0, sizeof kept.taps);
-  if (task.scaler.needs_weights()) std::memset(kept.weights, 0, sizeof kept.weights);
+  const BlockScaler<T>& scaler = task.scaler;
+  // Every block keeps the same taps, but has its own weights.
+  const bool finds_divisors =
+      scaler.needs_weights() || (scaler.scales() && index == task.blocks.begin);
+  if (finds_divisors) std::memset(kept.taps, 0, sizeof kept.taps);
+  if (scaler.needs_weights()) std::memset(kept.weights, 0, sizeof kept.weights);
   for (int tap = 0; tap < taps; ++tap) {
     // A window that fits one batch is listed once for all blocks.
     if (tap % kBatchTaps == 0 && (taps > kBatchTaps || index == task.blocks.begin)) {
@@ -80,15 +87,15 @@ template <typename T, Feed kFeed, int kVectors>
     const Vector<T>* const weights = task.weights(index) + tap * pass.row_vectors();
     AddTap<T, kFeed, kVectors>(task.source.From(0, block.source), lists[tap], weights,
                                pass.blocking, starts, totals);
-    if (task.scaler.scales()) kept.Add(task, lists[tap], weights, kVectors);
+    if (finds_divisors) kept.Add(task, lists[tap], weights, kVectors);
   }
   for (int pixel = 0; pixel < task.tile.size(); ++pixel) {
     if (!task.tile.live(pixel)) {
       task.Zero(block, pixel);
       continue;
     }
-    if (task.scaler.scales()) {
-      task.scaler.Scale(block, pixel, kept.taps[pixel], kept.weights[pixel], totals[pixel]);
+    if (scaler.scales() && !scaler.ScaleAlike(block, pixel, kept.taps[pixel], totals[pixel])) {
+      scaler.Scale(block, pixel, kept.taps[pixel], kept.weights[pixel], totals[pixel]);
     }
     task.epilogue.Finish(block, pixel, totals[pixel]);
   }
@@ -98,12 +105,13 @@ template <typename T>
 void Grouped(const Pass& pass, int64_t index) {
   const GatherTask<T> task(pass, index);
   PixelsByTap lists;
+  Divisors<T> kept;
   for (int b = task.blocks.begin; b < task.blocks.end; ++b) {
     if (pass.blocking.feed == Feed::kShuffled) {
-      GroupedBlock<T, Feed::kShuffled, 1>(task, lists, b);
+      GroupedBlock<T, Feed::kShuffled, 1>(task, lists, kept, b);
     } else {
       WithConstant<MostVectors(Feed::kBroadcast)>(pass.blocking[b].vectors, [&](auto vectors) {
-        GroupedBlock<T, Feed::kBroadcast, vectors()>(task, lists, b);
+        GroupedBlock<T, Feed::kBroadcast, vectors()>(task, lists, kept, b);
       });
     }
   }

@@ -62,11 +62,25 @@ class BlockScaler {
   BlockScaler(const Pass& pass, int set, int image, int64_t first)
       : p_(pass.problem),
         scales_(pass.scales_sums()),
+        taps_(p_.taps()),
         factors_(FactorsOf<T>(pass, set, image).From(first, 0)),
         empty_values_(EmptyValuesOf<T>(pass, set, image)) {}
 
   bool scales() const { return scales_; }
   bool needs_weights() const { return p_.normalize == Normalize::kWeight; }
+
+  // Scales the sums, if one factor does for all channels. That is the quick way.
+  template <int kVectors>
+  RR_INLINE bool ScaleAlike(const Block& block, int pixel, int kept,
+                            Vector<T> (&sums)[kVectors]) const {
+    const bool counts = p_.normalize == Normalize::kCount;
+    if (counts ? kept == 0 : p_.factors != Factors::kByPixel) return false;
+    const Sum<T> factor = counts ? taps_ / kept : *factors_[pixel];
+    if (counts && p_.factors != Factors::kNone && block.channel == 0) *Writable(pixel) = factor;
+    RR_UNROLL
+    for (Vector<T>& sum : sums) sum *= factor;
+    return true;
+  }
 
   // `kept` taps counted, and if needed `weights` has the sums of theirs.
   [[gnu::noinline]] void Scale(const Block block, int pixel, int kept, const Vector<T>* weights,
@@ -91,14 +105,17 @@ class BlockScaler {
   }
 
  private:
+  Sum<T>* Writable(int pixel) const { return const_cast<Sum<T>*>(factors_[pixel]); }
+
   RR_INLINE void Write(Vector<T> factors, int pixel, int channel, int count) const {
-    auto* const to = const_cast<Sum<T>*>(factors_[pixel]);
+    Sum<T>* const to = Writable(pixel);
     if (p_.factors == Factors::kByChannel) Store(factors, to + channel, count);
     if (p_.factors == Factors::kByPixel && channel == 0) *to = factors[0];
   }
 
   const Problem& p_;
   const bool scales_;
+  const Sum<T> taps_;
   const Image<Sum<T>> factors_;
   const Sum<T>* const empty_values_;
 };

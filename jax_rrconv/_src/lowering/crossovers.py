@@ -25,6 +25,8 @@ _MANY_WEIGHTS = 64
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
+# The CPU's maximum has lanes across channels, most of which idle with this few.
+_FEW_POOLED_CHANNELS = 4
 # On a GPU, they win along one axis with at most this many channels and taps, and under strides
 # with one channel and this many.
 _NARROW_SIGNAL = (24, 4)
@@ -98,10 +100,14 @@ def xla_beats_tuned_kernels(
         return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
     if not is_depthwise(arrays):
         return groups == 1 and _has_own_operation(spec, arrays)
+    if spec.maximum:
+        is_quick = direction == "forward" or (groups == 1 and taps > SHORT_WINDOW)
+        return groups <= _FEW_POOLED_CHANNELS and is_quick
     if spec.replaces_lax and groups > 1:
         return False  # the alternative is then lax's grouped convolution, which is far slower
     little_work = any(groups <= most and taps <= most_taps for most, most_taps in _LITTLE_WORK)
-    return little_work and spec.window.rank > 1 and direction in ("forward", "input_grad")
+    is_plain = direction in ("forward", "input_grad") and spec.normalize is None
+    return little_work and spec.window.rank > 1 and is_plain
 
 
 def labels_beat_zeros(gpu: Any, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
