@@ -191,7 +191,8 @@ def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
     if w.normalize is not None:
         taps = math.prod(w.window)
         weights = a.kernel if w.normalize == "weight" else jnp.full((*w.window, 1, 1), 1 / taps)
-        sums /= _sum_over_taps(w, a._replace(x=jnp.ones_like(a.x[..., :1]), kernel=weights))
+        ones = a._replace(x=jnp.ones_like(a.x[..., :1]), kernel=weights.sum(-2, keepdims=True))
+        sums /= _sum_over_taps(w.but(groups=None), ones)
     return _finish(w, a, sums)
 
 

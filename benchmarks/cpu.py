@@ -1,6 +1,15 @@
 """The problems that are timed on a CPU: float32, at batch sizes that suit a few cores."""
 
-from benchmarks.workloads import DEPTHWISE, FLOAT64, GROUPED, MIXERS, NORMALIZED, Workload, mge
+from benchmarks.workloads import (
+    DEPTHWISE,
+    FLOAT64,
+    GROUPED,
+    MIXERS,
+    NETWORKS,
+    NORMALIZED,
+    Workload,
+    mge,
+)
 
 
 def _small(workload: Workload, batch: int = 2) -> Workload:
@@ -44,15 +53,23 @@ FEW_CHANNELS = {
     for channels, side in ((1, 1024), (2, 724), (3, 591), (4, 512), (32, 181))
 }
 
-# Calls whose kernels have work of JAX's around them, and float64.
+# Other kinds of call, small enough to check the benchmark itself.
 COMPOSED = {
-    "cpu-rgb-7-weight": NORMALIZED["rgb-7-weight"].but(shape=(1, 256, 256, 3)),
+    "cpu-thumbnail-weight": NORMALIZED["rgb-7-weight"].but(shape=(1, 64, 64, 3)),
     "cpu-partial": NORMALIZED["partial-mid"].but(shape=(1, 64, 64, 32), dtype="float32"),
     "cpu-lfm2": MIXERS["lfm2"].but(shape=(1, 512, 6144), dtype="float32"),
     "cpu-ocean-f64": FLOAT64["ocean-f64"].but(shape=(1, 512, 512, 1)),
 }
 
+_RGB, _GROUPS = FEW_CHANNELS["cpu-k3-channels-3"].but(window=(7, 7)), _DENSE.but(groups=32)
+NORMALIZING = {
+    f"cpu-{name}-{normalize or 'plain'}": workload.but(normalize=normalize)
+    for name, workload in {"rgb-7": _RGB, "convnext": _CONVNEXT, "groups-of-4": _GROUPS}.items()
+    for normalize in (None, "count", "weight")
+} | {"cpu-pool-region": _small(NETWORKS["pool-region"])}
+
 SUITES = {
+    "cpu-normalize-and-pool": NORMALIZING,
     "cpu-composed": COMPOSED,
     "cpu": ROWS,
     "cpu-neighbours": NEIGHBOURS,

@@ -24,17 +24,20 @@ from benchmarks.timing import measure
 CLASSES = 1000
 DTYPE = jnp.bfloat16
 BRANCH_SCALE = 0.1  # keeps an untrained model from amplifying its rounding errors
-CONVOLUTIONS = (jax.lax.conv_general_dilated, rr.conv_general_dilated)
+# Whether each form of a model has the drop-in, and its type. The last shows the others' rounding.
+FORMS = ((False, DTYPE), (True, DTYPE), (True, jnp.float32))
 
 
 class Model(linen.Module):
-    convolution: Callable[..., jax.Array]
+    has_drop_in: bool
+    dtype: Any
     most_blocks: int  # in a stage
 
     def conv(
         self, x: jax.Array, width: int, window: int, stride: int = 1, **options: Any
     ) -> jax.Array:
-        options |= {"dtype": DTYPE, "conv_general_dilated": self.convolution}
+        convolution = (rr if self.has_drop_in else jax.lax).conv_general_dilated
+        options |= {"dtype": self.dtype, "conv_general_dilated": convolution}
         return linen.Conv(width, (window, window), stride, **options)(x)
 
 
@@ -43,13 +46,13 @@ class ConvNeXt(Model):
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        norm = lambda x: linen.LayerNorm(dtype=DTYPE)(x)
+        norm = lambda x: linen.LayerNorm(dtype=self.dtype)(x)
         for stage, (width, blocks) in enumerate([(96, 3), (192, 3), (384, 9), (768, 3)]):
             x = self.conv(norm(x), width, 2, 2) if stage else norm(self.conv(x, width, 4, 4))
             for _ in range(min(blocks, self.most_blocks)):
                 y = norm(self.conv(x, width, 7, feature_group_count=width))
-                y = linen.gelu(linen.Dense(4 * width, dtype=DTYPE)(y))
-                x += BRANCH_SCALE * linen.Dense(width, dtype=DTYPE)(y)
+                y = linen.gelu(linen.Dense(4 * width, dtype=self.dtype)(y))
+                x += BRANCH_SCALE * linen.Dense(width, dtype=self.dtype)(y)
         return linen.Dense(CLASSES)(norm(x.mean((1, 2))))
 
 
@@ -58,7 +61,7 @@ class RepLKNet(Model):
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        norm = lambda x: linen.BatchNorm(use_running_average=False, dtype=DTYPE)(x)
+        norm = lambda x: linen.BatchNorm(use_running_average=False, dtype=self.dtype)(x)
         conv = lambda *args, **options: norm(self.conv(*args, use_bias=False, **options))
         depthwise = lambda x, *args: conv(x, x.shape[-1], *args, feature_group_count=x.shape[-1])
         x = linen.relu(depthwise(linen.relu(conv(x, 128, 3, 2)), 3))
@@ -74,7 +77,7 @@ class RepLKNet(Model):
 
 # A model gives its logits from its parameters and a batch of images.
 Apply = Callable[[Any, jax.Array], jax.Array]
-# The shapes of the parameters and of an image, and the model with lax's convolution and with ours.
+# The shapes of the parameters and of an image, and the model in each of FORMS.
 Forms = tuple[Any, tuple[int, ...], list[Apply]]
 
 
@@ -82,7 +85,7 @@ def flax_forms(cls: type[Model], size: int, most_blocks: int) -> Forms:
     def apply(model: Model, params: Any, images: jax.Array) -> jax.Array:
         return jnp.asarray(model.apply({"params": params}, images, mutable=["batch_stats"])[0])
 
-    models, image = [cls(c, most_blocks) for c in CONVOLUTIONS], (size, size, 3)
+    models, image = [cls(*form, most_blocks) for form in FORMS], (size, size, 3)
     shapes = jax.eval_shape(models[0].init, jax.random.key(0), jnp.zeros((1, *image), DTYPE))
     return shapes["params"], image, [partial(apply, model) for model in models]
 
@@ -91,11 +94,12 @@ def equinox_forms(size: int, most_blocks: int) -> Forms:
     model = eqx.filter_eval_shape(convnext, CLASSES, most_blocks, BRANCH_SCALE, jax.random.key(0))
     shapes, rest = eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
-    def apply(params: Any, images: jax.Array) -> jax.Array:
-        model = eqx.combine(jax.tree.map(lambda p: p.astype(DTYPE), params), rest)
-        return jnp.asarray(jax.vmap(model)(images), jnp.float32)
+    def apply(dtype: Any, params: Any, images: jax.Array) -> jax.Array:
+        model = eqx.combine(jax.tree.map(lambda p: p.astype(dtype), params), rest)
+        return jnp.asarray(jax.vmap(model)(images.astype(dtype)), jnp.float32)
 
-    return shapes, (3, size, size), [apply, rr.accelerate(apply)]
+    forms = [partial(rr.accelerate(apply) if ours else apply, dtype) for ours, dtype in FORMS]
+    return shapes, (3, size, size), list(forms)
 
 
 # With their batch sizes.
@@ -145,6 +149,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="replaces each batch size")
     parser.add_argument("--size", type=int, default=224, help="the images' height and width")
     parser.add_argument("--blocks", type=int, default=sys.maxsize, help="caps each stage's depth")
+    parser.add_argument(
+        "--float32", action="store_true", help="also gives each update's cosine to float32's"
+    )
     args = parser.parse_args()
 
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; milliseconds by wall clock\n")
@@ -156,15 +163,20 @@ def main() -> None:
         params, images, classes = make_operands(shapes, (args.batch or batch, *image))
         # One at a time: compilations that share the device would disturb each other's autotuning.
         steps = [jax.jit(partial(training_step, model)) for model in models]
-        runs = [partial(step, params, images, classes) for step in steps]
+        *runs, run_in_float32 = (partial(step, params, images, classes) for step in steps)
         losses, updated = zip(*(run() for run in runs), strict=True)
         cosine = update_cosine(params, *updated)
+        cosines = [cosine]
+        if args.float32:
+            with jax.default_matmul_precision("highest"):
+                exact = run_in_float32()[1]
+            cosines += [update_cosine(params, exact, rounded) for rounded in updated]
         timings = [measure(run, wall_clock=True) for run in runs]
         theirs, ours = (timing.microseconds / 1e3 for timing in timings)
         print(
             f"| {name} | {len(images)} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} | "
             f"{max(t.spread for t in timings):.0%} | {losses[0]:.4f}, {losses[1]:.4f} | "
-            f"{cosine:.4f} |",
+            f"{', '.join(f'{c:.4f}' for c in cosines)} |",
             flush=True,
         )
         # Rounding to bfloat16 flips some ReLUs, so the updates agree only roughly.

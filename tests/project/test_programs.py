@@ -94,6 +94,7 @@ def test_packed_unet(tmp_path):
 def test_model_benchmark():
     models, size = (["convnext-t", "replknet-31b"], 64) if EXHAUSTIVE else (["convnext-t"], 32)
     options = ["--batch", 4, "--size", size, "--blocks", 1, "--models", *models]
+    options += ["--float32"] * EXHAUSTIVE
     printed = run("-m", "benchmarks.models", *options)
     assert len(re.findall(r"^\| \S+ \| 4 (\| [\d.]+ ){3}", printed, re.MULTILINE)) == len(models)
 
@@ -111,7 +112,7 @@ def test_benchmark_and_its_plot(tmp_path):
 def test_benchmark_checks_every_kind_of_call():
     rows = {"masked-convnext-40": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
     rows |= {
-        f"cpu-{name}": r"\d+ / \d+" for name in ("rgb-7-weight", "partial", "lfm2", "ocean-f64")
+        f"cpu-{name}": r"\d+ / \d+" for name in ("thumbnail-weight", "partial", "lfm2", "ocean-f64")
     }
     printed = run("-m", "benchmarks", *rows, "--batch", 1, "--with", "ours")
     for name, cell in rows.items():
