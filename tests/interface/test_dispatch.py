@@ -146,6 +146,12 @@ def test_explain_looks_inside_control_flow_and_takes_static_arguments():
     assert str(rr.explain(jnp.sin, args[0])) == "no jax_rrconv convolutions"
 
 
+def test_explain_prints_equal_calls_once_with_their_number():
+    conv, *args = problem((2, 8, 8, 4), (3, 3))
+    report = rr.explain(lambda x, *rest: conv(conv(x, *rest), *rest), *args, platform="tpu")
+    assert len(report) == 2 and str(report).count("forward:") == 1 and "(2 calls)" in str(report)
+
+
 @needs_cuda_build
 @pytest.mark.parametrize("window", [(3, 3), (7, 7)])
 def test_one_gradient_does_not_compute_the_other(window):

@@ -54,6 +54,8 @@ def reference(pool, x, dy, regions, out_regions, window, strides, padding):
 def test_values_and_gradients_with_ties_and_nan_under_the_pad_label(
     path, pool, channels, dtype, name
 ):
+    if path.startswith("pixel"):
+        channels = min(channels, 16)  # the most that it takes
     (spatial, window, strides, padding), rng = GEOMETRY[name], np.random.default_rng(0)
     options = {"pool_window": window, "pool_strides": strides, "pool_padding": padding}
     regions = rng.integers(3, size=(2, *spatial))

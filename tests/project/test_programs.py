@@ -31,9 +31,9 @@ def run(*arguments):
 def test_smooth_superpixels(tmp_path):
     picture = tmp_path / "smoothed.png"
     printed = run("-m", "examples.smooth_superpixels", "--output", picture)
-    assert re.search(r"kernel_grad: .*\n  runs (cuda|cpu):", printed)
+    assert re.search(r"backward: .*\n  runs (cuda|cpu):", printed)
     lines = [line for line in printed.splitlines() if line and not line.startswith(" ")]
-    assert len(set(lines)) == len(lines) and printed.count("(2 calls)") == 2
+    assert len(set(lines)) == len(lines)
     (inside, inside_slope), (ordinary, _) = re.findall(
         r"change ([\d.]+), .* sigma ([\d.]+)", printed
     )
