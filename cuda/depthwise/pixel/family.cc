@@ -112,7 +112,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu, int channels, int warps_down, in
   plan.warps = channels * warps_down * warps_across;
 
   if (HasQuads(p.width, plan.g.src.width)) {
-    plan.shift = (plan.g.transposed ? p.width.pad + 1 - p.width.taps : -p.width.pad) & kQuad - 1;
+    plan.shift = (plan.g.transposed ? p.width.pad + 1 - p.width.taps : -p.width.pad) & (kQuad - 1);
   }
   plan.weight_pitch = RoundUp(plan.shift + plan.across.most_taps, kQuad);
   plan.pass_weights = plan.down.most_taps * plan.weight_pitch;
