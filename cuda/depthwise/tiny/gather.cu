@@ -109,7 +109,7 @@ cudaError_t LaunchGather(const Problem& p, const Args& args, cudaStream_t stream
     return WithConstant<3, 5, kMaxSpan>(Span(p), [&](auto span) {
       return WithConstant<0, 1>(p.labelled(), [&](auto labelled) {
         return WithConstant<kForward, kForwardWithEpilogue, kInputGrad>(wanted, [&](auto pass) {
-          return Enqueue(GatherKernel<decltype(zero), span.value, labelled.value, pass.value>,
+          return Enqueue(GatherKernel<decltype(zero), span.value, labelled.value != 0, pass.value>,
                          CeilDiv(args.threads, kThreads), kThreads, 0, stream, args);
         });
       });
