@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from jax_rrconv._src.arguments.checks import check_choice, names_errors
 from jax_rrconv._src.backends import native
+from jax_rrconv._src.backends.xla import TAP_METHODS
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
 from jax_rrconv._src.core.spec import Op, Shaped, channels, value_dtype
 from jax_rrconv._src.core.update import Update
@@ -103,7 +104,8 @@ def _report(call: PlannedCall, platform: str) -> KernelChoice:
         problem, method = _describe_mixer(op, arrays), ""
     else:
         problem = _describe(op, arrays)
-        method = xla_method(platform, direction, op.spec, arrays).replace("loop", "taps")
+        method = xla_method(platform, direction, op.spec, arrays)
+        method = "taps" if method in TAP_METHODS else method
     return KernelChoice(
         direction,
         problem,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.lax import conv_general_dilated as lax_conv  # a user may put the drop-in in its place
 
 from jax_rrconv._src.backends.xla_int8 import PRODUCTS_THAT_WRAP, requantize
-from jax_rrconv._src.backends.xla_taps import by_taps
+from jax_rrconv._src.backends.xla_taps import Form, by_taps
 from jax_rrconv._src.core.epilogue import epilogue
 from jax_rrconv._src.core.spec import (
     Arrays,
@@ -23,8 +23,9 @@ from jax_rrconv._src.core.spec import (
     value_dtype,
 )
 
-# A sum of shifted slices, the same as a loop, XLA's own convolution, or one matrix product.
-Method = Literal["taps", "loop", "conv", "dot"]
+# A sum over taps, XLA's own convolution, or one matrix product.
+Method = Form | Literal["conv", "dot"]
+TAP_METHODS: tuple[Form, ...] = ("taps", "loop", "products")
 
 
 def _by_lax(method: Method, direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:
@@ -78,7 +79,7 @@ def _estimates(spec: Spec, arrays: Arrays) -> jax.Array | None:
     if spec.window.taps * channels(arrays)[0] < PRODUCTS_THAT_WRAP or arrays["x"].size == 0:
         return None
     factors = {role: arrays[role].astype(jnp.float32) for role in ("x", "kernel")}
-    return by_taps("forward", spec, factors, None, loops=True)
+    return by_taps("forward", spec, factors, None, "loop")
 
 
 def compute(
@@ -96,8 +97,8 @@ def compute(
         return jnp.zeros(shape, dtype)
     if any(array.size == 0 for array in arrays.values()):
         sums = jnp.zeros(shape, dtype)
-    elif method in ("taps", "loop"):
-        sums = by_taps(direction, spec, arrays, kept, loops=method == "loop")
+    elif method in TAP_METHODS:
+        sums = by_taps(direction, spec, arrays, kept, method)
     else:
         sums = _by_lax(method, direction, spec, arrays)
     if is_quantized(arrays):

@@ -2,13 +2,15 @@
 
 A short window is written out with static slices, as one would by hand: XLA fuses them into one pass
 and splits them over devices by itself. A long one is a loop, so that the size of the program and
-its temporary memory do not grow with the window.
+its temporary memory do not grow with the window. Where the result is as large as the source, a tap
+can also multiply first and shift its products, which needs no padded copy of the source.
 """
 
 import dataclasses
+import functools
 import itertools
 import string
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.slices import Index, pad_axes, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Direction, Shape, Spec, accumulator
+
+Form = Literal["taps", "loop", "products"]
 
 # Taps of a loop that XLA may fuse into one pass over memory.
 _UNROLL = 9
@@ -52,6 +56,7 @@ class _Taps:
     strides: Shape
     indices: np.ndarray  # (taps, rank): each tap's place in the window
     starts: np.ndarray  # and that of its first source
+    offsets: np.ndarray  # the same in the source without its padding
 
     @property
     def batch_rank(self) -> int:
@@ -95,6 +100,7 @@ class _Taps:
             strides,
             indices.astype(np.int32),
             (offsets - first).astype(np.int32),
+            offsets,
         )
 
     def at(self, start: Index) -> tuple[jax.Array, _Mask]:
@@ -106,14 +112,22 @@ class _Taps:
             self.live if present is None else present, labels, self.labels
         )
 
+    def weights(self, kernel: jax.Array, index: Index) -> jax.Array:
+        ones = (1,) * len(self.shape)
+        return strided_slice(kernel, self.batch_rank, index, ones, ones)
+
+
+def _multiply(precision: Any, values: jax.Array, weights: jax.Array) -> jax.Array:
+    if values.shape[-1] == 1:
+        return lax.mul(values, weights)
+    axes = string.ascii_uppercase[: weights.ndim - 3]
+    return jnp.einsum(f"{axes}gi,{axes}igo->{axes}go", values, weights, precision=precision)
+
 
 # A tap's arithmetic is jitted, so that it is traced once and a program holds it once.
 @jax.jit(static_argnums=0)
 def _tap_product(precision: Any, values: jax.Array, mask: _Mask, weights: jax.Array) -> jax.Array:
-    if values.shape[-1] == 1:
-        return mask(lax.mul(values, weights))
-    axes = string.ascii_uppercase[: weights.ndim - 3]
-    return mask(jnp.einsum(f"{axes}gi,{axes}igo->{axes}go", values, weights, precision=precision))
+    return mask(_multiply(precision, values, weights))
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -132,19 +146,26 @@ def _tap_gradient(
 
 
 def _gather(spec: Spec, taps: _Taps, kernel: jax.Array, loops: bool) -> jax.Array:
-    """``kernel`` is ``(*batch, *window, source channels, groups, destination channels)``."""
-    ones, kernel = (1,) * spec.window.rank, kernel.astype(taps.source.dtype)
-    kernel = kernel.squeeze(-3) if kernel.shape[-3] == 1 else kernel
-
     def term(index: Index, start: Index) -> jax.Array:
-        weights = strided_slice(kernel, taps.batch_rank, index, ones, ones)
-        return _tap_product(spec.precision, *taps.at(start), weights)
+        return _tap_product(spec.precision, *taps.at(start), taps.weights(kernel, index))
 
     first, rest = term(taps.indices[0], taps.starts[0]), (taps.indices[1:], taps.starts[1:])
     if loops:
         step = lambda total, tap: (total + term(*tap), None)
         return lax.scan(step, first, rest, unroll=_UNROLL)[0]
     return sum(map(term, *rest), first)
+
+
+def _shift_products(spec: Spec, taps: _Taps, source: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A shift fills in zeros after the multiplication, so the padding needs no mask."""
+    source = source.astype(taps.source.dtype)
+
+    def term(index: Index, start: Index, offsets: np.ndarray) -> jax.Array:
+        products = _multiply(spec.precision, source, taps.weights(kernel, index))
+        shifted = pad_axes(products, taps.batch_rank, [(-n, n, 0) for n in offsets.tolist()])
+        return taps.at(start)[1]._replace(allowed=taps.live)(shifted)
+
+    return functools.reduce(jnp.add, map(term, taps.indices, taps.starts, taps.offsets))
 
 
 def _kernel_grad(
@@ -163,19 +184,24 @@ def _kernel_grad(
 
 @jax.jit(static_argnums=(0, 1, 3, 4))
 def _sums(
-    direction: Direction, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None, loops: bool
+    direction: Direction, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None, form: Form
 ) -> jax.Array:
     taps = _Taps.of(spec, arrays, transposed=direction == "input_grad")
     if direction == "kernel_grad":
         assert kept is not None
-        return _kernel_grad(spec, taps, arrays["dy"], kept, loops)
-    kernel = arrays["kernel"]
-    return _gather(spec, taps, kernel if direction == "forward" else kernel.swapaxes(-1, -3), loops)
+        return _kernel_grad(spec, taps, arrays["dy"], kept, loops=form == "loop")
+    # (*batch, *window, source channels if several, groups, destination channels)
+    kernel = arrays["kernel"] if direction == "forward" else arrays["kernel"].swapaxes(-1, -3)
+    kernel = kernel.astype(taps.source.dtype)
+    kernel = kernel.squeeze(-3) if kernel.shape[-3] == 1 else kernel
+    if form == "products":
+        return _shift_products(spec, taps, arrays["x" if direction == "forward" else "dy"], kernel)
+    return _gather(spec, taps, kernel, loops=form == "loop")
 
 
 def by_taps(
-    direction: Direction, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None, loops: bool
+    direction: Direction, spec: Spec, arrays: Arrays, kept: tuple[bool, ...] | None, form: Form
 ) -> jax.Array:
     """The sums, in the accumulator's type. They may lack a batch axis that no factor has."""
     factors = {role: arrays[role] for role in ("x", "kernel", "dy", *LABELS) if role in arrays}
-    return _sums(direction, spec.linear(), factors, kept, loops)
+    return _sums(direction, spec.linear(), factors, kept, form)

@@ -46,6 +46,18 @@ def _widens(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     return spec.wide_gradients and value_dtype(arrays).itemsize == 2
 
 
+def _cpu_form(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> xla.Method:
+    """How a CPU sums a short window."""
+    window, (ins, _, outs) = spec.window, channels(arrays)
+    if direction == "kernel_grad":
+        return "loop"  # it does not fuse these sums, and would keep all taps' products
+    keeps_size = window.in_shape == window.out_shape and max(window.strides) == 1
+    # A matrix product cannot read a slice in place, so shifting its result saves a copy a tap.
+    # Depthwise calls have no such copy, and their training steps would be up to 5 times slower.
+    is_matrix_product = (ins if direction == "forward" else outs) > 1
+    return "products" if keeps_size and is_matrix_product else "taps"
+
+
 def xla_method(
     platform: str,
     direction: Direction,
@@ -58,9 +70,10 @@ def xla_method(
     if spec.replaces_lax:
         return "conv"
     if not _has_own_operation(spec, arrays) or (partitioned and groups > 1):
-        # A CPU does not fuse the sums of a kernel gradient, and would keep all taps' products.
-        saves_memory = platform == "cpu" and direction == "kernel_grad" and not partitioned
-        return "loop" if window.taps > SHORT_WINDOW or saves_memory else "taps"
+        if window.taps > SHORT_WINDOW:
+            return "loop"
+        on_one_cpu = platform == "cpu" and not partitioned
+        return _cpu_form(direction, spec, arrays) if on_one_cpu else "taps"
     pointwise = window.taps == max(window.strides) == 1 and set(window.padding) == {(0, 0)}
     return "dot" if pointwise and groups == 1 else "conv"
 

@@ -66,7 +66,7 @@ def _run(
     )
     if method == "taps" and keeps_sums_apart(platform, direction, op.spec, channels(arrays)[1]):
         arrays |= {role: jax.lax.optimization_barrier(arrays[role]) for role in ("x", "dy")}
-    if method in ("taps", "loop"):
+    if method in xla.TAP_METHODS:
         (shape,) = shapes.values()
         return [xla.compute(method, direction, op.spec, arrays, shape, op.kept)]
     fold, types = BatchFold(op, arrays), folded_results(op, arrays)
@@ -96,7 +96,7 @@ def _needs_partition_rule(
     if op.spec.replaces_lax or chosen.expand is not None:
         return False
     method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
-    if method in ("taps", "loop"):
+    if method in xla.TAP_METHODS:
         return method == "loop"
     is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
     return is_folded or (channels(avals)[1] > 1 and method == "conv")

@@ -1,0 +1,54 @@
+"""The XLA path's forms of a sum over taps, of which each platform runs only some."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from jax_rrconv._src.lowering import rules
+from tests.support.paths import needs_cpu
+
+CALLS = {
+    "grouped": {"feature_group_count": 2},
+    "pad-label": {"pad_label": 0},
+    "one-sided": {"padding": [(2, 0), (0, 2)]},
+    "dilated-past-the-image": {"kernel_dilation": (2, 9)},
+}
+
+
+def lower(options):
+    """The result and the gradient of x, with NaN in one pixel and infinite corner weights."""
+    rng = np.random.default_rng(0)
+    x, dy = np.float32(rng.integers(-3, 4, (2, 2, 5, 6, 4)))
+    kernel = np.float32(rng.integers(-3, 4, (3, 3, 4 // options.get("feature_group_count", 1), 4)))
+    x[0, 2, 2] = dy[1, 2, 2] = np.nan
+    kernel[0, 0] = kernel[2, 2] = np.inf
+
+    def step(x, dy, kernel, regions):
+        conv = lambda x: rr.region_conv(x, kernel, regions, implementation="xla", **options)
+        y, pull = jax.vjp(conv, x)
+        return y, *pull(dy)
+
+    operands = x, dy, kernel, rng.integers(0, 3, x.shape[:-1])
+    return jax.jit(step).lower(*operands), operands
+
+
+@pytest.mark.parametrize("options", CALLS.values(), ids=CALLS)
+def test_the_forms_skip_the_same_taps(options, monkeypatch):
+    programs, results = set(), []
+    for form in ("taps", "loop", "products"):
+        monkeypatch.setattr(rules, "xla_method", lambda *_, form=form: form)
+        lowered, operands = lower(options)
+        programs.add(lowered.as_text())
+        results.append(lowered.compile()(*operands))
+    assert len(programs) == 3
+    assert all(np.isfinite(result).mean() > 0.25 for result in results[0])
+    np.testing.assert_array_equal(results[1], results[0])
+    np.testing.assert_array_equal(results[2], results[0])
+
+
+@needs_cpu
+def test_a_cpu_shifts_matrix_products(monkeypatch):
+    chosen = lower({})[0].as_text()
+    monkeypatch.setattr(rules, "xla_method", lambda *_: "products")
+    assert lower({})[0].as_text() == chosen
