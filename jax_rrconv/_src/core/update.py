@@ -54,6 +54,14 @@ def _rows(array: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take(array, indices, axis=0, mode="clip")
 
 
+def _advance(states: jax.Array, steps: jax.Array) -> jax.Array:
+    """Moves each request's state ``steps`` tokens on, or back, with zeros for what it lacks."""
+    rows = steps[:, None] + jnp.arange(states.shape[1], dtype=jnp.int32)[None]
+    return jnp.take_along_axis(
+        states, rows[..., None], 1, mode="fill", fill_value=0, wrap_negative_indices=False
+    )
+
+
 def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     _, a = cut_channels(op, arrays)
     pool, x, slots = a["pool"], a["x"], a["slots"]
@@ -71,24 +79,20 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     is_active = (slots >= 0) & (slots < capacity) & (lengths > 0)
     is_served = _rows(is_active, request) & (token >= bounds[0]) & (token < bounds[-1])
     served = lambda values: jnp.where(is_served[:, None], values, 0)
-    kept = history - a.get("rejected", jnp.zeros_like(slots)).clip(0, history - window + 1)
-    kept = jnp.where(is_active & a.get("has_state", True), kept, 0)
 
     inputs = gated(served(x), served(a["in_gate"])) if "in_gate" in a else served(x)
+    has_state = is_active & a.get("has_state", True)
+    states = jnp.where(has_state[:, None, None], _rows(pool, slots), 0)
+    if "rejected" in a:
+        states = _advance(states, -a["rejected"].clip(0, history - window + 1))
     # The old states are read before any is written, which lets XLA update the pool in place.
-    states = lax.optimization_barrier(_rows(pool, slots)).reshape(len(slots) * history, channels)
-
-    def earlier(position: jax.Array) -> jax.Array:
-        """For each request, its inputs at negative positions, counted from its first new token."""
-        row, first = kept[:, None] + position, history * jnp.arange(len(slots))[:, None]
-        values = _rows(states, first + row) if history else states.reshape(*row.shape, channels)
-        return jnp.where(row[..., None] >= 0, values, 0)
+    states = lax.optimization_barrier(states)
 
     kernel = rounded(a["kernel"], x.dtype).astype(wide)
     z = inputs.astype(wide) * kernel[-1:]
     if window > 1:
         # What the state adds to a request's first outputs.
-        past = earlier(jnp.arange(1 - window, 0, dtype=jnp.int32)[None]).astype(wide)
+        past = states[:, 1 - window :].astype(wide)
         terms = (past[:, k:] * kernel[None, None, k] for k in range(window - 1))
         heads = reduce(jnp.add, (jnp.pad(t, [(0, 0), (0, k), (0, 0)]) for k, t in enumerate(terms)))
         position = token - _rows(starts, request)
@@ -105,12 +109,12 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
     y = y + a["skip"].astype(wide) if "skip" in a else y
 
-    position = lengths[:, None] + jnp.arange(-history, 0, dtype=jnp.int32)[None]
-    latest = jnp.where(
-        (position >= 0)[..., None],
-        _rows(inputs, starts[:, None] + position).astype(pool.dtype),
-        earlier(position),
-    )
+    if is_ragged:
+        position = lengths[:, None] + jnp.arange(-history, 0, dtype=jnp.int32)[None]
+        new = _rows(inputs, starts[:, None] + position).astype(pool.dtype)
+        latest = jnp.where((position >= 0)[..., None], new, _advance(states, lengths))
+    else:
+        latest = jnp.concatenate([states, inputs[:, None].astype(pool.dtype)], 1)[:, 1:]
     written = jnp.where(is_active, slots, capacity)
     return [served(y).astype(x.dtype), pool.at[written].set(latest, mode="drop")]
 
