@@ -91,6 +91,14 @@ def test_partial_sums_follow_the_gpu_and_scratch_is_reserved_for_the_most(family
         assert max(needs.values()) in {choice.scratch_bytes for choice in explain(step, gpu)}
 
 
+def test_stride_phases_take_turns_in_scratch_that_cannot_hold_them_all(calls_of):
+    step = problem((32, 112, 112, 64), (4, 4), "bfloat16", 1, strides=2)
+    (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dx" in c[0]]
+    family, _, together, *_ = native.cuda.choose(*call, GPUS["H100"])
+    same_family, _, apart, *_ = native.cuda.choose(*call, GPUS["H100"], together - 1)
+    assert family == same_family == "gemm" and apart < together / 2
+
+
 @every_gpu
 def test_programs_of_the_first_release_run_on_tuned_kernels_in_their_scratch(gpu, calls_of):
     for name, (step, types) in stored.programs("cuda").items():

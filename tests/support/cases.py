@@ -272,6 +272,12 @@ GROUPED = {
     "dense-64-to-1": grouped((2, 7, 9, 64), (3, 3), 1, 1),
     "dense-1x1": wide((3, 7, 7, 264), (1, 1), 1, 40, labels=None),
     "dense-stride-over-window": wide((2, 17, 23, 16), (2, 2), 1, strides=(3, 4), padding="VALID"),
+    # An input gradient takes the stride phases of these in one launch, of the last along one axis.
+    "dense-4x4-stride-2": wide((2, 19, 22, 72), (4, 4), 1, 16, strides=2, pad_label=1),
+    "groups-6x2-stride-3x2": wide(
+        (1, 14, 9, 16), (6, 2), 2, strides=(3, 2), padding=((4, -1), (-1, 2)), only_tuned=True
+    ),
+    "groups-3x4-stride-2": grouped((2, 9, 11, 12), (3, 4), 3, strides=2, labels=None),
     "dense-one-pixel": wide((3, 1, 1, 32), (3, 3), 1),
 }
 GEOMETRY = DEPTHWISE | GROUPED

@@ -126,9 +126,9 @@ cudaError_t Launch(const Problem& p, const GemmPlans& plans, const Buffers& b,
   return cudaSuccess;
 }
 
-Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   if (const char* limit = ProblemLimits(p)) return Offer::Cannot(limit);
-  const GemmPlans plans = MakePlans(p, gpu, PlanGather, PlanKernelGrad);
+  const GemmPlans plans = MakePlans(p, gpu, joins_phases, PlanGather, PlanKernelGrad);
   if (plans.empty()) return Offer::Cannot("cannot fit a pooling window in a tile");
   const char* limit = MaskLimits(p, plans.grad ? plans.grad->tiling : plans.gathers[0].tiling);
   if (!limit && p.has_output) limit = BackwardLimits(p, *plans.grad);
@@ -171,7 +171,7 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::MakeOffer,
+extern const Family kGemmFamily = {"gemm", gemm::JoinPhasesIfTheyFit<gemm::MakeOffer>,
                                    kPixelFactors | kChannelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

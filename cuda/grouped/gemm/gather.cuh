@@ -31,11 +31,12 @@ __global__ void __launch_bounds__(
   const Slice slice(plan, kShape, set, slice_number);
   const ThreadBias<kAll> bias(args, slice, !p.given_factors());
   Patch* patches = Shared<Patch>(plan.shared.patches);
-  const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + set);
+  const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + slice.mask_set);
 #pragma unroll 1
   for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
-    const int* order = p.has_pad_label ? args.masks.order + int64_t{set} * t.set_patches : nullptr;
-    patches[i] = FindPatch(t, order, first_patch + i, t.set_patches);
+    const int* order =
+        p.has_pad_label ? args.masks.order + int64_t{slice.mask_set} * t.set_patches : nullptr;
+    patches[i] = FindPatch(t, order, first_patch + i, t.set_patches, slice.stride_phase);
   }
   ClearZeros();
   PixelRef *rows = Shared<PixelRef>(plan.shared.rows),

@@ -55,15 +55,16 @@ double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
 
 }  // namespace
 
-GatherPlan DraftGather(const Problem& p, const GroupMerge& merge, GatherShape shape, int vectors,
-                       int taps) {
+GatherPlan DraftGather(const Problem& p, const AxisMaps& maps, const GroupMerge& merge,
+                       GatherShape shape, int vectors, const Extents& chunk) {
   const bool transposed = p.direction == Direction::kInputGrad;
   const int size = SizeOf(p.type);
   GatherPlan plan = {};
   plan.merge = merge;
   plan.shape = shape;
   plan.supergroup_slices = CeilDiv(merge.dst, 8 * shape.fragments);
-  plan.slices = CeilDiv(merge.supergroups, shape.supergroups) * plan.supergroup_slices;
+  plan.slices =
+      CeilDiv(merge.supergroups, shape.supergroups) * StridePhases(maps) * plan.supergroup_slices;
   plan.parts = CeilDiv(merge.src * size, vectors * kVectorBytes);
   plan.src = VectorLayout(shape.supergroups, vectors, merge.src * size,
                           (transposed ? p.out_channels() : p.in_channels()) * size);
@@ -71,7 +72,7 @@ GatherPlan DraftGather(const Problem& p, const GroupMerge& merge, GatherShape sh
   plan.channels = transposed ? p.in_channels() : p.out_channels();
   plan.dst = VectorLayout(1, shape.columns() * size / kVectorBytes,
                           shape.supergroups * merge.dst * size, plan.channels * size);
-  plan.steps = CeilDiv(taps * vectors, 2);
+  plan.steps = CeilDiv(chunk[0] * chunk[1] * chunk[2] * vectors, 2);
   plan.weight_bytes = 2 * plan.steps * shape.columns() * kVectorBytes;
   return plan;
 }
@@ -97,7 +98,7 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Axi
             (shape.supergroups > 1 ||
              vectors != CeilDiv(supergroup_vectors, CeilDiv(supergroup_vectors, vectors))))
           continue;
-        GatherPlan plan = DraftGather(p, merge, shape, vectors, chunk[0] * chunk[1] * chunk[2]);
+        GatherPlan plan = DraftGather(p, maps, merge, shape, vectors, chunk);
         const bool one_stage = plan.parts == 1 && chunk[0] == maps[0].taps &&
                                chunk[1] == maps[1].taps && chunk[2] == maps[2].taps;
         const int copies = one_stage ? 1 : 2;

@@ -1,7 +1,7 @@
 // The forward pass and the input gradient. A block computes 256 rows of a *slice* of the columns:
-// `fragments` x 8 channels of each of `supergroups` supergroups. Its main loop goes through the
-// chunks of the window, and in each through the *parts* of a supergroup's source channels. A box
-// and its weights make one *stage* of that loop.
+// `fragments` x 8 channels of each of `supergroups` supergroups, in one stride phase. Its main loop
+// goes through the chunks of the window, and in each through the *parts* of a supergroup's source
+// channels. A box and its weights make one *stage* of that loop.
 #pragma once
 
 #include <optional>
@@ -56,10 +56,9 @@ struct GatherPlan {
   RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
 };
 
-// Everything but the tiling and what follows from it, for stages of `vectors` vectors and `taps`
-// taps.
-GatherPlan DraftGather(const Problem& p, const GroupMerge& merge, GatherShape shape, int vectors,
-                       int taps);
+// Everything but the tiling and what follows from it, for stages of a chunk of `vectors` vectors.
+GatherPlan DraftGather(const Problem& p, const AxisMaps& maps, const GroupMerge& merge,
+                       GatherShape shape, int vectors, const Extents& chunk);
 
 // Null if the pooling windows do not fit a tile.
 std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);

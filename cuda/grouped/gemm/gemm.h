@@ -46,7 +46,8 @@ struct Arena {
   }
 };
 
-// What the labels say, in scratch memory. Null without labels.
+// What the labels say, in scratch memory. Null without labels. Each stride phase of a set counts as
+// a set of its own.
 struct LabelMasks {
   // (sets, chunks, patches, rows of a patch). Bit t says that tap t of the chunk counts for the
   // row, and kLiveBit that the row's label is not the pad label.

@@ -19,10 +19,11 @@ __global__ void __launch_bounds__(kMaskThreads)
   __shared__ int is_busy[kMaskThreads];
   int set = blockIdx.x;
   const int first_patch = set_blocks.DivMod(set) * block_patches;
+  const int mask_set = set, stride_phase = t.stride_phases.DivMod(set);
   const Row row(t, threadIdx.x);
   const int number = first_patch + row.patch;
   const Patch patch =
-      FindPatch(t, nullptr, number, min(t.set_patches, first_patch + block_patches));
+      FindPatch(t, nullptr, number, min(t.set_patches, first_patch + block_patches), stride_phase);
   const int steps[3] = {row.at[0] * t.axes[0].map.step, row.at[1] * t.axes[1].map.step,
                         row.at[2] * t.axes[2].map.step};
   const int pixel = Grid::Destination(t, g.dst.label_steps.per_image).Pixel(patch.dst, steps);
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(kMaskThreads)
       }
     }
     busy |= bits != 0;
-    masks.bits[(int64_t{set} * t.chunks + number) * t.set_rows() +
+    masks.bits[(int64_t{mask_set} * t.chunks + number) * t.set_rows() +
                int64_t{first_patch} * t.patch_rows + threadIdx.x] = live ? bits | kLiveBit : 0;
   }
 
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kMaskThreads)
   if (busy && earlier >> start == 0) atomicOr(&is_busy[row.patch], 1);
   __syncthreads();
   if (threadIdx.x < block_patches && first_patch + threadIdx.x < t.set_patches) {
-    masks.is_busy[set * FlagsPerSet(t) + first_patch + threadIdx.x] = is_busy[threadIdx.x];
+    masks.is_busy[mask_set * FlagsPerSet(t) + first_patch + threadIdx.x] = is_busy[threadIdx.x];
   }
 }
 
@@ -123,13 +124,15 @@ __global__ void __launch_bounds__(kMaskThreads)
   if (end == patches && threadIdx.x == 0) masks.busy[set] = count;
 }
 
+int64_t MaskSets(const Problem& p, const Tiling& t) { return int64_t{p.sets} * t.stride_phases; }
+
 struct Layout {
   size_t bits, order, busy, is_busy, size;
 
   Layout(const Problem& p, const Tiling& t) {
     Arena<size_t> arena;
-    const int64_t sorted_sets = p.has_pad_label ? p.sets : 0;
-    bits = arena.Take(p.labelled() ? p.sets * t.set_rows() * t.chunks * sizeof(uint32_t) : 0);
+    const int64_t sets = MaskSets(p, t), sorted_sets = p.has_pad_label ? sets : 0;
+    bits = arena.Take(p.labelled() ? sets * t.set_rows() * t.chunks * sizeof(uint32_t) : 0);
     order = arena.Take(sorted_sets * t.set_patches * sizeof(int));
     busy = arena.Take(sorted_sets * sizeof(int));
     is_busy = arena.Take(sorted_sets * FlagsPerSet(t));
@@ -156,12 +159,12 @@ cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t,
   FastDivisor blocks = CeilDiv(t.set_patches, block_patches);
   RR_RETURN_IF_ERROR(Enqueue(
       p.labels == LabelType::kInt64 ? CompareKernel<int64_t> : CompareKernel<int32_t>,
-      int64_t{p.sets} * blocks, kMaskThreads, 0, stream, p, g, t, masks, block_patches, blocks));
+      MaskSets(p, t) * blocks, kMaskThreads, 0, stream, p, g, t, masks, block_patches, blocks));
   if (!p.has_pad_label) return cudaSuccess;
   const int span = RoundUp(CeilDiv(t.set_patches, kSortBlocks), kMaskThreads);
   blocks = CeilDiv(t.set_patches, span);
-  return Enqueue(SortKernel, int64_t{p.sets} * blocks, kMaskThreads, 0, stream, masks,
-                 t.set_patches, FlagsPerSet(t), span, blocks);
+  return Enqueue(SortKernel, MaskSets(p, t) * blocks, kMaskThreads, 0, stream, masks, t.set_patches,
+                 FlagsPerSet(t), span, blocks);
 }
 
 }  // namespace rrconv::gemm

@@ -3,13 +3,14 @@
 
 #include <optional>
 
+#include "cuda/family.h"
 #include "cuda/grouped/gemm/gemm.h"
 
 namespace rrconv::gemm {
 
 template <typename ForGather, typename ForGrad>
 struct Plans {
-  std::vector<ForGather> gathers;  // one for each stride phase, in the order of `MapAxes`
+  std::vector<ForGather> gathers;  // in the order of `MapAxes`
   std::optional<ForGrad> grad;
 
   bool empty() const { return gathers.empty() && !grad; }
@@ -20,16 +21,24 @@ using Planner = std::optional<Plan> (*)(const Problem&, const Gpu&, const AxisMa
 
 // Empty if any launch has no plan.
 template <typename ForGather, typename ForGrad>
-Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu,
+Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu, bool joins_phases,
                                     Planner<ForGather> plan_gather, Planner<ForGrad> plan_grad) {
-  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, MapAxes(p)[0])};
+  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, MapAxes(p, joins_phases)[0])};
   std::vector<ForGather> gathers;
-  for (const AxisMaps& maps : MapAxes(p)) {
+  for (const AxisMaps& maps : MapAxes(p, joins_phases)) {
     const auto plan = plan_gather(p, gpu, maps);
     if (!plan) return {};
     gathers.push_back(*plan);
   }
   return {gathers, {}};
+}
+
+// Stride phases that share a launch fill the GPU better, but need their scratch memory all at once.
+template <Offer (*kMakeOffer)(const Problem&, const Gpu&, bool joins_phases)>
+Offer JoinPhasesIfTheyFit(const Problem& p, const Gpu& gpu) {
+  const Offer joined = kMakeOffer(p, gpu, true);
+  const bool fits = !joined.cannot && joined.scratch_bytes <= p.scratch_limit;
+  return fits ? joined : kMakeOffer(p, gpu, false);
 }
 
 // Why no plan is even tried for a problem, or null.

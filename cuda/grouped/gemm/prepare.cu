@@ -23,23 +23,24 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
   int rest = stage;
   const int part = plan.parts.DivMod(rest), chunk = rest % plan.tiling.chunks;
   rest /= plan.tiling.chunks;
-  int run = plan.slices.DivMod(rest);
-  const int set = rest, within = plan.supergroup_slices.DivMod(run);
+  const int number = plan.slices.DivMod(rest);
+  const Slice slice(plan, shape, rest, number);
   const int column = shape.Channel(vector % shape.columns()),
             supergroup_columns = 8 * shape.fragments;
-  const int supergroup = run * shape.supergroups + column / supergroup_columns;
+  const int supergroup = slice.run * shape.supergroups + column / supergroup_columns;
   int chunk_tap = vector / shape.columns();
   const int first_src =
       (part * plan.src.per_supergroup + plan.src.per_supergroup.DivMod(chunk_tap)) * kValues;
-  const int tap = Chunk(plan.tiling, chunk).KernelTap(p, plan.tiling, chunk_tap);
+  const int tap =
+      Chunk(plan.tiling, chunk).KernelTap(p, plan.tiling, chunk_tap, slice.stride_phase);
 
   const int src_per_group = transposed ? p.out_per_group : p.in_per_group;
   const int dst_per_group = transposed ? p.in_per_group : p.out_per_group;
-  const int dst_in_supergroup = within * supergroup_columns + column % supergroup_columns;
+  const int dst_in_supergroup = slice.within * supergroup_columns + column % supergroup_columns;
   const int dst = supergroup * plan.merge.dst + dst_in_supergroup, group = dst / dst_per_group;
   const bool exists = tap >= 0 && dst_in_supergroup < plan.merge.dst && group < p.groups;
   const int first = supergroup * plan.merge.src + first_src - group * src_per_group;
-  const Bits* kernel = static_cast<const Bits*>(args.b.kernel) + set * p.kernel_size() +
+  const Bits* kernel = static_cast<const Bits*>(args.b.kernel) + slice.set * p.kernel_size() +
                        int64_t{tap} * p.in_per_group * p.out_channels();
 
   uint32_t words[4] = {};

@@ -8,12 +8,15 @@ namespace rrconv::gemm {
 
 struct Slice {
   int set, number;
-  int run, within;  // the run of supergroups, and the slice within a supergroup
+  int run, within;             // the run of supergroups, and the slice within a supergroup
+  int stride_phase, mask_set;  // the second indexes `LabelMasks`
   int first_channel, channels;
 
   __device__ __forceinline__ Slice(const GatherPlan& plan, GatherShape shape, int set, int number)
       : set(set), number(number), run(number) {
     within = plan.supergroup_slices.DivMod(run);
+    stride_phase = plan.tiling.stride_phases.DivMod(run);
+    mask_set = set * plan.tiling.stride_phases + stride_phase;
     const int run_channels = shape.supergroups * plan.merge.dst, skipped = within * shape.columns();
     first_channel = run * run_channels + skipped;
     channels = min(min(shape.columns(), run_channels - skipped), plan.channels - first_channel);

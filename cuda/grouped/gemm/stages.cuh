@@ -13,7 +13,10 @@ class StageLoader {
  public:
   __device__ __forceinline__ StageLoader(const GatherArgs& args, const Slice& slice,
                                          int supergroups)
-      : args_(args), set_(slice.set), first_supergroup_(slice.run * supergroups) {
+      : args_(args),
+        set_(slice.set),
+        mask_set_(slice.mask_set),
+        first_supergroup_(slice.run * supergroups) {
     const GatherPlan& plan = args.plan;
     weights_ = args.weights + (args.p.steps.kernel(set_, 0) * plan.slices + slice.number) *
                                   plan.slice_weight_bytes();
@@ -31,7 +34,8 @@ class StageLoader {
     const Tiling& t = plan.tiling;
     const Patch* patches = Shared<Patch>(plan.shared.patches);
     if (args_.p.labelled()) {
-      LoadBits(t, patches, args_.masks.bits + (int64_t{set_} * t.chunks + chunk) * t.set_rows(),
+      LoadBits(t, patches,
+               args_.masks.bits + (int64_t{mask_set_} * t.chunks + chunk) * t.set_rows(),
                kGatherRows, BitsOffset(chunk));
     }
     coords.Find(Shared<PixelRef>(plan.shared.slots), patches, &Patch::src,
@@ -54,7 +58,7 @@ class StageLoader {
 
  private:
   const GatherArgs& args_;
-  const int set_, first_supergroup_;
+  const int set_, mask_set_, first_supergroup_;
   const char* weights_;
 };
 

@@ -42,8 +42,8 @@ struct alignas(8) KOffset {
 constexpr int kNowhere = -(1 << 30);
 
 // `order` is null or lists the set's patches; only its first `count` entries are used.
-__device__ __forceinline__ Patch FindPatch(const Tiling& t, const int* order, int index,
-                                           int count) {
+__device__ __forceinline__ Patch FindPatch(const Tiling& t, const int* order, int index, int count,
+                                           int stride_phase = 0) {
   if (index >= count) return {{{kNowhere}}, {{kNowhere}}, {{kNowhere}}, -1};
   if (order != nullptr) index = __ldg(order + index);
   Patch patch;
@@ -53,8 +53,9 @@ __device__ __forceinline__ Patch FindPatch(const Tiling& t, const int* order, in
     const AxisMap& map = t.axes[i].map;
     const int along = t.axes[i].patches.DivMod(index), first = along * t.axes[i].patch;
     patch.pooled.at[i] = along * t.axes[i].pool_windows;
-    patch.src.at[i] = map.origin + first * map.stride;
-    patch.dst.at[i] = map.first + first * map.step;
+    const int phase = map.stride_phases.DivMod(stride_phase);
+    patch.src.at[i] = map.origin + first * map.stride + (phase >= map.wrap);
+    patch.dst.at[i] = map.first + first * map.step + phase;
   }
   patch.src.image = patch.dst.image = patch.pooled.image = index;
   return patch;
@@ -70,7 +71,8 @@ struct Chunk {
   }
 
   // The kernel's tap that is this chunk's `tap`, or -1 if the window ends before it.
-  __device__ __forceinline__ int KernelTap(const Problem& p, const Tiling& t, int tap) const {
+  __device__ __forceinline__ int KernelTap(const Problem& p, const Tiling& t, int tap,
+                                           int stride_phase = 0) const {
     const int steps[3] = {p.height.taps * p.width.taps, p.width.taps, 1};
     int index = 0;
     bool exists = tap < t.chunk_taps;
@@ -79,7 +81,8 @@ struct Chunk {
       const AxisMap& map = t.axes[i].map;
       const int along = first[i] + t.axes[i].chunk_taps.DivMod(tap);
       exists &= along < map.taps;
-      index += (map.first_tap + along * map.tap_step) * steps[i];
+      const int phase = map.stride_phases.DivMod(stride_phase);
+      index += (map.first_tap + phase + (along + (phase >= map.wrap)) * map.tap_step) * steps[i];
     }
     return exists ? index : -1;
   }

@@ -42,6 +42,18 @@ AxisMap TransposedMap(const Axis& axis, int remainder) {
   return map;
 }
 
+std::vector<AxisMap> TransposedMaps(const Axis& axis, bool joins_phases) {
+  const int phases = std::min(axis.stride, axis.in);
+  std::vector<AxisMap> maps = {TransposedMap(axis, 0)};
+  if (joins_phases && axis.dilation == 1 && axis.taps % axis.stride == 0) {
+    maps[0].stride_phases = phases;
+    maps[0].wrap = axis.taps - maps[0].first_tap;
+    return maps;
+  }
+  for (int phase = 1; phase < phases; ++phase) maps.push_back(TransposedMap(axis, phase));
+  return maps;
+}
+
 // The smallest size that cuts `count` into as few pieces as `most` does.
 int Balanced(int count, int most) { return CeilDiv(count, CeilDiv(count, most)); }
 
@@ -73,6 +85,7 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
            const VectorLayout& vectors) {
   Tiling t = {};
   t.set_patches = images;
+  t.stride_phases = StridePhases(maps);
   t.patch_slots = t.chunks = t.chunk_taps = 1;
   int rows = 1, bytes = vectors.pitch;
   for (int i = 2; i >= 0; --i) {
@@ -109,18 +122,15 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
 
 }  // namespace
 
-std::vector<AxisMaps> MapAxes(const Problem& p) {
+std::vector<AxisMaps> MapAxes(const Problem& p, bool joins_phases) {
   if (p.direction != Direction::kInputGrad) {
     return {{ForwardMap(p, p.depth, p.pooling.depth), ForwardMap(p, p.height, p.pooling.height),
              ForwardMap(p, p.width, p.pooling.width)}};
   }
   std::vector<AxisMaps> all;
-  for (int z = 0; z < std::min(p.depth.stride, p.depth.in); ++z) {
-    for (int y = 0; y < std::min(p.height.stride, p.height.in); ++y) {
-      for (int x = 0; x < std::min(p.width.stride, p.width.in); ++x) {
-        all.push_back(
-            {TransposedMap(p.depth, z), TransposedMap(p.height, y), TransposedMap(p.width, x)});
-      }
+  for (const AxisMap& z : TransposedMaps(p.depth, joins_phases)) {
+    for (const AxisMap& y : TransposedMaps(p.height, joins_phases)) {
+      for (const AxisMap& x : TransposedMaps(p.width, joins_phases)) all.push_back({z, y, x});
     }
   }
   return all;

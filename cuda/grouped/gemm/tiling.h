@@ -27,16 +27,27 @@ constexpr int kThreads = 128, kWarps = 4, kVectorBytes = 16, kMaxChunkTaps = 31,
 // Along one axis, index i is destination position first + i * step. Its tap t reads
 // source position origin + i * stride + t * dilation through the kernel's tap first_tap + t *
 // tap_step.
+//
+// A strided input gradient meets other taps in each *stride phase*, which is position % stride. One
+// map may stand for all phases of its axis. Phase r then adds r to the position and to the tap,
+// except that from phase `wrap` on the taps are a stride earlier and the sources one position
+// later.
 struct AxisMap {
   int count, first, step, dst_size;
   int origin, stride, dilation, src_size;
   int taps, first_tap, tap_step;
+  FastDivisor stride_phases = 1;
+  int wrap = 1;
 };
 using AxisMaps = std::array<AxisMap, 3>;
 
-// Maps that together visit each destination pixel once. There is one, except that a strided input
-// gradient has one for each stride phase (position % stride), since each phase meets its own taps.
-std::vector<AxisMaps> MapAxes(const Problem& p);
+// Maps that together visit each destination pixel once. Only a strided input gradient has several.
+// With `joins_phases`, an axis whose stride phases all have as many taps needs only one.
+std::vector<AxisMaps> MapAxes(const Problem& p, bool joins_phases);
+
+inline int StridePhases(const AxisMaps& maps) {
+  return maps[0].stride_phases * maps[1].stride_phases * maps[2].stride_phases;
+}
 
 // Along an axis, a box is `phases` runs of `extent` slots. The positions in a run are a stride
 // apart, so that neighbouring rows read neighbouring slots whatever the stride.
@@ -53,7 +64,8 @@ struct Tiling {
   TiledAxis axes[3];
   FastDivisor patch_rows;
   int patch_slots, patch_bytes;
-  int tile_patches, set_patches;
+  int tile_patches, set_patches;  // in each stride phase
+  FastDivisor stride_phases;
   int chunks, chunk_taps;
   int tap_offsets[kMaxChunkTaps];  // from the slot of a row's first tap, in bytes
 

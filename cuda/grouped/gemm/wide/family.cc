@@ -68,9 +68,9 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
   return LaunchWideGrad(args, plans.grad->layout, stream);
 }
 
-Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   if (const char* limit = Limits(p, gpu)) return Offer::Cannot(limit);
-  const WidePlans plans = MakePlans(p, gpu, PlanWideGather, PlanWideGrad);
+  const WidePlans plans = MakePlans(p, gpu, joins_phases, PlanWideGather, PlanWideGrad);
   if (const char* limit = PlanLimits(p, plans)) return Offer::Cannot(limit);
   const auto launch = [p, gpu, plans](const Buffers& b, cudaStream_t stream) {
     return Launch(p, gpu, plans, b, stream);
@@ -81,6 +81,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace wide
 
-extern const Family kWideFamily = {"wide", wide::MakeOffer, kPixelFactors | kInputGradEpilogue};
+extern const Family kWideFamily = {"wide", gemm::JoinPhasesIfTheyFit<wide::MakeOffer>,
+                                   kPixelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -20,15 +20,18 @@ __device__ __forceinline__ void ForEachItem(const GatherArgs& args, Visit visit)
     int set = item;
     const int number = plan.slices.DivMod(set);
     const int first_patch = plan.tiles.DivMod(set) * plan.tiling.tile_patches;
-    visit(Slice(plan, kGatherShape, set, number), first_patch,
-          args.p.has_pad_label && first_patch >= __ldg(args.masks.busy + set));
+    const Slice slice(plan, kGatherShape, set, number);
+    visit(slice, first_patch,
+          args.p.has_pad_label && first_patch >= __ldg(args.masks.busy + slice.mask_set));
   }
 }
 
-// The list of a set's patches, or null if they are in their own order.
-__device__ __forceinline__ const int* Order(const GatherArgs& args, int set) {
-  if (!args.p.has_pad_label) return nullptr;
-  return args.masks.order + int64_t{set} * args.plan.tiling.set_patches;
+// With a pad label, the patches are taken in the order of their list.
+__device__ __forceinline__ Patch NthPatch(const GatherArgs& args, const Slice& slice, int n) {
+  const Tiling& t = args.plan.tiling;
+  const int* order =
+      args.p.has_pad_label ? args.masks.order + int64_t{slice.mask_set} * t.set_patches : nullptr;
+  return FindPatch(t, order, n, t.set_patches, slice.stride_phase);
 }
 
 __device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLayout& layout) {
@@ -42,7 +45,7 @@ __device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLa
     SyncProducers();
 #pragma unroll 1
     for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
-      patches[i] = FindPatch(t, Order(args, slice.set), first_patch + i, t.set_patches);
+      patches[i] = NthPatch(args, slice, first_patch + i);
     }
     const char* source =
         static_cast<const char*>(args.g.src.values) + slice.set * args.src_set_bytes;
@@ -61,7 +64,7 @@ __device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLa
                       begin + plan.src.supergroup_bytes, slots, t.slots(), boxes.buffer());
         if (args.p.labelled()) {
           LoadBits(t, patches,
-                   args.masks.bits + (int64_t{slice.set} * t.chunks + chunk) * t.set_rows(),
+                   args.masks.bits + (int64_t{slice.mask_set} * t.chunks + chunk) * t.set_rows(),
                    kGatherRows, boxes.buffer() + layout.bits);
         }
         if (chunk == t.chunks - 1 && part == plan.parts - 1) {
@@ -107,8 +110,7 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
 #pragma unroll 1
     for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
       const RelativeCoord entry = args.row_coords[row];
-      const Patch patch =
-          FindPatch(t, Order(args, slice.set), first_patch + entry.patch, t.set_patches);
+      const Patch patch = NthPatch(args, slice, first_patch + entry.patch);
       const int mine = Grid::Destination(t, 1).Pixel(patch.dst, entry.at);
 #pragma unroll 4
       for (int i = lane / 16; i < 32; i += 2) {

@@ -111,8 +111,7 @@ std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const
   const GroupMerge merge = MergeGroups(p, p.direction == Direction::kInputGrad, 8);
   std::optional<WideGather> best;
   for (const Extents& chunk : ChunkShapes(maps)) {
-    const GatherPlan plan =
-        DraftGather(p, merge, kGatherShape, kPlaneVectors, chunk[0] * chunk[1] * chunk[2]);
+    const GatherPlan plan = DraftGather(p, maps, merge, kGatherShape, kPlaneVectors, chunk);
     const TileLimits limits = {kGatherRows, 2, kPixelRefBytes, kSharedBytes - 5 * kWeightTileBytes};
     for (const Tiling& tiling : Tilings(p, maps, chunk, plan.src, limits)) {
       KeepBetter(p, Complete(p, gpu, plan, tiling), best);
