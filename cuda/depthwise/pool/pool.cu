@@ -123,7 +123,7 @@ struct Maxima<T, 8, true> {
   }
 };
 
-template <typename T, int N>
+template <typename T, int N, bool kHasWinners>
 __global__ void __launch_bounds__(kThreads) MaximumKernel(const __grid_constant__ Plan plan) {
   const Problem& p = plan.p;
   const Side &src = plan.g.src, &dst = plan.g.dst;
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads) MaximumKernel(const __grid_constant_
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     At<T, N>(p, plan.b.y, at.number, at.channels[v]) = maxima[v].maxima();
-    if (plan.b.winners)
+    if (kHasWinners)
       At<uint8_t, N>(p, plan.b.winners, at.number, at.channels[v]) = maxima[v].winners();
   }
 }
@@ -252,8 +252,9 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   return WithAnyType(plan.p.type, [&](auto zero) {
     using T = decltype(zero);
     return WithConstant<1, int{kVectorBytes / sizeof(T)}>(plan.vector, [&](auto n) {
-      const auto kernel =
-          plan.g.transposed ? GradientKernel<T, n.value> : MaximumKernel<T, n.value>;
+      const auto kernel = plan.g.transposed ? GradientKernel<T, n.value>
+                          : plan.b.winners  ? MaximumKernel<T, n.value, true>
+                                            : MaximumKernel<T, n.value, false>;
       return Enqueue(kernel, blocks, plan.split.threads(), 0, stream, plan);
     });
   });
