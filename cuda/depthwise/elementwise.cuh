@@ -55,6 +55,22 @@ __device__ __forceinline__ A LoadValue(const Problem& p, const void* values, int
   return __ldg(static_cast<const A*>(values) + index);
 }
 
+// Starts to copy an element of the kernel to an offset in shared memory.
+template <typename A, typename Plan>
+__device__ __forceinline__ void StartWeight(const Plan& plan, int64_t index, int to) {
+  if (HasHalves<A>(plan.p)) {
+    *Shared<A>(to) = LoadValue<A>(plan.p, plan.b.kernel, index);
+  } else {
+    CopyAsyncTo<sizeof(A)>(SharedAddress(to), static_cast<const A*>(plan.b.kernel) + index);
+  }
+}
+
+// Where the first tap of a position reads, on an axis without stride or dilation. Transposed, the
+// window is taken backwards, so that its taps come in the order of their sources.
+__device__ __forceinline__ int FirstSource(const Gather& g, const Axis& axis, int position) {
+  return position + (g.transposed ? axis.pad + 1 - axis.taps : -axis.pad);
+}
+
 // What a tap that counts adds to the divisor.
 template <typename A>
 __device__ __forceinline__ A DivisorTerm(const Problem& p, A weight) {
@@ -80,6 +96,23 @@ struct ThreadElements {
   unsigned first, step;
   uint32_t stored, live;
 };
+
+// Up to N of the `count` pixels from `first` on. Their labels have the type L.
+template <Mode kMode, typename L, int N, typename Plan>
+__device__ __forceinline__ ThreadElements FindElements(const Plan& plan, int set, int image,
+                                                       unsigned first, unsigned step, int count) {
+  const uint32_t stored = (1u << Min(count, N)) - 1;
+  ThreadElements at = {first, step, stored, stored};
+  if (plan.p.has_pad_label && !SumsTaps(kMode)) {
+    const L* labels = static_cast<const L*>(plan.g.dst.labels) + plan.g.dst.first_label(set, image);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const L label = __ldg(labels + (first + Min(i, count - 1) * step));
+      at.live &= ~(uint32_t{label == plan.p.pad_label} << i);
+    }
+  }
+  return at;
+}
 
 // Normalisation and the epilogue, for one channel of one image.
 template <typename A>

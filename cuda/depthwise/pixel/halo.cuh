@@ -121,13 +121,7 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int first
   ForEachWeight(plan, first_channel, [&](int place, int plane, int index) {
     const int to =
         plan.weights_offset + (plane * plan.passes * plan.pass_weights + place) * sizeof(A);
-    if (sizeof(A) == 4 && p.type != ValueType::kF32) {
-      *Shared<A>(to) =
-          WidenHalf(p.type, __ldg(static_cast<const uint16_t*>(plan.b.kernel) + first + index));
-    } else {
-      CopyAsyncTo<sizeof(A)>(SharedAddress(to),
-                             static_cast<const A*>(plan.b.kernel) + first + index);
-    }
+    StartWeight<A>(plan, first + index, to);
   });
 }
 
@@ -175,18 +169,9 @@ __device__ __forceinline__ void StoreResults(const Plan& plan, const PixelTile& 
     const A* sums_in = Shared<A>(plan.results_offset) + plane * plan.tile.size + column;
 #pragma unroll 1
     for (; row < end; row += kAtOnce) {
-      const uint32_t stored = (1u << Min(end - row, kAtOnce)) - 1;
-      ThreadElements at = {grid.Pixel(grid.y(row), grid.x(row, column)), grid.PixelStep(), stored,
-                           stored};
-      if (plan.p.has_pad_label && !SumsTaps(kMode)) {
-        const L* labels =
-            static_cast<const L*>(grid.side.labels) + grid.side.first_label(tile.set, tile.image);
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const L label = __ldg(labels + (at.first + Min(i, end - row - 1) * at.step));
-          at.live &= ~(uint32_t{label == plan.p.pad_label} << i);
-        }
-      }
+      const ThreadElements at = FindElements<kMode, L, kAtOnce>(
+          plan, tile.set, tile.image, grid.Pixel(grid.y(row), grid.x(row, column)),
+          grid.PixelStep(), end - row);
       // Bands are whole batches of rows, so this reads nothing outside the plane.
       A sums[kAtOnce][1], divisors[kAtOnce];
 #pragma unroll

@@ -24,11 +24,6 @@ struct Lane {
   }
 };
 
-// Transposed, the window is taken backwards, so that its taps come in the order of their sources.
-__device__ __forceinline__ int FirstSource(const Plan& plan, const Axis& axis, int position) {
-  return position + (plan.g.transposed ? axis.pad + 1 - axis.taps : -axis.pad);
-}
-
 struct Track {
   int set, image, z, y, x, rows;
   int first_pixel;
@@ -54,15 +49,15 @@ struct Track {
   }
   __device__ __forceinline__ int SourceColumn(const Plan& plan, int column) const {
     const Axis& axis = plan.p.width;
-    return Unpadded(axis.mode, FirstSource(plan, axis, x) + column, plan.g.src.width);
+    return Unpadded(axis.mode, FirstSource(plan.g, axis, x) + column, plan.g.src.width);
   }
   __device__ __forceinline__ int SourceRow(const Plan& plan, int step) const {
     const Axis& axis = plan.p.height;
-    return Unpadded(axis.mode, FirstSource(plan, axis, y) + step, plan.g.src.height);
+    return Unpadded(axis.mode, FirstSource(plan.g, axis, y) + step, plan.g.src.height);
   }
   __device__ __forceinline__ int SourcePlane(const Plan& plan, int tap) const {
     const Axis& axis = plan.p.depth;
-    return Unpadded(axis.mode, FirstSource(plan, axis, z) + tap, plan.g.src.depth);
+    return Unpadded(axis.mode, FirstSource(plan.g, axis, z) + tap, plan.g.src.depth);
   }
 };
 
@@ -101,7 +96,7 @@ class RowLoader {
     const Side &src = plan.g.src, &dst = plan.g.dst;
     const int width = plan.copies_quads ? kQuad : 1, lane = threadIdx.x * width;
     const int skipped = plan.copies_quads ? 0 : kMargin, strip = plan.quads * kQuad;
-    const int left = FirstSource(plan, p.width, track.x) + skipped - kMargin;
+    const int left = FirstSource(plan.g, p.width, track.x) + skipped - kMargin;
     const int end = strip + kSide - 1 + kMargin - skipped;
     const auto find = [&](const void* data, int64_t pixel, int channels, int bytes) {
       return KeepInRegisters(static_cast<const char*>(data) + (pixel * channels + lane) * bytes);
@@ -251,7 +246,8 @@ class RowLoader {
   // first of the source row.
   __device__ __forceinline__ void CopyPadding(int pixel, uint32_t row) const {
     const Problem& p = plan_.p;
-    const int left = FirstSource(plan_, p.width, track_.x), strip = plan_.quads * kQuad + kSide - 1;
+    const int left = FirstSource(plan_.g, p.width, track_.x),
+              strip = plan_.quads * kQuad + kSide - 1;
     const int before = Min(Max(-left, 0), strip),
               inside = Max(Min(plan_.g.src.width - left, strip) - before, 0);
 #pragma unroll 1
