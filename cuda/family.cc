@@ -2,13 +2,13 @@
 
 namespace rrconv {
 
-extern const Family kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
+extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
     kSmallFamily, kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily,
     kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kRollingFamily, &kPixelFamily,   &kSequenceFamily, &kToeplitzFamily, &kTinyFamily,
+      &kStencilFamily, &kRollingFamily, &kPixelFamily,   &kSequenceFamily, &kToeplitzFamily, &kTinyFamily,
       &kSmallFamily,   &kBandedFamily,  &kStripFamily,    &kStemFamily,     &kWideFamily,
       &kGemmFamily,    &kGeneralFamily, &kPoolFamily};
   return families;

@@ -1,4 +1,4 @@
-// What the kernels of the rolling and pixel families share. They widen half values to float32 as
+// What the kernels of the stencil, rolling and pixel families share. They widen half values to float32 as
 // they load them, so one kernel serves all three types.
 #pragma once
 
@@ -157,6 +157,34 @@ class ElementResults {
     store([](float value) { return __half(value); });
   }
 
+  // Divides the sums, and writes their factors if the call has that result. A divisor too small to
+  // have a reciprocal counts as 0.
+  template <int N>
+  __device__ __forceinline__ void Normalize(const ThreadElements& at, A (&sums)[N][1],
+                                            const A* divisors) const {
+    const bool counts = p_.normalize == rrconv::Normalize::kCount;
+    const A scale = counts ? p_.depth.taps * p_.height.taps * p_.width.taps : 1;
+    A empty_value = 0, factors[N];
+    if (p_.has_empty_value) {
+      empty_value = static_cast<const A*>(b_.empty_value)[ChannelIndex(p_.steps.empty_value)];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const A quotient = Divide(sums[i][0] * scale, divisors[i], factors[i]);
+      const bool empty = fabs(divisors[i]) < A(sizeof(A) == 8 ? DBL_MIN : FLT_MIN);
+      sums[i][0] = empty ? empty_value : quotient;
+      if (empty) factors[i] = 0;
+    }
+    if (p_.factors == Factors::kNone || (counts && channel_ > 0)) return;
+    char* first = Find(b_.factors, p_.dense_steps(), sizeof(A), !counts);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      char* address = Advance(first, at.first + i * at.step, (counts ? 1 : p_.groups) * sizeof(A));
+      if (TestBit(at.stored, i))
+        *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? scale * factors[i] : 0;
+    }
+  }
+
  private:
   // The epilogue's view of the sums. It leaves the rounding to `Finish` above.
   template <int N>
@@ -225,34 +253,6 @@ class ElementResults {
     int image = image_;
     asm volatile("" : "+r"(image));
     return steps(set_, image) * p_.groups + channel_;
-  }
-
-  // Divides the sums, and writes their factors if the call has that result. A divisor too small to
-  // have a reciprocal counts as 0.
-  template <int N>
-  __device__ __forceinline__ void Normalize(const ThreadElements& at, A (&sums)[N][1],
-                                            const A* divisors) const {
-    const bool counts = p_.normalize == rrconv::Normalize::kCount;
-    const A scale = counts ? p_.depth.taps * p_.height.taps * p_.width.taps : 1;
-    A empty_value = 0, factors[N];
-    if (p_.has_empty_value) {
-      empty_value = static_cast<const A*>(b_.empty_value)[ChannelIndex(p_.steps.empty_value)];
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const A quotient = Divide(sums[i][0] * scale, divisors[i], factors[i]);
-      const bool empty = fabs(divisors[i]) < A(sizeof(A) == 8 ? DBL_MIN : FLT_MIN);
-      sums[i][0] = empty ? empty_value : quotient;
-      if (empty) factors[i] = 0;
-    }
-    if (p_.factors == Factors::kNone || (counts && channel_ > 0)) return;
-    char* first = Find(b_.factors, p_.dense_steps(), sizeof(A), !counts);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      char* address = Advance(first, at.first + i * at.step, (counts ? 1 : p_.groups) * sizeof(A));
-      if (TestBit(at.stored, i))
-        *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? scale * factors[i] : 0;
-    }
   }
 
   const Problem& p_;

@@ -1,4 +1,4 @@
-// What the rolling and pixel families, whose threads hold one channel each, have in common.
+// What the stencil, rolling and pixel families, whose threads spread across pixels, have in common.
 #pragma once
 
 #include "core/choice.h"
@@ -52,7 +52,7 @@ inline bool StoresSums(const Problem& p) {
   return !HasEpilogue(p) && p.normalize == Normalize::kNone && SizeOf(p.type) > 2 && p.groups == 1;
 }
 
-// Why neither can run the problem, or null.
+// Why none of them can run the problem, or null.
 inline const char* ElementwiseLimits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p, /*has_float64=*/true)) return limit;
   if (p.direction == Direction::kBackward && (p.has_bias || p.activation != Activation::kNone)) {

@@ -18,6 +18,7 @@ from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_close, assert_same_bits
 
 DEPTHWISE_FAMILIES = (
+    "stencil",
     "rolling",
     "pixel",
     "sequence",

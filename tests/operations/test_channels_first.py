@@ -12,10 +12,10 @@ from tests.support.paths import ON_GPU, cpu_paths, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 CASES = {
-    "3x3": Case((2, 9, 12, 3), (3, 3), "rolling pixel", pad_label=1),
+    "3x3": Case((2, 9, 12, 3), (3, 3), "stencil rolling pixel", pad_label=1),
     "strided": Case((3, 11, 21, 2), (5, 4), "pixel", strides=(2, 1), labels="cells"),
     "1d": Case((2, 90, 8), (9,), "pixel", labels=None),
-    "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "rolling pixel"),
+    "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "stencil rolling pixel"),
 }
 every_case = pytest.mark.parametrize(
     ("path", "case"),

@@ -16,6 +16,7 @@ from tests.support.paths import (
     is_cpu,
     needs_cpu,
     needs_cuda_build,
+    needs_gpu,
     on_path,
     run_on,
     skip_normalize_on,
@@ -81,7 +82,24 @@ def test_blocks_and_tiles_of_the_cpu(path, case, normalize):
     check_normalize(path, case, normalize, empty_value=2.0)
 
 
-def check_normalize(path, case, normalize, bias=False, residual=False, **options):
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "window", "normalize"),
+    [
+        ((2, 90, 200, 3), (4, 7), "count"),
+        ((2, 90, 200, 3), (4, 7), "weight"),
+        ((2, 90, 201, 1), (9, 13), "weight"),
+        ((1, 9, 50, 104, 1), (3, 3, 3), "count"),
+    ],
+    ids=str,
+)
+def test_stencil_tiles_with_one_label_and_with_several(shape, window, normalize, dtype):
+    case = Case(shape, window, labels="cells", pad_label=1, dtype=dtype)
+    check_normalize("stencil", case, normalize, cells=True, empty_value=2.0)
+
+
+def check_normalize(path, case, normalize, bias=False, residual=False, cells=False, **options):
     x, kernel, dy, regions = case.operands()
     kernel = (abs(kernel) + 0.1).astype(case.dtype)
     offsets = {"bias": case.values(case.out_shape[-1:], 8)} if bias else {}
@@ -89,6 +107,9 @@ def check_normalize(path, case, normalize, bias=False, residual=False, **options
     labels = {}
     if regions is not None:  # label 3 has no inputs
         labels = {"out_regions": case.rng(9).integers(4, size=case.out_shape[:-1])}
+    if cells:  # the inputs' own labels, but for one output
+        labels = {"out_regions": regions.copy()}
+        labels["out_regions"].flat[0] = -7
     products = partial(case.reference.products, regions=regions, pad_label=case.pad_label, **labels)
 
     ones = np.ones_like(x)

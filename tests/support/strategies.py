@@ -21,10 +21,11 @@ def _sizes(low, high):
 
 
 @st.composite
-def _geometry(draw, rank, window=None, strides=None, dilation=None):
+def _geometry(draw, rank, window=None, strides=None, dilation=None, widths=None):
     """The fields of a `Case` that leave at least one output along each axis."""
     per_axis = lambda sizes: draw(st.tuples(*[sizes] * rank))
     window = per_axis(_sizes(1, _WINDOWS[rank]) if window is None else window)
+    window = window if widths is None else (*window[:-1], draw(widths))
     strides = per_axis(st.sampled_from([1, 1, 2, 3]) if strides is None else st.just(strides))
     dilation = per_axis(st.sampled_from([1, 1, 2, 3]) if dilation is None else st.just(dilation))
     amounts = st.tuples(*[st.tuples(_sizes(-2, 5), _sizes(-2, 5))] * rank)
@@ -51,6 +52,10 @@ def cases(draw, family):
     elif family == "toeplitz":
         geometry = _geometry(1, _sizes(1, 70) | _sizes(71, 257), strides=1, dilation=1)
         groups, dtype = 8 * (groups % 9 + 1), draw(st.sampled_from(_FLOATS[1:]))
+    elif family == "stencil":
+        groups, rank = draw(st.sampled_from([1, 3])), max(rank, 2)
+        widths = st.sampled_from(range(3, 16 if groups == 1 else 10, 2))
+        geometry = _geometry(rank, _sizes(1, 16 if rank == 2 else 4), 1, 1, widths)
     elif family == "rolling":
         geometry = _geometry(max(rank, 2), st.just(draw(st.sampled_from([3, 5]))), 1, 1)
         groups = draw(st.just(1) | _sizes(2, 8))
