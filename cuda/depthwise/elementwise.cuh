@@ -90,6 +90,17 @@ __device__ __forceinline__ double Divide(double dividend, double divisor, double
   return dividend / divisor;
 }
 
+// Divides a sum, and returns its factor. A divisor too small to have a reciprocal counts as 0.
+template <typename A>
+__device__ __forceinline__ A NormalizeSum(const Problem& p, A& sum, A divisor, A empty_value) {
+  const A scale = p.normalize == Normalize::kCount ? p.depth.taps * p.height.taps * p.width.taps : 1;
+  A reciprocal;
+  const A quotient = Divide(sum * scale, divisor, reciprocal);
+  const bool empty = fabs(divisor) < A(sizeof(A) == 8 ? DBL_MIN : FLT_MIN);
+  sum = empty ? empty_value : quotient;
+  return empty ? 0 : scale * reciprocal;
+}
+
 // Evenly spaced pixels of an image. Bit i of `stored` says that pixel i exists, and bit i of `live`
 // that it does and its label is not the pad label.
 struct ThreadElements {
@@ -157,31 +168,24 @@ class ElementResults {
     store([](float value) { return __half(value); });
   }
 
-  // Divides the sums, and writes their factors if the call has that result. A divisor too small to
-  // have a reciprocal counts as 0.
+  // Divides the sums, and writes their factors if the call has that result.
   template <int N>
   __device__ __forceinline__ void Normalize(const ThreadElements& at, A (&sums)[N][1],
                                             const A* divisors) const {
     const bool counts = p_.normalize == rrconv::Normalize::kCount;
-    const A scale = counts ? p_.depth.taps * p_.height.taps * p_.width.taps : 1;
     A empty_value = 0, factors[N];
     if (p_.has_empty_value) {
       empty_value = static_cast<const A*>(b_.empty_value)[ChannelIndex(p_.steps.empty_value)];
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const A quotient = Divide(sums[i][0] * scale, divisors[i], factors[i]);
-      const bool empty = fabs(divisors[i]) < A(sizeof(A) == 8 ? DBL_MIN : FLT_MIN);
-      sums[i][0] = empty ? empty_value : quotient;
-      if (empty) factors[i] = 0;
-    }
+    for (int i = 0; i < N; ++i) factors[i] = NormalizeSum(p_, sums[i][0], divisors[i], empty_value);
     if (p_.factors == Factors::kNone || (counts && channel_ > 0)) return;
     char* first = Find(b_.factors, p_.dense_steps(), sizeof(A), !counts);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       char* address = Advance(first, at.first + i * at.step, (counts ? 1 : p_.groups) * sizeof(A));
       if (TestBit(at.stored, i))
-        *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? scale * factors[i] : 0;
+        *reinterpret_cast<A*>(address) = TestBit(at.live, i) ? factors[i] : 0;
     }
   }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
-from tests.support.paths import HAVE_FLOAT64, needs_gpu, on_path, run_on
+from tests.support.paths import ELEMENTWISE, needs_gpu, on_path, run_on
 from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_close
 
@@ -79,7 +79,7 @@ def test_64_bit_labels(path, case):
     ("path", "case"),
     on_all_paths(
         {
-            k: c.but(dtype="float64", tuned=" ".join(HAVE_FLOAT64.intersection(c.paths)))
+            k: c.but(dtype="float64", tuned=" ".join(ELEMENTWISE.intersection(c.paths)))
             for k, c in TYPICAL.items()
         },
         every_set=True,

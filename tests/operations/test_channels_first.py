@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support.cases import Case
-from tests.support.paths import ON_GPU, cpu_paths, on_path, run_on
+from tests.support.paths import ELEMENTWISE, cpu_paths, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 CASES = {
@@ -58,7 +58,8 @@ def test_values_and_gradients(path, case, normalize):
     (values, others), options = operands_of(case), {"normalize": normalize, "activation": "silu"}
     wanted, parameters = jax.jit(make_step("xla", case, False, **options))(*values, *others)
     step = make_step(path, case, True, **options)
-    results = run_on(path, step, *to_first(values), *others, helpers=bool(normalize) and not ON_GPU)
+    helpers = bool(normalize) and path not in ELEMENTWISE
+    results = run_on(path, step, *to_first(values), *others, helpers=helpers)
     assert_trees_close(results, (to_first(wanted), parameters))
 
 

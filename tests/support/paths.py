@@ -39,9 +39,8 @@ def cpu_paths(*methods, every_set=False):
 GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
 HALF_ONLY = ("toeplitz", "banded", "stem", "wide")
-# The CUDA families that normalise, and read any padding and layout in place.
-ELEMENTWISE = frozenset({"stencil", "rolling", "pixel"})
-HAVE_FLOAT64 = frozenset({"rolling", "pixel"})
+# The CUDA families that have float64, normalise, and read any padding and layout in place.
+ELEMENTWISE = frozenset({"rolling", "pixel"})
 
 OPTIMIZED = {"xla_backend_optimization_level": 3}
 

@@ -15,92 +15,72 @@ int Env(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(nam
 
 void LayOutSharedMemory(Plan& plan) {
   const Problem& p = plan.p;
-  const int columns = kTileColumns + 2 * plan.shape.reach(), sums_bytes = SumsBytes(p.groups);
-  plan.ahead = plan.warps() > 1 && Env("AHEAD", 1);
-  plan.slots = plan.warps() + plan.ahead;
+  const int pitch = Pitch(plan.shape.halo_columns() * p.groups), tile_bytes = TileBytes(p.groups);
+  plan.halos = plan.warps + p.depth.taps - 1;
   plan.halo_rows = kTileRows + p.height.taps - 1;
-  plan.halo_labels = plan.halo_rows * Pitch(columns * p.groups);
-  plan.halo_bytes = plan.halo_labels + plan.halo_rows * Pitch(columns);
-  plan.own_labels = plan.slots * plan.halo_bytes;
-  plan.own_values = plan.own_labels + SumsBytes(1);
-  plan.own_bytes = SumsBytes(1) + plan.sums_taps() * sums_bytes;
-  int end = plan.own_labels + (1 + plan.ahead) * plan.own_bytes;
+  plan.halo_labels = plan.halo_rows * pitch;
+  plan.halo_bytes = plan.halo_labels + plan.halo_rows * Pitch(plan.shape.halo_columns());
+  // The kernel gradient's lanes read a row for each row of the window, through all its depths.
+  // These then lie in different banks.
+  plan.halo_bytes += (p.height.taps * pitch - plan.halo_bytes) & 127;
+
+  int end = plan.halos * plan.halo_bytes;
   const auto take = [&](int bytes) { return (end += bytes) - bytes; };
-  plan.ones = take(kTileColumns * p.groups * sizeof(float));
-  const int used_up = plan.sums_taps() ? plan.own_values : 0;
-  plan.sums = plan.warps() == 1 ? used_up : take(plan.warps() * sums_bytes);
-  plan.divisors = take(p.normalize == Normalize::kNone ? 0 : plan.warps() * sums_bytes);
-  plan.weights = take(plan.warps() * (p.height.taps + 1) * plan.shape.row_weights() * sizeof(float));
-  plan.flags = take(plan.slots);
+  const bool divides = p.normalize != Normalize::kNone, gathers = !p.sums_over_batch();
+  plan.own_labels = take(TileBytes(1));
+  plan.divisors = take(divides ? tile_bytes : 0);
+  if (gathers && plan.warps == 1) {
+    plan.own_values = 0;
+  } else if (gathers && p.groups == 1 && p.labelled() && !divides) {
+    plan.own_values = plan.own_labels;
+  } else {
+    plan.own_values = take(tile_bytes);
+  }
+  plan.own_bytes = end - plan.own_labels;
+  take((plan.warps - 1) * plan.own_bytes);
+  plan.summaries = take(RoundUp(plan.halos * 2 * sizeof(int), 16));
+  plan.weights = take(gathers * (plan.window_rows + 1) * plan.shape.row_weights() * sizeof(float));
+  plan.ones = take(divides * kTileColumns * p.groups * sizeof(float));
   plan.shared_bytes = end;
 }
 
-// Without their data, which `Launch` adds.
-void ListArrays(Plan& plan) {
-  const Problem& p = plan.p;
-  const Side &src = plan.g.src, &dst = plan.g.dst;
-  const bool is_half = SizeOf(p.type) == 2, is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
-  const auto describe = [&](bool is_halo, BatchSteps steps, int channels, bool is_half, int offset) {
-    const int elements = (kTileColumns + is_halo * 2 * plan.shape.reach()) * channels;
-    const bool has_quads = is_halo ? is_centred && src.width % kQuad == 0 : dst.width % kQuad == 0;
-    return Array{nullptr, steps, is_halo, is_half, has_quads, false, channels, elements / kQuad,
-                 offset, Pitch(elements)};
-  };
-  plan.arrays[kValues] = describe(true, src.value_steps, p.groups, is_half, 0);
-  plan.arrays[kLabels] = describe(true, src.label_steps, 1, false, plan.halo_labels);
-  plan.arrays[kOwnLabels] = describe(false, dst.label_steps, 1, false, plan.own_labels);
-  plan.arrays[kOwnValues] = describe(false, dst.value_steps, p.groups, is_half, plan.own_values);
-  for (int i = 0; i < kArrays; ++i) plan.arrays[i].warp = i % plan.warps();
-  plan.quotients = describe(true, p.steps.quotients, p.groups, is_half, 0);
-  plan.factors = describe(true, p.steps.factors, p.groups, false, 0);
-  plan.factors.by_pixel = p.factors == Factors::kByPixel && p.groups > 1;
-  plan.factors.has_quads &= !plan.factors.by_pixel;
-}
-
-// Each band of planes adds those that its window reaches beyond it. More bands fill the GPU more
-// evenly.
-void CutTracks(Plan& plan, const Gpu& gpu) {
+void ShareOutTiles(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
   const Side& dst = plan.g.dst;
   plan.tiles_across = CeilDiv(dst.width, kTileColumns);
   plan.tiles_down = CeilDiv(dst.height, kTileRows);
-  const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps(), plan.shared_bytes);
-  const int64_t wave = std::max<int64_t>(gpu.multiprocessors * resident / p.sets, 1);
-  const int64_t tiles = int64_t{p.images} * plan.tiles_down * plan.tiles_across;
-  const auto cost = [&](int planes) {
-    constexpr double kTailWaves = 1;  // lost because some tracks compare labels, and others none
-    const double waves = CeilDiv(tiles * CeilDiv(dst.depth, planes), wave) + kTailWaves;
-    return waves * (planes + 0.5 * plan.warps());
-  };
-  plan.band_planes = 1;
-  for (int planes = 2; plan.warps() > 1 && planes <= std::min(dst.depth, 64); ++planes) {
-    if (cost(planes) < cost(plan.band_planes)) plan.band_planes = planes;
-  }
-  plan.band_planes = Env("BAND", plan.band_planes);
-  plan.bands = CeilDiv(dst.depth, plan.band_planes);
-  plan.tracks_per_set = tiles * plan.bands;
+  plan.plane_groups = CeilDiv(dst.depth, plan.warps);
+  plan.work_per_set = p.images * plan.plane_groups * plan.tiles_down * plan.tiles_across;
 
-  // A block loads the weights once for its tracks. Several waves of blocks finish together.
-  const int64_t fitting = kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float));
-  const int64_t waves = Env("WAVES", plan.warps() > 1 ? 16 : 4);
-  const int64_t wanted = plan.sums_taps() ? std::min(waves * wave, fitting) : waves * wave;
-  plan.splits = std::clamp<int64_t>(wanted, 1, plan.tracks_per_set);
+  // A block has its weights, or its partial sums, once for all its tiles. But tiles take different
+  // times, and only several waves of blocks finish together.
+  const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps, plan.shared_bytes);
+  int64_t blocks = (p.sums_over_batch() ? Env("KW", 4) : Env("GW", 8)) * gpu.multiprocessors * resident;
+  if (p.sums_over_batch())
+    blocks = std::min<int64_t>(blocks, kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
+  plan.sets = p.sets;
+  plan.splits = std::clamp<int64_t>(blocks / p.sets, 1, plan.work_per_set);
   // Otherwise some blocks would get all the tiles at the image's edge, which are slower.
-  while (plan.splits < plan.tracks_per_set && std::gcd(plan.splits, int{plan.tiles_across}) > 1)
+  while (plan.splits < plan.work_per_set && std::gcd(plan.splits, int{plan.tiles_across}) > 1)
     --plan.splits;
 }
 
-Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), {p.groups, p.width.taps}};
-  plan.has_epilogue = !plan.sums_taps() && HasEpilogue(p);
-  plan.stores_quads = !plan.has_epilogue && p.normalize == Normalize::kNone &&
-                      p.type == ValueType::kF32 && plan.g.dst.width % kQuad == 0;
-  plan.sets = p.sets;
+Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
+  p.direction = direction;
+  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), {p.groups, p.width.taps}, HasEpilogue(p)};
+  const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
+  plan.halo_has_quads = is_centred && plan.g.src.width % kQuad == 0;
+  plan.tile_has_quads = plan.g.dst.width % kQuad == 0;
+  plan.stores_quads = plan.tile_has_quads && !plan.has_epilogue && (p.groups == 1 || p.factors != Factors::kByPixel);
   plan.window_height = p.height.taps;
-  plan.row_groups = kTileRows / p.height.taps;
-  LayOutSharedMemory(plan);
-  ListArrays(plan);
-  CutTracks(plan, gpu);
+  plan.window_rows = p.depth.taps * p.height.taps;
+  plan.run_groups = 32 / plan.window_rows;
+  plan.warps = p.depth.taps == 1 ? 1 : std::min(Env("W", kMostWarps), plan.g.dst.depth);
+  for (LayOutSharedMemory(plan); plan.shared_bytes > kPortableSharedBytes && plan.warps > 1;) {
+    --plan.warps;
+    LayOutSharedMemory(plan);
+  }
+  ShareOutTiles(plan, gpu);
   return plan;
 }
 
@@ -109,54 +89,51 @@ const char* Limits(const Problem& p) {
   if (p.type == ValueType::kF64) return "has no float64 kernels";
   if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
   if (p.groups != 1 && p.groups != 3) return "needs one channel or three";
+  if (p.sums_over_batch() && p.given_factors()) return "normalises only the forward pass";
   const auto widths = p.groups == 1 ? std::vector{RR_STENCIL_GREY_WIDTHS}
                                     : std::vector{RR_STENCIL_COLOUR_WIDTHS};
-  if (std::count(widths.begin(), widths.end(), p.width.taps) == 0 || p.height.taps > kMostHeight ||
-      p.depth.taps > kMostDepth) {
-    return "needs a window of at most 7x16x15, or 7x16x9 for three channels, whose width is odd";
+  if (std::count(widths.begin(), widths.end(), p.width.taps) == 0) {
+    return "needs a window whose width is odd, from 3 to 15, or to 9 for three channels";
+  }
+  if (p.height.taps > 16 || p.depth.taps > 32 / p.height.taps) {
+    return "takes windows of at most 16 rows, and 32 through all their depths";
   }
   for (const Axis& axis : {p.depth, p.height, p.width}) {
     if (axis.stride > 1 || axis.dilation > 1) return "has no strides or dilation";
-    if (std::max({std::abs(axis.pad), axis.in, axis.out}) > 1 << 28) return "has an axis or a padding too large for its 32-bit positions";
+    if (std::max({std::abs(axis.pad), axis.in, axis.out}) > 1 << 24) {
+      return "takes axes and paddings of at most 2^24";
+    }
   }
-  if (p.has_quotients && p.depth.taps > 1) return "takes quotients only in images";
   return nullptr;
 }
 
-const char* Slower(const Plan& plan) {
+const char* Slower(const Problem& p, const Plan& plan) {
   const Side& dst = plan.g.dst;
   const double filled = 1. * dst.height * dst.width / plan.tiles_down / plan.tiles_across /
                         (kTileRows * kTileColumns);
   return filled < 0.4 ? "is slower on images this small" : nullptr;
 }
 
-cudaError_t Launch(Plan plan, cudaStream_t stream) {
+cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
-  plan.arrays[kValues].data = plan.g.src.values;
-  plan.arrays[kLabels].data = plan.g.src.labels;
-  plan.arrays[kOwnLabels].data = plan.g.dst.labels;
-  if (plan.sums_taps()) {
-    plan.arrays[kOwnValues].data = plan.g.dst.values;
-    plan.factors.data = plan.b.factors;
-    plan.quotients.data = plan.b.quotients;
-  }
-  RR_RETURN_IF_ERROR((p.groups == 1 ? LaunchGrey : LaunchColour)(plan, stream));
-  if (plan.b.dkernel == nullptr) return cudaSuccess;
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
+  RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
+  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits * plan.warps, p.kernel_size()},
                         plan.b.dkernel, nullptr, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan plan = MakePlan(p, gpu);
-  if (plan.shared_bytes > kPortableSharedBytes) {
+  const Plan gather = MakePlan(p, GathersToInputs(p) ? Direction::kInputGrad : Direction::kForward, gpu);
+  const Plan grad = MakePlan(p, Direction::kKernelGrad, gpu);
+  if (std::max(gather.shared_bytes, grad.shared_bytes) > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for this window");
   }
-  const size_t sums = plan.sums_taps() ? p.sets * p.kernel_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
+  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * grad.splits * grad.warps : 0;
+  const auto launch = [gather, grad](const Buffers& b, cudaStream_t stream) {
+    if (b.y != nullptr || b.dx != nullptr) RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
+    return b.dkernel != nullptr ? SumTaps(WithBuffers(grad, b), stream) : cudaSuccess;
   };
-  return {sums * sizeof(float), launch, Slower(plan)};
+  return {sums * sizeof(float), launch, Slower(p, gather)};
 }
 
 }  // namespace

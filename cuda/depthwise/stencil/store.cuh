@@ -1,107 +1,84 @@
-// Takes the stencil family's sums from shared memory to the results.
+// Takes a tile's sums from shared memory to the results of the stencil family.
 #pragma once
 
-#include "cuda/depthwise/stencil/track.cuh"
+#include "cuda/depthwise/stencil/tile.cuh"
 
 namespace rrconv::stencil {
 
-// Adds up what the block's warps have at an offset.
-template <int kChannels, int N, typename Read>
-__device__ __forceinline__ void AddWarps(const Plan& plan, int offset, float (&totals)[N],
-                                         Read read) {
-  read(Shared<float>(offset), totals);
-#pragma unroll 1
-  for (int warp = 1; warp < plan.warps(); ++warp) {
-    float sums[N];
-    read(Shared<float>(offset + warp * SumsBytes(kChannels)), sums);
-#pragma unroll
-    for (int i = 0; i < N; ++i) totals[i] += sums[i];
-  }
-}
-
-// A thread takes the same quad of several rows.
+// For a call without an epilogue, whose factors, if any, lie as its results do. A lane takes the
+// same quad of several rows.
 template <int kChannels>
-__device__ __forceinline__ void StoreQuads(const Plan& plan, const Track& track, int z) {
-  constexpr int kRowQuads = kTileColumns * kChannels / kQuad, kAtOnce = 4;
+__device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
+  constexpr int kRowQuads = kTileColumns * kChannels / kQuad, kAtOnce = 32 / kRowQuads;
   constexpr int kPitch = Pitch(kTileColumns * kChannels);
+  const Problem& p = plan.p;
   const Side& dst = plan.g.dst;
-  const int64_t corner = plan.p.dense_steps()(track.set, track.image) * dst.pixels() +
-                         ((z * dst.height + track.y) * dst.width + track.x);
-  float* result = static_cast<float*>(plan.g.result) + corner * kChannels;
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < kRowQuads * kTileRows / kAtOnce; i += blockDim.x) {
-    const int top = i / kRowQuads * kAtOnce, first = i % kRowQuads * kQuad;
-    float sums[kAtOnce * kQuad];
-    AddWarps<kChannels>(plan, plan.sums + top * kPitch + first * sizeof(float), sums,
-                        [](const float* from, float* to) {
-#pragma unroll
-                          for (int row = 0; row < kAtOnce; ++row)
-                            ReadQuad(from + row * kPitch / sizeof(float), to + row * kQuad);
-                        });
-    const int rows = track.x + first / kChannels < dst.width ? dst.height - track.y - top : 0;
-#pragma unroll
-    for (int row = 0; row < kAtOnce; ++row) {
-      float* address = Advance(result + first, (top + row) * dst.width, kChannels * sizeof(float));
-      if (row < rows) WriteQuad(sums + row * kQuad, address);
+  const int top = Lane() / kRowQuads, first = Lane() % kRowQuads * kQuad;
+  if (top >= kAtOnce || tile.x + first / kChannels >= dst.width) return;
+  const int plane = p.dense_steps()(tile.set, tile.image) * dst.depth + tile.z;
+  int64_t index = int64_t{(plane * dst.height + tile.y + top) * dst.width + tile.x} * kChannels + first;
+  const int step = kAtOnce * dst.width * kChannels;
+  int offset = tile.own(plan) + top * kPitch + first * sizeof(float);
+  const int end = offset + (Min(dst.height - tile.y, kTileRows) - top) * kPitch;
+  float sums[kQuad];
+  if (p.normalize == Normalize::kNone && p.type == ValueType::kF32) {
+#pragma unroll 4
+    for (; offset < end; offset += kAtOnce * kPitch, index += step) {
+      ReadQuads(offset + plan.own_values, sums);
+      WriteQuad(sums, static_cast<float*>(plan.g.result) + index);
     }
+    return;
   }
-}
-
-// A thread takes the same element of several rows, through normalisation and the epilogue.
-template <int kChannels>
-__device__ __forceinline__ void StoreElements(const Plan& plan, const Track& track, int z) {
-  constexpr int kRowElements = kTileColumns * kChannels, kAtOnce = 8;
-  constexpr int kPitch = Pitch(kRowElements);
-  const Side& dst = plan.g.dst;
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < kRowElements * kTileRows / kAtOnce; i += blockDim.x) {
-    const int top = i / kRowElements * kAtOnce, element = i % kRowElements;
-    const int y = track.y + top, x = track.x + element / kChannels;
-    if (y >= dst.height || x >= dst.width) continue;
-    const auto read = [&](int array, float (&totals)[kAtOnce]) {
-      AddWarps<kChannels>(plan, array + top * kPitch + element * sizeof(float), totals,
-                          [](const float* from, float* to) {
+  float empty_values[kQuad] = {};
 #pragma unroll
-                            for (int row = 0; row < kAtOnce; ++row)
-                              to[row] = from[row * kPitch / sizeof(float)];
-                          });
+  for (int i = 0; p.has_empty_value && i < kQuad; ++i) {
+    empty_values[i] = static_cast<const float*>(plan.b.empty_value)
+        [p.steps.empty_value(tile.set, tile.image) * kChannels + (first + i) % kChannels];
+  }
+#pragma unroll 1
+  for (; offset < end; offset += kAtOnce * kPitch, index += step) {
+    ReadQuads(offset + plan.own_values, sums);
+    if (p.normalize != Normalize::kNone) {
+      float divisors[kQuad], factors[kQuad];
+      ReadQuads(offset + plan.divisors, divisors);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) factors[i] = NormalizeSum(p, sums[i], divisors[i], empty_values[i]);
+      if (p.factors != Factors::kNone) WriteQuad(factors, static_cast<float*>(plan.b.factors) + index);
+    }
+    const auto store = [&](auto zero) {
+      using T = decltype(zero);
+      Packed<T, kQuad>::Round(sums).Store(static_cast<T*>(plan.g.result) + index);
     };
-    const ThreadElements at = FindElements<Mode::kGather, int32_t, kAtOnce>(
-        plan, track.set, track.image, (z * dst.height + y) * dst.width + x, dst.width,
-        dst.height - y);
-    const ElementResults<float> results(plan, track.set, track.image, element % kChannels);
-    float sums[kAtOnce][1], divisors[kAtOnce];
-    read(plan.sums, reinterpret_cast<float(&)[kAtOnce]>(sums));
-    if (plan.p.normalize != Normalize::kNone) {
-      read(plan.divisors, divisors);
-      results.Normalize(at, sums, divisors);
-    }
-    results.template Finish<Mode::kGather>(at, sums, nullptr);
+    p.type == ValueType::kF32 ? store(float{}) : p.type == ValueType::kF16 ? store(__half{}) : store(__nv_bfloat16{});
   }
 }
 
-// Adds up the lanes of each row of the window, in a fixed order.
-template <int kChannels, int kRowTaps>
-__device__ __forceinline__ void StoreTapSums(const Plan& plan, int warp, float (&sums)[kRowTaps],
-                                             float* partials) {
-  const int height = plan.p.height.taps;
-#pragma unroll
-  for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, kTileRows);
+// For any call. A lane takes the same element of several rows. All shapes share this code.
+static __device__ __noinline__ void StoreElements(const Plan& plan, Tile tile) {
+  constexpr int kAtOnce = 8;
+  const Side& dst = plan.g.dst;
+  const int channels = plan.p.groups, pitch = Pitch(kTileColumns * channels);
 #pragma unroll 1
-  for (int group = 1; group < plan.row_groups; ++group) {
+  for (int element = Lane(); element < kTileColumns * channels; element += 32) {
+    const int column = channels == 1 ? element : element / 3, x = tile.x + column;
+    if (x >= dst.width) return;
+    const ElementResults<float> results(plan, tile.set, tile.image, element - column * channels);
+#pragma unroll 1
+    for (int top = 0; top < Min(dst.height - tile.y, kTileRows); top += kAtOnce) {
+      const int y = tile.y + top, offset = tile.own(plan) + top * pitch + element * sizeof(float);
+      const ThreadElements at = FindElements<Mode::kGather, int32_t, kAtOnce>(
+          plan, tile.set, tile.image, (tile.z * dst.height + y) * dst.width + x, dst.width,
+          dst.height - y);
+      float sums[kAtOnce][1], divisors[kAtOnce];
 #pragma unroll
-    for (float& sum : sums) {
-      const float other = __shfl_down_sync(kAllLanes, sum, group * height);
-      if (Lane() < height) sum += other;
+      for (int i = 0; i < kAtOnce; ++i) sums[i][0] = *Shared<float>(offset + plan.own_values + i * pitch);
+      if (plan.p.normalize != Normalize::kNone) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) divisors[i] = *Shared<float>(offset + plan.divisors + i * pitch);
+        results.Normalize(at, sums, divisors);
+      }
+      results.Finish<Mode::kGather>(at, sums, nullptr);
     }
-  }
-  if (Lane() >= height) return;
-  const int first = (warp * height + Lane()) * (kRowTaps / kChannels);
-  const int last = plan.p.taps() - 1;
-#pragma unroll
-  for (int i = 0; i < kRowTaps; ++i) {
-    const int tap = first + i / kChannels;
-    partials[(plan.g.transposed ? last - tap : tap) * kChannels + i % kChannels] = sums[i];
   }
 }
 
