@@ -48,9 +48,10 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   const auto pitch = [](int segments) {
     return static_cast<int>(RoundUp(segments * kSegmentPitch, 8));
   };
-  plan.src = {sizeof(Tables) / 4 + kSegmentPitch, segments + plan.reach,
+  plan.src = {2 * sizeof(Pass) / 4 + kSegmentPitch, segments + plan.reach,
               pitch(kRows + plan.reach + 1)};
   plan.dst = {plan.src.Plane(kPairs), segments, pitch(kRows)};
+  plan.most_passes = p.labelled() ? CeilDiv(plan.dst.tokens(), kRows) : 1;
 
   plan.splits = Splits(plan, gpu);
   return plan;
@@ -83,20 +84,25 @@ const char* Slower(const Plan& plan) {
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
+  RR_RETURN_IF_ERROR(LaunchDeal(plan, stream));
   if (!plan.kernel_grad()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
+  return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size()},
                         plan.b.dkernel, nullptr, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
+  const int64_t activation_bytes = p.batch() * plan.g.dst.width * p.groups * SizeOf(p.type);
+  if (plan.pass_bytes() > activation_bytes + (32 << 20)) {
+    return Offer::Cannot("would need too much scratch memory for so few channels");
+  }
   const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);
   };
-  return {sums * sizeof(float), launch, Slower(plan)};
+  return {plan.pass_bytes() + sums * sizeof(float), launch, Slower(plan)};
 }
 
 }  // namespace

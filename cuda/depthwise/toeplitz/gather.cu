@@ -135,7 +135,9 @@ __device__ __forceinline__ bool ConvolvePlane(const Plan& plan, const Block& blo
 }
 
 template <typename T>
-__device__ __noinline__ void MendNans(const Plan& plan, Block block, Tile tile) {
+__device__ __noinline__ void MendNans(const Plan& plan, int index) {
+  const Block block(plan);
+  const Tile tile(plan, 0, index);
   for (int i = threadIdx.x; i < 2 * kPairs * Min(plan.dst.tokens(), plan.g.dst.width - tile.first);
        i += kThreads) {
     const int c = i % (2 * kPairs), token = i / (2 * kPairs), channel = block.channel + c,
@@ -184,22 +186,22 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
   LoadWeights(plan, block);
 #pragma unroll 1
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
-    const Tile tile(plan, block, index);
-    const LabelCopy labels(plan, block, tile);
+    const Tile tile(plan, 0, index);
+    const PassCopy first_pass(Passes(plan, block.set, 0, index));
     const PlaneCopy<kSourceSteps> source(plan, block, plan.g.src, tile.image, tile.first_source,
                                          plan.src);
     __syncthreads();  // the last tile's results have been read
-    labels.Store(plan, tile);
+    first_pass.Store(0);
     source.Store();
     bool has_nan = false;
-    ForEachPass(plan, tile, [&](const Pass& pass) {
+    ForEachPass(plan, block, index, [&](const Pass& pass) {
 #pragma unroll 1
       for (int pair = threadIdx.x / 32; pair < kPairs && block.channel + 2 * pair < plan.p.groups;
            pair += kWarps) {
         has_nan |= ConvolvePlane<T>(plan, block, tile, pass, pair);
       }
     });
-    if (__syncthreads_or(has_nan)) MendNans<T>(plan, block, tile);
+    if (__syncthreads_or(has_nan)) MendNans<T>(plan, index);
     StoreResults<T>(plan, block, tile);
   }
 }

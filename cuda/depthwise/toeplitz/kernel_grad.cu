@@ -83,7 +83,7 @@ __device__ __noinline__ float ExactSum(const Plan& plan, Block block, int tap, i
   const Side &src = plan.g.src, &dst = plan.g.dst;
   float sum = 0;
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
-    const Tile tile(plan, block, index);
+    const Tile tile(plan, block.part, index);
     const auto label = [&](const Side& side, int token) {
       return p.labelled()
                  ? LoadLabel(p.labels, side.labels, side.first_label(block.set, tile.image) + token)
@@ -116,7 +116,7 @@ __device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, 
 #pragma unroll
   for (int d = 0; d < kDiagonals; ++d) lanes[d * 32 + lane] = sums[d];
   __syncwarp();
-  float* partials = static_cast<float*>(plan.b.scratch) +
+  float* partials = plan.partials() +
                     (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
   const int taps = block.part + 1 < plan.parts ? kPartTaps : p.width.taps - first;
   for (int tap = lane / 2; tap < taps && channel < p.groups; tap += 16) {
@@ -134,13 +134,13 @@ __global__ void __launch_bounds__(kThreads, kKernelGradBlocksPerSm)
   Sums sums[kWarpPairs] = {};
 #pragma unroll 1
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
-    const Tile tile(plan, block, index);
-    const LabelCopy labels(plan, block, tile);
+    const Tile tile(plan, block.part, index);
+    const PassCopy first_pass(Passes(plan, block.set, block.part, index));
     PlaneCopy<kResultSteps>(plan, block, plan.g.dst, tile.image, tile.first, plan.dst).Store();
-    labels.Store(plan, tile);
+    first_pass.Store(0);
     PlaneCopy<kSourceSteps>(plan, block, plan.g.src, tile.image, tile.first_source, plan.src)
         .Store();
-    ForEachPass(plan, tile, [&](const Pass& pass) {
+    ForEachPass(plan, block, index, [&](const Pass& pass) {
 #pragma unroll
       for (int i = 0; i < kWarpPairs; ++i)
         AddPlane<T>(plan, pass, i * kWarps + threadIdx.x / 32, sums[i]);

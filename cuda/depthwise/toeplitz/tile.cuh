@@ -1,4 +1,4 @@
-// What the toeplitz kernels share: loading a tile, and dealing its jobs into passes.
+// What the toeplitz kernels share: loading a tile and its passes.
 #pragma once
 
 #include "cuda/common/dispatch.cuh"
@@ -30,11 +30,16 @@ struct Block {
 struct Tile {
   int image, first, first_source;
 
-  __device__ __forceinline__ Tile(const Plan& plan, const Block& block, int index) : image(index) {
+  __device__ __forceinline__ Tile(const Plan& plan, int part, int index) : image(index) {
     first = plan.tiles_per_row.DivMod(image) * plan.dst.tokens();
-    first_source = first - plan.before + block.part * kPartTaps;
+    first_source = first - plan.before + part * kPartTaps;
   }
 };
+
+__device__ __forceinline__ Pass* Passes(const Plan& plan, int set, int part, int index) {
+  const int tile = (set * plan.parts + part) * plan.tiles_per_set + index;
+  return static_cast<Pass*>(plan.b.scratch) + int64_t{tile} * plan.most_passes;
+}
 
 // A thread moves a quad of 4 pairs at a time, which it transposes in its registers.
 struct Mover {
@@ -86,101 +91,34 @@ class PlaneCopy {
 constexpr int kSourceSteps = (kRows + kMaxReach) * kSegmentTokens / kThreads,
               kResultSteps = kRows * kSegmentTokens / kThreads;
 
-// Whether a destination token is in any job. The pad label adds nothing to a kernel gradient.
-__device__ __forceinline__ bool HasJob(const Plan& plan, const Tile& tile, int token, int label) {
-  return token < Min(plan.dst.tokens(), plan.g.dst.width - tile.first) &&
-         !(plan.kernel_grad() && IsPad(plan.p, label));
-}
-
-// Likewise for a tile's labels.
-class LabelCopy {
+// A thread's share of a pass, on its way from the scratch memory.
+class PassCopy {
  public:
-  __device__ __forceinline__ LabelCopy(const Plan& plan, const Block& block, const Tile& tile) {
-    const auto load = [&](const Side& side, int token) {
-      const int* row =
-          static_cast<const int*>(side.labels) + side.first_label(block.set, tile.image);
-      return plan.p.labelled() && InRange(token, side.width) ? __ldg(row + token) : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < kSourceSteps; ++i)
-      src_[i] = load(plan.g.src, tile.first_source + i * kThreads + threadIdx.x);
-#pragma unroll
-    for (int i = 0; i < kResultSteps; ++i)
-      dst_[i] = load(plan.g.dst, tile.first + i * kThreads + threadIdx.x);
+  __device__ __forceinline__ explicit PassCopy(const Pass* pass) {
+    if (threadIdx.x < kVectors) bits_ = __ldg(reinterpret_cast<const uint4*>(pass) + threadIdx.x);
   }
 
-  __device__ __forceinline__ void Store(const Plan& plan, const Tile& tile) const {
-    Tables& tables = *Shared<Tables>(0);
-#pragma unroll
-    for (int i = 0; i < kSourceSteps; ++i) tables.src_labels[i * kThreads + threadIdx.x] = src_[i];
-#pragma unroll
-    for (int i = 0; i < kResultSteps; ++i) {
-      const int token = i * kThreads + threadIdx.x, lane = threadIdx.x % 32;
-      const bool leads = __ffs(__match_any_sync(kAllLanes, dst_[i])) - 1 == lane;
-      const uint32_t leaders =
-          __ballot_sync(kAllLanes, leads && HasJob(plan, tile, token, dst_[i]));
-      tables.dst_labels[token] = dst_[i];
-      if (lane == 0) tables.leaders[token / kSegmentTokens] = leaders;
-    }
+  // Passes take turns with two places, so that one is written while slower warps read the other.
+  __device__ __forceinline__ void Store(int number) const {
+    if (threadIdx.x < kVectors) Shared<uint4>(number % 2 * sizeof(Pass))[threadIdx.x] = bits_;
   }
 
  private:
-  int src_[kSourceSteps], dst_[kResultSteps];
+  static constexpr int kVectors = sizeof(Pass) / sizeof(uint4);
+
+  uint4 bits_ = {};
 };
 
-// Writes pass `number` of the tile, whose jobs are in the order of their segments, and returns how
-// many jobs the tile has. A barrier must follow.
-__device__ __forceinline__ int DealPass(const Plan& plan, const Tile& tile, int number) {
-  Tables& tables = *Shared<Tables>(0);
-  Pass& pass = tables.passes[number % 2];
-  const int thread = FreshThreadIndex(), lane = thread % 32, r = thread / 32;
-  // Each half of the warp finds one job.
-  const uint32_t leaders = tables.leaders[lane % kRows];
-  int end = __popc(leaders);
-#pragma unroll
-  for (int step = 1; step < kRows; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, end, step, kRows);
-    if (lane % kRows >= step) end += earlier;
-  }
-  const int from_last = end - 1 - (number * kRows + r + lane / kRows * 8);
-  const bool holds = InRange(from_last, __popc(leaders));
-  uint32_t earlier_leaders = leaders;
-  for (int i = 0; holds && i < from_last; ++i)
-    earlier_leaders ^= 1u << (31 - __clz(earlier_leaders));
-  const int leader = lane % kRows * kSegmentTokens + 31 - __clz(earlier_leaders);
-  const uint32_t holders = __ballot_sync(kAllLanes, holds);
-
-  const int token = lane % kQuads * 4 + lane / kQuads;  // whose bit this lane gives to a ballot
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const uint32_t holder = holders & 0xffffu << kRows * h;
-    const int first = holder != 0 ? __shfl_sync(kAllLanes, leader, __ffs(holder) - 1) : 0;
-    const int label = tables.dst_labels[first],
-              at = first / kSegmentTokens * kSegmentTokens + token;
-    const bool is_live = holder != 0 && !IsPad(plan.p, label);
-    const auto write = [&](uint8_t (&bytes)[4][8][2], bool bit) {
-      const uint32_t bits = __ballot_sync(kAllLanes, bit);
-      if (lane < 4) bytes[lane][r][h] = bits >> 8 * lane;
-    };
-    write(pass.results,
-          holder != 0 && tables.dst_labels[at] == label && HasJob(plan, tile, at, label));
-#pragma unroll 1
-    for (int s = 0; s <= plan.reach; ++s)
-      write(pass.sources[s], is_live && tables.src_labels[at + s * kSegmentTokens] == label);
-    if (lane == 0) pass.segments[r][h] = first / kSegmentTokens, pass.is_live[r][h] = is_live;
-  }
-  return __shfl_sync(kAllLanes, end, kRows - 1);
-}
-
-// Calls `f(pass)` for each pass over the tile, once its copies are stored.
+// Calls `f(pass)` for each pass over the tile, once its copies and its first pass are stored.
 template <typename F>
-__device__ __forceinline__ void ForEachPass(const Plan& plan, const Tile& tile, F f) {
-  __syncthreads();
+__device__ __forceinline__ void ForEachPass(const Plan& plan, const Block& block, int index, F f) {
 #pragma unroll 1
-  for (int number = 0, jobs = 1; number * kRows < jobs; ++number) {
-    jobs = DealPass(plan, tile, number);
+  for (int number = 0;;) {
     __syncthreads();
-    if (jobs > 0) f(Shared<Tables>(0)->passes[number % 2]);
+    const Pass& pass = Shared<Pass>(0)[number % 2];
+    if (pass.jobs > 0) f(pass);
+    if (++number * kRows >= pass.jobs) return;
+    PassCopy(Passes(plan, block.set, block.part, index) + number).Store(number);
   }
 }
 

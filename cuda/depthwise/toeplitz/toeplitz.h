@@ -12,7 +12,7 @@
 // A row reads its own segment of the source and the next `reach`, with other labels' values
 // cleared. One `mma` maps 8 tokens to 4, for both channels of the pair: the matrix has zeros
 // between the two. With labels a tile has fewer than 16 segments, so that one with a few boundaries
-// still takes a single pass.
+// still takes a single pass. A first kernel finds the passes, so the others read no labels.
 //
 // The matrix's zeros turn an infinity into NaN in sums that it does not belong to. Every sum that
 // comes out NaN is therefore computed again, tap by tap.
@@ -46,13 +46,7 @@ struct Planes {
 struct alignas(16) Pass {
   uint8_t sources[kMaxReach + 1][4][8][2], results[4][8][2];  // the tokens with the job's label
   uint8_t segments[8][2], is_live[8][2];
-};
-
-// The start of shared memory.
-struct Tables {
-  int src_labels[(kRows + kMaxReach) * kSegmentTokens], dst_labels[kRows * kSegmentTokens];
-  uint32_t leaders[kRows];  // for each segment, the first token of each job
-  Pass passes[2];           // one is written while slower warps read the other
+  int jobs;  // of the whole tile
 };
 
 struct Plan {
@@ -66,19 +60,28 @@ struct Plan {
   // set's tiles.
   FastDivisor slices, parts, splits, tiles_per_row;
   int tiles_per_set;
+  // The scratch memory has room for this many passes for each tile and part, and then any partial
+  // sums.
+  int most_passes;
 
-  // Shared memory, in words. `dst` is the cotangent of a kernel gradient, and otherwise the weights
+  // Shared memory, in words. It starts with two passes. `dst` is the cotangent of a kernel gradient, and otherwise the weights
   // start there.
   Planes src, dst;
 
   RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
   // A pair's weights lie between zeros, and the odd pitch spreads the pairs over the banks.
   RR_HOST_DEVICE int weight_pitch() const { return reach * kSegmentTokens + 13; }
+  RR_HOST_DEVICE int64_t tiles() const { return int64_t{p.sets} * parts * tiles_per_set; }
+  RR_HOST_DEVICE int64_t pass_bytes() const { return tiles() * most_passes * sizeof(Pass); }
+  RR_HOST_DEVICE float* partials() const {
+    return reinterpret_cast<float*>(static_cast<char*>(b.scratch) + pass_bytes());
+  }
   int shared_bytes() const {
     return 4 * (kernel_grad() ? dst.Plane(kPairs) : dst.start + kPairs * weight_pitch());
   }
 };
 
+cudaError_t LaunchDeal(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream);
 
