@@ -1,17 +1,17 @@
 // Plans the stencil family's launches.
 #include "cuda/family.h"
 
-#include <cstdlib>
 #include <numeric>
 
 #include "cuda/common/reduce.h"
 #include "cuda/depthwise/stencil/stencil.h"
 
 namespace rrconv {
+
+extern const Family kRollingFamily;
+
 namespace stencil {
 namespace {
-
-int Env(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 void LayOutSharedMemory(Plan& plan) {
   const Problem& p = plan.p;
@@ -55,7 +55,7 @@ void ShareOutTiles(Plan& plan, const Gpu& gpu) {
   // A block has its weights, or its partial sums, once for all its tiles. But tiles take different
   // times, and only several waves of blocks finish together.
   const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps, plan.shared_bytes);
-  int64_t blocks = (p.sums_over_batch() ? Env("KW", 4) : Env("GW", 8)) * gpu.multiprocessors * resident;
+  int64_t blocks = (p.sums_over_batch() ? 4 : 8) * gpu.multiprocessors * resident;
   if (p.sums_over_batch())
     blocks = std::min<int64_t>(blocks, kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
   plan.sets = p.sets;
@@ -71,11 +71,11 @@ Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
   const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
   plan.halo_has_quads = is_centred && plan.g.src.width % kQuad == 0;
   plan.tile_has_quads = plan.g.dst.width % kQuad == 0;
-  plan.stores_quads = plan.tile_has_quads && !plan.has_epilogue && (p.groups == 1 || p.factors != Factors::kByPixel);
+  plan.stores_quads = plan.tile_has_quads && !plan.has_epilogue;
   plan.window_height = p.height.taps;
   plan.window_rows = p.depth.taps * p.height.taps;
   plan.run_groups = 32 / plan.window_rows;
-  plan.warps = p.depth.taps == 1 ? 1 : std::min(Env("W", kMostWarps), plan.g.dst.depth);
+  plan.warps = p.depth.taps == 1 ? 1 : std::min(kMostWarps, plan.g.dst.depth);
   for (LayOutSharedMemory(plan); plan.shared_bytes > kPortableSharedBytes && plan.warps > 1;) {
     --plan.warps;
     LayOutSharedMemory(plan);
@@ -107,11 +107,20 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-const char* Slower(const Problem& p, const Plan& plan) {
+const char* Slower(const Problem& p, const Plan& plan, const Gpu& gpu) {
   const Side& dst = plan.g.dst;
   const double filled = 1. * dst.height * dst.width / plan.tiles_down / plan.tiles_across /
                         (kTileRows * kTileColumns);
-  return filled < 0.4 ? "is slower on images this small" : nullptr;
+  if (filled < 0.4) return "is slower on images this small";
+  if (!plan.halo_has_quads || !plan.tile_has_quads) {
+    return "is slower unless the window is centred and the rows are multiples of 4 pixels";
+  }
+  // Small windows wait for memory, which the rolling family reads only once in a backward pass.
+  const bool is_narrow_and_grey = p.groups == 1 && p.width.taps == 3;
+  const bool loses = p.direction == Direction::kBackward
+                         ? p.groups == 1 || (p.width.taps == 3 && p.type == ValueType::kF32)
+                         : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
+  return loses && !kRollingFamily.offer(p, gpu).cannot ? "is slower with so small a window" : nullptr;
 }
 
 cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {
@@ -133,7 +142,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
     if (b.y != nullptr || b.dx != nullptr) RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
     return b.dkernel != nullptr ? SumTaps(WithBuffers(grad, b), stream) : cudaSuccess;
   };
-  return {sums * sizeof(float), launch, Slower(p, gather)};
+  return {sums * sizeof(float), launch, Slower(p, gather, gpu)};
 }
 
 }  // namespace

@@ -25,7 +25,7 @@
 namespace rrconv::stencil {
 
 constexpr int kRun = 16, kTileRows = 16, kTileColumns = 2 * kRun;
-constexpr int kMostWarps = 8;
+constexpr int kMostWarps = 4;
 
 // The widths that are compiled, for one channel and for three.
 #define RR_STENCIL_GREY_WIDTHS 3, 5, 7, 9, 11, 13, 15

@@ -5,8 +5,7 @@
 
 namespace rrconv::stencil {
 
-// For a call without an epilogue, whose factors, if any, lie as its results do. A lane takes the
-// same quad of several rows.
+// For a call without an epilogue. A lane takes the same quad of several rows.
 template <int kChannels>
 __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   constexpr int kRowQuads = kTileColumns * kChannels / kQuad, kAtOnce = 32 / kRowQuads;
@@ -16,7 +15,8 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   const int top = Lane() / kRowQuads, first = Lane() % kRowQuads * kQuad;
   if (top >= kAtOnce || tile.x + first / kChannels >= dst.width) return;
   const int plane = p.dense_steps()(tile.set, tile.image) * dst.depth + tile.z;
-  int64_t index = int64_t{(plane * dst.height + tile.y + top) * dst.width + tile.x} * kChannels + first;
+  int pixel = (plane * dst.height + tile.y + top) * dst.width + tile.x;
+  int64_t index = int64_t{pixel} * kChannels + first;
   const int step = kAtOnce * dst.width * kChannels;
   int offset = tile.own(plan) + top * kPitch + first * sizeof(float);
   const int end = offset + (Min(dst.height - tile.y, kTileRows) - top) * kPitch;
@@ -36,14 +36,22 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
         [p.steps.empty_value(tile.set, tile.image) * kChannels + (first + i) % kChannels];
   }
 #pragma unroll 1
-  for (; offset < end; offset += kAtOnce * kPitch, index += step) {
+  for (; offset < end; offset += kAtOnce * kPitch, index += step, pixel += kAtOnce * dst.width) {
     ReadQuads(offset + plan.own_values, sums);
     if (p.normalize != Normalize::kNone) {
       float divisors[kQuad], factors[kQuad];
       ReadQuads(offset + plan.divisors, divisors);
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) factors[i] = NormalizeSum(p, sums[i], divisors[i], empty_values[i]);
-      if (p.factors != Factors::kNone) WriteQuad(factors, static_cast<float*>(plan.b.factors) + index);
+      float* all = static_cast<float*>(plan.b.factors);
+      if (kChannels == 1 ? p.factors != Factors::kNone : p.factors == Factors::kByChannel) {
+        WriteQuad(factors, all + index);
+      } else if (p.factors == Factors::kByPixel) {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          if ((first + i) % kChannels == 0) all[pixel + (first + i) / kChannels] = factors[i];
+        }
+      }
     }
     const auto store = [&](auto zero) {
       using T = decltype(zero);
