@@ -223,6 +223,16 @@ NETWORKS = {
     "up-depthwise": _UP,
     "pool-region": _UP.but(shape=(64, 112, 112, 64), window=(3, 3), resampling="max"),
 }
+_UNLABELLED = DEPTHWISE["convnext"].but(labels=None)
+MIDDLE_WINDOWS = {
+    "cnx-56": _UNLABELLED,
+    "cnx-14": _UNLABELLED.but(shape=(128, 14, 14, 384)),
+    "cnx-7": _UNLABELLED.but(shape=(128, 7, 7, 768)),
+    "dw-5x5": Workload((128, 28, 28, 240), (5, 5), "bfloat16", activation="silu"),
+    # Masked pretraining hides 32x32 pixels at a time, which is 8x8 in ConvNeXt's first stage.
+    "fcmae": _UNLABELLED.but(density=0.4, patch=8),
+    "vol-k3": Workload((2, 64, 64, 64, 32), (3, 3, 3), "bfloat16", "cells", 32),
+}
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
@@ -244,14 +254,12 @@ CROSSOVER = {
 FLOAT32 = {
     f"{name}-float32": GROUPED[name].but(dtype="float32") for name in ("dense-region", "resnext-8")
 }
-# Masked pretraining hides 32x32 pixels at a time, which is 8x8 in ConvNeXt's first stage.
-_PRETRAINING = DEPTHWISE["convnext"].but(labels=None, patch=8)
 DENSITY = {
     f"{name}-{percent}": workload.but(density=percent / 100)
     for name, workload, percents in (
         ("masked-blocks", GROUPED["masked"], (2, 10, 25, 50, 100)),
         ("masked-pixels", GROUPED["masked"].but(patch=1), (2, 10, 50)),
-        ("masked-convnext", _PRETRAINING, (10, 40, 100)),
+        ("masked-convnext", MIDDLE_WINDOWS["fcmae"], (10, 100)),
     )
     for percent in percents
 }
@@ -289,7 +297,6 @@ NEIGHBOURS = {
     "image-14": _CONVNEXT.but(shape=(128, 14, 14, 384), label_count=8),
     "image-7": _CONVNEXT.but(shape=(128, 7, 7, 768), label_count=4),
     "image-14-k27-no-labels": _REPLK.but(shape=(64, 14, 14, 512), window=(27, 27), labels=None),
-    "image-7-no-labels": _CONVNEXT.but(shape=(128, 7, 7, 768), labels=None),
     "channels-100": mge(13, "bfloat16").but(shape=(64, 32, 32, 100)),
     "channels-3": DEPTHWISE["photo"].but(shape=(4, 512, 512, 3)),
     "batch-1": _CONVNEXT.but(shape=(1, 56, 56, 96)),
@@ -301,7 +308,6 @@ NEIGHBOURS = {
     "k5-no-labels": mge(5, "bfloat16").but(labels=None),
     "k5-stride-2-no-labels": Workload((128, 56, 56, 144), (5, 5), "bfloat16", stride=2),
     "k3-dilated-no-labels": Workload((16, 64, 64, 256), (3, 3), "bfloat16", dilation=6),
-    "convnext-no-labels": _CONVNEXT.but(labels=None),
     "replk-no-labels": _REPLK.but(labels=None),
     "packed-odd": _PACKED.but(shape=(3, 4099, 1001)),
     "conformer": _PACKED.but(shape=(64, 1000, 512), window=(32,), padding="SAME"),
@@ -337,6 +343,7 @@ SUITES = {
     "float64": FLOAT64,
     "mixers": MIXERS,
     "networks": NETWORKS,
+    "middle-windows": MIDDLE_WINDOWS,
     "losses": LOSSES,
     "windows": WINDOWS,
     "neighbours": NEIGHBOURS,

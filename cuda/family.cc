@@ -3,13 +3,13 @@
 namespace rrconv {
 
 extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
-    kSmallFamily, kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily,
+    kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily,
     kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
       &kStencilFamily, &kRollingFamily, &kPixelFamily,   &kSequenceFamily, &kToeplitzFamily, &kTinyFamily,
-      &kSmallFamily,   &kBandedFamily,  &kStripFamily,    &kStemFamily,     &kWideFamily,
+      &kSmallFamily,   &kDiagonalFamily, &kBandedFamily,  &kStripFamily,    &kStemFamily,     &kWideFamily,
       &kGemmFamily,    &kGeneralFamily, &kPoolFamily};
   return families;
 }

@@ -16,14 +16,16 @@ every_gpu = pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "RTX 5
 
 # A training step that each family takes on every GPU.
 STEPS = {
-    "rolling": problem((8, 512, 512, 3), (3, 3)),
-    "pixel": problem((8, 512, 512, 3), (7, 7)),
+    "stencil": problem((8, 512, 512, 3), (7, 7)),
+    "rolling": problem((8, 512, 512, 2), (3, 3)),
+    "pixel": problem((8, 512, 512, 2), (7, 7)),
     "sequence": problem((8, 4096, 1024), (4,), "bfloat16", activation="silu"),
     "tiny": problem((1, 7, 7, 64), (7, 7)),
     "small": problem((64, 32, 32, 384), (3, 3)),
     "toeplitz": problem((8, 4096, 1024), (257,), "bfloat16"),
     "banded": problem((32, 56, 56, 128), (31, 31), "bfloat16"),
-    "strip": problem((128, 56, 56, 96), (7, 7), "bfloat16"),
+    "diagonal": problem((128, 56, 56, 96), (7, 7), "bfloat16"),
+    "strip": problem((128, 56, 56, 96), (7, 7)),
     "gemm": problem((128, 28, 28, 256), (3, 3), "bfloat16", 32, activation="relu"),
 }
 DENSE = problem((32, 56, 56, 128), (3, 3), "bfloat16", 1)
@@ -73,9 +75,10 @@ def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
 
 
 def test_being_slower_is_told_apart_from_being_unable():
-    (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 5), "bfloat16"), gpu="H100")
+    (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 4), "bfloat16"), gpu="H100")
     assert choice.slower == {"pixel", "tiny", "banded"}
-    assert choice.refusals.keys() - choice.slower == {"rolling", "sequence", "toeplitz", "small"}
+    unable = {"stencil", "rolling", "sequence", "toeplitz", "small", "diagonal"}
+    assert choice.refusals.keys() - choice.slower == unable
 
 
 @pytest.mark.parametrize("family", ["small", "strip", "gemm"])

@@ -87,6 +87,7 @@ _FILLS_A_GPU = {
     "toeplitz": Case((8, 4000, 520), (70,), labels="cells", dtype="bfloat16"),
     "small": Case((16, 56, 56, 128), (3, 3), dtype="bfloat16"),
     "strip": Case((16, 40, 40, 128), (7, 7), labels="cells"),
+    "diagonal": Case((6, 100, 50, 72), (5, 5), labels="cells", dtype="bfloat16"),
     "banded": Case((16, 40, 70, 64), (31, 31), labels="cells", dtype="bfloat16"),
     "gemm": wide((16, 40, 40, 128), (3, 3), 1, labels="cells", pad_label=0, dtype="bfloat16"),
     "general": Case((4, 40, 40, 8), (3, 3)),

@@ -25,6 +25,7 @@ DEPTHWISE_FAMILIES = (
     "toeplitz",
     "tiny",
     "small",
+    "diagonal",
     "banded",
     "strip",
 )

@@ -82,6 +82,8 @@ _WIDE = {
     "65536-images-1d": half((65536, 6, 4), (4,), _1D, padding="CAUSAL"),
     "65536-images": half((65536, 3, 4, 4), (3, 3), "tiny small strip gemm"),
     "65536-short-images": half((65536, 3, 4, 4), (3, 3), _2D, labels=None),
+    "65536-images-5x5": half((65536, 3, 4, 8), (5, 5), "diagonal", only_tuned=True),
+    "65536-images-rgb": half((65536, 3, 4, 3), (3, 3), "stencil", only_tuned=True),
     "65536-images-dense": grouped((65536, 3, 4, 4), (3, 3), 1),
     "65536-images-wide": wide((65536, 3, 4, 8), (3, 3), 1, only_tuned=True),
     "4096x4096": half((1, 4096, 4096, 4), (3, 3), "pixel small strip gemm"),
@@ -96,6 +98,8 @@ _HUGE = {
     "one-image-no-labels": half((1, 4100, 4100, 128), (3, 3), _2D, labels=None),
     "many-images": half((4100, 64, 64, 128), (3, 3), _2D),
     "few-channels": half((1, 16400, 16400, 8), (3, 3), "pixel", only_tuned=True),
+    "rgb": half((3, 16400, 16400, 3), (3, 3), "stencil", only_tuned=True),
+    "5x5": half((1, 4100, 4100, 128), (5, 5), "diagonal", only_tuned=True),
     "one-image-groups": grouped((1, 4100, 4100, 128), (3, 3), 16, dtype="bfloat16"),
     "many-images-dense": wide((4100, 64, 64, 128), (3, 3), 1, dtype="bfloat16", only_tuned=True),
 }

@@ -171,14 +171,14 @@ def explain_step(shape, kernel, normalize, **device):
 @pytest.mark.parametrize(
     ("shape", "kernel", "normalize", "wanted"),
     [
-        ((4, 512, 512, 1), (3, 3, 1, 1), "weight", "rolling rolling"),
-        ((4, 512, 512, 3), (7, 7, 1, 3), "weight", "pixel pixel"),
-        ((4, 512, 512, 3), (7, 7, 1, 3), "count", "pixel pixel"),
+        ((4, 512, 512, 1), (3, 3, 1, 1), "weight", "stencil rolling"),
+        ((4, 512, 512, 3), (7, 7, 1, 3), "weight", "stencil pixel"),
+        ((4, 512, 512, 3), (7, 7, 1, 3), "count", "stencil pixel"),
         ((32, 56, 56, 96), (7, 7, 1, 96), "weight", "pixel pixel"),
         # These count the taps of one channel first, and scale their sums.
-        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "pixel strip strip strip"),
-        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "rolling gemm gemm gemm"),
-        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "rolling stem stem stem"),
+        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "stencil diagonal diagonal diagonal"),
+        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "stencil gemm gemm gemm"),
+        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stencil stem stem stem"),
     ],
 )
 def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted):

@@ -14,6 +14,7 @@ from tests.support.paths import (
     cpu_paths,
     implementation,
     needs_cuda_build,
+    needs_gpu,
     on_path,
     run_on,
 )
@@ -74,6 +75,23 @@ def test_each_region_gets_what_lax_gives_it_alone(path, name, transpose_kernel):
     jax.tree.map(
         np.testing.assert_array_equal, run_on(path, partial(step, ours), *poisoned), wanted
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize(("path", "window"), [("diagonal", (5, 5)), ("toeplitz", (20,))])
+def test_families_without_strides_apply_the_bias_and_the_activation(path, window):
+    x = whole(2, *[11] * len(window), 8).astype(jnp.bfloat16)
+    kernel, bias, regions = whole(*window, 1, 8), whole(8), _RNG.integers(3, size=x.shape[:-1])
+    x.flat[0] = np.inf  # tensor cores then compute sums again
+
+    def conv(path, x):
+        return rr.region_conv_transpose(
+            x, kernel, regions, regions, pad_label=2, strides=1, bias=bias, activation="relu",
+            feature_group_count=8, dtype=x.dtype, implementation=implementation(path),
+        )  # fmt: skip
+
+    results = run_on(path, partial(conv, path), x), conv("xla", x)
+    np.testing.assert_array_equal(*map(np.float32, results))
 
 
 _FUSED = {  # channels in and out, groups and the window

@@ -183,7 +183,12 @@ DEPTHWISE = {
         (3, 21, 23, 4), (2, 7), "pixel tiny strip", padding=((-2, 3), (9, -1)), pad_label=0
     ),
     "7x7": Case((2, 14, 17, 130), (7, 7), _2D, labels="cells", pad_label=2),
-    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), f"tiny {_2D}", labels=None),
+    "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), f"tiny diagonal {_2D}", labels=None),
+    "7x7-bands": Case((1, 70, 37, 40), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True),
+    "5x5-cropped": Case(
+        (3, 9, 21, 8), (5, 5), "diagonal", padding=((-2, 9), (7, -1)), labels="extremes", only_tuned=True
+    ),
+    "3x3x3": Case((2, 4, 11, 26, 16), (3, 3, 3), "diagonal", labels="cells", only_tuned=True),
     "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), f"pixel {_2D}", labels="many"),
     "11x11-extreme-labels": Case(
         (1, 12, 20, 4), (11, 11), f"pixel {_2D}", labels="extremes", pad_label=-1
@@ -290,6 +295,7 @@ GEOMETRY = DEPTHWISE | GROUPED
 TYPICAL = {
     "3x3": Case((2, 6, 7, 4), (3, 3), _3X3),
     "7x7": Case((2, 6, 18, 2), (7, 7), f"pixel {_2D}"),
+    "5x5": Case((2, 6, 9, 8), (5, 5), "diagonal", only_tuned=True),
     "rgb": Case((2, 6, 8, 3), (2, 5), "stencil", only_tuned=True),
     "1d": Case((2, 21, 4), (4,), f"pixel {_1D}", padding="CAUSAL"),
     "1d-long": Case((2, 37, 8), (17,), "toeplitz", only_tuned=True),

@@ -61,6 +61,18 @@ RR_DEFINE_MMA(int8_t, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 #undef RR_DEFINE_MMA
 #undef RR_MMA
 
+// The same with half as many terms: c (16 x 8) += a (16 rows x 16 bytes) * b (16 bytes x 8 columns).
+#define RR_DEFINE_HALF_MMA(Value, types)                                                    \
+  __device__ __forceinline__ void HalfMma(Value, float* c, const uint32_t* a, uint32_t b) { \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." types                                       \
+        ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                          \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                    \
+        : "r"(a[0]), "r"(a[1]), "r"(b));                                                    \
+  }
+RR_DEFINE_HALF_MMA(__half, "f16.f16")
+RR_DEFINE_HALF_MMA(__nv_bfloat16, "bf16.bf16")
+#undef RR_DEFINE_HALF_MMA
+
 __device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;

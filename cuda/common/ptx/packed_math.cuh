@@ -15,6 +15,12 @@ __device__ __forceinline__ uint32_t SpreadSigns(uint32_t word, int selector) {
   return word;
 }
 
+// The same for two words. The digits c to f stand for the bytes of the second.
+__device__ __forceinline__ uint32_t SpreadSigns(uint32_t first, uint32_t second, int selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+  return first;
+}
+
 // On a word of one float or two half values: the maximum, which is NaN if either value is, and a
 // mask of the values where a > b.
 __device__ __forceinline__ uint32_t MaxOrNan(float, uint32_t a, uint32_t b) {

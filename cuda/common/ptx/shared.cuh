@@ -15,6 +15,16 @@ __device__ __forceinline__ uint32_t SharedAddress(int offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(Shared<char>(0))) + offset;
 }
 
+// A SharedAddress that stays in a register. The compiler would rather work it out at each use.
+__device__ __forceinline__ uint32_t PinnedAddress(int offset) {
+  return __shfl_sync(~0u, SharedAddress(offset), threadIdx.x);
+}
+
+template <typename T>
+__device__ __forceinline__ T* AtSharedAddress(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // threadIdx.x, for code in a loop whose registers are scarce. The compiler will not move what
 // follows from it out of the loop.
 __device__ __forceinline__ int FreshThreadIndex() {

@@ -1,0 +1,112 @@
+// The diagonal family: depthwise 5x5, 7x7 and 3x3x3 windows in half precision, on tensor cores.
+//
+// A depthwise tap is a product with a diagonal matrix. One `mma` takes 8 channels of 16 pixels, as
+// they lie in memory, through two taps:
+//
+//                tap 0      tap 1       [ w0  .  ]
+//   pixel 0    [ a  b  ..   a  b  .. ]  [ .   w0 ]     Seven eighths of the products are with
+//   pixel 1    [ a  b  ..   a  b  .. ]  [ w1  .  ]     zeros, and it is still faster than
+//   ...                                 [ .   w1 ]     multiply-adds, and needs no widening.
+//
+// The 16 pixels are two *runs* of 8 in a row. A block walks down a *track*, a band of rows of two
+// runs, with a warp for each 8 of its 32 channels. Each *step* reads one source row, or in a volume
+// one for each depth, and adds it to all the result rows that the window spans, whose sums stay in
+// registers. The taps of a step that go to one result row are its *columns*.
+//
+// Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
+// does not count reads zeros. But a zero turns an infinity into NaN in sums that it does not belong
+// to, so every sum that comes out NaN is computed again, tap by tap.
+#pragma once
+
+#include "cuda/common/gather.h"
+#include "cuda/common/index.h"
+
+namespace rrconv::diagonal {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kWarpChannels = 8;
+constexpr int kSliceChannels = kWarps * kWarpChannels;
+constexpr int kRun = 8, kPixels = 2 * kRun, kVectorBytes = 16;
+// Steps are loaded, and their results stored, a *chunk* at a time. The ring holds several.
+constexpr int kChunkSteps = 4, kRingChunks = 3;
+
+// In shared memory each warp's channels lie together. This many bytes for each of them put the
+// warps' vectors of a pixel in different banks.
+RR_HOST_DEVICE constexpr int WarpPitch(int pixels) { return (pixels | 2) * kVectorBytes; }
+
+// In a mask, the bit that says that the newest result row's pixel exists and is not padding.
+constexpr int kLiveBit = 63;
+
+// A compiled window.
+struct Window {
+  int depth, side;
+
+  RR_HOST_DEVICE constexpr int columns() const { return depth * side; }
+  RR_HOST_DEVICE constexpr int run_sources() const { return kRun + side - 1; }
+  // The bit of a mask for a column, and for the result row that is `age` steps old.
+  RR_HOST_DEVICE constexpr int Bit(int age, int column) const {
+    return age * RoundUp(columns(), 8) + column;
+  }
+
+  // In bytes. A step's place in the ring has its source, its masks, and a kernel gradient's
+  // cotangents.
+  RR_HOST_DEVICE constexpr int source_pitch() const { return WarpPitch(2 * depth * run_sources()); }
+  RR_HOST_DEVICE constexpr int masks() const { return kWarps * source_pitch(); }
+  RR_HOST_DEVICE constexpr int cotangents() const { return masks() + kPixels * sizeof(uint64_t); }
+  RR_HOST_DEVICE constexpr int StepBytes(bool kernel_grad) const {
+    return cotangents() + kernel_grad * kWarps * WarpPitch(kPixels);
+  }
+  RR_HOST_DEVICE constexpr int RingBytes(bool kernel_grad) const {
+    return kRingChunks * kChunkSteps * StepBytes(kernel_grad);
+  }
+
+  // As far as registers decide.
+  RR_HOST_DEVICE constexpr int BlocksPerSm(bool kernel_grad) const {
+    return kernel_grad && side == 7 ? 3 : 4;
+  }
+  constexpr bool operator==(const Window& other) const {
+    return depth == other.depth && side == other.side;
+  }
+};
+
+constexpr Window kWindows[] = {{1, 5}, {1, 7}, {3, 3}};
+
+// Finished sums wait after the ring, in float32. Two chunks take turns.
+constexpr int kSumsPitch = (kSliceChannels + 8) * sizeof(float);
+constexpr int kChunkSumsBytes = kChunkSteps * kPixels * kSumsPitch;
+
+struct Plan {
+  Problem p;
+  Buffers b;
+  Gather g;
+  Window window;
+
+  // The first tap reads this far before its result. Transposed, the window is taken backwards, so
+  // that its taps come in the order of their sources.
+  int before_depth, before_height, before_width;
+
+  // A set's runs are numbered (image, depth, across), and its tracks (pair of runs, band).
+  FastDivisor runs_across, depth, runs_per_set, bands;
+  int band_rows, tracks_per_set;
+  // Blocks are numbered (set, split, slice of the channels). Each takes every `splits`-th track.
+  FastDivisor slices, splits;
+
+  // The scratch memory has any masks, as (sets, runs, steps, pixels), and then any partial sums.
+  FastDivisor steps;
+
+  RR_HOST_DEVICE int64_t mask_count() const {
+    return p.labelled() ? int64_t{p.sets} * runs_per_set * steps * kRun : 0;
+  }
+  RR_HOST_DEVICE uint64_t* masks() const { return static_cast<uint64_t*>(b.scratch); }
+  RR_HOST_DEVICE float* partials() const { return reinterpret_cast<float*>(masks() + mask_count()); }
+
+  bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
+  int shared_bytes() const {
+    return window.RingBytes(kernel_grad()) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
+  }
+};
+
+cudaError_t LaunchMasks(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream);
+
+}  // namespace rrconv::diagonal

@@ -1,0 +1,56 @@
+// Compares the labels for the diagonal family. A thread makes one mask.
+#include "cuda/depthwise/diagonal/track.cuh"
+
+namespace rrconv::diagonal {
+namespace {
+
+template <typename Label, int kDepth, int kSide>
+__global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ Plan plan) {
+  constexpr Window kWindow = {kDepth, kSide};
+  const Side &src = plan.g.src, &dst = plan.g.dst;
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= plan.mask_count()) return;
+  int set = index / kRun;
+  const int step = plan.steps.DivMod(set);
+  const Run run(plan, plan.runs_per_set.DivMod(set));
+  const int x = run.x + index % kRun, y = step - plan.before_height;
+
+  const Label* sources = static_cast<const Label*>(src.labels) + src.first_label(set, run.image);
+  Label seen[kWindow.columns()];
+  uint32_t existing = 0;
+#pragma unroll
+  for (int column = 0; column < kWindow.columns(); ++column) {
+    const int from_z = run.z + column / kSide - plan.before_depth;
+    const int from_x = x + column % kSide - plan.before_width;
+    const bool exists = InRange(from_z, src.depth) && InRange(y, src.height) && InRange(from_x, src.width);
+    seen[column] = exists ? __ldg(sources + (from_z * src.height + y) * src.width + from_x) : 0;
+    existing |= uint32_t{exists} << column;
+  }
+  const Label* own = static_cast<const Label*>(dst.labels) + dst.first_label(set, run.image);
+  uint64_t mask = 0;
+#pragma unroll
+  for (int age = 0; age < kSide; ++age) {
+    const bool exists = InRange(step - age, dst.height) && x < dst.width;
+    const Label label = exists ? __ldg(own + (run.z * dst.height + step - age) * dst.width + x) : 0;
+    uint32_t matches = 0;
+#pragma unroll
+    for (int column = 0; column < kWindow.columns(); ++column) {
+      if (seen[column] == label) matches |= 1u << column;
+    }
+    if (!exists || IsPad(plan.p, label)) continue;
+    mask |= uint64_t{matches & existing} << kWindow.Bit(age, 0) | uint64_t{age == 0} << kLiveBit;
+  }
+  plan.masks()[index] = mask;
+}
+
+}  // namespace
+
+cudaError_t LaunchMasks(const Plan& plan, cudaStream_t stream) {
+  return WithWindow(plan, [&](auto depth, auto side) {
+    const auto kernel = plan.p.labels == LabelType::kInt64 ? MaskKernel<int64_t, depth.value, side.value>
+                                                           : MaskKernel<int32_t, depth.value, side.value>;
+    return Enqueue(kernel, CeilDiv(plan.mask_count(), kThreads), kThreads, 0, stream, plan);
+  });
+}
+
+}  // namespace rrconv::diagonal

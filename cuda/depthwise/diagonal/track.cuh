@@ -1,0 +1,196 @@
+// What the diagonal family's kernels share: where a block is, and the ring that feeds its steps.
+#pragma once
+
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/gpu.h"
+#include "cuda/common/ptx/copy.cuh"
+#include "cuda/common/ptx/mma.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/depthwise/diagonal/diagonal.h"
+
+namespace rrconv::diagonal {
+
+struct Block {
+  int set, split, channel;
+
+  __device__ __forceinline__ explicit Block(const Plan& plan) : set(blockIdx.x) {
+    channel = plan.slices.DivMod(set) * kSliceChannels;
+    split = plan.splits.DivMod(set);
+  }
+};
+
+struct Run {
+  int image, z, x;
+  bool exists;
+
+  __device__ __forceinline__ Run(const Plan& plan, int number)
+      : image(number), exists(number < plan.runs_per_set) {
+    x = plan.runs_across.DivMod(image) * kRun;
+    z = plan.depth.DivMod(image);
+  }
+};
+
+// Step s begins the result row `y + s`, and reads the source row that its first tap does.
+struct Track {
+  int first_run, y, rows;
+
+  __device__ __forceinline__ Track(const Plan& plan, int index) {
+    y = plan.bands.DivMod(index) * plan.band_rows;
+    rows = Min(plan.band_rows, plan.g.dst.height - y);
+    first_run = 2 * index;
+  }
+
+  __device__ __forceinline__ int SourceRow(const Plan& plan, int step) const {
+    return y + step - plan.before_height;
+  }
+};
+
+// The mask of a pixel whose pairs all count.
+template <int kDepth, int kSide>
+__device__ __forceinline__ uint64_t FullMask() {
+  constexpr Window kWindow = {kDepth, kSide};
+  uint64_t mask = uint64_t{1} << kLiveBit;
+#pragma unroll
+  for (int age = 0; age < kSide; ++age) mask |= ((uint64_t{1} << kWindow.columns()) - 1) << kWindow.Bit(age, 0);
+  return mask;
+}
+
+// Copies the steps of a track from `first` to `end`. Each thread has the same few vectors of every
+// step, and what lies outside an array becomes zeros.
+template <int kDepth, int kSide, bool kKernelGrad>
+class Ring {
+ public:
+  static constexpr int kStepBytes = Window{kDepth, kSide}.StepBytes(kKernelGrad);
+
+  __device__ __forceinline__ Ring(const Plan& plan, const Block& block, const Track& track,
+                                  int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) {
+      Stream& stream = streams_[i] = Describe(plan, block, track, i * kThreads + FreshThreadIndex());
+      stream.address = Advance(stream.address, first, stream.pitch);
+      stream.count = Max(Min(stream.count, end - stream.first), 0);
+      stream.first -= first;
+    }
+#pragma unroll 1
+    for (int chunk = 0; chunk < kRingChunks - 1; ++chunk) StartChunk();
+  }
+
+  // Waits for the next chunk, and returns its offset. The one before it must be used up.
+  __device__ __forceinline__ int Next() {
+    AwaitCommitted<kRingChunks - 2>();
+    __syncthreads();
+    StartChunk();
+    return place_;
+  }
+
+ private:
+  static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
+  static constexpr int kSources = 2 * kDepth * kRunSources * kWarps;
+  static constexpr int kValues = kSources + kKernelGrad * kPixels * kWarps;
+  static constexpr int kVectors = kValues + kPixels * sizeof(uint64_t) / kVectorBytes;
+  static constexpr int kStreams = CeilDiv(kVectors, kThreads);
+
+  // A vector of each step. It exists in `count` steps from `first` on.
+  struct Stream {
+    const char* address;
+    int pitch, first, count;
+    int offset;  // negative if the thread has no such vector
+  };
+
+  static __device__ __forceinline__ Stream Describe(const Plan& plan, const Block& block,
+                                                    const Track& track, int vector) {
+    constexpr Window kWindow = {kDepth, kSide};
+    if (vector >= kValues) {
+      const int pixel = (vector - kValues) * 2, run = track.first_run + pixel / kRun;
+      const int64_t step = (int64_t{block.set} * plan.runs_per_set + run) * plan.steps + track.y;
+      return {reinterpret_cast<const char*>(plan.masks() + step * kRun + pixel % kRun),
+              kRun * sizeof(uint64_t), 0, run < plan.runs_per_set ? plan.steps - track.y : 0,
+              vector < kVectors && plan.p.labelled() ? kWindow.masks() + pixel * 8 : -1};
+    }
+    const bool is_source = !kKernelGrad || vector < kSources;
+    const Side& side = is_source ? plan.g.src : plan.g.dst;
+    const int warp = vector % kWarps, pixel = (is_source ? vector : vector - kSources) / kWarps;
+    const int line = is_source ? pixel / kRunSources : pixel / kRun;
+    const Run run(plan, track.first_run + line % 2);
+    const int z = run.z + (is_source ? line / 2 - plan.before_depth : 0);
+    const int y = is_source ? track.SourceRow(plan, 0) : track.y;
+    const int x = run.x + (is_source ? pixel % kRunSources - plan.before_width : pixel % kRun);
+    const int channels = plan.p.groups, channel = block.channel + warp * kWarpChannels;
+    const bool exists = run.exists && InRange(z, side.depth) && InRange(x, side.width) && channel < channels;
+    const int64_t index = side.first_value(block.set, run.image) + (int64_t{z} * side.height + y) * side.width + x;
+    const int offset = is_source ? warp * kWindow.source_pitch() : kWindow.cotangents() + warp * WarpPitch(kPixels);
+    return {static_cast<const char*>(side.values) + 2 * (index * channels + channel), 2 * side.width * channels,
+            is_source ? -y : 0, !exists ? 0 : is_source ? side.height : track.rows, offset + pixel * kVectorBytes};
+  }
+
+  __device__ __forceinline__ void StartChunk() {
+#pragma unroll
+    for (Stream& stream : streams_) {
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        CopyAsync<kVectorBytes>(place_ + step * kStepBytes + stream.offset, stream.address,
+                                InRange(step - stream.first, stream.count), stream.offset >= 0);
+        stream.address += stream.pitch;
+      }
+      stream.first -= kChunkSteps;
+    }
+    CommitCopies();
+    constexpr int kChunkBytes = kChunkSteps * kStepBytes;
+    place_ = place_ == (kRingChunks - 1) * kChunkBytes ? 0 : place_ + kChunkBytes;
+  }
+
+  Stream streams_[kStreams];
+  int place_ = 0;  // of the next chunk to start, which follows the oldest one's
+};
+
+// The addresses that a lane gives to `ldmatrix` for a column and the next. The matrices are the two
+// runs of the first, and then of the second; or with kColumnsFirst the other way round. What
+// follows the last column is of no use.
+template <int kDepth, int kSide, bool kColumnsFirst>
+class SourceAddresses {
+ public:
+  __device__ __forceinline__ SourceAddresses() {
+    const int lane = threadIdx.x % 32, run = kColumnsFirst ? lane / 16 : lane / 8 % 2;
+    next_ = (kColumnsFirst ? lane / 8 % 2 : lane / 16) * kVectorBytes;
+    first_ = PinnedAddress(threadIdx.x / 32 * Window{kDepth, kSide}.source_pitch() +
+                           (run * kRunSources + lane % 8) * kVectorBytes + next_);
+  }
+
+  __device__ __forceinline__ uint32_t operator()(int step_offset, int column) const {
+    const int gap = column + 1 < kDepth * kSide ? Place(column + 1) - Place(column) - 1 : 0;
+    return first_ + step_offset + Place(column) * kVectorBytes + gap * next_;
+  }
+
+ private:
+  static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
+
+  static __device__ __forceinline__ int Place(int column) {
+    return column / kSide * 2 * kRunSources + column % kSide;
+  }
+
+  uint32_t first_;
+  int next_;
+};
+
+// Calls `launch(depth, side)` with the plan's window as constants.
+template <typename Launch>
+cudaError_t WithWindow(const Plan& plan, Launch launch) {
+  return WithConstant<0, 1, 2>(IndexOf(kWindows, plan.window), [&](auto index) {
+    constexpr Window kWindow = kWindows[index];
+    return launch(std::integral_constant<int, kWindow.depth>{}, std::integral_constant<int, kWindow.side>{});
+  });
+}
+
+// `choose(T{}, depth, side)` gives the kernel for a half type and a window.
+template <typename Choose>
+cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) {
+  return WithWindow(plan, [&](auto depth, auto side) {
+    const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}, depth, side) : choose(__nv_bfloat16{}, depth, side);
+    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            kPortableSharedBytes));
+    return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.slices, kThreads,
+                   plan.shared_bytes(), stream, plan);
+  });
+}
+
+}  // namespace rrconv::diagonal
