@@ -50,7 +50,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 512, 512, 3), (7, 7)), "cuda:stencil"),
         (((8, 512, 511, 3), (7, 7)), "cuda:pixel"),
         (((8, 512, 512, 2), (3, 3)), "cuda:rolling"),
-        (((8, 16, 15, 3), (3, 3)), "cuda:rolling"),
+        (((8, 16, 18, 3), (3, 3)), "cuda:rolling"),
         (((8, 512, 512, 4), (3, 3)), "cuda:small"),
         (((8, 512, 512, 16), (7, 7)), "cuda:strip"),
         (((8, 65536, 2), (9,)), "cuda:pixel"),

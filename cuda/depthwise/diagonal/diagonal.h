@@ -29,9 +29,12 @@ constexpr int kRun = 8, kPixels = 2 * kRun, kVectorBytes = 16;
 // Steps are loaded, and their results stored, a *chunk* at a time. The ring holds several.
 constexpr int kChunkSteps = 4, kRingChunks = 3;
 
-// In shared memory each warp's channels lie together. This many bytes for each of them put the
-// warps' vectors of a pixel in different banks.
-RR_HOST_DEVICE constexpr int WarpPitch(int pixels) { return (pixels | 2) * kVectorBytes; }
+// In shared memory a pixel has a vector for each warp. Their order changes from one pair of pixels
+// to the next, so that a warp's vectors of a run lie in different banks.
+constexpr int kPixelBytes = kWarps * kVectorBytes;
+RR_HOST_DEVICE constexpr int VectorOffset(int pixel, int warp) {
+  return pixel * kPixelBytes + ((warp ^ pixel >> 1) & (kWarps - 1)) * kVectorBytes;
+}
 
 // In a mask, the bit that says that the newest result row's pixel exists and is not padding.
 constexpr int kLiveBit = 63;
@@ -49,11 +52,10 @@ struct Window {
 
   // In bytes. A step's place in the ring has its source, its masks, and a kernel gradient's
   // cotangents.
-  RR_HOST_DEVICE constexpr int source_pitch() const { return WarpPitch(2 * depth * run_sources()); }
-  RR_HOST_DEVICE constexpr int masks() const { return kWarps * source_pitch(); }
+  RR_HOST_DEVICE constexpr int masks() const { return 2 * depth * run_sources() * kPixelBytes; }
   RR_HOST_DEVICE constexpr int cotangents() const { return masks() + kPixels * sizeof(uint64_t); }
   RR_HOST_DEVICE constexpr int StepBytes(bool kernel_grad) const {
-    return cotangents() + kernel_grad * kWarps * WarpPitch(kPixels);
+    return cotangents() + kernel_grad * kPixels * kPixelBytes;
   }
   RR_HOST_DEVICE constexpr int RingBytes(bool kernel_grad) const {
     return kRingChunks * kChunkSteps * StepBytes(kernel_grad);
@@ -97,7 +99,9 @@ struct Plan {
     return p.labelled() ? int64_t{p.sets} * runs_per_set * steps * kRun : 0;
   }
   RR_HOST_DEVICE uint64_t* masks() const { return static_cast<uint64_t*>(b.scratch); }
-  RR_HOST_DEVICE float* partials() const { return reinterpret_cast<float*>(masks() + mask_count()); }
+  RR_HOST_DEVICE float* partials() const {
+    return reinterpret_cast<float*>(masks() + mask_count());
+  }
 
   bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
   int shared_bytes() const {

@@ -12,8 +12,10 @@ namespace {
 // Each band adds the steps that its window reaches beyond it. More bands fill the GPU more evenly.
 void CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
-  const int resident = gpu.Occupancy(plan.window.BlocksPerSm(plan.kernel_grad()), plan.shared_bytes());
-  const int64_t wave = std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
+  const int resident =
+      gpu.Occupancy(plan.window.BlocksPerSm(plan.kernel_grad()), plan.shared_bytes());
+  const int64_t wave =
+      std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
   const int64_t fitting = kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float));
   const int64_t at_once = plan.kernel_grad() ? std::clamp<int64_t>(fitting, 1, wave) : wave;
   const int64_t pairs = CeilDiv(plan.runs_per_set, 2);
@@ -32,13 +34,17 @@ void CutBands(Plan& plan, const Gpu& gpu) {
   if (getenv("BAND")) plan.band_rows = atoi(getenv("BAND"));
   plan.bands = CeilDiv(rows, plan.band_rows);
   plan.tracks_per_set = pairs * plan.bands;
-  plan.splits = plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set) : plan.tracks_per_set;
+  plan.splits =
+      plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set) : plan.tracks_per_set;
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), {p.depth.taps, p.width.taps}};
+  Plan plan = {
+      p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), {p.depth.taps, p.width.taps}};
   const Side& dst = plan.g.dst;
-  const auto before = [&](const Axis& axis) { return plan.g.transposed ? axis.taps - 1 - axis.pad : axis.pad; };
+  const auto before = [&](const Axis& axis) {
+    return plan.g.transposed ? axis.taps - 1 - axis.pad : axis.pad;
+  };
   plan.before_depth = before(p.depth);
   plan.before_height = before(p.height);
   plan.before_width = before(p.width);
@@ -59,18 +65,21 @@ const char* Limits(const Problem& p) {
   if (p.height.taps != p.width.taps || std::count(kWindows, std::end(kWindows), window) == 0) {
     return "needs a 5x5, 7x7 or 3x3x3 window";
   }
-  if (p.groups % kWarpChannels != 0 || p.groups > 1 << 20) return "needs a multiple of 8 channels, up to 2^20";
+  if (p.groups % kWarpChannels != 0 || p.groups > 1 << 20)
+    return "needs a multiple of 8 channels, up to 2^20";
   for (const Axis& axis : {p.depth, p.height, p.width}) {
     if (axis.stride > 1 || axis.dilation > 1) return "has no strides or dilation";
     if (std::abs(axis.pad) > 1 << 28) return "has a padding too large for its 32-bit positions";
   }
-  if (std::max(p.width.in, p.width.out) > (1 << 29) / p.groups) return "takes at most 2^29 values in a row";
+  if (std::max(p.width.in, p.width.out) > (1 << 29) / p.groups)
+    return "takes at most 2^29 values in a row";
   return nullptr;
 }
 
 // A step takes the same time whether its runs and its slice are full or not.
 const char* Slower(const Plan& plan) {
-  const double filled = 1. * plan.g.dst.width / (plan.runs_across * kRun) * plan.p.groups / (plan.slices * kSliceChannels);
+  const double filled = 1. * plan.g.dst.width / (plan.runs_across * kRun) * plan.p.groups /
+                        (plan.slices * kSliceChannels);
   return filled < 0.4 ? "is slower with so few channels or so short rows" : nullptr;
 }
 
@@ -101,6 +110,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace diagonal
 
-extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer, kPixelFactors | kInputGradEpilogue};
+extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer,
+                                       kInputGradEpilogue};
 
 }  // namespace rrconv

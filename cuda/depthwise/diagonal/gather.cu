@@ -11,15 +11,26 @@ namespace {
 template <typename T, int kDepth, int kSide, bool kLabelled>
 class RollingRows {
  public:
-  __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block) {
+  __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block, const Track& track) {
     const Problem& p = plan.p;
     const int lane = threadIdx.x % 32, r = lane / 4, t = lane % 4;
-    const int channel = Min(block.channel + threadIdx.x / 32 * kWarpChannels, p.groups - kWarpChannels);
+    const int channel =
+        Min(block.channel + threadIdx.x / 32 * kWarpChannels, p.groups - kWarpChannels);
     const int last = kSide * kColumns - 1, step = (plan.g.transposed ? -2 : 2) * p.groups;
-    const T* first = static_cast<const T*>(plan.b.kernel) + p.steps.kernel(block.set, 0) * p.kernel_size() +
+    const T* first = static_cast<const T*>(plan.b.kernel) +
+                     p.steps.kernel(block.set, 0) * p.kernel_size() +
                      (plan.g.transposed ? last * p.groups : 0) + channel + 2 * t;
     masks_ = PinnedAddress(Window{kDepth, kSide}.masks() + r * sizeof(uint64_t));
-    results_ = PinnedAddress(r * kSumsPitch + (threadIdx.x / 32 * kWarpChannels + 2 * t) * sizeof(float));
+    results_ =
+        PinnedAddress(r * kSumsPitch + (threadIdx.x / 32 * kWarpChannels + 2 * t) * sizeof(float));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Run run(plan, Min(track.first_run + i, plan.runs_per_set - 1));
+      const auto bias = LoadBias<T, 2>(p, plan.b, block.set, run.image, channel + 2 * t);
+      bias_[2 * i] = bias[0], bias_[2 * i + 1] = bias[1];
+    }
+#pragma unroll
+    for (auto& row : sums_) memcpy(row, bias_, sizeof(bias_));
     const uint32_t on_diagonal = r / 2 != t ? 0 : r % 2 ? 0xffff0000 : 0xffff;
 #pragma unroll
     for (int tap = 0; tap <= last; ++tap) {
@@ -30,49 +41,37 @@ class RollingRows {
 
   // Adds the step at this offset, and writes the row that it finishes to another.
   __device__ __forceinline__ void Step(int offset, bool has_source, int results) {
-    uint64_t masks[2] = {};
-    bool is_full = true;
-    if constexpr (kLabelled) {
-      const uint64_t* all = AtSharedAddress<uint64_t>(masks_ + offset);
-      masks[0] = all[0], masks[1] = all[kRun];
-      is_full = __all_sync(kAllLanes, (masks[0] & masks[1]) == FullMask<kDepth, kSide>());
-      has_source = __any_sync(kAllLanes, (masks[0] | masks[1]) != 0);
+    // Each sum moves to the next row's registers as part of its first `mma`.
+    float sums[kSide][4];
+    memcpy(sums[0], bias_, sizeof(bias_));
+    memcpy(sums[1], sums_, sizeof(sums_));
+    if (has_source) Add(offset, sums);
+    memcpy(sums_, sums, sizeof(sums_));
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      *AtSharedAddress<float2>(results_ + results + run * kRun * kSumsPitch) = {
+          sums[kSide - 1][2 * run], sums[kSide - 1][2 * run + 1]};
     }
-    float* finished = AtSharedAddress<float>(results_ + results);
-    if (!has_source) return Roll(finished, [](auto&) { __syncwarp(); });
-    if (is_full) return Roll(finished, [&](auto& sums) { Add<false>(offset, masks, sums); });
-    Roll(finished, [&](auto& sums) { Add<true>(offset, masks, sums); });
   }
 
  private:
   static constexpr int kColumns = kDepth * kSide;
 
-  // Each sum moves to the next row's registers as part of its first `mma`.
-  template <typename F>
-  __device__ __forceinline__ void Roll(float* finished, F add) {
-    float sums[kSide][4] = {};
-    memcpy(sums[1], sums_, sizeof(sums_));
-    add(sums);
-    memcpy(sums_, sums, sizeof(sums_));
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      *reinterpret_cast<float2*>(finished + run * kRun * kSumsPitch / sizeof(float)) = {
-          sums[kSide - 1][2 * run], sums[kSide - 1][2 * run + 1]};
-    }
-  }
-
-  template <bool kMasked>
-  __device__ __forceinline__ void Add(int offset, const uint64_t (&masks)[2], float (&sums)[kSide][4]) const {
+  __device__ __forceinline__ void Add(int offset, float (&sums)[kSide][4]) const {
     constexpr Window kWindow = {kDepth, kSide};
-    // The `and` changes no bit, but ptxas merges no tests of a word that comes straight from a load.
+    // The `and` changes no tap's bit, but ptxas merges no tests of a word that comes from a load.
     uint32_t words[2][2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words[i / 2][i % 2] = (masks[i / 2] & FullMask<kDepth, kSide>()) >> i % 2 * 32;
-    uint32_t source[2 * kColumns];  // [column][run]
+    for (int run = 0; kLabelled && run < 2; ++run) {
+      const uint2 mask = AtSharedAddress<uint2>(masks_ + offset)[run * kRun];
+      words[run][0] = mask.x & INT32_MAX, words[run][1] = mask.y & INT32_MAX;
+    }
+uint32_t source[2 * kColumns];  // [column][run]
 #pragma unroll
     for (int column = 0; column < kColumns; column += 2) {
       const uint32_t address = sources_(offset, column);
-      column + 1 < kColumns ? LoadMatricesAt<4>(source + 2 * column, address) : LoadMatricesAt<2>(source + 2 * column, address);
+      column + 1 < kColumns ? LoadMatricesAt<4>(source + 2 * column, address)
+                            : LoadMatricesAt<2>(source + 2 * column, address);
     }
 #pragma unroll
     for (int age = kSide - 1; age >= 0; --age) {
@@ -81,10 +80,11 @@ class RollingRows {
       for (int i = 0; i < 2 * kColumns; ++i) {
         const int run = i / kColumns, column = i % kColumns, bit = kWindow.Bit(age, column);
         const uint32_t pair = source[2 * column + run];
-        kept[2 * column + run] = !kMasked || TestBit(words[run][bit / 32], bit % 32) ? pair : 0;
+        kept[2 * column + run] = !kLabelled || TestBit(words[run][bit / 32], bit % 32) ? pair : 0;
       }
 #pragma unroll
-      for (int column = 0; column + 1 < kColumns; column += 2) Mma(T(), sums[age], kept + 2 * column, weights_[age] + column);
+      for (int column = 0; column + 1 < kColumns; column += 2)
+        Mma(T(), sums[age], kept + 2 * column, weights_[age] + column);
       HalfMma(T(), sums[age], kept + 2 * (kColumns - 1), weights_[age][kColumns - 1]);
     }
   }
@@ -92,101 +92,132 @@ class RollingRows {
   const SourceAddresses<kDepth, kSide, false> sources_;
   uint32_t masks_, results_;  // this lane's addresses
   uint32_t weights_[kSide][kColumns];
-  float sums_[kSide - 1][4] = {};  // the newest row first
+  float bias_[4], sums_[kSide - 1][4];  // the newest row first
 };
 
 // A thread finishes four channels of one pixel in each row.
+constexpr int kThreadChannels = 4, kPixelThreads = kSliceChannels / kThreadChannels;
+
 struct Column {
-  static constexpr int kChannels = 4, kLanes = kSliceChannels / kChannels;
+  int image, first_pixel, channel;
+  int rows;  // 0 if it lies outside the result
 
-  int pixel, channel;
-  Run run;
-
-  __device__ __forceinline__ Column(const Plan& plan, const Block& block, const Track& track)
-      : pixel(threadIdx.x / kLanes), channel(block.channel + threadIdx.x % kLanes * kChannels),
-        run(plan, track.first_run + pixel / kRun) {}
-
-  __device__ __forceinline__ int x() const { return run.x + pixel % kRun; }
-  __device__ __forceinline__ int Rows(const Plan& plan, const Track& track) const {
-    return run.exists && x() < plan.g.dst.width && channel < plan.p.groups ? track.rows : 0;
+  __device__ __forceinline__ Column(const Plan& plan, const Block& block, const Track& track) {
+    const Side& dst = plan.g.dst;
+    const int thread = FreshThreadIndex(), pixel = thread / kPixelThreads;
+    const Run run(plan, track.first_run + pixel / kRun);
+    const int x = run.x + pixel % kRun;
+    image = run.image;
+    first_pixel = (run.z * dst.height + track.y) * dst.width + x;
+    channel = block.channel + thread % kPixelThreads * kThreadChannels;
+    rows = run.exists && x < dst.width && channel < plan.p.groups ? track.rows : 0;
   }
-  __device__ __forceinline__ int Pixel(const Plan& plan, int y) const {
-    return (run.z * plan.g.dst.height + y) * plan.g.dst.width + x();
+
+  // Of its first element, in an array laid out like the result.
+  __device__ __forceinline__ int64_t Index(const Plan& plan, int set, BatchSteps steps) const {
+    return (steps(set, image) * plan.g.dst.pixels() + first_pixel) * plan.p.groups + channel;
   }
 };
 
-// Takes the sums of a chunk, whose first is the track's row `top`, through the epilogue. Returns
-// whether any result may be NaN.
+// The epilogue's view of a thread's sums in a chunk, whose first is the track's row `top`.
 template <typename T>
-__device__ __forceinline__ bool StoreChunk(const Plan& plan, const Block& block, const Track& track,
-                                           const Column& column, int top, int offset) {
-  const Problem& p = plan.p;
-  const Side& dst = plan.g.dst;
-  const int begin = Max(-top, 0), end = Min(column.Rows(plan, track) - top, kChunkSteps);
-  if (begin >= end) return false;
-  const int pixel = column.Pixel(plan, track.y + top);
-  const uint32_t stored = (1u << end) - (1u << begin);
-  uint32_t live = stored;
-  float sums[kChunkSteps][Column::kChannels];
+struct ChunkOutputs : BasicOutputs {
+  using Vector = Packed<T, kThreadChannels>;
+  static constexpr bool kAddsBias = false;
+
+  const Plan& plan;
+  T* result;  // in the track's first row
+  int rows, top;
+
+  __device__ __forceinline__ bool Exists(int i) const { return InRange(top + i, rows); }
+  template <typename V>
+  __device__ __forceinline__ V* InRow(V* first, int i) const {
+    return Advance(first, top + i, plan.g.dst.width * plan.p.groups * sizeof(T));
+  }
+
+  // Few calls come to these, so they find the thread's place again.
+  template <typename F>
+  __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
+    const Block block(plan);
+    const Column column(plan, block, Track(plan, block.split));
+    const T* first = static_cast<const T*>(residual.data) + column.Index(plan, block.set, residual.steps);
+    Vector values[kChunkSteps];
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i) values[i] = Vector::LoadIf(Exists(i), InRow(first, i));
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i) {
+#pragma unroll
+      for (int c = 0; c < kThreadChannels; ++c) f(i, c, values[i][c]);
+    }
+  }
+  __device__ __forceinline__ bool AllLive() const { return !plan.p.has_pad_label; }
+  __device__ __forceinline__ bool Live(int i) const {
+    const Side& dst = plan.g.dst;
+    const Block block(plan);
+    const Column column(plan, block, Track(plan, block.split));
+    const int64_t first = dst.first_label(block.set, column.image) + column.first_pixel;
+    return Exists(i) && !IsPad(plan.p, LoadLabel(plan.p.labels, dst.labels, first + (top + i) * dst.width));
+  }
+
+  __device__ __forceinline__ void Store(int i, const Vector& vector) const {
+    vector.StoreIf(Exists(i), InRow(result, i));
+  }
+};
+
+// Returns whether any result may be NaN.
+template <typename T>
+__device__ __forceinline__ bool StoreChunk(const ChunkOutputs<T>& outputs, uint32_t address) {
+  float sums[kChunkSteps][kThreadChannels];
 #pragma unroll
   for (int i = 0; i < kChunkSteps; ++i) {
-    const float4 quad = Shared<float4>(offset + (i * kPixels + column.pixel) * kSumsPitch)[threadIdx.x % Column::kLanes];
+    const float4 quad = *AtSharedAddress<float4>(address + i * kPixels * kSumsPitch);
     memcpy(sums[i], &quad, sizeof(quad));
   }
-#pragma unroll 1
-  for (int i = begin; p.has_pad_label && i < end; ++i) {
-    const int64_t index = dst.first_label(block.set, column.run.image) + pixel + i * dst.width;
-    live &= ~(uint32_t{IsPad(p, LoadLabel(p.labels, dst.labels, index))} << i);
-  }
-  const ThreadPixels at = {block.set, column.run.image, column.channel, int64_t{pixel} * p.groups + column.channel,
-                           stored, live, pixel, dst.width};
-  const int pitch = dst.width * p.groups * sizeof(T);
-  return FinishPixels<T, /*kStartedFromBias=*/false>(plan, at, [&](auto* base, int i) { return Advance(base, i, pitch); }, sums);
+  return Finish(Epilogue::Of(outputs.plan.p, outputs.plan.b), outputs, sums);
 }
 
 template <typename T>
 __device__ __noinline__ void MendNans(const Plan& plan) {
   const Problem& p = plan.p;
   const Block block(plan);
-  const Track track(plan, block.split);
-  const Column column(plan, block, track);
-  for (int row = 0; row < column.Rows(plan, track); ++row) {
-    const int pixel = column.run.image * plan.g.dst.pixels() + column.Pixel(plan, track.y + row);
-    T* results = static_cast<T*>(plan.g.result) + (block.set * p.images * plan.g.dst.pixels() + pixel) * p.groups;
+  const Column column(plan, block, Track(plan, block.split));
+  T* first = static_cast<T*>(plan.g.result) + column.Index(plan, block.set, p.dense_steps());
 #pragma unroll 1
-    for (int c = column.channel; c < column.channel + Column::kChannels; ++c) {
-      if (__hisnan(results[c])) results[c] = ElementValue<T>(p, plan.b, plan.g, block.set, pixel, c);
-    }
+  for (int i = 0; i < column.rows * kThreadChannels; ++i) {
+    const int below = i / kThreadChannels * plan.g.dst.width, c = i % kThreadChannels;
+    T& result = first[int64_t{below} * p.groups + c];
+    const int pixel = column.image * plan.g.dst.pixels() + column.first_pixel + below;
+    if (__hisnan(result)) result = ElementValue<T>(p, plan.b, plan.g, block.set, pixel, column.channel + c);
   }
 }
 
 template <typename T, int kDepth, int kSide, bool kLabelled, int kB>
-__global__ void __launch_bounds__(kThreads, kB)
-    GatherKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_constant__ Plan plan) {
   using Steps = Ring<kDepth, kSide, false>;
   const Block block(plan);
   const Track track(plan, block.split);
-  // Steps above the image would only add zeros to zeros.
+  // Steps above the image would add nothing.
   const int first = Max(Min(-track.SourceRow(plan, 0), kSide - 1), 0), end = track.rows + kSide - 1;
   Steps ring(plan, block, track, first, end);
-  RollingRows<T, kDepth, kSide, kLabelled> rows(plan, block);
+  RollingRows<T, kDepth, kSide, kLabelled> rows(plan, block, track);
   const Column column(plan, block, track);
   constexpr int kSums = Window{kDepth, kSide}.RingBytes(false);
+  T* result = KeepInRegisters(static_cast<T*>(plan.g.result) + column.Index(plan, block.set, plan.p.dense_steps()));
+  const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
+                                      threadIdx.x % kPixelThreads * sizeof(float4));
   bool has_nan = false;
 #pragma unroll 1
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
-    const int offset = ring.Next();
-    if (step > first) {
-      has_nan |= StoreChunk<T>(plan, block, track, column, step - kChunkSteps - (kSide - 1), kSums + (turn ^ kChunkSumsBytes));
-    }
+    const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
+    if (step > first && top > -kChunkSteps)
+      has_nan |= StoreChunk<T>({{}, plan, result, column.rows, top}, sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
-#pragma unroll 1
-    for (int i = 0; i < Min(end - step, kChunkSteps); ++i) {
-      rows.Step(offset + i * Steps::kStepBytes, InRange(track.SourceRow(plan, step + i), plan.g.src.height),
-                kSums + turn + i * kPixels * kSumsPitch);
-    }
+    const int row = track.SourceRow(plan, step);
+    ForEachStep(end - step, -row, plan.g.src.height - row, [&](int i, bool has_source) {
+      rows.Step(offset + i * Steps::kStepBytes, has_source, kSums + turn + i * kPixels * kSumsPitch);
+    });
   }
-  AwaitCopies();
+AwaitCopies();
   if (has_nan) MendNans<T>(plan);
 }
 
@@ -195,8 +226,11 @@ __global__ void __launch_bounds__(kThreads, kB)
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
     using T = decltype(zero);
-    if (getenv("B3")) return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 3> : GatherKernel<T, depth.value, side.value, false, 3>;
-    return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 4> : GatherKernel<T, depth.value, side.value, false, 4>;
+    if (getenv("B3"))
+      return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 3>
+                               : GatherKernel<T, depth.value, side.value, false, 3>;
+    return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 4>
+                             : GatherKernel<T, depth.value, side.value, false, 4>;
   });
 }
 

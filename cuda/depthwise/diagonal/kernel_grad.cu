@@ -23,33 +23,26 @@ class TapSums {
   __device__ __forceinline__ TapSums() {
     constexpr Window kWindow = {kDepth, kSide};
     masks_ = PinnedAddress(kWindow.masks() + threadIdx.x % 4 * sizeof(Masks));
-    newest_ = PinnedAddress(kWindow.cotangents() + threadIdx.x / 32 * WarpPitch(kPixels) + threadIdx.x % kPixels * kVectorBytes);
-  }
+    newest_ = PinnedAddress(kWindow.cotangents() + VectorOffset(threadIdx.x % kPixels, threadIdx.x / 32));
+}
 
   __device__ __forceinline__ void BeginTrack() { memset(cotangents_, 0, sizeof(cotangents_)); }
 
   __device__ __forceinline__ void Step(int offset, bool has_source) {
 #pragma unroll
-    for (int age = kSide - 1; age > 0; --age) memcpy(cotangents_[age], cotangents_[age - 1], sizeof(cotangents_[0]));
+    for (int age = kSide - 1; age > 0; --age)
+      memcpy(cotangents_[age], cotangents_[age - 1], sizeof(cotangents_[0]));
     LoadMatricesAt<2, true>(cotangents_[0], newest_ + offset);
     Masks masks[2] = {};
-    bool is_full = true;
-    if constexpr (kLabelled) {
-      uint32_t all[2] = {~0u, ~0u}, any = 0;
 #pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        masks[run] = AtSharedAddress<Masks>(masks_ + offset)[run * kRun / 2];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) all[i % 2] &= masks[run].words[i], any |= masks[run].words[i];
-        cotangents_[0][run] &= PairMask(masks[run], kLiveBit);
-      }
-      is_full = __all_sync(kAllLanes, (uint64_t{all[1]} << 32 | all[0]) == FullMask<kDepth, kSide>());
-      has_source = __any_sync(kAllLanes, any != 0);
+    for (int run = 0; kLabelled && run < 2; ++run) {
+      masks[run] = AtSharedAddress<Masks>(masks_ + offset)[run * kRun / 2];
+      cotangents_[0][run] &= PairMask(masks[run], kLiveBit);
     }
-    if (has_source) is_full ? Add<false>(offset, masks) : Add<true>(offset, masks);
+    if (has_source) Add(offset, masks);
   }
 
-  // Calls f(tap, sum) in the lanes that hold the diagonal, for channel `lane / 4`.
+// Calls f(tap, sum) in the lanes that hold the diagonal, for channel `lane / 4`.
   template <typename F>
   __device__ __forceinline__ void ForEachSum(F f) const {
     const int r = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -67,11 +60,12 @@ class TapSums {
  private:
   // Ones in the half of a word for each of two pixels whose mask has this bit.
   static __device__ __forceinline__ uint32_t PairMask(const Masks& masks, int bit) {
-    const auto to_sign = [&](int pixel) { return masks.words[2 * pixel + bit / 32] << (7 - bit % 8); };
+    const auto to_sign = [&](int pixel) {
+      return masks.words[2 * pixel + bit / 32] << (7 - bit % 8);
+    };
     return SpreadSigns(to_sign(0), to_sign(1), 0xcc88 + 0x1111 * (bit / 8 % 4));
   }
 
-  template <bool kMasked>
   __device__ __forceinline__ void Add(int offset, const Masks (&masks)[2]) {
     constexpr Window kWindow = {kDepth, kSide};
 #pragma unroll
@@ -83,8 +77,9 @@ class TapSums {
         uint32_t kept[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const bool is_masked = kMasked && column + i % 2 < kColumns;
-          kept[i] = source[i] & (is_masked ? PairMask(masks[i / 2], kWindow.Bit(age, column + i % 2)) : ~0u);
+          const bool is_masked = kLabelled && column + i % 2 < kColumns;
+          kept[i] = source[i] &
+                    (is_masked ? PairMask(masks[i / 2], kWindow.Bit(age, column + i % 2)) : ~0u);
         }
         Mma(T(), sums_[age][column / 2], kept, cotangents_[age]);
       }
@@ -92,7 +87,7 @@ class TapSums {
   }
 
   const SourceAddresses<kDepth, kSide, true> sources_;
-  uint32_t masks_, newest_;  // this lane's addresses
+  uint32_t masks_, newest_;        // this lane's addresses
   uint32_t cotangents_[kSide][2];  // the newest row first
   float sums_[kSide][(kColumns + 1) / 2][4] = {};
 };
@@ -104,17 +99,21 @@ __device__ __noinline__ void MendNans(const Plan& plan, float* partials) {
   const Side& dst = plan.g.dst;
   const Block block(plan);
   const int channel = block.channel + threadIdx.x % kSliceChannels;
-  for (int tap = threadIdx.x / kSliceChannels; tap < p.taps() && channel < p.groups; tap += kThreads / kSliceChannels) {
+  for (int tap = threadIdx.x / kSliceChannels; tap < p.taps() && channel < p.groups;
+       tap += kThreads / kSliceChannels) {
     const int weight = tap * p.groups + channel;
     if (!isnan(partials[weight])) continue;
     float sum = 0;
-    for (int index = block.split; index < plan.tracks_per_set && !isnan(sum); index += plan.splits) {
+    for (int index = block.split; index < plan.tracks_per_set && !isnan(sum);
+         index += plan.splits) {
       const Track track(plan, index);
       for (int i = 0; i < 2 * track.rows && !isnan(sum); ++i) {
         const Run run(plan, track.first_run + i % 2);
         if (!run.exists) continue;
-        const int row = ((run.image * dst.depth + run.z) * dst.height + track.y + i / 2) * dst.width;
-        sum += WeightGradient<T>(p, plan.b, plan.g, block.set, weight, row + run.x, row + Min(run.x + kRun, dst.width));
+        const int row =
+            ((run.image * dst.depth + run.z) * dst.height + track.y + i / 2) * dst.width;
+        sum += WeightGradient<T>(p, plan.b, plan.g, block.set, weight, row + run.x,
+                                 row + Min(run.x + kRun, dst.width));
       }
     }
     partials[weight] = sum;
@@ -131,21 +130,23 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
 #pragma unroll 1
   for (int index = block.split; index < plan.tracks_per_set; index += plan.splits) {
     const Track track(plan, index);
-    const int top = track.SourceRow(plan, 0), end = Min(track.rows + kSide - 1, plan.g.src.height - top);
+    const int top = track.SourceRow(plan, 0),
+              end = Min(track.rows + kSide - 1, plan.g.src.height - top);
     Steps ring(plan, block, track, 0, end);
     sums.BeginTrack();
 #pragma unroll 1
-    for (int step = 0; step < end;) {
-      int offset = ring.Next();
-#pragma unroll 1
-      for (const int last = Min(step + kChunkSteps, end); step < last; ++step, offset += Steps::kStepBytes)
-        sums.Step(offset, top + step >= 0);
+    for (int step = 0; step < end; step += kChunkSteps) {
+      const int offset = ring.Next();
+      ForEachStep<!kLabelled>(end - step, -top - step, kChunkSteps, [&](int i, bool has_source) {
+        sums.Step(offset + i * Steps::kStepBytes, has_source);
+      });
     }
-    AwaitCopies();
+AwaitCopies();
     __syncthreads();  // the ring is free
   }
 
-  float* partials = plan.partials() + (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
+  float* partials =
+      plan.partials() + (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
   const int channel = block.channel + threadIdx.x / 4;
   bool has_nan = false;
   if (channel < p.groups) {
@@ -162,7 +163,8 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
   return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
     using T = decltype(zero);
-    return plan.p.labelled() ? KernelGradKernel<T, depth.value, side.value, true> : KernelGradKernel<T, depth.value, side.value, false>;
+    return plan.p.labelled() ? KernelGradKernel<T, depth.value, side.value, true>
+                             : KernelGradKernel<T, depth.value, side.value, false>;
   });
 }
 

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
   for (int column = 0; column < kWindow.columns(); ++column) {
     const int from_z = run.z + column / kSide - plan.before_depth;
     const int from_x = x + column % kSide - plan.before_width;
-    const bool exists = InRange(from_z, src.depth) && InRange(y, src.height) && InRange(from_x, src.width);
+    const bool exists =
+        InRange(from_z, src.depth) && InRange(y, src.height) && InRange(from_x, src.width);
     seen[column] = exists ? __ldg(sources + (from_z * src.height + y) * src.width + from_x) : 0;
     existing |= uint32_t{exists} << column;
   }
@@ -47,8 +48,9 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
 
 cudaError_t LaunchMasks(const Plan& plan, cudaStream_t stream) {
   return WithWindow(plan, [&](auto depth, auto side) {
-    const auto kernel = plan.p.labels == LabelType::kInt64 ? MaskKernel<int64_t, depth.value, side.value>
-                                                           : MaskKernel<int32_t, depth.value, side.value>;
+    const auto kernel = plan.p.labels == LabelType::kInt64
+                            ? MaskKernel<int64_t, depth.value, side.value>
+                            : MaskKernel<int32_t, depth.value, side.value>;
     return Enqueue(kernel, CeilDiv(plan.mask_count(), kThreads), kThreads, 0, stream, plan);
   });
 }

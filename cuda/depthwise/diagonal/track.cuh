@@ -45,16 +45,6 @@ struct Track {
   }
 };
 
-// The mask of a pixel whose pairs all count.
-template <int kDepth, int kSide>
-__device__ __forceinline__ uint64_t FullMask() {
-  constexpr Window kWindow = {kDepth, kSide};
-  uint64_t mask = uint64_t{1} << kLiveBit;
-#pragma unroll
-  for (int age = 0; age < kSide; ++age) mask |= ((uint64_t{1} << kWindow.columns()) - 1) << kWindow.Bit(age, 0);
-  return mask;
-}
-
 // Copies the steps of a track from `first` to `end`. Each thread has the same few vectors of every
 // step, and what lies outside an array becomes zeros.
 template <int kDepth, int kSide, bool kKernelGrad>
@@ -66,7 +56,8 @@ class Ring {
                                   int first, int end) {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      Stream& stream = streams_[i] = Describe(plan, block, track, i * kThreads + FreshThreadIndex());
+      Stream& stream = streams_[i] =
+          Describe(plan, block, track, i * kThreads + FreshThreadIndex());
       stream.address = Advance(stream.address, first, stream.pitch);
       stream.count = Max(Min(stream.count, end - stream.first), 0);
       stream.first -= first;
@@ -116,11 +107,16 @@ class Ring {
     const int y = is_source ? track.SourceRow(plan, 0) : track.y;
     const int x = run.x + (is_source ? pixel % kRunSources - plan.before_width : pixel % kRun);
     const int channels = plan.p.groups, channel = block.channel + warp * kWarpChannels;
-    const bool exists = run.exists && InRange(z, side.depth) && InRange(x, side.width) && channel < channels;
-    const int64_t index = side.first_value(block.set, run.image) + (int64_t{z} * side.height + y) * side.width + x;
-    const int offset = is_source ? warp * kWindow.source_pitch() : kWindow.cotangents() + warp * WarpPitch(kPixels);
-    return {static_cast<const char*>(side.values) + 2 * (index * channels + channel), 2 * side.width * channels,
-            is_source ? -y : 0, !exists ? 0 : is_source ? side.height : track.rows, offset + pixel * kVectorBytes};
+    const bool exists =
+        run.exists && InRange(z, side.depth) && InRange(x, side.width) && channel < channels;
+    const int64_t index =
+        side.first_value(block.set, run.image) + (int64_t{z} * side.height + y) * side.width + x;
+    return {static_cast<const char*>(side.values) + 2 * (index * channels + channel),
+            2 * side.width * channels, is_source ? -y : 0,
+            !exists     ? 0
+            : is_source ? side.height
+                        : track.rows,
+            (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
   }
 
   __device__ __forceinline__ void StartChunk() {
@@ -144,40 +140,52 @@ class Ring {
 };
 
 // The addresses that a lane gives to `ldmatrix` for a column and the next. The matrices are the two
-// runs of the first, and then of the second; or with kColumnsFirst the other way round. What
-// follows the last column is of no use.
+// runs of the first, and then of the second; or with kColumnsFirst the other way round. The last
+// column comes twice.
 template <int kDepth, int kSide, bool kColumnsFirst>
 class SourceAddresses {
  public:
   __device__ __forceinline__ SourceAddresses() {
+    constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
     const int lane = threadIdx.x % 32, run = kColumnsFirst ? lane / 16 : lane / 8 % 2;
-    next_ = (kColumnsFirst ? lane / 8 % 2 : lane / 16) * kVectorBytes;
-    first_ = PinnedAddress(threadIdx.x / 32 * Window{kDepth, kSide}.source_pitch() +
-                           (run * kRunSources + lane % 8) * kVectorBytes + next_);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 2) {
+      const int column = Min(first + (kColumnsFirst ? lane / 8 % 2 : lane / 16), kColumns - 1);
+      const int pixel = (column / kSide * 2 + run) * kRunSources + column % kSide + lane % 8;
+      addresses_[first / 2] = PinnedAddress(VectorOffset(pixel, threadIdx.x / 32));
+    }
   }
 
   __device__ __forceinline__ uint32_t operator()(int step_offset, int column) const {
-    const int gap = column + 1 < kDepth * kSide ? Place(column + 1) - Place(column) - 1 : 0;
-    return first_ + step_offset + Place(column) * kVectorBytes + gap * next_;
+    return addresses_[column / 2] + step_offset;
   }
 
  private:
-  static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
+  static constexpr int kColumns = kDepth * kSide;
 
-  static __device__ __forceinline__ int Place(int column) {
-    return column / kSide * 2 * kRunSources + column % kSide;
-  }
-
-  uint32_t first_;
-  int next_;
+  uint32_t addresses_[(kColumns + 1) / 2];
 };
+
+// Calls `step(i, has_source)` for the steps of a chunk, of which those in [begin, end) read rows of
+// the image. Most chunks are whole, and with kUnrolls then one stretch of code without a branch.
+template <bool kUnrolls = true, typename Step>
+__device__ __forceinline__ void ForEachStep(int count, int begin, int end, Step step) {
+  if (kUnrolls && begin <= 0 && Min(count, end) >= kChunkSteps) {
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i) step(i, true);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < Min(count, kChunkSteps); ++i) step(i, i >= begin && i < end);
+  }
+}
 
 // Calls `launch(depth, side)` with the plan's window as constants.
 template <typename Launch>
 cudaError_t WithWindow(const Plan& plan, Launch launch) {
   return WithConstant<0, 1, 2>(IndexOf(kWindows, plan.window), [&](auto index) {
     constexpr Window kWindow = kWindows[index];
-    return launch(std::integral_constant<int, kWindow.depth>{}, std::integral_constant<int, kWindow.side>{});
+    return launch(std::integral_constant<int, kWindow.depth>{},
+                  std::integral_constant<int, kWindow.side>{});
   });
 }
 
@@ -185,7 +193,8 @@ cudaError_t WithWindow(const Plan& plan, Launch launch) {
 template <typename Choose>
 cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) {
   return WithWindow(plan, [&](auto depth, auto side) {
-    const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}, depth, side) : choose(__nv_bfloat16{}, depth, side);
+    const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}, depth, side)
+                                                       : choose(__nv_bfloat16{}, depth, side);
     RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                             kPortableSharedBytes));
     return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.slices, kThreads,
