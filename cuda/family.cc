@@ -2,15 +2,15 @@
 
 namespace rrconv {
 
-extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
-    kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily, kWideFamily, kGemmFamily,
-    kGeneralFamily, kPoolFamily;
+extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily,
+    kTinyFamily, kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily,
+    kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const std::vector<const Family*> families = {
-      &kStencilFamily, &kRollingFamily, &kPixelFamily,   &kSequenceFamily, &kToeplitzFamily, &kTinyFamily,
-      &kSmallFamily,   &kDiagonalFamily, &kBandedFamily,  &kStripFamily,    &kStemFamily,     &kWideFamily,
-      &kGemmFamily,    &kGeneralFamily, &kPoolFamily};
+      &kStencilFamily, &kRollingFamily, &kPixelFamily,    &kSequenceFamily, &kToeplitzFamily,
+      &kTinyFamily,    &kSmallFamily,   &kDiagonalFamily, &kBandedFamily,   &kStripFamily,
+      &kStemFamily,    &kWideFamily,    &kGemmFamily,     &kGeneralFamily,  &kPoolFamily};
   return families;
 }
 

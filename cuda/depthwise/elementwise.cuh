@@ -1,5 +1,5 @@
-// What the kernels of the stencil, rolling and pixel families share. They widen half values to float32 as
-// they load them, so one kernel serves all three types.
+// What the kernels of the stencil, rolling and pixel families share. They widen half values to
+// float32 as they load them, so one kernel serves all three types.
 #pragma once
 
 #include <cfloat>
@@ -93,7 +93,8 @@ __device__ __forceinline__ double Divide(double dividend, double divisor, double
 // Divides a sum, and returns its factor. A divisor too small to have a reciprocal counts as 0.
 template <typename A>
 __device__ __forceinline__ A NormalizeSum(const Problem& p, A& sum, A divisor, A empty_value) {
-  const A scale = p.normalize == Normalize::kCount ? p.depth.taps * p.height.taps * p.width.taps : 1;
+  const A scale =
+      p.normalize == Normalize::kCount ? p.depth.taps * p.height.taps * p.width.taps : 1;
   A reciprocal;
   const A quotient = Divide(sum * scale, divisor, reciprocal);
   const bool empty = fabs(divisor) < A(sizeof(A) == 8 ? DBL_MIN : FLT_MIN);

@@ -40,7 +40,9 @@ def test_every_pair_of_types_compares_by_value(place, x64):
 
 @pytest.mark.parametrize(
     ("path", "case"),
-    on_all_paths({name: c.without("stencil", "tiny", "small", "toeplitz") for name, c in TYPICAL.items()}),
+    on_all_paths(
+        {name: c.without("stencil", "tiny", "small", "toeplitz") for name, c in TYPICAL.items()}
+    ),
 )
 def test_traced_labels_that_differ_only_above_bit_32(path, case):
     x, kernel, dy, regions = case.operands(integers=True)

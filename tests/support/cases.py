@@ -176,7 +176,9 @@ DEPTHWISE = {
     "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "stencil rolling pixel strip"),
     "1x1": Case((2, 3, 5, 6), (1, 1), "pixel strip", strides=(1, 2)),
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
-    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "stencil rolling pixel strip", labels="cells"),
+    "5x5-three-channels": Case(
+        (2, 11, 15, 3), (5, 5), "stencil rolling pixel strip", labels="cells"
+    ),
     "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "pixel strip", padding="REFLECT", strides=(1, 2)),
     "5x4-unequal": Case((2, 9, 11, 20), (5, 4), "tiny strip", strides=(3, 2), dilation=(2, 3)),
     "2x7-cropped": Case(
@@ -184,9 +186,16 @@ DEPTHWISE = {
     ),
     "7x7": Case((2, 14, 17, 130), (7, 7), _2D, labels="cells", pad_label=2),
     "7x7-no-labels": Case((2, 7, 33, 96), (7, 7), f"tiny diagonal {_2D}", labels=None),
-    "7x7-bands": Case((1, 70, 37, 40), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True),
+    "7x7-bands": Case(
+        (1, 70, 37, 40), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True
+    ),
     "5x5-cropped": Case(
-        (3, 9, 21, 8), (5, 5), "diagonal", padding=((-2, 9), (7, -1)), labels="extremes", only_tuned=True
+        (3, 9, 21, 8),
+        (5, 5),
+        "diagonal",
+        padding=((-2, 9), (7, -1)),
+        labels="extremes",
+        only_tuned=True,
     ),
     "3x3x3": Case((2, 4, 11, 26, 16), (3, 3, 3), "diagonal", labels="cells", only_tuned=True),
     "9x9-many-labels": Case((2, 12, 32, 6), (9, 9), f"pixel {_2D}", labels="many"),
@@ -227,11 +236,19 @@ DEPTHWISE = {
     "1d-9-no-labels": Case((2, 150, 3), (9,), f"pixel {_1D}", labels=None, dilation=3),
     "1d-100": Case((1, 150, 2), (100,), "pixel strip", labels="cells"),
     "1d-strided": Case((2, 100, 5), (9,), "pixel strip", strides=2, padding=3),
-    "grey-inner-tiles": Case((1, 100, 200, 1), (7, 9), "stencil pixel", labels="cells", pad_label=2),
-    "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "stencil rolling pixel", labels=None),
-    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "stencil rolling pixel", padding="VALID", labels=None),
+    "grey-inner-tiles": Case(
+        (1, 100, 200, 1), (7, 9), "stencil pixel", labels="cells", pad_label=2
+    ),
+    "rgb-inner-tiles-no-labels": Case(
+        (1, 70, 140, 3), (5, 5), "stencil rolling pixel", labels=None
+    ),
+    "grey-whole-tiles": Case(
+        (2, 34, 66, 1), (3, 3), "stencil rolling pixel", padding="VALID", labels=None
+    ),
     "3x3-strips": Case((1, 75, 90, 3), (3, 3), "stencil rolling", labels="cells", pad_label=1),
-    "5x5-strips": Case((2, 30, 400, 1), (5, 5), "stencil rolling pixel", labels="cells", pad_label=2),
+    "5x5-strips": Case(
+        (2, 30, 400, 1), (5, 5), "stencil rolling pixel", labels="cells", pad_label=2
+    ),
     "5x5x5": Case((1, 6, 7, 12, 1), (5, 5, 5), "stencil rolling pixel", labels="extremes"),
     "grey-quads": Case((2, 40, 72, 1), (6, 11), "stencil pixel", labels="extremes", pad_label=0),
     "grey-16x15": Case((1, 130, 260, 1), (16, 15), "stencil", labels="cells", only_tuned=True),

@@ -61,7 +61,8 @@ RR_DEFINE_MMA(int8_t, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 #undef RR_DEFINE_MMA
 #undef RR_MMA
 
-// The same with half as many terms: c (16 x 8) += a (16 rows x 16 bytes) * b (16 bytes x 8 columns).
+// The same with half as many terms: c (16 x 8) += a (16 rows x 16 bytes) * b (16 bytes x 8
+// columns).
 #define RR_DEFINE_HALF_MMA(Value, types)                                                    \
   __device__ __forceinline__ void HalfMma(Value, float* c, const uint32_t* a, uint32_t b) { \
     asm("mma.sync.aligned.m16n8k8.row.col.f32." types                                       \

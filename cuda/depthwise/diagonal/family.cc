@@ -110,7 +110,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace diagonal
 
-extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer,
-                                       kInputGradEpilogue};
+extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer, kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -66,7 +66,7 @@ class RollingRows {
       const uint2 mask = AtSharedAddress<uint2>(masks_ + offset)[run * kRun];
       words[run][0] = mask.x & INT32_MAX, words[run][1] = mask.y & INT32_MAX;
     }
-uint32_t source[2 * kColumns];  // [column][run]
+    uint32_t source[2 * kColumns];  // [column][run]
 #pragma unroll
     for (int column = 0; column < kColumns; column += 2) {
       const uint32_t address = sources_(offset, column);
@@ -140,7 +140,8 @@ struct ChunkOutputs : BasicOutputs {
   __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
     const Block block(plan);
     const Column column(plan, block, Track(plan, block.split));
-    const T* first = static_cast<const T*>(residual.data) + column.Index(plan, block.set, residual.steps);
+    const T* first =
+        static_cast<const T*>(residual.data) + column.Index(plan, block.set, residual.steps);
     Vector values[kChunkSteps];
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i) values[i] = Vector::LoadIf(Exists(i), InRow(first, i));
@@ -156,7 +157,8 @@ struct ChunkOutputs : BasicOutputs {
     const Block block(plan);
     const Column column(plan, block, Track(plan, block.split));
     const int64_t first = dst.first_label(block.set, column.image) + column.first_pixel;
-    return Exists(i) && !IsPad(plan.p, LoadLabel(plan.p.labels, dst.labels, first + (top + i) * dst.width));
+    return Exists(i) &&
+           !IsPad(plan.p, LoadLabel(plan.p.labels, dst.labels, first + (top + i) * dst.width));
   }
 
   __device__ __forceinline__ void Store(int i, const Vector& vector) const {
@@ -187,7 +189,8 @@ __device__ __noinline__ void MendNans(const Plan& plan) {
     const int below = i / kThreadChannels * plan.g.dst.width, c = i % kThreadChannels;
     T& result = first[int64_t{below} * p.groups + c];
     const int pixel = column.image * plan.g.dst.pixels() + column.first_pixel + below;
-    if (__hisnan(result)) result = ElementValue<T>(p, plan.b, plan.g, block.set, pixel, column.channel + c);
+    if (__hisnan(result))
+      result = ElementValue<T>(p, plan.b, plan.g, block.set, pixel, column.channel + c);
   }
 }
 
@@ -202,7 +205,8 @@ __global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_consta
   RollingRows<T, kDepth, kSide, kLabelled> rows(plan, block, track);
   const Column column(plan, block, track);
   constexpr int kSums = Window{kDepth, kSide}.RingBytes(false);
-  T* result = KeepInRegisters(static_cast<T*>(plan.g.result) + column.Index(plan, block.set, plan.p.dense_steps()));
+  T* result = KeepInRegisters(static_cast<T*>(plan.g.result) +
+                              column.Index(plan, block.set, plan.p.dense_steps()));
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
                                       threadIdx.x % kPixelThreads * sizeof(float4));
   bool has_nan = false;
@@ -210,14 +214,16 @@ __global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_consta
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
     const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
     if (step > first && top > -kChunkSteps)
-      has_nan |= StoreChunk<T>({{}, plan, result, column.rows, top}, sums + (turn ^ kChunkSumsBytes));
+      has_nan |=
+          StoreChunk<T>({{}, plan, result, column.rows, top}, sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
     const int row = track.SourceRow(plan, step);
     ForEachStep(end - step, -row, plan.g.src.height - row, [&](int i, bool has_source) {
-      rows.Step(offset + i * Steps::kStepBytes, has_source, kSums + turn + i * kPixels * kSumsPitch);
+      rows.Step(offset + i * Steps::kStepBytes, has_source,
+                kSums + turn + i * kPixels * kSumsPitch);
     });
   }
-AwaitCopies();
+  AwaitCopies();
   if (has_nan) MendNans<T>(plan);
 }
 

@@ -23,8 +23,9 @@ class TapSums {
   __device__ __forceinline__ TapSums() {
     constexpr Window kWindow = {kDepth, kSide};
     masks_ = PinnedAddress(kWindow.masks() + threadIdx.x % 4 * sizeof(Masks));
-    newest_ = PinnedAddress(kWindow.cotangents() + VectorOffset(threadIdx.x % kPixels, threadIdx.x / 32));
-}
+    newest_ =
+        PinnedAddress(kWindow.cotangents() + VectorOffset(threadIdx.x % kPixels, threadIdx.x / 32));
+  }
 
   __device__ __forceinline__ void BeginTrack() { memset(cotangents_, 0, sizeof(cotangents_)); }
 
@@ -42,7 +43,7 @@ class TapSums {
     if (has_source) Add(offset, masks);
   }
 
-// Calls f(tap, sum) in the lanes that hold the diagonal, for channel `lane / 4`.
+  // Calls f(tap, sum) in the lanes that hold the diagonal, for channel `lane / 4`.
   template <typename F>
   __device__ __forceinline__ void ForEachSum(F f) const {
     const int r = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
         sums.Step(offset + i * Steps::kStepBytes, has_source);
       });
     }
-AwaitCopies();
+    AwaitCopies();
     __syncthreads();  // the ring is free
   }
 

@@ -57,7 +57,8 @@ void ShareOutTiles(Plan& plan, const Gpu& gpu) {
   const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps, plan.shared_bytes);
   int64_t blocks = (p.sums_over_batch() ? 4 : 8) * gpu.multiprocessors * resident;
   if (p.sums_over_batch())
-    blocks = std::min<int64_t>(blocks, kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
+    blocks = std::min<int64_t>(blocks,
+                               kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
   plan.sets = p.sets;
   plan.splits = std::clamp<int64_t>(blocks / p.sets, 1, plan.work_per_set);
   // Otherwise some blocks would get all the tiles at the image's edge, which are slower.
@@ -90,8 +91,8 @@ const char* Limits(const Problem& p) {
   if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
   if (p.groups != 1 && p.groups != 3) return "needs one channel or three";
   if (p.sums_over_batch() && p.given_factors()) return "normalises only the forward pass";
-  const auto widths = p.groups == 1 ? std::vector{RR_STENCIL_GREY_WIDTHS}
-                                    : std::vector{RR_STENCIL_COLOUR_WIDTHS};
+  const auto widths =
+      p.groups == 1 ? std::vector{RR_STENCIL_GREY_WIDTHS} : std::vector{RR_STENCIL_COLOUR_WIDTHS};
   if (std::count(widths.begin(), widths.end(), p.width.taps) == 0) {
     return "needs a window whose width is odd, from 3 to 15, or to 9 for three channels";
   }
@@ -120,26 +121,30 @@ const char* Slower(const Problem& p, const Plan& plan, const Gpu& gpu) {
   const bool loses = p.direction == Direction::kBackward
                          ? p.groups == 1 || (p.width.taps == 3 && p.type == ValueType::kF32)
                          : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
-  return loses && !kRollingFamily.offer(p, gpu).cannot ? "is slower with so small a window" : nullptr;
+  return loses && !kRollingFamily.offer(p, gpu).cannot ? "is slower with so small a window"
+                                                       : nullptr;
 }
 
 cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits * plan.warps, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+  return ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits * plan.warps, p.kernel_size()},
+      plan.b.dkernel, nullptr, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan gather = MakePlan(p, GathersToInputs(p) ? Direction::kInputGrad : Direction::kForward, gpu);
+  const Plan gather =
+      MakePlan(p, GathersToInputs(p) ? Direction::kInputGrad : Direction::kForward, gpu);
   const Plan grad = MakePlan(p, Direction::kKernelGrad, gpu);
   if (std::max(gather.shared_bytes, grad.shared_bytes) > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for this window");
   }
   const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * grad.splits * grad.warps : 0;
   const auto launch = [gather, grad](const Buffers& b, cudaStream_t stream) {
-    if (b.y != nullptr || b.dx != nullptr) RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
+    if (b.y != nullptr || b.dx != nullptr)
+      RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
     return b.dkernel != nullptr ? SumTaps(WithBuffers(grad, b), stream) : cudaSuccess;
   };
   return {sums * sizeof(float), launch, Slower(p, gather, gpu)};

@@ -30,14 +30,16 @@ __device__ __forceinline__ float* WholeDivisors(const Plan& plan) {
 // The whole divisors are summed in the order of `AddWindow`, so that they have the same bits.
 template <typename S>
 __device__ __forceinline__ void PrepareDivisors(const Plan& plan) {
-  for (int i = threadIdx.x; i < kTileColumns * S::kChannels; i += blockDim.x) Shared<float>(plan.ones)[i] = 1;
+  for (int i = threadIdx.x; i < kTileColumns * S::kChannels; i += blockDim.x)
+    Shared<float>(plan.ones)[i] = 1;
   if (threadIdx.x >= S::kChannels) return;
   float sum = 0;
 #pragma unroll 1
   for (int row = 0; row < plan.window_rows; ++row) {
     const float* weights = Shared<float>(plan.weights) + row * S::kRowWeights + threadIdx.x;
 #pragma unroll
-    for (int tap = 0; tap < S::kRowTaps; tap += S::kChannels) sum += DivisorTerm(plan.p, weights[tap]);
+    for (int tap = 0; tap < S::kRowTaps; tap += S::kChannels)
+      sum += DivisorTerm(plan.p, weights[tap]);
   }
   WholeDivisors<S>(plan)[threadIdx.x] = sum;
 }
@@ -55,17 +57,18 @@ __device__ __forceinline__ Pass MakePass(const Plan& plan, const Tile& tile, boo
   const int y = Lane() % kTileRows, run = Lane() / kTileRows;
   const int values = run * S::kRunValues * sizeof(float), labels = run * kRun * sizeof(int);
   const bool counts = divisors && plan.p.normalize == Normalize::kCount;
-  return {plan.p.depth.taps,
-          plan.p.height.taps,
-          divisors ? plan.ones : tile.halo(plan) + y * S::kPitch + values,
-          divisors ? 0 : S::kPitch,
-          divisors ? 0 : plan.halo_bytes,
-          counts ? plan.ones : plan.weights,
-          counts ? 0 : S::kRowWeights * int{sizeof(float)},
-          tile.halo(plan) + plan.halo_labels + y * S::kLabelPitch + labels,
-          plan.halo_bytes,
-          tile.own(plan) + plan.own_labels + y * S::kOwnLabelPitch + labels,
-          tile.own(plan) + (divisors ? plan.divisors : plan.own_values) + y * S::kOwnPitch + values};
+  return {
+      plan.p.depth.taps,
+      plan.p.height.taps,
+      divisors ? plan.ones : tile.halo(plan) + y * S::kPitch + values,
+      divisors ? 0 : S::kPitch,
+      divisors ? 0 : plan.halo_bytes,
+      counts ? plan.ones : plan.weights,
+      counts ? 0 : S::kRowWeights * int{sizeof(float)},
+      tile.halo(plan) + plan.halo_labels + y * S::kLabelPitch + labels,
+      plan.halo_bytes,
+      tile.own(plan) + plan.own_labels + y * S::kOwnLabelPitch + labels,
+      tile.own(plan) + (divisors ? plan.divisors : plan.own_values) + y * S::kOwnPitch + values};
 }
 
 template <int N>
@@ -89,7 +92,8 @@ __device__ __forceinline__ void AddWindow(Pass pass, const Borders<S>& borders) 
     do {
       float line[S::kRowWeights];
       ReadQuads(pass.weights, line);
-      ForEachPair<S, kCompares>(source, labels, borders.Columns(plane, y + row, run), own_labels,
+      ForEachPair<S, kCompares>(
+          source, labels, borders.Columns(plane, y + row, run), own_labels,
           [&](int own, int tap, float value) { sums[own] = fmaf(value, line[tap], sums[own]); });
       pass.weights += pass.weight_pitch, source += pass.source_pitch, labels += S::kLabelPitch;
     } while (++row < pass.height);
@@ -106,7 +110,8 @@ __device__ __noinline__ void AddMatches(Pass pass, Borders<S> borders) {
 }
 
 template <typename S>
-__global__ void __launch_bounds__(S::kMostThreads, 1) GatherKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(S::kMostThreads, 1)
+    GatherKernel(const __grid_constant__ Plan plan) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   int split = blockIdx.x;
   const int set = plan.sets.DivMod(split);

@@ -12,7 +12,8 @@ __device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Tile& 
 #pragma unroll 1
   for (int plane = 0; plane < plan.p.depth.taps; ++plane) {
     const auto is_taken = [&](int label) { return label == unused; };
-    if (__any_sync(kAllLanes, ScanLabels<S>(plan, tile.halo(plan) + plane * plan.halo_bytes, is_taken)))
+    if (__any_sync(kAllLanes,
+                   ScanLabels<S>(plan, tile.halo(plan) + plane * plan.halo_bytes, is_taken)))
       unused = NextCandidate(unused), plane = -1;
   }
 #pragma unroll 2
@@ -26,30 +27,36 @@ __device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Tile& 
 
 // Adds the products of the lane's share of the runs to the sums of its row of the window.
 template <typename S, bool kCompares>
-__device__ __forceinline__ void AddRuns(const Plan& plan, const Tile& tile, const Borders<S>& borders,
-                                        float (&sums)[S::kRowTaps]) {
+__device__ __forceinline__ void AddRuns(const Plan& plan, const Tile& tile,
+                                        const Borders<S>& borders, float (&sums)[S::kRowTaps]) {
   int group = Lane(), plane = plan.window_rows.DivMod(group);
-  const int row = plan.window_height.DivMod(plane), halo = tile.halo(plan) + plane * plan.halo_bytes;
+  const int row = plan.window_height.DivMod(plane),
+            halo = tile.halo(plan) + plane * plan.halo_bytes;
   const int runs = group < plan.run_groups ? 2 * Min(plan.g.dst.height - tile.y, kTileRows) : 0;
 #pragma unroll 1
   for (int i = group; i < runs; i += plan.run_groups) {
     const int y = i / 2, run = i % 2;
     float cotangents[S::kRunValues];
     int labels[kRun];
-    ReadQuads(tile.own(plan) + plan.own_values + y * S::kOwnPitch + run * sizeof(cotangents), cotangents);
-    if (kCompares) ReadQuads(tile.own(plan) + plan.own_labels + y * S::kOwnLabelPitch + run * sizeof(labels), labels);
+    ReadQuads(tile.own(plan) + plan.own_values + y * S::kOwnPitch + run * sizeof(cotangents),
+              cotangents);
+    if (kCompares)
+      ReadQuads(tile.own(plan) + plan.own_labels + y * S::kOwnLabelPitch + run * sizeof(labels),
+                labels);
     ForEachPair<S, kCompares>(
         halo + (y + row) * S::kPitch + run * sizeof(cotangents),
         halo + plan.halo_labels + (y + row) * S::kLabelPitch + run * sizeof(labels),
-        borders.Columns(plane, y + row, run), labels,
-        [&](int own, int tap, float value) { sums[tap] = fmaf(value, cotangents[own], sums[tap]); });
+        borders.Columns(plane, y + row, run), labels, [&](int own, int tap, float value) {
+          sums[tap] = fmaf(value, cotangents[own], sums[tap]);
+        });
   }
   __syncwarp();
 }
 
 // Adds up the lanes of each row of the window, in a fixed order.
 template <int kRowTaps>
-__device__ __forceinline__ void StoreSums(const Plan& plan, float (&sums)[kRowTaps], float* partials) {
+__device__ __forceinline__ void StoreSums(const Plan& plan, float (&sums)[kRowTaps],
+                                          float* partials) {
 #pragma unroll 1
   for (int group = 1; group < plan.run_groups; ++group) {
 #pragma unroll
@@ -64,7 +71,8 @@ __device__ __forceinline__ void StoreSums(const Plan& plan, float (&sums)[kRowTa
 }
 
 template <typename S>
-__global__ void __launch_bounds__(S::kMostThreads, 1) KernelGradKernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(S::kMostThreads, 1)
+    KernelGradKernel(const __grid_constant__ Plan plan) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   int split = blockIdx.x;
   const int set = plan.sets.DivMod(split);

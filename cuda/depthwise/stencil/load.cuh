@@ -28,7 +28,8 @@ __device__ __forceinline__ void StartQuads(const Rectangle& r) {
   for (int left = row < kAtOnce ? r.rows - row : 0; left > 0; left -= kBatch * kAtOnce) {
 #pragma unroll
     for (int i = 0; i < kBatch * kAtOnce; i += kAtOnce) {
-      CopyAsync<kQuad * kElementBytes>(offset + i * kPitch, Advance(source, width, i * kElementBytes),
+      CopyAsync<kQuad * kElementBytes>(offset + i * kPitch,
+                                       Advance(source, width, i * kElementBytes),
                                        InRange(y + i, height), i < left);
     }
     y += kBatch * kAtOnce, offset += kBatch * kAtOnce * kPitch;
@@ -67,7 +68,8 @@ static __device__ __noinline__ void StartElements(Rectangle r, int channels, int
       uint16_t halves[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const auto* address = reinterpret_cast<const uint16_t*>(Advance(source, pixels[i], pixel_bytes));
+        const auto* address =
+            reinterpret_cast<const uint16_t*>(Advance(source, pixels[i], pixel_bytes));
         halves[i] = (pixels[i] | x) >= 0 ? __ldg(address) : 0;
       }
 #pragma unroll
@@ -85,7 +87,8 @@ __device__ __forceinline__ void WidenQuads(ValueType type, int offset, int bytes
     const uint2 bits = *Shared<uint2>(offset + i);
     float values[kQuad];
 #pragma unroll
-    for (int j = 0; j < kQuad; ++j) values[j] = WidenHalf(type, (j < 2 ? bits.x : bits.y) >> j % 2 * 16);
+    for (int j = 0; j < kQuad; ++j)
+      values[j] = WidenHalf(type, (j < 2 ? bits.x : bits.y) >> j % 2 * 16);
     WriteQuad(values, Shared<float>(offset + i));
   }
 }
@@ -113,7 +116,8 @@ struct Summary {
 
 __device__ __forceinline__ void ClearUnlessLabelled(const Plan& plan) {
   if (plan.p.labelled()) return;
-  for (int i = threadIdx.x; i < plan.summaries / sizeof(int); i += blockDim.x) Shared<int>(0)[i] = 0;
+  for (int i = threadIdx.x; i < plan.summaries / sizeof(int); i += blockDim.x)
+    Shared<int>(0)[i] = 0;
 }
 
 // All warps of a block load their tiles together.
@@ -125,7 +129,8 @@ class Loader {
     const Side& src = plan.g.src;
     const bool is_inside = (tile.top | tile.left) >= 0 && tile.top + plan.halo_rows <= src.height &&
                            tile.left + S::kHaloColumns <= src.width;
-    const bool has_zeros = plan.p.height.mode == Padding::kZeros && plan.p.width.mode == Padding::kZeros;
+    const bool has_zeros =
+        plan.p.height.mode == Padding::kZeros && plan.p.width.mode == Padding::kZeros;
     halo_has_quads_ = plan.halo_has_quads && (has_zeros || is_inside);
   }
 
@@ -137,12 +142,13 @@ class Loader {
 #pragma unroll 1
     for (int halo = tile_.warp; halo < plan.halos; halo += plan.warps) {
       const int z = Unpadded(plan.p.depth.mode, tile_.front - tile_.warp + halo, src.depth);
-      const Rectangle r = {nullptr,   z < 0 ? 0 : src.height, src.width, tile_.top, tile_.left,
+      const Rectangle r = {nullptr,        z < 0 ? 0 : src.height, src.width, tile_.top, tile_.left,
                            plan.halo_rows, halo * plan.halo_bytes};
       Start<true, true>(src, z, r, plan.halo_labels);
       Start<true, false>(src, z, r, 0);
     }
-    const Rectangle r = {nullptr, tile_.z < dst.depth ? dst.height : 0, dst.width, tile_.y, tile_.x, kTileRows, own};
+    const Rectangle r = {
+        nullptr, tile_.z < dst.depth ? dst.height : 0, dst.width, tile_.y, tile_.x, kTileRows, own};
     Start<false, true>(dst, tile_.z, r, plan.own_labels);
     if (kOwnValues) Start<false, false>(dst, tile_.z, r, plan.own_values);
     AwaitCopies();
@@ -159,10 +165,12 @@ class Loader {
     label = 0;
     if (!plan_.p.labelled()) return true;
     const int own = tile_.own(plan_) + plan_.own_labels;
-    const Summary halo = Shared<Summary>(plan_.summaries)[tile_.warp + Min(Lane(), plan_.p.depth.taps - 1)];
+    const Summary halo =
+        Shared<Summary>(plan_.summaries)[tile_.warp + Min(Lane(), plan_.p.depth.taps - 1)];
     label = *Shared<int>(own);
     int labels[kRun], differences = halo.has_others | (halo.label ^ label);
-    ReadQuads(own + Lane() % kTileRows * S::kOwnLabelPitch + Lane() / kTileRows * sizeof(labels), labels);
+    ReadQuads(own + Lane() % kTileRows * S::kOwnLabelPitch + Lane() / kTileRows * sizeof(labels),
+              labels);
 #pragma unroll
     for (const int seen : labels) differences |= seen ^ label;
     return __all_sync(kAllLanes, differences == 0);
@@ -177,14 +185,16 @@ class Loader {
     if (kLabels && !p.labelled()) return;
     const bool is_half = !kLabels && has_halves_;
     const int image = (kLabels ? side.label_steps : side.value_steps)(tile_.set, tile_.image);
-    r.plane = Advance(static_cast<const char*>(kLabels ? side.labels : side.values),
-                      (image * side.depth + z) * side.height * side.width, kChannels * (is_half ? 2 : 4));
+    r.plane =
+        Advance(static_cast<const char*>(kLabels ? side.labels : side.values),
+                (image * side.depth + z) * side.height * side.width, kChannels * (is_half ? 2 : 4));
     r.offset += offset;
     if (kHalo ? halo_has_quads_ : plan_.tile_has_quads) {
       is_half ? StartQuads<kChannels, kColumns, 2>(r) : StartQuads<kChannels, kColumns, 4>(r);
     } else {
       StartElements(r, kChannels, kColumns, is_half ? p.type : ValueType::kF32,
-                    kHalo ? p.height.mode : Padding::kZeros, kHalo ? p.width.mode : Padding::kZeros);
+                    kHalo ? p.height.mode : Padding::kZeros,
+                    kHalo ? p.width.mode : Padding::kZeros);
     }
   }
 

@@ -32,8 +32,9 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   float empty_values[kQuad] = {};
 #pragma unroll
   for (int i = 0; p.has_empty_value && i < kQuad; ++i) {
-    empty_values[i] = static_cast<const float*>(plan.b.empty_value)
-        [p.steps.empty_value(tile.set, tile.image) * kChannels + (first + i) % kChannels];
+    empty_values[i] = static_cast<const float*>(
+        plan.b.empty_value)[p.steps.empty_value(tile.set, tile.image) * kChannels +
+                            (first + i) % kChannels];
   }
 #pragma unroll 1
   for (; offset < end; offset += kAtOnce * kPitch, index += step, pixel += kAtOnce * dst.width) {
@@ -42,7 +43,8 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
       float divisors[kQuad], factors[kQuad];
       ReadQuads(offset + plan.divisors, divisors);
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) factors[i] = NormalizeSum(p, sums[i], divisors[i], empty_values[i]);
+      for (int i = 0; i < kQuad; ++i)
+        factors[i] = NormalizeSum(p, sums[i], divisors[i], empty_values[i]);
       float* all = static_cast<float*>(plan.b.factors);
       if (kChannels == 1 ? p.factors != Factors::kNone : p.factors == Factors::kByChannel) {
         WriteQuad(factors, all + index);
@@ -57,7 +59,9 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
       using T = decltype(zero);
       Packed<T, kQuad>::Round(sums).Store(static_cast<T*>(plan.g.result) + index);
     };
-    p.type == ValueType::kF32 ? store(float{}) : p.type == ValueType::kF16 ? store(__half{}) : store(__nv_bfloat16{});
+    p.type == ValueType::kF32   ? store(float{})
+    : p.type == ValueType::kF16 ? store(__half{})
+                                : store(__nv_bfloat16{});
   }
 }
 
@@ -79,10 +83,12 @@ static __device__ __noinline__ void StoreElements(const Plan& plan, Tile tile) {
           dst.height - y);
       float sums[kAtOnce][1], divisors[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) sums[i][0] = *Shared<float>(offset + plan.own_values + i * pitch);
+      for (int i = 0; i < kAtOnce; ++i)
+        sums[i][0] = *Shared<float>(offset + plan.own_values + i * pitch);
       if (plan.p.normalize != Normalize::kNone) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) divisors[i] = *Shared<float>(offset + plan.divisors + i * pitch);
+        for (int i = 0; i < kAtOnce; ++i)
+          divisors[i] = *Shared<float>(offset + plan.divisors + i * pitch);
         results.Normalize(at, sums, divisors);
       }
       results.Finish<Mode::kGather>(at, sums, nullptr);

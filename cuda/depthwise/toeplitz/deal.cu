@@ -15,7 +15,8 @@ __device__ __forceinline__ bool HasJob(const Plan& plan, const Tile& tile, int t
          !(plan.kernel_grad() && IsPad(plan.p, label));
 }
 
-__device__ __forceinline__ void FillTables(const Plan& plan, int set, const Tile& tile, Tables& tables) {
+__device__ __forceinline__ void FillTables(const Plan& plan, int set, const Tile& tile,
+                                           Tables& tables) {
   const auto load = [&](const Side& side, int token) {
     const int* row = static_cast<const int*>(side.labels) + side.first_label(set, tile.image);
     return plan.p.labelled() && InRange(token, side.width) ? __ldg(row + token) : 0;
@@ -32,7 +33,8 @@ __device__ __forceinline__ void FillTables(const Plan& plan, int set, const Tile
   }
 #pragma unroll
   for (int i = 0; i < kResultSteps; ++i) {
-    const int token = i * kThreads + threadIdx.x, lane = threadIdx.x % 32, label = tables.dst_labels[token];
+    const int token = i * kThreads + threadIdx.x, lane = threadIdx.x % 32,
+              label = tables.dst_labels[token];
     const bool leads = __ffs(__match_any_sync(kAllLanes, label)) - 1 == lane;
     const uint32_t leaders = __ballot_sync(kAllLanes, leads && HasJob(plan, tile, token, label));
     if (lane == 0) tables.leaders[token / kSegmentTokens] = leaders;
@@ -41,7 +43,8 @@ __device__ __forceinline__ void FillTables(const Plan& plan, int set, const Tile
 
 // Writes pass `number` of the tile, whose jobs are in the order of their segments, and returns how
 // many jobs the tile has.
-__device__ __forceinline__ int DealPass(const Plan& plan, const Tile& tile, const Tables& tables, int number, Pass& pass) {
+__device__ __forceinline__ int DealPass(const Plan& plan, const Tile& tile, const Tables& tables,
+                                        int number, Pass& pass) {
   const int lane = threadIdx.x % 32, r = threadIdx.x / 32;
   // Each half of the warp finds one job.
   const uint32_t leaders = tables.leaders[lane % kRows];
@@ -99,7 +102,8 @@ __global__ void __launch_bounds__(kThreads) DealKernel(const __grid_constant__ P
     if (threadIdx.x == 0) pass.jobs = jobs;
     __syncthreads();
     if (threadIdx.x < kWords)
-      reinterpret_cast<int*>(Passes(plan, set, part, index) + number)[threadIdx.x] = words[threadIdx.x];
+      reinterpret_cast<int*>(Passes(plan, set, part, index) + number)[threadIdx.x] =
+          words[threadIdx.x];
   }
 }
 

@@ -116,8 +116,8 @@ __device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, 
 #pragma unroll
   for (int d = 0; d < kDiagonals; ++d) lanes[d * 32 + lane] = sums[d];
   __syncwarp();
-  float* partials = plan.partials() +
-                    (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
+  float* partials =
+      plan.partials() + (int64_t{block.set} * plan.splits + block.split) * p.kernel_size();
   const int taps = block.part + 1 < plan.parts ? kPartTaps : p.width.taps - first;
   for (int tap = lane / 2; tap < taps && channel < p.groups; tap += 16) {
     float sum = 0;

@@ -64,8 +64,8 @@ struct Plan {
   // sums.
   int most_passes;
 
-  // Shared memory, in words. It starts with two passes. `dst` is the cotangent of a kernel gradient, and otherwise the weights
-  // start there.
+  // Shared memory, in words. It starts with two passes. `dst` is the cotangent of a kernel
+  // gradient, and otherwise the weights start there.
   Planes src, dst;
 
   RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }

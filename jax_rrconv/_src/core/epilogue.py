@@ -30,7 +30,9 @@ def spread_bias(spec: Spec, bias: jax.Array) -> jax.Array:
     return jnp.expand_dims(bias, range(-2 - spec.window.rank, -2))
 
 
-def keep_pixels(kept: jax.Array, values: jax.Array, otherwise: jax.Array | None = None) -> jax.Array:
+def keep_pixels(
+    kept: jax.Array, values: jax.Array, otherwise: jax.Array | None = None
+) -> jax.Array:
     """Zeroes all channels of the other pixels, or takes them from ``otherwise``."""
     shape = jnp.broadcast_shapes((*kept.shape, 1, 1), values.shape)
     kept, values = (
