@@ -35,12 +35,12 @@ class _Mask(NamedTuple):
     source_labels: jax.Array | None
     labels: jax.Array | None
 
-    def __call__(self, values: jax.Array, otherwise: jax.Array | None = None) -> jax.Array:
+    def __call__(self, values: jax.Array) -> jax.Array:
         counts = self.allowed
         if self.source_labels is not None and self.labels is not None:
             equal = lax.eq(self.source_labels, self.labels)
             counts = equal if counts is None else counts & equal
-        return values if counts is None else keep_pixels(counts, values, otherwise)
+        return values if counts is None else keep_pixels(counts, values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,11 +126,8 @@ def _multiply(precision: Any, values: jax.Array, weights: jax.Array) -> jax.Arra
 
 # A tap's arithmetic is jitted, so that it is traced once and a program holds it once.
 @jax.jit(static_argnums=0)
-def _add_tap(
-    precision: Any, total: jax.Array, values: jax.Array, mask: _Mask, weights: jax.Array
-) -> jax.Array:
-    """Masking the sum, and not the product, makes this one predicated multiply-add."""
-    return mask(total + _multiply(precision, values, weights), total)
+def _tap_product(precision: Any, values: jax.Array, mask: _Mask, weights: jax.Array) -> jax.Array:
+    return mask(_multiply(precision, values, weights))
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -149,18 +146,14 @@ def _tap_gradient(
 
 
 def _gather(spec: Spec, taps: _Taps, kernel: jax.Array, loops: bool) -> jax.Array:
-    def operands(index: Index, start: Index) -> tuple[jax.Array, _Mask, jax.Array]:
-        return *taps.at(start), taps.weights(kernel, index)
+    def term(index: Index, start: Index) -> jax.Array:
+        return _tap_product(spec.precision, *taps.at(start), taps.weights(kernel, index))
 
-    def add(total: jax.Array, tap: tuple[Index, Index]) -> jax.Array:
-        return _add_tap(spec.precision, total, *operands(*tap))
-
-    values, mask, weights = operands(taps.indices[0], taps.starts[0])
-    first = mask(_multiply(spec.precision, values, weights))
-    rest = taps.indices[1:], taps.starts[1:]
+    first, rest = term(taps.indices[0], taps.starts[0]), (taps.indices[1:], taps.starts[1:])
     if loops:
-        return lax.scan(lambda *step: (add(*step), None), first, rest, unroll=_UNROLL)[0]
-    return functools.reduce(add, zip(*rest, strict=True), first)
+        step = lambda total, tap: (total + term(*tap), None)
+        return lax.scan(step, first, rest, unroll=_UNROLL)[0]
+    return sum(map(term, *rest), first)
 
 
 def _shift_products(spec: Spec, taps: _Taps, source: jax.Array, kernel: jax.Array) -> jax.Array:

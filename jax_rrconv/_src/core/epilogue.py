@@ -30,16 +30,14 @@ def spread_bias(spec: Spec, bias: jax.Array) -> jax.Array:
     return jnp.expand_dims(bias, range(-2 - spec.window.rank, -2))
 
 
-def keep_pixels(
-    kept: jax.Array, values: jax.Array, otherwise: jax.Array | None = None
-) -> jax.Array:
-    """Zeroes all channels of the other pixels, or takes them from ``otherwise``."""
+def keep_pixels(kept: jax.Array, values: jax.Array) -> jax.Array:
+    """Zeroes all channels of the other pixels."""
     shape = jnp.broadcast_shapes((*kept.shape, 1, 1), values.shape)
     kept, values = (
         lax.broadcast_in_dim(kept, shape, range(kept.ndim)),
         jnp.broadcast_to(values, shape),
     )
-    return lax.select(kept, values, jnp.zeros_like(values) if otherwise is None else otherwise)
+    return lax.select(kept, values, jnp.zeros_like(values))
 
 
 @jax.jit(static_argnums=2)  # so that a program holds it once
