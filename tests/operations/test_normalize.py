@@ -55,7 +55,7 @@ def test_normalize(path, case, normalize, options):
 )
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
 def test_half_types(path, case, dtype, normalize):
-    if path in ("banded", "diagonal", "toeplitz") or (dtype, normalize) != ("bfloat16", "count"):
+    if path in ("banded", "toeplitz") or (dtype, normalize) != ("bfloat16", "count"):
         skip_normalize_on(path)
     check_normalize(path, case.but(dtype=dtype), normalize, bias=True)
 

@@ -15,6 +15,7 @@ from tests.support.tolerance import assert_same_bits, assert_trees_close
 
 CASES = {
     "depthwise": Case((2, 7, 8, 4), (3, 3), "rolling pixel tiny small strip"),
+    "5x5": Case((2, 7, 9, 8), (5, 5), "diagonal", dtype="bfloat16", only_tuned=True),
     "1d": Case((2, 20, 4), (4,), "sequence strip", padding="CAUSAL"),
     "grouped": grouped((2, 7, 9, 6), (2, 3), 3, 9, strides=(1, 2), dilation=(2, 1)),
     "cropped-3d": grouped((2, 4, 5, 6, 2), (2, 2, 2), 1, 3, padding=((-1, 2), (0, 0), (3, -1))),

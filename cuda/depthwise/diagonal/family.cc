@@ -31,7 +31,6 @@ void CutBands(Plan& plan, const Gpu& gpu) {
   for (int band_rows = plan.band_rows - 1; band_rows > 0; --band_rows) {
     if (cost(band_rows) < cost(plan.band_rows)) plan.band_rows = band_rows;
   }
-  if (getenv("BAND")) plan.band_rows = atoi(getenv("BAND"));
   plan.bands = CeilDiv(rows, plan.band_rows);
   plan.tracks_per_set = pairs * plan.bands;
   plan.splits =
@@ -76,11 +75,21 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-// A step takes the same time whether its runs and its slice are full or not.
+// A step takes the same time whether its runs and its slice are full or not, and whether its pairs
+// count or not. The strip family skips those that do not, which are many in a small image.
 const char* Slower(const Plan& plan) {
-  const double filled = 1. * plan.g.dst.width / (plan.runs_across * kRun) * plan.p.groups /
-                        (plan.slices * kSliceChannels);
-  return filled < 0.4 ? "is slower with so few channels or so short rows" : nullptr;
+  const Problem& p = plan.p;
+  const Side& dst = plan.g.dst;
+  if (p.has_pad_label) return "is slower with a pad label or a mask";
+  const bool is_labelled_image = p.labelled() && plan.window.depth == 1;
+  const double filled =
+      1. * dst.width / (plan.runs_across * kRun) * p.groups / (plan.slices * kSliceChannels);
+  if (filled < (is_labelled_image ? 0.7 : 0.4))
+    return "is slower with so few channels or so short rows";
+  if (is_labelled_image && dst.height < (plan.kernel_grad() ? 48 : 24)) {
+    return "is slower on small images with labels";
+  }
+  return nullptr;
 }
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
@@ -110,6 +119,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace diagonal
 
-extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer, kInputGradEpilogue};
+extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer,
+                                       kPixelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -27,7 +27,8 @@ class RollingRows {
     for (int i = 0; i < 2; ++i) {
       const Run run(plan, Min(track.first_run + i, plan.runs_per_set - 1));
       const auto bias = LoadBias<T, 2>(p, plan.b, block.set, run.image, channel + 2 * t);
-      bias_[2 * i] = bias[0], bias_[2 * i + 1] = bias[1];
+      // Factors come before the bias, which the epilogue then adds.
+      for (int c = 0; c < 2; ++c) bias_[2 * i + c] = p.given_factors() ? 0 : bias[c];
     }
 #pragma unroll
     for (auto& row : sums_) memcpy(row, bias_, sizeof(bias_));
@@ -95,35 +96,48 @@ class RollingRows {
   float bias_[4], sums_[kSide - 1][4];  // the newest row first
 };
 
-// A thread finishes four channels of one pixel in each row.
 constexpr int kThreadChannels = 4, kPixelThreads = kSliceChannels / kThreadChannels;
 
-struct Column {
-  int image, first_pixel, channel;
+// What a thread finishes: four channels of one pixel in each row of the track. Code that few calls
+// reach finds it anew, so that it takes no registers from the others.
+struct ThreadResults {
+  int set, image, first_pixel, channel;
   int rows;  // 0 if it lies outside the result
 
-  __device__ __forceinline__ Column(const Plan& plan, const Block& block, const Track& track) {
+  __device__ __forceinline__ explicit ThreadResults(const Plan& plan) {
     const Side& dst = plan.g.dst;
+    const Block block(plan);
+    const Track track(plan, block.split);
     const int thread = FreshThreadIndex(), pixel = thread / kPixelThreads;
     const Run run(plan, track.first_run + pixel / kRun);
     const int x = run.x + pixel % kRun;
-    image = run.image;
+    set = block.set, image = run.image;
     first_pixel = (run.z * dst.height + track.y) * dst.width + x;
     channel = block.channel + thread % kPixelThreads * kThreadChannels;
     rows = run.exists && x < dst.width && channel < plan.p.groups ? track.rows : 0;
   }
 
-  // Of its first element, in an array laid out like the result.
-  __device__ __forceinline__ int64_t Index(const Plan& plan, int set, BatchSteps steps) const {
-    return (steps(set, image) * plan.g.dst.pixels() + first_pixel) * plan.p.groups + channel;
+  // The index of its first pixel, or element, in an array with these steps.
+  __device__ __forceinline__ int64_t Pixel(const Plan& plan, BatchSteps steps) const {
+    return steps(set, image) * plan.g.dst.pixels() + first_pixel;
+  }
+  __device__ __forceinline__ int64_t Element(const Plan& plan, BatchSteps steps) const {
+    return Pixel(plan, steps) * plan.p.groups + channel;
   }
 };
+
+template <typename F>
+__device__ __forceinline__ void ForEachSum(F f) {
+#pragma unroll
+  for (int i = 0; i < kChunkSteps * kThreadChannels; ++i)
+    f(i / kThreadChannels, i % kThreadChannels);
+}
 
 // The epilogue's view of a thread's sums in a chunk, whose first is the track's row `top`.
 template <typename T>
 struct ChunkOutputs : BasicOutputs {
   using Vector = Packed<T, kThreadChannels>;
-  static constexpr bool kAddsBias = false;
+  static constexpr bool kAddsBias = false, kScales = true;
 
   const Plan& plan;
   T* result;  // in the track's first row
@@ -135,28 +149,37 @@ struct ChunkOutputs : BasicOutputs {
     return Advance(first, top + i, plan.g.dst.width * plan.p.groups * sizeof(T));
   }
 
-  // Few calls come to these, so they find the thread's place again.
+  template <typename F>
+  __device__ __forceinline__ void ReadFactors(const Operand& factors, F f) const {
+    const ThreadResults own(plan);
+    const float* first = static_cast<const float*>(factors.data) + own.Pixel(plan, factors.steps);
+    float values[kChunkSteps];
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i)
+      values[i] = Exists(i) ? __ldg(first + (top + i) * plan.g.dst.width) : 0;
+    ForEachSum([&](int i, int c) { f(i, c, values[i]); });
+  }
+  template <typename F>
+  __device__ __forceinline__ void ReadBias(const Operand& bias, F f) const {
+    const ThreadResults own(plan);
+    const Vector values =
+        Vector::LoadIf(rows > 0, static_cast<const T*>(bias.data) +
+                                     bias.steps(own.set, own.image) * plan.p.groups + own.channel);
+    ForEachSum([&](int i, int c) { f(i, c, values[c]); });
+  }
   template <typename F>
   __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
-    const Block block(plan);
-    const Column column(plan, block, Track(plan, block.split));
     const T* first =
-        static_cast<const T*>(residual.data) + column.Index(plan, block.set, residual.steps);
+        static_cast<const T*>(residual.data) + ThreadResults(plan).Element(plan, residual.steps);
     Vector values[kChunkSteps];
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i) values[i] = Vector::LoadIf(Exists(i), InRow(first, i));
-#pragma unroll
-    for (int i = 0; i < kChunkSteps; ++i) {
-#pragma unroll
-      for (int c = 0; c < kThreadChannels; ++c) f(i, c, values[i][c]);
-    }
+    ForEachSum([&](int i, int c) { f(i, c, values[i][c]); });
   }
   __device__ __forceinline__ bool AllLive() const { return !plan.p.has_pad_label; }
   __device__ __forceinline__ bool Live(int i) const {
     const Side& dst = plan.g.dst;
-    const Block block(plan);
-    const Column column(plan, block, Track(plan, block.split));
-    const int64_t first = dst.first_label(block.set, column.image) + column.first_pixel;
+    const int64_t first = ThreadResults(plan).Pixel(plan, dst.label_steps);
     return Exists(i) &&
            !IsPad(plan.p, LoadLabel(plan.p.labels, dst.labels, first + (top + i) * dst.width));
   }
@@ -181,21 +204,21 @@ __device__ __forceinline__ bool StoreChunk(const ChunkOutputs<T>& outputs, uint3
 template <typename T>
 __device__ __noinline__ void MendNans(const Plan& plan) {
   const Problem& p = plan.p;
-  const Block block(plan);
-  const Column column(plan, block, Track(plan, block.split));
-  T* first = static_cast<T*>(plan.g.result) + column.Index(plan, block.set, p.dense_steps());
+  const ThreadResults own(plan);
+  T* first = static_cast<T*>(plan.g.result) + own.Element(plan, p.dense_steps());
 #pragma unroll 1
-  for (int i = 0; i < column.rows * kThreadChannels; ++i) {
+  for (int i = 0; i < own.rows * kThreadChannels; ++i) {
     const int below = i / kThreadChannels * plan.g.dst.width, c = i % kThreadChannels;
     T& result = first[int64_t{below} * p.groups + c];
-    const int pixel = column.image * plan.g.dst.pixels() + column.first_pixel + below;
+    const int pixel = own.image * plan.g.dst.pixels() + own.first_pixel + below;
     if (__hisnan(result))
-      result = ElementValue<T>(p, plan.b, plan.g, block.set, pixel, column.channel + c);
+      result = ElementValue<T>(p, plan.b, plan.g, own.set, pixel, own.channel + c);
   }
 }
 
-template <typename T, int kDepth, int kSide, bool kLabelled, int kB>
-__global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_constant__ Plan plan) {
+template <typename T, int kDepth, int kSide, bool kLabelled>
+__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
+    GatherKernel(const __grid_constant__ Plan plan) {
   using Steps = Ring<kDepth, kSide, false>;
   const Block block(plan);
   const Track track(plan, block.split);
@@ -203,10 +226,10 @@ __global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_consta
   const int first = Max(Min(-track.SourceRow(plan, 0), kSide - 1), 0), end = track.rows + kSide - 1;
   Steps ring(plan, block, track, first, end);
   RollingRows<T, kDepth, kSide, kLabelled> rows(plan, block, track);
-  const Column column(plan, block, track);
+  const ThreadResults own(plan);
   constexpr int kSums = Window{kDepth, kSide}.RingBytes(false);
-  T* result = KeepInRegisters(static_cast<T*>(plan.g.result) +
-                              column.Index(plan, block.set, plan.p.dense_steps()));
+  T* result =
+      KeepInRegisters(static_cast<T*>(plan.g.result) + own.Element(plan, plan.p.dense_steps()));
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
                                       threadIdx.x % kPixelThreads * sizeof(float4));
   bool has_nan = false;
@@ -214,8 +237,7 @@ __global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_consta
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
     const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
     if (step > first && top > -kChunkSteps)
-      has_nan |=
-          StoreChunk<T>({{}, plan, result, column.rows, top}, sums + (turn ^ kChunkSumsBytes));
+      has_nan |= StoreChunk<T>({{}, plan, result, own.rows, top}, sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
     const int row = track.SourceRow(plan, step);
     ForEachStep(end - step, -row, plan.g.src.height - row, [&](int i, bool has_source) {
@@ -232,11 +254,8 @@ __global__ void __launch_bounds__(kThreads, kB) GatherKernel(const __grid_consta
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
     using T = decltype(zero);
-    if (getenv("B3"))
-      return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 3>
-                               : GatherKernel<T, depth.value, side.value, false, 3>;
-    return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true, 4>
-                             : GatherKernel<T, depth.value, side.value, false, 4>;
+    return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true>
+                             : GatherKernel<T, depth.value, side.value, false>;
   });
 }
 

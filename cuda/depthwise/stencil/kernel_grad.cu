@@ -16,6 +16,7 @@ __device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Tile& 
                    ScanLabels<S>(plan, tile.halo(plan) + plane * plan.halo_bytes, is_taken)))
       unused = NextCandidate(unused), plane = -1;
   }
+  __syncwarp();
 #pragma unroll 2
   for (int row = 0; row < kTileRows; ++row) {
     int& label = Shared<int>(tile.own(plan) + plan.own_labels + row * S::kOwnLabelPitch)[Lane()];
