@@ -58,7 +58,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
         (((32, 56, 56, 64), (5, 5), "bfloat16"), "cuda:diagonal"),
-        (((32, 14, 14, 64), (5, 5), "bfloat16", 64, False), "cuda:diagonal"),
+        (((32, 14, 14, 256), (5, 5), "bfloat16", 256, False), "cuda:diagonal"),
         (((32, 14, 14, 256), (5, 5), "bfloat16"), "cuda:strip"),
         (((32, 32, 32, 64), (5, 5)), "cuda:strip"),
         (((8, 1024, 64), (4,)), "cuda:sequence"),

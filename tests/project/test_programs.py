@@ -110,7 +110,7 @@ def test_benchmark_and_its_plot(tmp_path):
 
 
 def test_benchmark_checks_every_kind_of_call():
-    rows = {"masked-convnext-40": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
+    rows = {"fcmae": r"\d+ / \d+", "pool-stem": r"\d+ / \d+", "int8-dense": r"\d+"}
     rows |= {
         f"cpu-{name}": r"\d+ / \d+" for name in ("thumbnail-weight", "partial", "lfm2", "ocean-f64")
     }
