@@ -104,7 +104,9 @@ struct RowOutputs : BasicOutputs {
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
       const int pixel = Shared<PixelRef>(args.plan.shared.rows)[SumRow(r / 2, r % 2)].pixel;
-      const float* row = Advance(first, Max(pixel, 0), pitch * sizeof(float));
+      // A branch, not a clamp: it keeps the rows' loads apart, which together would spill sums.
+      if (pixel < 0) continue;
+      const float* row = Advance(first, pixel, pitch * sizeof(float));
       const float common = __ldg(row);
 #pragma unroll
       for (int c = 0; c < 2 * kAll; ++c) {
