@@ -115,6 +115,8 @@ struct GatherSums {
                        operand.steps(slice.set, 0) * image_pixels * args.p.out_channels();
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
+        // The branch also keeps the rows' loads apart, which together would spill sums.
+        if (pixels[r] < 0) continue;
         const int pixel = operand.steps.per_image ? pixels[r] : pixels[r] % image_pixels;
         const T* row = Advance(first, pixel, args.plan.dst.pixel_bytes);
 #pragma unroll
