@@ -233,6 +233,10 @@ MIDDLE_WINDOWS = {
     "fcmae": _UNLABELLED.but(density=0.4, patch=8),
     "vol-k3": Workload((2, 64, 64, 64, 32), (3, 3, 3), "bfloat16", "cells", 32),
 }
+DENSE = {
+    "dense-64": GROUPED["dense-region"].but(shape=(32, 112, 112, 64)),
+    "dense-512": GROUPED["dense-region"].but(shape=(128, 14, 14, 512)),
+}
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
@@ -349,6 +353,7 @@ SUITES = {
     "neighbours": NEIGHBOURS,
     "blocks": BLOCKS,
     "grouped": GROUPED,
+    "dense": DENSE,
     "group-widths": GROUP_WIDTHS,
     "grouped-float32": FLOAT32,
     "crossover": CROSSOVER,

@@ -53,11 +53,12 @@ def test_normalize(path, case, normalize, options):
     ("dtype", "normalize"),
     [("bfloat16", "count"), ("bfloat16", "weight"), ("float16", "count"), ("float16", "weight")],
 )
+@pytest.mark.parametrize("empty_value", [0, 2])
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL))
-def test_half_types(path, case, dtype, normalize):
+def test_half_types(path, case, dtype, normalize, empty_value):
     if path in ("banded", "toeplitz") or (dtype, normalize) != ("bfloat16", "count"):
         skip_normalize_on(path)
-    check_normalize(path, case.but(dtype=dtype), normalize, bias=True)
+    check_normalize(path, case.but(dtype=dtype), normalize, bias=True, empty_value=empty_value)
 
 
 _ON_CPU = [
@@ -157,9 +158,10 @@ def test_a_step_on_a_cpu_is_one_call_each_way(kernel, normalize):
     assert all(c.kernel.startswith("cpu:") and c.problem.startswith("bfloat16") for c in choices)
 
 
-def explain_step(shape, kernel, normalize, **device):
+def explain_step(shape, kernel, normalize, empty_value=0, **device):
     def step(x, kernel, regions):
         options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel.shape[-2]}
+        options |= {"empty_value": empty_value}
         y, pull = jax.vjp(lambda *values: rr.region_conv(*values, regions, **options), x, kernel)
         return pull(y)
 
@@ -181,8 +183,9 @@ def explain_step(shape, kernel, normalize, **device):
         ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stencil stem stem stem"),
     ],
 )
-def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted):
-    choices = explain_step(shape, kernel, normalize, gpu="H100")
+@pytest.mark.parametrize("empty_value", [0, np.nan])
+def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted, empty_value):
+    choices = explain_step(shape, kernel, normalize, empty_value, gpu="H100")
     assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
     assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
 

@@ -114,11 +114,17 @@ def expand_normalized(op: Op, arrays: Arrays) -> list[jax.Array]:
     spec = op.spec
     # A product with a reciprocal is not the quotient to the last bit, which a half type hides.
     scales = spec.normalize == "count" or (spec.normalize and arrays["x"].dtype.itemsize == 2)
-    if not scales or "empty_value" in arrays:
+    if not scales:
         return compose(op, arrays)
-    factors = _factors(op, arrays, *_divisors(spec, arrays))
-    given = dataclasses.replace(spec, normalize=None), {**arrays, "given_factors": factors}
-    results = {"y": bind(normalized_p, *given, ("y",))[0], "factors": factors}
+    divisors, scale = _divisors(spec, arrays)
+    factors = _factors(op, arrays, divisors, scale)
+    given = {role: array for role, array in arrays.items() if role != "empty_value"}
+    given["given_factors"] = factors
+    (y,) = bind(normalized_p, dataclasses.replace(spec, normalize=None), given, ("y",))
+    if "empty_value" in arrays:
+        empty = jnp.broadcast_to(spread_bias(spec, arrays["empty_value"]), y.shape)
+        y = jnp.where(divisors == 0, epilogue(spec, arrays, empty).astype(y.dtype), y)
+    results = {"y": y, "factors": factors}
     return [results[role] for role in op.results]
 
 
