@@ -31,12 +31,8 @@ const char* Limits(const Problem& p, Method method) {
     return "needs images and windows of at most 2^30 positions";
   }
   if (method == Method::kMaximum && !p.maximum) return "takes only maxima";
-  const bool scales_cotangent = p.direction == Direction::kBackward && p.given_factors();
-  if (scales_cotangent && p.type == ValueType::kF16 && method != Method::kPixel) {
-    return "would keep dy times its factors in float16, where that can overflow";
-  }
   if (method == Method::kGrouped) {
-    const bool is_fused = p.direction == Direction::kBackward && !scales_cotangent;
+    const bool is_fused = p.direction == Direction::kBackward && !p.given_factors();
     return is_fused ? "has no fused backward pass" : nullptr;
   }
   if (!p.depthwise()) return "needs one channel a group, in and out";

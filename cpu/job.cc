@@ -18,6 +18,11 @@ constexpr double kWorkPerThread = 3e4;
 // The pixel method's copies to and from planes take as long as this many taps.
 constexpr double kCopyingCost = 16;
 
+// Whether dy times its factors is kept in float32, since it could overflow float16.
+bool WidensCotangent(const Problem& p) {
+  return p.type == ValueType::kF16 && p.direction == Direction::kBackward && p.given_factors();
+}
+
 class Planner {
  public:
   Planner(const Problem& problem, const Buffers& buffers, Method method, int vector_bytes,
@@ -110,7 +115,8 @@ class Planner {
 
   // Returns scratch memory that later stages read in the place of dy.
   void* ReplaceCotangent() {
-    void* cotangent = Allocate(p_.batch() * p_.out_pixels() * p_.out_channels() * SizeOf(p_.type));
+    const size_t size = WidensCotangent(p_) ? sizeof(float) : SizeOf(p_.type);
+    void* cotangent = Allocate(p_.batch() * p_.out_pixels() * p_.out_channels() * size);
     b_.dy = cotangent;
     p_.steps.dy = p_.dense_steps();
     return cotangent;
@@ -177,14 +183,14 @@ class Planner {
 Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
             const InstructionSet& instructions) {
   return Planner(problem, buffers, method, instructions.vector_bytes,
-                 instructions.kernels(problem.type))
+                 instructions.kernels(problem.type, WidensCotangent(problem)))
       .Plan();
 }
 
 Job MakeJob(const Update& update, const InstructionSet& instructions) {
   // Narrower ranges would give more tasks, but read each token's row in smaller pieces.
   const int width = std::clamp<int64_t>(CeilDiv(update.channels, 4 * 64) * 64, 256, 1024);
-  const auto kernel = instructions.kernels(update.type).update;
+  const auto kernel = instructions.kernels(update.type, /*widens_cotangent=*/false).update;
   const auto run = [=](int64_t task) {
     kernel(update, task * width, std::min<int>(width, update.channels - task * width));
   };

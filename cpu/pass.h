@@ -90,7 +90,7 @@ struct Kernels {
 // cpu/kernels/kernels.cc defines one of these each time that it is compiled.
 struct InstructionSet {
   int vector_bytes;
-  Kernels (*kernels)(ValueType);
+  Kernels (*kernels)(ValueType, bool widens_cotangent);
 };
 
 }  // namespace rrconv::cpu

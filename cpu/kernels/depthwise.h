@@ -7,8 +7,8 @@ namespace rrconv::cpu::RRCONV_ISA {
 
 constexpr int kAheadBytes = 4096;
 
-template <typename T, int kVectors>
-[[gnu::noinline]] void ScaleAndFinish(const GatherTask<T>& task, const Block& block, int pixel,
+template <typename T, typename S, int kVectors>
+[[gnu::noinline]] void ScaleAndFinish(const GatherTask<T, S>& task, const Block& block, int pixel,
                                       const Links links, const Vector<T>* weights,
                                       Vector<T> (&sums)[kVectors]) {
   const int kept = links.end - links.begin;
@@ -26,12 +26,12 @@ template <typename T, int kVectors>
   task.epilogue.Finish(block, pixel, sums);
 }
 
-template <typename T, int kVectors>
-void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const Block block,
+template <typename T, typename S, int kVectors>
+void DepthwiseBlock(const GatherTask<T, S>& task, const TapsByPixel& lists, const Block block,
                     const Vector<T>* weights, int begin, int end) {
   // Narrow blocks deal their taps to several sums, so that one need not wait for the last.
   constexpr int kChains = kVectors == 1 ? 4 : kVectors <= 3 ? 2 : 1;
-  const Image<T> source = task.source.From(0, block.source);
+  const Image<S> source = task.source.From(0, block.source);
   const int64_t row = task.pass.row_vectors();
   // Taps that revisit the last few pixels hide the stream from the processor's prefetcher.
   const bool streams = task.pass.rows <= kSmallWindow;
@@ -42,7 +42,7 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
     }
     Vector<T> sums[kChains][kVectors] = {};
     const auto add = [&](Link link, int chain) __attribute__((always_inline)) {
-      const T* values = source[link.source];
+      const S* values = source[link.source];
       const Vector<T>* tap = weights + link.index * row;
       RR_UNROLL
       for (int v = 0; v < kVectors; ++v)
@@ -52,7 +52,7 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
     const Link* link = links.begin;
     if (streams && link < links.end) {
       const int newest = std::max(link->source, links.end[-1].source);
-      source.Prefetch(newest * source.channels + kAheadBytes / sizeof(T), kVectors * kLanes<T>);
+      source.Prefetch(newest * source.channels + kAheadBytes / sizeof(S), kVectors * kLanes<T>);
     }
     for (; links.end - link >= kChains; link += kChains) {
       RR_UNROLL
@@ -77,12 +77,12 @@ void DepthwiseBlock(const GatherTask<T>& task, const TapsByPixel& lists, const B
   }
 }
 
-template <typename T>
+template <typename T, typename S>
 void Depthwise(const Pass& pass, int64_t index) {
   // A small window is bound by memory, which is fastest in order: all channels of a pixel at once.
   // A larger one is bound by the cache, and keeps one block's weights there for many pixels.
   const int run = pass.rows <= kSmallWindow && pass.blocking.count > 1 ? 1 : kTilePixels;
-  const GatherTask<T> task(pass, index);
+  const GatherTask<T, S> task(pass, index);
   const Vector<T>* const weights = task.weights(0);
   const int64_t block_vectors = pass.packed_offset(0, 0, 1);
   TapsByPixel lists;
@@ -92,7 +92,8 @@ void Depthwise(const Pass& pass, int64_t index) {
     for (int b = task.blocks.begin; b < task.blocks.end; ++b) {
       const Block block = pass.blocking[b];
       WithConstant<MostVectors(Feed::kLanewise)>(block.vectors, [&](auto vectors) {
-        DepthwiseBlock<T, vectors()>(task, lists, block, weights + b * block_vectors, begin, end);
+        DepthwiseBlock<T, S, vectors()>(task, lists, block, weights + b * block_vectors, begin,
+                                        end);
       });
     }
   }

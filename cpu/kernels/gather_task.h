@@ -7,13 +7,14 @@
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-template <typename T>
+// S is the type of the source.
+template <typename T, typename S>
 struct GatherTask {
   const Pass& pass;
   const int tile_index, range, image, set;
   const Share blocks = {pass.blocking.count, pass.ranges, range};
   const PixelTile tile = {pass, set, image, tile_index};
-  const Image<T> source = Image<T>::Source(pass, set, image);
+  const Image<S> source = Image<S>::Source(pass, set, image);
   const BlockScaler<T> scaler = {pass, set, image, tile.first()};
   const Epilogue<T> epilogue = {pass, set, image, tile.first()};
 

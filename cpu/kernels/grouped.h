@@ -49,10 +49,9 @@ struct Divisors {
   int taps[kTilePixels];
   Vector<T> weights[kTilePixels][MostVectors(Feed::kBroadcast)];
 
-  [[gnu::noinline]] void Add(const GatherTask<T>& task, const Links links, const Vector<T>* tap,
-                             int vectors) {
-    const Blocking& blocking = task.pass.blocking;
-    if (!task.scaler.needs_weights()) {
+  [[gnu::noinline]] void Add(const BlockScaler<T>& scaler, const Blocking& blocking,
+                             const Links links, const Vector<T>* tap, int vectors) {
+    if (!scaler.needs_weights()) {
       for (const Link* link = links.begin; link < links.end; ++link) ++taps[link->index];
       return;
     }
@@ -64,8 +63,8 @@ struct Divisors {
   }
 };
 
-template <typename T, Feed kFeed, int kVectors>
-[[gnu::noinline]] void GroupedBlock(const GatherTask<T>& task, PixelsByTap& lists,
+template <typename T, typename S, Feed kFeed, int kVectors>
+[[gnu::noinline]] void GroupedBlock(const GatherTask<T, S>& task, PixelsByTap& lists,
                                     Divisors<T>& kept, int index) {
   const Pass& pass = task.pass;
   const Block block = pass.blocking[index];
@@ -85,9 +84,9 @@ template <typename T, Feed kFeed, int kVectors>
       lists.Fill(task.tile, tap, std::min(tap + kBatchTaps, taps));
     }
     const Vector<T>* const weights = task.weights(index) + tap * pass.row_vectors();
-    AddTap<T, kFeed, kVectors>(task.source.From(0, block.source), lists[tap], weights,
+    AddTap<S, kFeed, kVectors>(task.source.From(0, block.source), lists[tap], weights,
                                pass.blocking, starts, totals);
-    if (finds_divisors) kept.Add(task, lists[tap], weights, kVectors);
+    if (finds_divisors) kept.Add(scaler, pass.blocking, lists[tap], weights, kVectors);
   }
   for (int pixel = 0; pixel < task.tile.size(); ++pixel) {
     if (!task.tile.live(pixel)) {
@@ -101,17 +100,17 @@ template <typename T, Feed kFeed, int kVectors>
   }
 }
 
-template <typename T>
+template <typename T, typename S>
 void Grouped(const Pass& pass, int64_t index) {
-  const GatherTask<T> task(pass, index);
+  const GatherTask<T, S> task(pass, index);
   PixelsByTap lists;
   Divisors<T> kept;
   for (int b = task.blocks.begin; b < task.blocks.end; ++b) {
     if (pass.blocking.feed == Feed::kShuffled) {
-      GroupedBlock<T, Feed::kShuffled, 1>(task, lists, kept, b);
+      GroupedBlock<T, S, Feed::kShuffled, 1>(task, lists, kept, b);
     } else {
       WithConstant<MostVectors(Feed::kBroadcast)>(pass.blocking[b].vectors, [&](auto vectors) {
-        GroupedBlock<T, Feed::kBroadcast, vectors()>(task, lists, kept, b);
+        GroupedBlock<T, S, Feed::kBroadcast, vectors()>(task, lists, kept, b);
       });
     }
   }

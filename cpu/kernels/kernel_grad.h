@@ -1,5 +1,5 @@
 // Partial sums of dkernel and dbias. A tap's sums stay in registers while the pixels of a tile that
-// it reaches are walked, and are then added to those of earlier tiles.
+// it reaches are walked, and are then added to those of earlier tiles. D is the type of dy.
 #pragma once
 
 #include "cpu/kernels/normalize.h"
@@ -9,8 +9,8 @@ namespace rrconv::cpu::RRCONV_ISA {
 
 // Adds to the gradients of one tap for the group's input channels from `in` on, kRows at a time.
 // Groups read dy many times over, and do so from `copy`, whose pixels are adjacent in the cache.
-template <typename T, Feed kFeed, int kVectors, int kRows>
-void AddGradients(const Image<T> x, const Image<T> dy, const Vector<T>* copy, const Links links,
+template <typename T, typename D, Feed kFeed, int kVectors, int kRows>
+void AddGradients(const Image<T> x, const Image<D> dy, const Vector<T>* copy, const Links links,
                   const Blocking& blocking, Indices<T> starts, int in, Vector<T>* totals) {
   for (; in + kRows <= blocking.ins; in += kRows) {
     Vector<T> sums[kRows][kVectors] = {};
@@ -44,7 +44,8 @@ void AddGradients(const Image<T> x, const Image<T> dy, const Vector<T>* copy, co
     }
   }
   if constexpr (kRows > 1) {
-    AddGradients<T, kFeed, kVectors, kRows / 2>(x, dy, copy, links, blocking, starts, in, totals);
+    AddGradients<T, D, kFeed, kVectors, kRows / 2>(x, dy, copy, links, blocking, starts, in,
+                                                   totals);
   }
 }
 
@@ -61,8 +62,8 @@ void AddBiasGradients(const Image<T> dy, const PixelTile& tile, int vectors, Vec
 // With Normalize::kWeight, a weight is part of the divisors too. That takes dy * quotient from the
 // gradient of every weight of a tap. Here dy has its factors, so it is 0 in an empty window, whose
 // quotient may be NaN.
-template <typename T>
-[[gnu::noinline]] void SubtractQuotients(const Image<T> dy, const Image<T> quotients, int pixels,
+template <typename T, typename D>
+[[gnu::noinline]] void SubtractQuotients(const Image<D> dy, const Image<T> quotients, int pixels,
                                          const PixelsByTap& lists, Share taps,
                                          const Blocking& blocking, int vectors, Vector<T>* totals) {
   constexpr int kChains = 4;
@@ -89,21 +90,21 @@ template <typename T>
   }
 }
 
-template <typename T>
+template <typename T, typename D>
 auto GradientAdder(Feed feed, int vectors) {
-  auto adder = AddGradients<T, Feed::kShuffled, 1, 4>;
+  auto adder = AddGradients<T, D, Feed::kShuffled, 1, 4>;
   if (feed == Feed::kLanewise) {
     WithConstant<MostVectors(Feed::kLanewise)>(
-        vectors, [&](auto n) { adder = AddGradients<T, Feed::kLanewise, n(), 1>; });
+        vectors, [&](auto n) { adder = AddGradients<T, D, Feed::kLanewise, n(), 1>; });
   } else if (feed == Feed::kBroadcast) {
     WithConstant<MostVectors(Feed::kBroadcast)>(vectors, [&](auto n) {
-      adder = AddGradients < T, Feed::kBroadcast, n(), n() == 1 ? 8 : 4 > ;
+      adder = AddGradients < T, D, Feed::kBroadcast, n(), n() == 1 ? 8 : 4 > ;
     });
   }
   return adder;
 }
 
-template <typename T>
+template <typename T, typename D>
 void PartialSums(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const Blocking& blocking = pass.blocking;
@@ -133,11 +134,11 @@ void PartialSums(const Pass& pass, int64_t task) {
     if (!tile.any_live()) continue;
     lists.Fill(tile, taps.begin, taps.end);
     const Image<T> inputs = Image<T>::Source(pass, set, image);
-    const Image<T> cotangents = Image<T>::Output(pass, pass.buffers.dy, p.steps.dy(set, image));
+    const Image<D> cotangents = Image<D>::Output(pass, pass.buffers.dy, p.steps.dy(set, image));
     for (int b = blocks.begin; b < blocks.end; ++b) {
       const Block block = blocking[b];
-      const Image<T> x = inputs.From(0, block.source),
-                     dy = cotangents.From(tile.first(), block.channel);
+      const Image<T> x = inputs.From(0, block.source);
+      const Image<D> dy = cotangents.From(tile.first(), block.channel);
       for (int i = 0; blocking.feed != Feed::kLanewise && i < tile.size(); ++i) {
         for (int v = 0; v < block.vectors; ++v)
           copy[i * block.vectors + v] = dy.Read(dy[i], v, block.vectors);
@@ -149,7 +150,7 @@ void PartialSums(const Pass& pass, int64_t task) {
         inputs.Prefetch(next * inputs.channels + b * part, part);
         cotangents.Prefetch(next * cotangents.channels + b * part, part);
       }
-      const auto add = GradientAdder<T>(blocking.feed, block.vectors);
+      const auto add = GradientAdder<T, D>(blocking.feed, block.vectors);
       for (int tap = taps.begin; tap < taps.end; ++tap) {
         const Links links = lists[tap];
         if (links.begin != links.end) add(x, dy, copy, links, blocking, starts, 0, totals(b, tap));

@@ -11,12 +11,15 @@
 namespace rrconv::cpu::RRCONV_ISA {
 namespace {
 
-template <typename T>
+// D is the type in which a backward pass keeps dy.
+template <typename T, typename D = T>
 constexpr Kernels kKernels = {
-    PackWeights<T>, Depthwise<T>,        Grouped<T>,         PartialSums<T>, Reduce<T>,
-    PixelGather<T>, PixelPartialSums<T>, ScaleCotangents<T>, Maximum<T>,     UpdateChannels<T>};
+    PackWeights<T>, Depthwise<T, D>,  Grouped<T, D>,       PartialSums<T, D>,
+    Reduce<T>,      PixelGather<T>,   PixelPartialSums<T>, ScaleCotangents<T, D>,
+    Maximum<T>,     UpdateChannels<T>};
 
-Kernels KernelsFor(ValueType type) {
+Kernels KernelsFor(ValueType type, bool widens_cotangent) {
+  if (widens_cotangent) return kKernels<Float16, float>;
   if (type == ValueType::kF16) return kKernels<Float16>;
   if (type == ValueType::kBF16) return kKernels<BFloat16>;
   return type == ValueType::kF64 ? kKernels<double> : kKernels<float>;

@@ -120,16 +120,16 @@ class BlockScaler {
   const Sum<T>* const empty_values_;
 };
 
-// Writes dy times its factors, for a tile.
-template <typename T>
+// Writes dy times its factors as type D, for a tile.
+template <typename T, typename D>
 void ScaleCotangents(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const int tile = DivMod(task, pass.tiles), image = DivMod(task, p.images), set = task;
   const int channels = p.out_channels();
   const Image<T> dy = Image<T>::Output(pass, pass.buffers.dy, p.steps.dy(set, image));
   const Image<Sum<T>> factors = FactorsOf<T>(pass, set, image);
-  T* const result =
-      static_cast<T*>(pass.result) + p.dense_steps()(set, image) * p.out_pixels() * channels;
+  D* const result =
+      static_cast<D*>(pass.result) + p.dense_steps()(set, image) * p.out_pixels() * channels;
   const Share pixels(p.out_pixels(), pass.tiles, tile);
   for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
     for (int c = 0; c < channels; c += kLanes<T>) {

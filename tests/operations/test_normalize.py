@@ -70,6 +70,7 @@ _ON_CPU = [
 ]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("normalize", ["count", "weight"])
 @pytest.mark.parametrize(
     ("path", "case"),
@@ -79,8 +80,8 @@ _ON_CPU = [
         for path in cpu_paths(method)
     ],
 )
-def test_blocks_and_tiles_of_the_cpu(path, case, normalize):
-    check_normalize(path, case, normalize, empty_value=2.0)
+def test_blocks_and_tiles_of_the_cpu(path, case, normalize, dtype):
+    check_normalize(path, case.but(dtype=dtype), normalize, empty_value=2.0)
 
 
 @needs_gpu
@@ -143,8 +144,8 @@ def check_normalize(path, case, normalize, bias=False, residual=False, cells=Fal
         return conv(*operands), y, pull(dy)
 
     # Those families need no other kernel beside their own, in either pass.
-    is_whole = is_cpu(path) and (case.dtype != "float16" or path.startswith("pixel"))
-    results = run_on(path, step, x, kernel, offsets, helpers=not (is_whole or path in ELEMENTWISE))
+    is_whole = is_cpu(path) or path in ELEMENTWISE
+    results = run_on(path, step, x, kernel, offsets, helpers=not is_whole)
     assert_trees_close(results, (y, y, (dx, dkernel, {name: doffsets[name] for name in offsets})))
 
 
@@ -195,6 +196,22 @@ def test_normalized_sums_may_exceed_float16():
     x, kernel = np.full(case.shape, 5000, np.float16), np.ones(case.kernel_shape, np.float16)
     y = case.conv("xla", x, kernel, np.zeros((9, 9), int), normalize="weight")
     np.testing.assert_array_equal(y, x, strict=True)
+
+
+@pytest.mark.parametrize(
+    "path", [on_path(p) for p in ["xla", *cpu_paths("pixel", "depthwise", "grouped")]]
+)
+def test_scaled_cotangents_may_exceed_float16(path):
+    case = Case((1, 4, 1), (5,), dtype="float16")
+
+    def gradients(x, kernel, dy):
+        conv = lambda x, kernel: case.conv(path, x, kernel, [0, 1, 2, 3], normalize="count")
+        return jax.vjp(conv, x, kernel)[1](dy)
+
+    # Each output keeps one tap of five, which scales its cotangent to 81,920.
+    x, dy = np.full((4, 1), 1 / 16, np.float16), np.full((4, 1), 2**14, np.float16)
+    dx, dkernel = run_on(path, gradients, x, np.full((5, 1, 1), 1 / 4, np.float16), dy)
+    assert dx.ravel().tolist() == [20480] * 4 and dkernel.ravel().tolist() == [0, 0, 20480, 0, 0]
 
 
 def filled(path, case, x, kernel):
