@@ -1,7 +1,7 @@
 // What none of the depthwise families can run.
 #pragma once
 
-#include "cuda/common/problem.h"
+#include "cuda/common/gather.h"
 
 namespace rrconv {
 
@@ -18,6 +18,12 @@ inline const char* DepthwiseLimits(const Problem& p, bool has_float64 = false) {
     return "takes at most 2^30 pixels in a batch";
   }
   return nullptr;
+}
+
+// The scratch memory that a family may fill with what it learns from the labels: one activation,
+// and half of the 64 MB that a call may take beyond that.
+inline int64_t LabelScratchBudget(const Problem& p, const Gather& g) {
+  return p.batch() * g.dst.pixels() * p.groups * SizeOf(p.type) + (32 << 20);
 }
 
 }  // namespace rrconv

@@ -105,8 +105,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
   const int64_t mask_bytes = plan.mask_count() * sizeof(uint64_t);
-  const int64_t activation_bytes = p.batch() * plan.g.dst.pixels() * p.groups * SizeOf(p.type);
-  if (plan.mask_count() > 1 << 30 || mask_bytes > activation_bytes + (32 << 20)) {
+  if (plan.mask_count() > 1 << 30 || mask_bytes > LabelScratchBudget(p, plan.g)) {
     return Offer::Cannot("would need too much scratch memory for its masks");
   }
   const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;

@@ -77,9 +77,8 @@ int64_t MaskBytes(const Plan& plan) {
 
 void CutPasses(Plan& plan) {
   const Problem& p = plan.p;
-  const int64_t activation_bytes = p.batch() * plan.g.dst.pixels() * p.groups * SizeOf(p.type);
   const int64_t table_bytes =
-      std::min<int64_t>(activation_bytes + (32 << 20) - plan.leftovers.scratch_bytes, 1 << 30);
+      std::min<int64_t>(LabelScratchBudget(p, plan.g) - plan.leftovers.scratch_bytes, 1 << 30);
   const int64_t strips =
       std::max<int64_t>(table_bytes / (plan.chunks * (sizeof(Entry) + MaskBytes(plan))), 1);
   const int64_t passes = CeilDiv(plan.strips_per_set, strips);

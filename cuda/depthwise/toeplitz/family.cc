@@ -94,8 +94,7 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
-  const int64_t activation_bytes = p.batch() * plan.g.dst.width * p.groups * SizeOf(p.type);
-  if (plan.pass_bytes() > activation_bytes + (32 << 20)) {
+  if (plan.pass_bytes() > LabelScratchBudget(p, plan.g)) {
     return Offer::Cannot("would need too much scratch memory for so few channels");
   }
   const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;
