@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,13 @@ from benchmarks.workloads import Inputs, Workload
 # Beyond these a rival takes minutes to compile, or is plainly slower than another.
 _MOST_UNROLLED_TAPS = 49
 _MOST_LABEL_PASSES = 8
+
+BATCH_AXES = Inputs(x=0, kernel=None, regions=0, residual=0)  # type: ignore[arg-type]
+
+
+def move_channels(a: Inputs, source: int, destination: int) -> Inputs:
+    move = partial(jnp.moveaxis, source=source, destination=destination)
+    return a._replace(x=move(a.x), residual=jax.tree.map(move, a.residual))
 
 
 def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
@@ -35,6 +43,8 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
         "kernel_dilation": w.dilation,
         "feature_group_count": w.group_count,
     }
+    if w.residual:
+        options["residual"] = a.residual
     if w.resampling == "transpose":
         steps = (slice(None, None, w.stride),) * len(w.window)
         regions = None if a.regions is None else a.regions[:, *steps]
@@ -68,7 +78,7 @@ def reference(w: Workload, a: Inputs) -> jax.Array:
 
 
 def _ours_by_example(w: Workload, a: Inputs) -> jax.Array:
-    return jax.vmap(lambda x, regions: ours(w, a._replace(x=x, regions=regions)))(a.x, a.regions)
+    return jax.vmap(partial(ours, w), [BATCH_AXES])(a)
 
 
 def _ours_channels_first(w: Workload, a: Inputs) -> jax.Array:
@@ -84,6 +94,8 @@ def _pads(w: Workload) -> list[tuple[int, int]]:
 
 
 def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
+    if a.residual is not None:
+        y += a.residual
     if w.activation is not None and a.bias is not None:
         unit = w.scales["x_scale"] * w.scales["kernel_scale"] if w.is_quantized else 1
         y = getattr(jax.nn, w.activation)((y + a.bias) * unit)
@@ -162,7 +174,8 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
         if regions is not None:
             out_regions = jnp.asarray(a.regions)[:, *[slice(None, None, w.stride)] * len(spans)]
             values = jnp.where(jnp.expand_dims(shift(regions, tap) == out_regions, -1), values, 0)
-        if w.groups is None:
+        if len(weights) == 1:  # depthwise, perhaps with a channel multiplier
+            values = jnp.repeat(values, weights.size // values.shape[-1], -1)
             return values.astype(wide) * weights[0].astype(wide)
         values = values.reshape(*values.shape[:-1], w.groups, -1)
         products = jnp.einsum(
@@ -212,7 +225,7 @@ class Contender:
             return self
 
         def between_transposes(w: Workload, a: Inputs) -> jax.Array:
-            return jnp.moveaxis(self.forward(w, a._replace(x=jnp.moveaxis(a.x, 1, -1))), -1, 1)
+            return jnp.moveaxis(self.forward(w, move_channels(a, 1, -1)), -1, 1)
 
         forward = _ours_channels_first if self.forward is ours else between_transposes
         return dataclasses.replace(self, forward=forward, channels_first=True)
@@ -229,7 +242,7 @@ CONTENDERS = {
     ),
     "shifted": Contender(
         _shifted_sums,
-        lambda w: not w.resampling and (w.labels is not None or w.groups is None),
+        lambda w: not w.resampling and (w.labels is not None or w.kernel_shape[-2] == 1),
         rival=True,
     ),
     "per-label": Contender(

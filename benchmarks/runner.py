@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.contenders import CONTENDERS, ours, reference
+from benchmarks.contenders import BATCH_AXES, CONTENDERS, move_channels, ours, reference
 from benchmarks.timing import Timing, measure
 from benchmarks.workloads import Inputs, Workload
 
@@ -32,11 +32,13 @@ def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Ar
 def training_step(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
     model = lambda values: forward_pass(forward, values._replace(regions=inputs.regions), dy)[0]
     y, pull = jax.vjp(model, inputs._replace(regions=None))
-    return jax.tree.leaves([y, pull(dy)])
+    (grads,) = pull(dy)
+    # The results that have a batch axis come first.
+    return jax.tree.leaves([y, grads.x, grads.residual, grads.kernel, grads.bias, grads.mlp])
 
 
 def by_example(mode: Mode, forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    return jax.vmap(partial(mode, forward), (Inputs(0, None, None, None, 0), 0))(inputs, dy)  # type: ignore[arg-type]
+    return jax.vmap(partial(mode, forward), (BATCH_AXES, 0))(inputs, dy)
 
 
 def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
@@ -82,7 +84,7 @@ def check(
 
 
 def channels_first(inputs: Inputs, dy: Any) -> tuple[Inputs, jax.Array]:
-    return inputs._replace(x=jnp.moveaxis(inputs.x, -1, 1)), jnp.moveaxis(dy, -1, 1)
+    return move_channels(inputs, -1, 1), jnp.moveaxis(dy, -1, 1)
 
 
 def start_compiling(
@@ -131,11 +133,11 @@ def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int]
             program, *(channels_first(*operands) if contender.channels_first else operands)
         )
         if contender.same_answer(workload):
-            results = run()
+            results, batched = run(), 2 + workload.residual
             if contender.channels_first:
-                results[:2] = [jnp.moveaxis(result, 1, -1) for result in results[:2]]
+                results[:batched] = [jnp.moveaxis(result, 1, -1) for result in results[:batched]]
             if contender.by_example:
-                results[2:] = [result.sum(0) for result in results[2:]]
+                results[batched:] = [result.sum(0) for result in results[batched:]]
             check(f"{title}, {name}", workload, contender.rival, results, wanted)
         row.setdefault(name, []).append(measure(run))
     return row

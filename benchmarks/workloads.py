@@ -11,9 +11,10 @@ import jax.numpy as jnp
 class Inputs(NamedTuple):
     x: jax.Array
     kernel: jax.Array
-    bias: jax.Array | None
-    mlp: tuple[jax.Array, jax.Array] | None
-    regions: jax.Array | None  # or the mask
+    bias: jax.Array | None = None
+    mlp: tuple[jax.Array, jax.Array] | None = None
+    regions: jax.Array | None = None  # or the mask
+    residual: jax.Array | None = None
 
 
 class Mixer(NamedTuple):
@@ -44,6 +45,7 @@ class Workload:
     dilation: int = 1
     padding: str = "SAME"
     activation: str | None = None  # implies a bias
+    residual: bool = False  # whether one is added before the activation; needs SAME padding
     block: bool = False  # whether the rest of a ConvNeXt block follows the convolution
     out_channels: int | None = None  # None is as many as come in
     density: float | None = None  # the share of each image's patches that a mask keeps
@@ -127,18 +129,18 @@ class Workload:
                 jax.random.randint(keys[1], self.shape, -128, 128).astype(jnp.int8),
                 jax.random.randint(keys[0], kernel_shape, -128, 128).astype(jnp.int8),
                 jax.random.randint(keys[2], (channels,), -5000, 5000),
-                None,
-                None,
             )
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
         kernel = abs(kernel) if self.normalize == "weight" else kernel
         parameters = "float32" if self.mixer else self.dtype
+        out_shape = (self.shape[0], *(-(-n // self.stride) for n in self.shape[1:-1]), channels)
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
             kernel.astype(parameters),
             jax.random.normal(keys[2], (channels,), parameters) if self.activation else None,
             self._mlp(keys[4]) if self.block else None,
             self._regions(keys[3]),
+            jax.random.normal(keys[4], out_shape, self.dtype) if self.residual else None,
         )
 
 

@@ -6,11 +6,15 @@ import re
 import subprocess
 import sys
 
+import jax
 import matplotlib.image
 import numpy as np
 import pytest
 
-from benchmarks import sweep
+from benchmarks import scenes
+from benchmarks.limit import Rates, limit
+from benchmarks.runner import time_all
+from benchmarks.workloads import Workload
 from docs import write_reference
 from tests.support.sampling import EXHAUSTIVE
 
@@ -124,13 +128,36 @@ def test_serving_benchmark():
     assert re.search(r"\| decode-1 (\| [\d.]+ ){3}\|", printed)
 
 
-def test_the_sweep_is_seeded_and_reports_its_worst_call():
-    calls = lambda seed: [sweep.draw(seed, s, i, 2**20) for s in sweep.SCENES for i in range(4)]
+def test_the_sweep_is_seeded():
+    calls = lambda seed: [scenes.draw(seed, s, i, 2**20) for s in scenes.SCENES for i in range(4)]
     assert calls(0) == calls(0) != calls(1)
+
+
+def test_the_sweep_reports_its_worst_call_and_is_plotted(tmp_path):
+    results, picture = tmp_path / "results.json", tmp_path / "sweep.png"
     options = ["--scenes", "language-model", "--count", 1, "--elements", 1, "--seed", 11]
-    printed = run("-m", "benchmarks.sweep", *options)
-    assert re.search(r"\| speed-up, training step (\| [\d.]+ ){5}\|", printed)
-    assert re.search(r"\| language-model-0 \| .* \| [\d.]+ / [\d.]+ \| [\d.]+ \|", printed)
+    printed = run("-m", "benchmarks.sweep", *options, "--json", results)
+    assert re.search(r"\| speed-up, training step (\| [\d.]+ ){6}\|", printed)
+    assert re.search(r"\| language-model \| .* (\| [\d.]+ / [\d.]+ ){3}\|", printed)
+    run("-m", "benchmarks.plot", results, picture)
+    assert matplotlib.image.imread(picture).std() > 0.01
+
+
+def test_the_limit_is_the_slower_of_bytes_and_products():
+    # Each pixel has 4 bytes in x, y, dy and dx, and 225 multiply-adds a pass.
+    workload = Workload((1, 1000, 1000, 1), (15, 15), "float32")
+    assert limit(workload, Rates(1, 1e9, 1, 1)) == pytest.approx([8, 20], rel=1e-3)
+    assert limit(workload, Rates(1e9, 1, 1e9, 1e9)) == pytest.approx([225, 675])
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_rivals_agree_on_a_residual_and_a_channel_multiplier(channels_first):
+    workload = Workload((2, 9, 9, 3), (3, 3), "float32", "cells", 4, 3, out_channels=6, stride=2)
+    workload = workload.but(residual=True, activation="relu", channels_first=channels_first)
+    # The runner raises if any result or gradient differs from the XLA path's.
+    with jax.numpy_rank_promotion("allow"):
+        ((_, row),) = time_all({"call": workload}, lambda _: ["ours", "shifted"])
+    assert [len(timings) for timings in row.values()] == [2, 2]
 
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

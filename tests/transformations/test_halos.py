@@ -257,7 +257,7 @@ def test_a_short_window_is_no_larger_than_one_written_by_hand():
     workload = WORKLOADS["packed"]
 
     def text(name):
-        conv = lambda a: CONTENDERS[name].forward(workload, Inputs(**a, mlp=None))
+        conv = lambda a: CONTENDERS[name].forward(workload, Inputs(**a))
         arrays = jax.eval_shape(workload.inputs)._asdict()
         del arrays["mlp"]
         with jax.numpy_rank_promotion("allow"):

@@ -1,0 +1,152 @@
+"""Seeded random calls, shaped like those of real models and images."""
+
+import math
+import random
+from collections.abc import Callable
+
+from benchmarks.workloads import Mixer, Workload
+
+# A scene draws a call on a single example.
+Scene = Callable[[random.Random], Workload]
+
+_TYPES = ("bfloat16", "float32")
+
+
+def _photograph(rng: random.Random) -> Workload:
+    size = rng.choice([(256, 256), (480, 640), (375, 500), (1080, 1920)])
+    window = (rng.choice([3, 3, 5, 7, 11, 15]),) * 2
+    shape = (1, *size, rng.choice([1, 1, 2, 3, 3, 4, 8]))
+    stride = rng.choice([1, 1, 1, 2])
+    return Workload(shape, window, "float32", "cells", rng.choice([8, 200]), stride=stride)
+
+
+def _volume(rng: random.Random) -> Workload:
+    shape = (1, *[rng.choice([48, 96, 128])] * 3, rng.choice([1, 1, 4, 16]))
+    return Workload(shape, (rng.choice([3, 5]),) * 3, "float32", "cells", 16)
+
+
+def _signal(rng: random.Random) -> Workload:
+    shape = (1, rng.choice([16000, 441000]), rng.choice([1, 2, 12, 64]))
+    window, dilation = rng.choice([(3, 1), (3, 8), (9, 1), (31, 1)])
+    return Workload(shape, (window,), "float32", "packed", 4000, dilation=dilation)
+
+
+def _language_model(rng: random.Random) -> Workload:
+    shape = (1, rng.choice([128, 2048, 8192]), rng.choice([768, 2048, 5120, 8192]))
+    options = {"padding": "CAUSAL", "activation": rng.choice([None, "silu"])}
+    return Workload(shape, (rng.choice([2, 3, 4]),), "bfloat16", "packed", 500).but(**options)
+
+
+def _long_window(rng: random.Random) -> Workload:
+    shape = (1, rng.choice([400, 1500, 8192]), rng.choice([256, 512, 1024]))
+    window, padding = rng.choice([(15, "SAME"), (31, "SAME"), (64, "CAUSAL"), (128, "CAUSAL")])
+    return Workload(shape, (window,), "bfloat16", "packed", 500, padding=padding)
+
+
+def _vision_model(rng: random.Random) -> Workload:
+    size, channels = rng.choice([(112, 32), (56, 96), (28, 192), (14, 384), (7, 768)])
+    groups = rng.choice([None, None, None, channels // 8, 1])
+    window = rng.choice([3, 5, 7, 13]) if groups is None else 3
+    dtype = rng.choice(_TYPES)
+    options = {"stride": rng.choice([1, 1, 2]), "activation": rng.choice([None, "relu", "gelu"])}
+    shape = (1, size, size, channels)
+    return Workload(shape, (window, window), dtype, "cells", 8, groups).but(**options)
+
+
+def _smoothing(rng: random.Random) -> Workload:
+    return rng.choice([_photograph, _volume])(rng).but(normalize=rng.choice(["weight", "count"]))
+
+
+def _mixer(rng: random.Random) -> Workload:
+    workload = _language_model(rng)
+    width = workload.shape[-1]
+    parts, mixer = rng.choice(
+        [
+            (2, Mixer(width, width)),
+            (3, Mixer(width, 2 * width, 0, width)),
+            (1, Mixer(width, skip=0)),
+        ]
+    )
+    return workload.but(shape=(*workload.shape[:-1], parts * width), mixer=mixer)
+
+
+def _audio_model(rng: random.Random) -> Workload:
+    """A layer of a vocoder, a temporal convolutional network or a speech encoder."""
+    length, channels = rng.choice([(16000, 32), (16000, 64), (3000, 128), (3000, 256), (750, 512)])
+    window, stride, dilation = rng.choice([(3, 1, 1), (3, 2, 1), (2, 1, 64), (3, 1, 9), (7, 1, 3)])
+    options = {"stride": stride, "dilation": dilation, "activation": rng.choice([None, "gelu"])}
+    workload = Workload((1, length, channels), (window,), rng.choice(_TYPES), "packed", 400, 1)
+    padding = "CAUSAL" if window == 2 else "SAME"
+    return workload.but(padding=padding, channels_first=rng.random() < 0.25, **options)
+
+
+def _volume_model(rng: random.Random) -> Workload:
+    """A layer of a U-Net for scans, or of a video model."""
+    *size, channels = rng.choice(
+        [(96, 96, 96, 16), (48, 48, 48, 32), (24, 24, 24, 128), (16, 56, 56, 48), (8, 14, 14, 256)]
+    )
+    groups, window = rng.choice(
+        [(1, (3, 3, 3)), (1, (1, 3, 3)), (1, (3, 1, 1)), (None, (3, 3, 3)), (None, (5, 5, 5))]
+    )
+    options = {"stride": rng.choice([1, 1, 2]), "activation": rng.choice([None, "relu"])}
+    workload = Workload((1, *size, channels), window, rng.choice(_TYPES), "cells", 16, groups)
+    return workload.but(**options)
+
+
+def _sparse_volume(rng: random.Random) -> Workload:
+    """Occupied voxels, scattered or in clumps."""
+    size, channels = rng.choice([(96, 16), (64, 32), (32, 64)])
+    workload = Workload((1, size, size, size, channels), (3, 3, 3), rng.choice(_TYPES), groups=1)
+    return workload.but(density=rng.choice([0.02, 0.1, 0.3]), patch=rng.choice([1, 4]))
+
+
+def _last_layer(rng: random.Random) -> Workload:
+    """From features to a depth map, a flow field, an image or a few classes."""
+    size, channels = rng.choice([(256, 32), (256, 64), (128, 128), (64, 256)])
+    window = (rng.choice([1, 3, 3, 7]),) * 2
+    workload = Workload((1, size, size, channels), window, rng.choice(_TYPES), "cells", 8, 1)
+    return workload.but(out_channels=rng.choice([1, 2, 3, 4, 19]))
+
+
+def _residual(rng: random.Random) -> Workload:
+    return _vision_model(rng).but(residual=True)
+
+
+def _multiplier(rng: random.Random) -> Workload:
+    """Several filters for each channel: a filter bank, or a widening depthwise layer."""
+    size, channels = rng.choice([(256, 1), (256, 3), (112, 32), (56, 64), (28, 192)])
+    window = (rng.choice([3, 3, 5, 7]),) * 2
+    workload = Workload((1, size, size, channels), window, rng.choice(_TYPES), "cells", 8, channels)
+    return workload.but(out_channels=channels * rng.choice([2, 4, 8]), stride=rng.choice([1, 2]))
+
+
+SCENES: dict[str, Scene] = {
+    "photograph": _photograph,
+    "volume": _volume,
+    "signal": _signal,
+    "language-model": _language_model,
+    "long-window": _long_window,
+    "vision-model": _vision_model,
+    "smoothing": _smoothing,
+    "mixer": _mixer,
+    "audio-model": _audio_model,
+    "volume-model": _volume_model,
+    "sparse-volume": _sparse_volume,
+    "last-layer": _last_layer,
+    "residual": _residual,
+    "multiplier": _multiplier,
+}
+
+
+def draw(seed: int, scene: str, index: int, most_elements: int) -> Workload:
+    """One call in four has no labels, and one image or volume in four is channels-first.
+
+    The batch fills `x` to a random size, if one example fits.
+    """
+    rng = random.Random(f"{seed} {scene} {index}")
+    workload = SCENES[scene](rng)
+    batch = max(int(most_elements / 30 ** rng.random()) // math.prod(workload.shape), 1)
+    workload = workload.but(shape=(batch, *workload.shape[1:]))
+    workload = workload if rng.random() < 0.75 else workload.but(labels=None, label_count=0)
+    is_transposed = len(workload.window) > 1 and rng.random() < 0.25
+    return workload.but(channels_first=True) if is_transposed else workload
