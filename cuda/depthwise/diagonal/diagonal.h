@@ -16,6 +16,8 @@
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
 // does not count reads zeros. But a zero turns an infinity into NaN in sums that it does not belong
 // to, so every sum that comes out NaN is computed again, tap by tap.
+//
+// On an H100 the integer pipe, which applies those masks, limits a call with labels.
 #pragma once
 
 #include "cuda/common/gather.h"

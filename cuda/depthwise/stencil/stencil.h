@@ -17,6 +17,10 @@
 // A block is otherwise one warp, so a multiprocessor runs all parts of a kernel at once. Those that
 // most tiles need must fit in its instruction cache, which holds about 2000 instructions. That is
 // why a backward pass is two kernels, and divisors are a second pass through the code for the sums.
+//
+// On an H100, memory limits a 3x3 window, and instruction issue the larger ones: 77% busy at 15x15,
+// with a quarter of the tiles comparing labels. With one channel, each product in such a tile needs
+// its own comparison, which is most of the time of a 5x5x5 window.
 #pragma once
 
 #include "cuda/common/gather.h"

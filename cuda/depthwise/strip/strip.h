@@ -15,6 +15,9 @@
 // strip and chunk, the rows and columns where anything matches, and those masks. The arithmetic
 // kernels follow that table. They know nothing of labels or padding, and neither load nor multiply
 // what cannot match.
+//
+// On an H100 instruction issue limits it: a 15x15 window in float32 keeps issue slots 70% busy and
+// the multiply-add pipe 61%. Comparing labels takes a tenth of the time.
 #pragma once
 
 #include "cuda/common/gather.h"

@@ -1,6 +1,6 @@
 """Where XLA's own code beats the native kernels, and which of its forms is fastest.
 
-docs/performance.md and docs/cpu.md have the measurements.
+The benchmark suites `crossover`, `matmul`, `losses` and `cpu-crossover` time both sides.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,8 @@ from jax_rrconv._src.core.spec import (
     value_dtype,
 )
 
-# From this many channels a group, in and out, XLA's own convolution beats the CUDA families.
+# From this many channels a group, in and out, XLA's own convolution beats the CUDA families. On an
+# H100 it takes 1.4 times as long as ours at 32 channels, and 0.75 times at 64.
 _WIDE_GROUP = 64
 # From this many weights a tap and group, a matrix product per tap beats a kernel that is not tuned.
 _MANY_WEIGHTS = 64
@@ -109,6 +110,7 @@ def xla_beats_tuned_kernels(
     if platform == "cuda":
         # XLA's convolution gives a float32 gradient only from float32 copies of its operands.
         needs_copies = direction == "kernel_grad" and _widens(spec, arrays)
+        # Its matrix product is 1.6 to 2.5 times as fast as ours.
         is_wide = (min(ins, outs) >= _WIDE_GROUP and not needs_copies) or groups == taps == 1
         return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
     if not is_depthwise(arrays):
