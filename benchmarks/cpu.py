@@ -53,6 +53,16 @@ FEW_CHANNELS = {
     for channels, side in ((1, 1024), (2, 724), (3, 591), (4, 512), (32, 181))
 }
 
+# First layers, last layers and filter banks.
+_EDGE = Workload((1, 128, 128, 64), (3, 3), "float32", "cells", 8, groups=1)
+UNEVEN = {
+    "cpu-64-to-1": _EDGE.but(out_channels=1),
+    "cpu-64-to-3": _EDGE.but(out_channels=3),
+    "cpu-3-to-64": _EDGE.but(shape=(1, 128, 128, 3), out_channels=64),
+    "cpu-1-to-2": _EDGE.but(shape=(1, 512, 512, 1), out_channels=2),
+    "cpu-1-to-12": _EDGE.but(shape=(1, 256, 256, 1), window=(11, 11), out_channels=12),
+}
+
 # Other kinds of call, small enough to check the benchmark itself.
 COMPOSED = {
     "cpu-thumbnail-weight": NORMALIZED["rgb-7-weight"].but(shape=(1, 64, 64, 3)),
@@ -74,5 +84,6 @@ SUITES = {
     "cpu": ROWS,
     "cpu-neighbours": NEIGHBOURS,
     "cpu-few-channels": FEW_CHANNELS,
+    "cpu-uneven": UNEVEN,
     "cpu-crossover": CROSSOVER,
 }

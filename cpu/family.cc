@@ -35,11 +35,15 @@ const char* Limits(const Problem& p, Method method) {
     const bool is_fused = p.direction == Direction::kBackward && !p.given_factors();
     return is_fused ? "has no fused backward pass" : nullptr;
   }
-  if (!p.depthwise()) return "needs one channel a group, in and out";
-  static_assert(kMostPixelChannels == 16);
-  if (method == Method::kPixel && p.groups > kMostPixelChannels) return "needs at most 16 channels";
-  static_assert(TapsByPixel::kCapacity == 8192);
-  return p.taps() > TapsByPixel::kCapacity ? "needs a window of at most 8192 taps" : nullptr;
+  if (method == Method::kPixel) {
+    if (p.in_per_group > 1) return "needs one input channel a group";
+    static_assert(kMostPixelChannels == 16);
+    if (p.out_channels() > kMostPixelChannels) return "needs at most 16 channels";
+  } else if (!p.depthwise()) {
+    return "needs one channel a group, in and out";
+  }
+  static_assert(kMostListedTaps == 8192);
+  return p.taps() > kMostListedTaps ? "needs a window of at most 8192 taps" : nullptr;
 }
 
 // The pixel method fills its lanes with any number of channels, but first copies its sources. The
@@ -47,8 +51,10 @@ const char* Limits(const Problem& p, Method method) {
 const char* Slower(const Problem& p, Method method) {
   if (method != Method::kPixel) return nullptr;
   const double reads = 1. * p.taps() / p.depth.stride / p.height.stride / p.width.stride;
-  if (p.groups > (reads > 9 ? 12 : reads > 4 ? 8 : 4)) return "is slower with this many channels";
-  return p.width.out < p.groups ? "is slower on rows this short" : nullptr;
+  // With a channel multiplier it competes with the grouped method, which is slower.
+  const int most = !p.depthwise() ? (reads > 4 ? 16 : 12) : reads > 9 ? 12 : reads > 4 ? 8 : 4;
+  if (p.out_channels() > most) return "is slower with this many channels";
+  return p.width.out < p.out_channels() ? "is slower on rows this short" : nullptr;
 }
 
 auto Offers(Method method, const InstructionSet& instructions) {

@@ -59,9 +59,10 @@ class Planner {
     pass.buffers = b_;
     pass.transposed = transposed;
     const int lanes = vector_bytes_ / std::max(SizeOf(p_.type), sizeof(float));
-    pass.blocking = Blocking(method_ != Method::kGrouped, lanes, p_.groups,
-                             transposed ? p_.out_per_group : p_.in_per_group,
-                             transposed ? p_.in_per_group : p_.out_per_group);
+    const int ins = transposed ? p_.out_per_group : p_.in_per_group;
+    const int outs = transposed ? p_.in_per_group : p_.out_per_group;
+    pass.blocking = method_ == Method::kGrouped ? Blocking(lanes, p_.groups, ins, outs, p_.taps())
+                                                : Blocking(lanes, p_.out_channels());
     pass.tiles = CeilDiv(pass.pixels(), kTilePixels);
     pass.rows = p_.taps();
     if (method_ == Method::kPixel) {
@@ -84,7 +85,7 @@ class Planner {
 
   double Products(const Pass& pass) const {
     if (method_ == Method::kPixel) {
-      const double values = 1. * p_.batch() * pass.pixels() * pass.channels();
+      const double values = 1. * p_.batch() * pass.pixels() * p_.out_channels();
       return values * (p_.taps() + kCopyingCost) / pass.blocking.lanes;
     }
     return 1. * PackedVectors(pass) / pass.splits * pass.problem.images * pass.pixels();
@@ -109,8 +110,9 @@ class Planner {
       return Add(kernels_.pixel, pass, int64_t{p_.sets} * pass.ranges, Products(pass));
     }
     pass.ranges = Ranges(pass, 2 * tiles);  // each range lists the taps again
-    Add(method_ == Method::kDepthwise ? kernels_.depthwise : kernels_.grouped, pass,
-        tiles * pass.ranges, Products(pass));
+    const Kernel grouped = pass.blocking.feed == Feed::kFolded ? kernels_.folded : kernels_.grouped;
+    Add(method_ == Method::kDepthwise ? kernels_.depthwise : grouped, pass, tiles * pass.ranges,
+        Products(pass));
   }
 
   // Returns scratch memory that later stages read in the place of dy.
@@ -155,9 +157,13 @@ class Planner {
     const bool by_pixel = method_ == Method::kPixel;
     pass.batches = by_pixel ? 1 : std::max<int64_t>(CeilDiv(taps, kBatchTaps), 1);
     const int64_t tasks = int64_t{p_.sets} * pass.batches;
+    // Folded sums count at their larger, unfolded size, for which exported programs have room.
+    const int64_t vectors = pass.blocking.feed == Feed::kFolded
+                                ? p_.sets * pass.rows * pass.source_channels()
+                                : PackedVectors(pass);
     const int64_t splits =
         std::min({CeilDiv(kEnoughTasks, tasks), p_.images * pass.pixels() / kPixelsPerSplit,
-                  kPartialSumBytes / (PackedVectors(pass) * vector_bytes_)});
+                  kPartialSumBytes / (vectors * vector_bytes_)});
     pass.splits = std::max<int64_t>(splits, 1);
     if (by_pixel) pass.splits = pass.ranges = std::min(pass.splits, pass.ranges);
     pass.packed = Allocate(PackedVectors(pass) * vector_bytes_);

@@ -16,7 +16,7 @@ constexpr int kTilePixels = 128, kBatchTaps = 64;
 // Up to this many taps, depthwise convolution is bound by memory and not by the cache.
 constexpr int kSmallWindow = 9;
 
-// The pixel method takes this many channels. They are one block on every instruction set.
+// The pixel method takes this many output channels. They are one block on every instruction set.
 constexpr int kMostPixelChannels = 16;
 
 // Returns index % size and leaves index / size in index.
@@ -56,7 +56,7 @@ struct Pass {
   int batches = 1, splits = 1;
 
   // Weights, or partial sums of their gradient, in the accumulator's type and padded with zeros to
-  // (sets, splits, blocks, rows, ins, vectors of a full block). A row is a tap, or last the bias.
+  // (sets, splits, blocks, rows, steps, vectors of a full block). A row is a tap, or last the bias.
   void* packed = nullptr;
   int64_t rows = 1;
 
@@ -66,9 +66,11 @@ struct Pass {
   }
   int64_t source_pixels() const { return transposed ? problem.out_pixels() : problem.in_pixels(); }
   int64_t pixels() const { return transposed ? problem.in_pixels() : problem.out_pixels(); }
-  int64_t source_channels() const { return blocking.groups * blocking.ins; }
-  int64_t channels() const { return blocking.groups * blocking.outs; }
-  int64_t row_vectors() const { return int64_t{blocking.ins} * blocking.vectors; }
+  int64_t source_channels() const {
+    return transposed ? problem.out_channels() : problem.in_channels();
+  }
+  int64_t channels() const { return transposed ? problem.in_channels() : problem.out_channels(); }
+  int64_t row_vectors() const { return int64_t{blocking.steps} * blocking.vectors; }
   int64_t packed_offset(int set, int split, int block) const {
     return ((int64_t{set} * splits + split) * blocking.count + block) * rows * row_vectors();
   }
@@ -78,12 +80,12 @@ using Kernel = void (*)(const Pass&, int64_t task);
 
 // The comments give the axes of each kernel's tasks.
 struct Kernels {
-  Kernel pack_weights;               // (sets, blocks)
-  Kernel depthwise, grouped;         // (sets, images, ranges, tiles)
-  Kernel partial_sums;               // (sets, splits, ranges, batches)
-  Kernel reduce;                     // (sets, blocks)
-  Kernel pixel, pixel_partial_sums;  // (sets, ranges)
-  Kernel scale_cotangents, maximum;  // (sets, images, tiles)
+  Kernel pack_weights;                // (sets, blocks)
+  Kernel depthwise, grouped, folded;  // (sets, images, ranges, tiles)
+  Kernel partial_sums;                // (sets, splits, ranges, batches)
+  Kernel reduce;                      // (sets, blocks)
+  Kernel pixel, pixel_partial_sums;   // (sets, ranges)
+  Kernel scale_cotangents, maximum;   // (sets, images, tiles)
   void (*update)(const Update&, int first_channel, int channels);
 };
 

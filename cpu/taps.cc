@@ -114,7 +114,7 @@ int TapsByPixel::Fill(const PixelTile& tile, int begin) {
       while (end < strip.pixel) starts_[++end] = used;
       const Run zs = TapsOf(depth, strip.z), ys = TapsOf(height, strip.y);
       for (; end < strip.pixel + strip.size; starts_[++end] = used) {
-        if (used + taps > kCapacity) return;
+        if (used + taps > kMostListedTaps) return;
         const Run xs = TapsOf(width, strip.x + end - strip.pixel);
         const auto label = labels[end];
         for (int64_t z = 0; z < zs.count; ++z) {

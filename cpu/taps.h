@@ -59,8 +59,6 @@ class PixelTile {
 // For each of some pixels of a tile, its taps in order.
 class TapsByPixel {
  public:
-  static constexpr int kCapacity = 8192;
-
   // Lists as many pixels from `begin` on as fit, and returns the end of those.
   int Fill(const PixelTile& tile, int begin);
   Links operator[](int pixel) const {
@@ -69,7 +67,7 @@ class TapsByPixel {
 
  private:
   int starts_[kTilePixels + 1];
-  Link links_[kCapacity];
+  Link links_[kMostListedTaps];
 };
 
 // For each tap of a batch, the pixels of a tile that it reaches, in order.

@@ -48,6 +48,11 @@ struct Image {
     from += v * kLanes<T>;
     return v + 1 < vectors ? Load(from) : Load(from, end - from);
   }
+
+  // The same for a block of destination channels, of which a folded one has a vector for each.
+  RR_INLINE Vector<T> Read(Feed feed, int64_t pixel, int v, int vectors) const {
+    return feed == Feed::kFolded ? Broadcast((*this)[pixel][v]) : Read((*this)[pixel], v, vectors);
+  }
 };
 
 // For the shuffled feed: the lane of the source vector where each lane's group starts.

@@ -7,12 +7,12 @@
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-// Adds to the gradients of one tap for the group's input channels from `in` on, kRows at a time.
+// Adds to the gradients of one tap for the blocking's steps from `in` on, kRows at a time.
 // Groups read dy many times over, and do so from `copy`, whose pixels are adjacent in the cache.
 template <typename T, typename D, Feed kFeed, int kVectors, int kRows>
 void AddGradients(const Image<T> x, const Image<D> dy, const Vector<T>* copy, const Links links,
                   const Blocking& blocking, Indices<T> starts, int in, Vector<T>* totals) {
-  for (; in + kRows <= blocking.ins; in += kRows) {
+  for (; in + kRows <= blocking.steps; in += kRows) {
     Vector<T> sums[kRows][kVectors] = {};
     for (const Link* link = links.begin; link < links.end; ++link) {
       const T* values = x[link->source];
@@ -28,8 +28,9 @@ void AddGradients(const Image<T> x, const Image<D> dy, const Vector<T>* copy, co
         if constexpr (kFeed == Feed::kShuffled) loaded = x.Read(values, 0, 1);
         RR_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Vector<T> factor = kFeed == Feed::kShuffled
-                                       ? Shuffle(loaded, starts + static_cast<uint32_t>(in + r))
+          const Vector<T> factor =
+              kFeed == Feed::kShuffled ? Shuffle(loaded, starts + static_cast<uint32_t>(in + r))
+              : kFeed == Feed::kFolded ? x.Read(values + int64_t{in} * kLanes<T>, r, kRows)
                                        : Broadcast((values + in)[r]);
           RR_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * cotangent[v];
@@ -50,11 +51,12 @@ void AddGradients(const Image<T> x, const Image<D> dy, const Vector<T>* copy, co
 }
 
 template <typename T>
-void AddBiasGradients(const Image<T> dy, const PixelTile& tile, int vectors, Vector<T>* totals) {
+void AddBiasGradients(const Image<T> dy, const PixelTile& tile, Feed feed, int vectors,
+                      Vector<T>* totals) {
   Vector<T> sums[MostVectors(Feed::kLanewise)] = {};
   for (int pixel = 0; pixel < tile.size(); ++pixel) {
     if (!tile.live(pixel)) continue;
-    for (int v = 0; v < vectors; ++v) sums[v] += dy.Read(dy[pixel], v, vectors);
+    for (int v = 0; v < vectors; ++v) sums[v] += dy.Read(feed, pixel, v, vectors);
   }
   for (int v = 0; v < vectors; ++v) totals[v] += sums[v];
 }
@@ -70,8 +72,8 @@ template <typename T, typename D>
   Vector<T> terms[kTilePixels];
   for (int v = 0; v < vectors; ++v) {
     for (int i = 0; i < pixels; ++i) {
-      terms[i] =
-          ScaleCotangent(quotients.Read(quotients[i], v, vectors), dy.Read(dy[i], v, vectors));
+      terms[i] = ScaleCotangent(quotients.Read(blocking.feed, i, v, vectors),
+                                dy.Read(blocking.feed, i, v, vectors));
     }
     for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
       const Links links = lists[tap];
@@ -83,8 +85,8 @@ template <typename T, typename D>
       }
       for (; link < links.end; ++link) sums[0] += terms[link->index];
       const Vector<T> sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      for (int64_t c = 0; c < blocking.ins; ++c) {
-        totals[(tap * blocking.ins + c) * blocking.vectors + v] -= sum;
+      for (int64_t c = 0; c < blocking.steps; ++c) {
+        totals[(tap * blocking.steps + c) * blocking.vectors + v] -= sum;
       }
     }
   }
@@ -99,6 +101,10 @@ auto GradientAdder(Feed feed, int vectors) {
   } else if (feed == Feed::kBroadcast) {
     WithConstant<MostVectors(Feed::kBroadcast)>(vectors, [&](auto n) {
       adder = AddGradients < T, D, Feed::kBroadcast, n(), n() == 1 ? 8 : 4 > ;
+    });
+  } else if (feed == Feed::kFolded) {
+    WithConstant<MostVectors(Feed::kFolded)>(vectors, [&](auto n) {
+      adder = AddGradients < T, D, Feed::kFolded, n(), n() == 4 ? 2 : 4 > ;
     });
   }
   return adder;
@@ -127,7 +133,7 @@ void PartialSums(const Pass& pass, int64_t task) {
 
   const Indices<T> starts = GroupStarts<T>(blocking);
   PixelsByTap lists;
-  Vector<T> copy[kTilePixels * MostVectors(Feed::kBroadcast)];
+  Vector<T> copy[kTilePixels * MostVectors(Feed::kFolded)];
   for (int64_t t = tiles.begin; t < tiles.end; ++t) {
     const int image = t / pass.tiles;
     const PixelTile tile(pass, set, image, t % pass.tiles);
@@ -141,7 +147,7 @@ void PartialSums(const Pass& pass, int64_t task) {
       const Image<D> dy = cotangents.From(tile.first(), block.channel);
       for (int i = 0; blocking.feed != Feed::kLanewise && i < tile.size(); ++i) {
         for (int v = 0; v < block.vectors; ++v)
-          copy[i * block.vectors + v] = dy.Read(dy[i], v, block.vectors);
+          copy[i * block.vectors + v] = dy.Read(blocking.feed, i, v, block.vectors);
       }
       if (blocking.feed == Feed::kLanewise && p.taps() <= kSmallWindow) {
         // A block reads a little of each pixel, which the processor's prefetcher does not follow.
@@ -161,7 +167,7 @@ void PartialSums(const Pass& pass, int64_t task) {
         SubtractQuotients(dy, quotients.From(tile.first(), block.channel), tile.size(), lists, taps,
                           blocking, block.vectors, totals(b, 0));
       }
-      if (sums_bias) AddBiasGradients(dy, tile, block.vectors, totals(b, taps.end));
+      if (sums_bias) AddBiasGradients(dy, tile, blocking.feed, block.vectors, totals(b, taps.end));
     }
   }
 }

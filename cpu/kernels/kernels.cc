@@ -2,6 +2,7 @@
 #include "cpu/pixel/kernels.h"
 
 #include "cpu/kernels/depthwise.h"
+#include "cpu/kernels/folded.h"
 #include "cpu/kernels/grouped.h"
 #include "cpu/kernels/kernel_grad.h"
 #include "cpu/kernels/maximum.h"
@@ -13,10 +14,10 @@ namespace {
 
 // D is the type in which a backward pass keeps dy.
 template <typename T, typename D = T>
-constexpr Kernels kKernels = {
-    PackWeights<T>, Depthwise<T, D>,  Grouped<T, D>,       PartialSums<T, D>,
-    Reduce<T>,      PixelGather<T>,   PixelPartialSums<T>, ScaleCotangents<T, D>,
-    Maximum<T>,     UpdateChannels<T>};
+constexpr Kernels kKernels = {PackWeights<T>, Depthwise<T, D>,     Grouped<T, D>,
+                              Folded<T, D>,   PartialSums<T, D>,   Reduce<T>,
+                              PixelGather<T>, PixelPartialSums<T>, ScaleCotangents<T, D>,
+                              Maximum<T>,     UpdateChannels<T>};
 
 Kernels KernelsFor(ValueType type, bool widens_cotangent) {
   if (widens_cotangent) return kKernels<Float16, float>;

@@ -55,6 +55,19 @@ RR_INLINE V Shuffle(V values, I indices) {
 #endif
 }
 
+// The sum of all lanes, by halves.
+template <typename S, int kBytes = kVectorBytes, typename V>
+RR_INLINE S SumOfLanes(V values) {
+  if constexpr (kBytes == 2 * sizeof(S)) {
+    return values[0] + values[1];
+  } else {
+    typedef S Half [[gnu::vector_size(kBytes / 2)]];
+    Half halves[2];
+    std::memcpy(halves, &values, kBytes);
+    return SumOfLanes<S, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
 RR_INLINE Floats Widen(HalfWords bits, BFloat16) {
   return Floats(__builtin_convertvector(bits, Words) << 16);
 }

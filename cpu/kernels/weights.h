@@ -19,13 +19,29 @@ void PackWeights(const Pass& pass, int64_t task) {
 
   // Transposed, the lanes are input channels, whose weights are not adjacent.
   constexpr int kMostChannels = MostVectors(Feed::kLanewise) * kLanes<T>;
-  const bool scattered = pass.transposed && !p.depthwise();
+  const bool scattered = pass.transposed && blocking.feed != Feed::kLanewise;
   int64_t offsets[kMostChannels];
   T gathered[kMostChannels];
   for (int64_t i = 0; scattered && i < block.channels; ++i) {
     int64_t group = block.channel + i;
     const int64_t in = DivMod(group, p.in_per_group);
     offsets[i] = in * p.out_channels() + group * p.out_per_group;
+  }
+
+  if (blocking.feed == Feed::kFolded) {
+    std::fill_n(packed, pass.rows * pass.row_vectors(), Vector<T>{});
+    const int64_t source_step = scattered ? 1 : p.out_channels();
+    for (int64_t tap = 0; tap < pass.rows;
+         ++tap, kernel += tap_size, packed += pass.row_vectors()) {
+      for (int v = 0; v < block.channels; ++v) {
+        const T* column = kernel + (scattered ? offsets[v] : block.channel + v);
+        for (int64_t c = 0; c < blocking.ins; ++c) {
+          packed[c / kLanes<T> * blocking.vectors + v][c % kLanes<T>] =
+              Broadcast(column[c * source_step])[0];
+        }
+      }
+    }
+    return;
   }
 
   for (int64_t tap = 0; tap < pass.rows; ++tap, kernel += tap_size) {
@@ -49,25 +65,37 @@ void Reduce(const Pass& pass, int64_t task) {
   const Vector<T>* partials =
       static_cast<const Vector<T>*>(pass.packed) + pass.packed_offset(set, 0, index);
   const int64_t split_step = pass.packed_offset(0, 1, 0);
+  const Blocking& blocking = pass.blocking;
 
-  const auto reduce_rows = [&](void* result, int64_t rows) {
-    if (result == nullptr) return;
-    for (int64_t row = 0; row < rows; ++row, partials += pass.blocking.vectors) {
-      const int64_t first = (set * rows + row) * p.out_channels() + block.channel;
-      for (int v = 0; v < block.vectors; ++v) {
-        Vector<T> sum = partials[v];
-        for (int split = 1; split < pass.splits; ++split) sum += partials[split * split_step + v];
-        const int64_t at = first + v * kLanes<T>, count = block.channels - v * kLanes<T>;
-        if (p.wide_gradients) {
-          Store(sum, static_cast<Sum<T>*>(result) + at, count);
-        } else {
-          Store(sum, static_cast<T*>(result) + at, count);
+  // Each of the `taps` has a row of the result for each of `ins` channels.
+  const auto reduce = [&](void* result, int64_t taps, int ins) {
+    const auto store = [&](Vector<T> sum, int64_t row, int channel, int count) {
+      const int64_t at = (set * taps * ins + row) * p.out_channels() + block.channel + channel;
+      if (p.wide_gradients) {
+        Store(sum, static_cast<Sum<T>*>(result) + at, count);
+      } else {
+        Store(sum, static_cast<T*>(result) + at, count);
+      }
+    };
+    const int step_channels = blocking.feed == Feed::kFolded ? kLanes<T> : 1;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int in = 0; in < ins; in += step_channels, partials += blocking.vectors) {
+        for (int v = 0; v < block.vectors; ++v) {
+          Vector<T> sum = partials[v];
+          for (int split = 1; split < pass.splits; ++split) sum += partials[split * split_step + v];
+          if (blocking.feed != Feed::kFolded) {
+            store(sum, tap * ins + in, v * kLanes<T>, block.channels - v * kLanes<T>);
+            continue;
+          }
+          for (int lane = 0; lane < std::min(kLanes<T>, ins - in); ++lane) {
+            store(Splat<Vector<T>>(sum[lane]), tap * ins + in + lane, v, 1);
+          }
         }
       }
     }
   };
-  reduce_rows(b.dkernel, p.taps() * p.in_per_group);
-  reduce_rows(b.dbias, 1);
+  if (b.dkernel != nullptr) reduce(b.dkernel, p.taps(), p.in_per_group);
+  if (b.dbias != nullptr) reduce(b.dbias, 1, 1);
 }
 
 }  // namespace rrconv::cpu::RRCONV_ISA

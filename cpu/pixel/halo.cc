@@ -128,7 +128,7 @@ Point PhaseShape(const Pass& pass) {
 
 Point ChooseTile(const Pass& pass) {
   const Point shape = PhaseShape(pass), units = {1, 1, pass.blocking.lanes};
-  const double channels = pass.channels();
+  const double channels = pass.problem.out_channels();
   const auto pixels = [](Point tile) { return 1. * tile[0] * tile[1] * tile[2]; };
   Point tile = units;
   const auto is_small = [&] {

@@ -1,4 +1,7 @@
 // The tasks of the pixel method: depthwise convolution of images with few channels.
+//
+// With a channel multiplier, the arithmetic is that of a depthwise call on the output channels. The
+// planes of x are repeated before it, and the sums of dx are added up after it.
 #pragma once
 
 #include <optional>
@@ -31,7 +34,7 @@ class TileWriter {
 
   void operator()(const StagedTile<Sum<T>>& tile, int image, const Vector<T>* sums) {
     const auto& destinations = tile.codes.destinations;
-    const int channels = tile.channels, step = destinations.halo.step();
+    const int channels = pass_.channels(), step = destinations.halo.step();
     const Block pixel = {0, channels, 0, 1};
     const Epilogue<T> epilogue(pass_, set_, image, 0);
     epilogue.RepeatBias(pass_.tile[2], bias_);
@@ -64,6 +67,28 @@ class TileWriter {
   std::vector<T> bias_;
 };
 
+// Copies the tile's halo of x, or of dy if the pass is transposed.
+template <typename T>
+void StageSources(const Pass& pass, int set, int image, const StagedTile<Sum<T>>& tile) {
+  const auto& sources = tile.codes.sources;
+  SplitChannels(Image<T>::Source(pass, set, image), sources.spans, sources.halo.step(),
+                tile.values);
+  const int multiplier = pass.transposed ? 1 : pass.problem.out_per_group;
+  for (int c = tile.channels - 1; c > c / multiplier; --c) {
+    std::copy_n(tile.values[c / multiplier], sources.halo.size(), tile.values[c]);
+  }
+}
+
+// Replaces the sums with those of each run of `multiplier`.
+template <typename V>
+void AddRuns(std::vector<V>& sums, int multiplier) {
+  for (size_t from = 0, to = 0; from < sums.size(); from += multiplier, ++to) {
+    V total = sums[from];
+    for (int i = 1; i < multiplier; ++i) total += sums[from + i];
+    sums[to] = total;
+  }
+}
+
 template <typename T>
 void PixelGather(const Pass& pass, int64_t task) {
   using S = Sum<T>;
@@ -86,10 +111,10 @@ void PixelGather(const Pass& pass, int64_t task) {
     ForEachTile(pass, share, [&](int image, Point origin) {
       tile.codes.MoveTo(set, image, origin);
       if (tile.codes.any_live) {
-        SplitChannels(Image<T>::Source(pass, set, image), sources.spans, sources.halo.step(),
-                      tile.values);
+        StageSources<T>(pass, set, image, tile);
         if (factors) factors->ScaleCotangents(set, image, sources.spans, tile.values);
         GatherSums(tile, weights, row, sums.data());
+        if (tile.channels > pass.channels()) AddRuns(sums, pass.problem.out_per_group);
       }
       if (scale) (*scale)(set, image, sums.data());
       write(tile, image, sums.data());
@@ -104,7 +129,7 @@ void PixelPartialSums(const Pass& pass, int64_t task) {
   const Problem& p = pass.problem;
   const int split = DivMod(task, pass.splits), set = task, channels = pass.channels();
   StagedTile<S> tile(pass, {});
-  const auto &sources = tile.codes.sources, &destinations = tile.codes.destinations;
+  const auto& destinations = tile.codes.destinations;
   const Planes<Vector<T>> dy(channels, destinations.halo.size());
   const Planes<Vector<T>> quotients(p.has_quotients ? channels : 0, destinations.halo.size());
   const FactorPlanes<T> factors(pass, destinations.halo);
@@ -120,8 +145,7 @@ void PixelPartialSums(const Pass& pass, int64_t task) {
     if (factors.exist()) factors.ScaleCotangents(set, image, destinations.spans, dy);
     if (pass.buffers.dbias != nullptr) AddBiasSums(tile, dy, &sums[(pass.rows - 1) * channels]);
     if (pass.buffers.dkernel == nullptr) return;
-    SplitChannels(Image<T>::Source(pass, set, image), sources.spans, sources.halo.step(),
-                  tile.values);
+    StageSources<T>(pass, set, image, tile);
     if (!p.has_quotients) return AddTapSums<false>(tile, dy, quotients, sums.data());
     copy(pass.buffers.quotients, p.steps.quotients, quotients);
     factors.ClearEmpty(quotients);

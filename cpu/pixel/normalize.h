@@ -42,7 +42,7 @@ class FactorPlanes {
   template <typename F>
   void Apply(const Planes<Vector<T>>& values, F f) const {
     const int64_t size = halo_.size();
-    for (int c = 0; c < pass_.problem.groups; ++c) {
+    for (int c = 0; c < pass_.problem.out_channels(); ++c) {
       for (int64_t i = 0; i < size; i += kLanes<T>) {
         const Vector<T> result = f(LoadLanes<Vector<T>>(values[c] + i), at(c, i));
         std::memcpy(values[c] + i, &result, sizeof result);

@@ -20,7 +20,8 @@ void InBlocks(int channels, F f) {
   }
 }
 
-// A tile whose halo has been copied. S is the accumulator's type.
+// A tile whose halo has been copied, into a plane for each output channel. S is the accumulator's
+// type.
 template <typename S>
 struct StagedTile {
   TileCodes<Indices<S>> codes;
@@ -31,7 +32,8 @@ struct StagedTile {
   std::vector<int> origins = {};
   int vectors = 0;
 
-  StagedTile(const Pass& pass, Point phase) : codes(pass, phase), channels(pass.channels()) {
+  StagedTile(const Pass& pass, Point phase)
+      : codes(pass, phase), channels(pass.problem.out_channels()) {
     for (int z = 0; z < pass.tile[0]; ++z) {
       for (int y = 0; y < pass.tile[1]; ++y) {
         for (int x = 0; x < pass.tile[2]; x += kLanes<S>) {

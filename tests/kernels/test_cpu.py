@@ -4,6 +4,7 @@ import os
 import pathlib
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,10 @@ from jax_rrconv._src.backends import native
 from jax_rrconv._src.lowering import rules
 from tests.interface.test_dispatch import problem, training
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped
-from tests.support.checks import check_exact
+from tests.support.checks import check_exact, value_and_gradients
 from tests.support.paths import INSTRUCTION_SETS, cpu_paths, implementation, needs_cpu, run_on
 from tests.support.reference import ACTIVATIONS, slope
+from tests.support.tolerance import assert_trees_close
 
 pytestmark = [needs_cpu, pytest.mark.cpu_kernels]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -90,6 +92,59 @@ def test_an_infinite_weight_never_meets_the_padding(path):
 )
 def test_the_grouped_family_takes_any_groups_and_window(path, case):
     check_exact(path, case)
+
+
+LOPSIDED = {
+    "64-to-1": grouped((2, 5, 6, 64), (3, 3), 1, 1),
+    "35-to-2": grouped((2, 5, 6, 35), (3, 3), 1, 2, strides=(1, 2)),
+    "groups-49-to-3": grouped((2, 5, 6, 98), (3, 3), 2, 6, pad_label=1),
+    "80-to-4": grouped((1, 12, 13, 80), (9, 9), 1, 4, labels="cells"),
+    "95-to-7": grouped((2, 5, 6, 95), (5, 5), 1, 7, labels=None),
+    "3-to-47": grouped((2, 9, 10, 3), (3, 3), 1, 47, strides=2, pad_label=0),
+    "groups-1-to-19": grouped((2, 30, 2), (5,), 2, 38, dtype="bfloat16"),
+}
+
+
+@every_grouped
+@pytest.mark.parametrize("case", LOPSIDED.values(), ids=LOPSIDED)
+def test_groups_that_are_much_wider_on_one_side(path, case):
+    check_exact(path, case)
+
+
+@every_grouped
+def test_a_wide_group_does_not_read_the_channels_after_it(path):
+    case = grouped((1, 4, 5, 66), (3, 3), 2, 2, labels=None)
+    x, kernel, dy, _ = case.operands(integers=True)
+    y, _, dkernel = case.reference.products(x, kernel, dy)
+    x[..., 33:] = np.nan
+    results = run_on(path, case.step(path), x, kernel, dy, None)
+    np.testing.assert_array_equal(results[0][..., 0], y[..., 0])
+    np.testing.assert_array_equal(results[2][..., 0], dkernel[..., 0])
+
+
+@every_pixel
+@pytest.mark.parametrize(("channels", "multiplier"), [(1, 2), (1, 16), (2, 3), (3, 5), (8, 2)])
+def test_each_channel_can_have_several_filters(path, channels, multiplier):
+    options = {"out_channels": channels * multiplier, "strides": (1, multiplier % 2 + 1)}
+    check_exact(path, Case((2, 9, 75, channels), (2, 3), pad_label=0, **options))
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [(path, LOPSIDED["groups-49-to-3"]) for path in cpu_paths("grouped")]
+    + [(path, Case((2, 5, 40, 2), (3, 3), out_channels=6)) for path in cpu_paths("pixel")],
+)
+@pytest.mark.parametrize("normalize", [None, "count", "weight"])
+def test_uneven_groups_take_every_epilogue(path, case, normalize):
+    x, kernel, _, regions = case.operands()
+    operands = {"x": x, "kernel": abs(kernel), "bias": case.values(case.out_shape[-1:], 9)}
+
+    def step(path, operands):
+        options = {"regions": regions, "activation": "silu", "normalize": normalize}
+        return value_and_gradients(lambda a: case.conv(path, **a, **options), operands)
+
+    wanted = jax.jit(partial(step, "xla"))(operands)
+    assert_trees_close(run_on(path, partial(step, path), operands), wanted)
 
 
 @pytest.mark.parametrize(("taps", "method"), [(8192, "depthwise"), (8193, "grouped")])
@@ -210,6 +265,13 @@ def test_a_small_window_on_few_channels_goes_forward_on_xla_and_back_on_the_kern
     conv, *args = problem((2, 32, 32, 3), (3, 3))
     kernels = {choice.direction: choice.kernel for choice in rr.explain(training(conv), *args)}
     assert kernels == {"forward": "xla:taps", "backward": f"cpu:pixel-{INSTRUCTION_SETS[0]}"}
+
+
+@pytest.mark.parametrize(("filters", "forward"), [(8, "cpu:pixel"), (16, "xla:taps")])
+def test_many_filters_of_one_channel_go_forward_on_xla(filters, forward):
+    case = Case((2, 32, 32, 1), (3, 3), out_channels=filters)
+    choices = rr.explain(case.step(None), *case.operands())
+    assert [c.kernel.split("-")[0] for c in choices] == [forward, "cpu:pixel", "cpu:pixel"]
 
 
 def test_native_int8_says_why_not():

@@ -20,8 +20,9 @@ Problem DrawProblem() {
   }
   const bool depthwise = Draw(0, 2);
   p.groups = Draw(1, depthwise ? 20 : 4);
-  p.in_per_group = depthwise ? 1 : Draw(1, 6);
-  p.out_per_group = depthwise ? 1 : Draw(1, 9);
+  const auto width = [&] { return depthwise ? 1 : Draw(0, 3) ? Draw(1, 6) : Draw(7, 24); };
+  p.in_per_group = width();
+  p.out_per_group = width();
   p.labels = Draw(0, 2) ? LabelType::kInt32 : LabelType::kNone;
   p.has_pad_label = p.labelled() && Draw(0, 1);
   auto& s = p.steps;

@@ -36,7 +36,7 @@ class Case:
 
     def cpu_paths(self, every_set=False):
         depthwise = self.kernel_shape[-2:] == (1, self.shape[-1])
-        few_channels = ["pixel"] * (depthwise and self.shape[-1] <= 16)
+        few_channels = ["pixel"] * (self.kernel_shape[-2] == 1 and self.kernel_shape[-1] <= 16)
         methods = ["depthwise" if depthwise else "grouped", *few_channels]
         return cpu_paths(*methods, every_set=every_set)
 

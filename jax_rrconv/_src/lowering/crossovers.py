@@ -26,6 +26,8 @@ _MANY_WEIGHTS = 64
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
+# From this many filters of a single channel, XLA's slices fill their vectors, and win going forward.
+_MANY_FILTERS = 16
 # The CPU's maximum has lanes across channels, most of which idle with this few.
 _FEW_POOLED_CHANNELS = 4
 # On a GPU, they win along one axis with at most this many channels and taps, and under strides
@@ -113,6 +115,9 @@ def xla_beats_tuned_kernels(
         # Its matrix product is 1.6 to 2.5 times as fast as ours.
         is_wide = (min(ins, outs) >= _WIDE_GROUP and not needs_copies) or groups == taps == 1
         return is_wide and spec.pool is None and _has_own_operation(spec, arrays)
+    is_plain = direction in ("forward", "input_grad") and spec.normalize is None
+    if groups == ins == 1 and outs >= _MANY_FILTERS and direction == "forward":
+        return is_plain and taps <= SHORT_WINDOW and not spec.replaces_lax
     if not is_depthwise(arrays):
         return groups == 1 and _has_own_operation(spec, arrays)
     if spec.maximum:
@@ -121,7 +126,6 @@ def xla_beats_tuned_kernels(
     if spec.replaces_lax and groups > 1:
         return False  # the alternative is then lax's grouped convolution, which is far slower
     little_work = any(groups <= most and taps <= most_taps for most, most_taps in _LITTLE_WORK)
-    is_plain = direction in ("forward", "input_grad") and spec.normalize is None
     return little_work and spec.window.rank > 1 and is_plain
 
 
