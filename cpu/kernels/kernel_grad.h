@@ -100,11 +100,11 @@ auto GradientAdder(Feed feed, int vectors) {
         vectors, [&](auto n) { adder = AddGradients<T, D, Feed::kLanewise, n(), 1>; });
   } else if (feed == Feed::kBroadcast) {
     WithConstant<MostVectors(Feed::kBroadcast)>(vectors, [&](auto n) {
-      adder = AddGradients < T, D, Feed::kBroadcast, n(), n() == 1 ? 8 : 4 > ;
+      adder = AddGradients<T, D, Feed::kBroadcast, n(), (n() == 1 ? 8 : 4)>;
     });
   } else if (feed == Feed::kFolded) {
     WithConstant<MostVectors(Feed::kFolded)>(vectors, [&](auto n) {
-      adder = AddGradients < T, D, Feed::kFolded, n(), n() == 4 ? 2 : 4 > ;
+      adder = AddGradients<T, D, Feed::kFolded, n(), (n() == 4 ? 2 : 4)>;
     });
   }
   return adder;

@@ -31,12 +31,12 @@ void PackWeights(const Pass& pass, int64_t task) {
   if (blocking.feed == Feed::kFolded) {
     std::fill_n(packed, pass.rows * pass.row_vectors(), Vector<T>{});
     const int64_t source_step = scattered ? 1 : p.out_channels();
-    for (int64_t tap = 0; tap < pass.rows;
-         ++tap, kernel += tap_size, packed += pass.row_vectors()) {
+    for (int64_t tap = 0; tap < pass.rows; ++tap) {
       for (int v = 0; v < block.channels; ++v) {
-        const T* column = kernel + (scattered ? offsets[v] : block.channel + v);
+        const T* column = kernel + tap * tap_size + (scattered ? offsets[v] : block.channel + v);
         for (int64_t c = 0; c < blocking.ins; ++c) {
-          packed[c / kLanes<T> * blocking.vectors + v][c % kLanes<T>] =
+          const int64_t step = tap * blocking.steps + c / kLanes<T>;
+          packed[step * blocking.vectors + v][c % kLanes<T>] =
               Broadcast(column[c * source_step])[0];
         }
       }

@@ -267,11 +267,20 @@ def test_a_small_window_on_few_channels_goes_forward_on_xla_and_back_on_the_kern
     assert kernels == {"forward": "xla:taps", "backward": f"cpu:pixel-{INSTRUCTION_SETS[0]}"}
 
 
-@pytest.mark.parametrize(("filters", "forward"), [(8, "cpu:pixel"), (16, "xla:taps")])
-def test_many_filters_of_one_channel_go_forward_on_xla(filters, forward):
-    case = Case((2, 32, 32, 1), (3, 3), out_channels=filters)
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        (grouped((2, 32, 32, 1), (3, 3), 1, 8), "pixel pixel pixel"),
+        (grouped((2, 32, 32, 1), (3, 3), 1, 16), "taps pixel pixel"),
+        (grouped((2, 8, 8, 64), (3, 3), 1, 3, labels=None), "conv conv grouped"),
+        (grouped((2, 8, 8, 3), (3, 3), 1, 64, labels=None, strides=2), "conv grouped conv"),
+        (grouped((2, 4, 4, 4, 64), (3, 3, 3), 1, labels=None), "grouped grouped grouped"),
+    ],
+)
+def test_each_direction_of_one_group_is_chosen_by_itself(case, kernels):
     choices = rr.explain(case.step(None), *case.operands())
-    assert [c.kernel.split("-")[0] for c in choices] == [forward, "cpu:pixel", "cpu:pixel"]
+    chosen = {c.direction: c.kernel.split(":")[1].split("-")[0] for c in choices}
+    assert " ".join(chosen[d] for d in ("forward", "input_grad", "kernel_grad")) == kernels
 
 
 def test_native_int8_says_why_not():

@@ -259,7 +259,7 @@ def test_a_short_window_is_no_larger_than_one_written_by_hand():
     def text(name):
         conv = lambda a: CONTENDERS[name].forward(workload, Inputs(**a))
         arrays = jax.eval_shape(workload.inputs)._asdict()
-        del arrays["mlp"]
+        del arrays["mlp"], arrays["residual"]
         with jax.numpy_rank_promotion("allow"):
             return tpu_text(partial(value_and_gradients, conv), arrays)
 

@@ -26,8 +26,11 @@ _MANY_WEIGHTS = 64
 # On a CPU, copying halos into planes is most of the time of a window with few taps, so XLA's fused
 # slices win on images with at most this many channels and taps.
 _LITTLE_WORK = ((1, 27), (8, 9))
-# From this many filters of a single channel, XLA's slices fill their vectors, and win going forward.
+# From this many filters of one channel, those slices fill their vectors and win going forward.
 _MANY_FILTERS = 16
+# Under this many channels, XLA's convolution on a CPU can take 100 times as long as ours for a
+# kernel gradient or a strided input gradient.
+_NARROW_DENSE = 64
 # The CPU's maximum has lanes across channels, most of which idle with this few.
 _FEW_POOLED_CHANNELS = 4
 # On a GPU, they win along one axis with at most this many channels and taps, and under strides
@@ -103,6 +106,18 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
     return is_narrow and (groups == 1 or direction in ("forward", "input_grad"))
 
 
+def _cpu_convolution_is_fast(direction: Direction, spec: Spec, ins: int, outs: int) -> bool:
+    """For XLA's, with one group. On volumes it takes at least twice as long as ours."""
+    window = spec.window
+    if window.taps == 1:
+        return True
+    if window.rank == 3:
+        return False
+    if direction == "input_grad" and max(window.strides) > 1:
+        return min(ins, outs) >= _NARROW_DENSE
+    return direction != "kernel_grad" or outs >= _NARROW_DENSE
+
+
 def xla_beats_tuned_kernels(
     platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> bool:
@@ -119,7 +134,8 @@ def xla_beats_tuned_kernels(
     if groups == ins == 1 and outs >= _MANY_FILTERS and direction == "forward":
         return is_plain and taps <= SHORT_WINDOW and not spec.replaces_lax
     if not is_depthwise(arrays):
-        return groups == 1 and _has_own_operation(spec, arrays)
+        is_own = groups == 1 and _has_own_operation(spec, arrays)
+        return is_own and _cpu_convolution_is_fast(direction, spec, ins, outs)
     if spec.maximum:
         is_quick = direction == "forward" or (groups == 1 and taps > SHORT_WINDOW)
         return groups <= _FEW_POOLED_CHANNELS and is_quick
