@@ -38,13 +38,13 @@ def describe(w: Workload) -> str:
     return ", ".join([f"{w.dtype} {w.shape}", f"window {w.window}", *options])
 
 
-def kernels_of(workload: Workload, platform: str | None = None) -> str:
+def kernels_of(workload: Workload) -> str:
     """What a training step runs, in order and each once."""
     operands = jax.eval_shape(partial(make_operands, workload))
     if workload.channels_first:
         operands = jax.eval_shape(channels_first, *operands)
     forward = partial(CONTENDERS["ours"].on(workload).forward, workload)
-    choices = rr.explain(partial(training_step, forward), *operands, platform=platform)
+    choices = rr.explain(partial(training_step, forward), *operands)
     return " ".join(dict.fromkeys(choice.kernel for choice in choices))
 
 

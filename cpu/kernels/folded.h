@@ -6,8 +6,8 @@
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-// One pixel's results, a lane for each of a block's kChannels. `read(source, c)` gives the factors
-// of the group's channels from c on.
+// One pixel's results, a lane for each of a block's kChannels. `read(source, step, is_last)`
+// gives that step's vector of the group's channels.
 template <typename T, int kChannels, typename Read>
 RR_INLINE Vector<T> FoldedSums(const Blocking& blocking, const Links links,
                                const Vector<T>* weights, Indices<T> last_lanes, Read read) {
