@@ -32,6 +32,8 @@ enum Option : unsigned {
   kChannelFactors = 1 << 4,
   kInputGradEpilogue = 1 << 5,
   kMaximum = 1 << 6,
+  kCounting = 1 << 7,  // forward only, with Normalize::kCount
+  kWeighing = 1 << 8,  // forward only, with Normalize::kWeight
 };
 
 // The reason why a family with these options cannot run the problem, or null.
@@ -42,6 +44,8 @@ inline const char* MissingOption(const Problem& p, unsigned options) {
     return "has no epilogue on an input gradient";
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
+  if (p.normalize == Normalize::kCount && !lacks(kCounting)) return nullptr;
+  if (p.normalize == Normalize::kWeight && !lacks(kWeighing)) return nullptr;
   if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {
     return lacks(kNormalizing) ? "does not normalise" : nullptr;
   }

@@ -7,10 +7,13 @@ extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamil
     kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
+  static const Family diagonal = Counting(kDiagonalFamily), strip = Counting(kStripFamily),
+                      stem = Counting(kStemFamily), wide = Counting(kWideFamily),
+                      gemm = Counting(kGemmFamily);
   static const std::vector<const Family*> families = {
-      &kStencilFamily, &kRollingFamily, &kPixelFamily,    &kSequenceFamily, &kToeplitzFamily,
-      &kTinyFamily,    &kSmallFamily,   &kDiagonalFamily, &kBandedFamily,   &kStripFamily,
-      &kStemFamily,    &kWideFamily,    &kGemmFamily,     &kGeneralFamily,  &kPoolFamily};
+      &kStencilFamily, &kRollingFamily, &kPixelFamily, &kSequenceFamily, &kToeplitzFamily,
+      &kTinyFamily,    &kSmallFamily,   &diagonal,     &kBandedFamily,   &strip,
+      &stem,           &wide,           &gemm,         &kGeneralFamily,  &kPoolFamily};
   return families;
 }
 

@@ -13,6 +13,9 @@ using Family = BasicFamily<Gpu, Launcher>;
 using Offer = Family::Offer;
 using Choice = BasicChoice<Family>;
 
+// A family with `kPixelFactors`, which then also finds those of Normalize::kCount itself.
+Family Counting(const Family& family);
+
 // Every family, fastest first.
 const std::vector<const Family*>& Families();
 

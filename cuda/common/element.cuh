@@ -117,10 +117,17 @@ __device__ __forceinline__ T FinishElement(const Problem& p, const Buffers& b, i
   return result;
 }
 
-// An element of y, or of dx if kTransposed.
-template <typename T, bool kTransposed>
+struct Undivided {
+  template <typename A>
+  __device__ __forceinline__ A operator()(A sum) const {
+    return sum;
+  }
+};
+
+// An element of y, or of dx if kTransposed. `divide` normalises its sum.
+template <typename T, bool kTransposed, typename Divider = Undivided>
 __device__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g, int set, int image,
-                          int z, int y, int x, int channel) {
+                          int z, int y, int x, int channel, Divider divide = {}) {
   using A = Accumulator<T>;
   const int64_t pixel = (int64_t{z} * g.dst.height + y) * g.dst.width + x;
   int64_t label = 0;
@@ -129,17 +136,17 @@ __device__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g, i
   if (IsPad(p, label)) return T(0.f);
 
   const A sum = ElementSum<T, A, kTransposed>(p, b, g, set, image, z, y, x, channel, label);
-  return FinishElement<T>(p, b, set, image, pixel, channel, sum);
+  return FinishElement<T>(p, b, set, image, pixel, channel, divide(sum));
 }
 
 // The same, for a pixel that is counted from the first of its set.
-template <typename T>
+template <typename T, typename Divider = Undivided>
 __device__ __forceinline__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g,
-                                          int set, int pixel, int channel) {
+                                          int set, int pixel, int channel, Divider divide = {}) {
   const int line = pixel / g.dst.width, plane = line / g.dst.height;
   const auto value = [&](auto transposed) {
     return ElementValue<T, transposed>(p, b, g, set, plane / g.dst.depth, plane % g.dst.depth,
-                                       line % g.dst.height, pixel % g.dst.width, channel);
+                                       line % g.dst.height, pixel % g.dst.width, channel, divide);
   };
   return g.transposed ? value(std::true_type()) : value(std::false_type());
 }

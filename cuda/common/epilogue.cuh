@@ -1,7 +1,7 @@
 // The one epilogue of all families. It takes the sums in a thread's registers through these stages:
 //
-//   sums -> * factor -> + bias -> + residual -> activation -> round -> 0 under the pad label ->
-//   store
+//   sums -> * factor or / divisor -> + bias -> + residual -> activation -> round ->
+//   0 under the pad label -> store
 //
 // The arithmetic and its order are here. Where a thread's sums lie in the arrays differs from
 // family to family, so each describes that with an `Outputs` type. A new stage is a line in
@@ -23,12 +23,15 @@ namespace rrconv {
 //   ReadBias(operand, f)         calls f(i, c, value) for each sum; only if kAddsBias or kScales
 //   ReadFactors(operand, f)      likewise; only if kScales
 //   ReadResidual(operand, f)     likewise; only if kAddsResidual
+//   Divide(sums)                 normalises them in place; only if kDivides
 //   Store(i, vector)
 struct BasicOutputs {
   // False where the sums started from the bias, or the family refuses the operand.
   static constexpr bool kAddsBias = true, kAddsResidual = true;
   // Whether the family takes factors. Given any, its sums must not start from the bias.
   static constexpr bool kScales = false;
+  // Whether the kernel finds divisors itself.
+  static constexpr bool kDivides = false;
   // For the many sums of a tensor-core kernel. Each activation then has its own loop, in which a
   // vector is stored, and frees its registers, before the next is activated.
   static constexpr bool kOneAtATime = false;
@@ -48,6 +51,7 @@ __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
   using Traits = std::decay_t<Outputs>;
   using Vector = typename Traits::Vector;
   const auto add = [&](int i, int c, A value) { sums[i][c] += value; };
+  if constexpr (Traits::kDivides) outputs.Divide(sums);
   if constexpr (Traits::kScales) {
     if (e.factors.data) {
       outputs.ReadFactors(e.factors, [&](int i, int c, A factor) { sums[i][c] *= factor; });

@@ -112,6 +112,17 @@ def test_normalization(path, normalize, mode):
 
 
 @needs_gpu
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize("name", ["grouped", "groups-of-8-7x7", "grouped-no-labels"])
+def test_divisors_of_groups(name, normalize):
+    case = GEOMETRY[name]
+    x, kernel, _, regions = case.operands()
+    conv = partial(case.conv, "gemm", regions=regions, normalize=normalize, empty_value=2)
+    for fn in (conv, partial(with_gradients, conv)):
+        assert_trees_close(fn(x, abs(kernel)), run_on("gemm", fn, x, abs(kernel)))
+
+
+@needs_gpu
 @pytest.mark.parametrize("channels", [3, 8])
 def test_maxima(channels):
     x, _, _, regions = Case((2, 9, 11, channels), (3, 3)).operands(integers=True)

@@ -84,7 +84,7 @@ def check_labels(case, normalize):
 
     options = {"bias": bias, "activation": "relu", "normalize": normalize}
     conv = lambda x: case.conv("stem", x, kernel, regions, **options)
-    conv = compile_on("stem", conv, x, helpers=normalize is not None)  # taps are counted apart
+    conv = compile_on("stem", conv, x)
     assert_close(conv(x), wanted, magnitude, kernel[..., 0].size + 64)
     for poison in (np.nan, np.inf):
         spoiled = conv(np.where((regions == regions.flat[0])[..., None], x.dtype.type(poison), x))

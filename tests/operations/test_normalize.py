@@ -11,6 +11,7 @@ import jax_rrconv as rr
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths
 from tests.support.paths import (
     ELEMENTWISE,
+    HAS_WIDE,
     compile_on,
     cpu_paths,
     is_cpu,
@@ -101,6 +102,58 @@ def test_stencil_tiles_with_one_label_and_with_several(shape, window, normalize,
     check_normalize("stencil", case, normalize, cells=True, empty_value=2.0)
 
 
+# Windows of several words, columns that end inside a fragment, and patches without work.
+_WITH_DIVISORS = {
+    name: GEOMETRY[name]
+    for name in (
+        "multiplier",
+        "grouped-3d",
+        "grouped-no-labels",
+        "groups-of-4-cells",
+        "groups-of-8-7x7",
+        "dense-33-to-17",
+        "dense-72",
+    )
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+@pytest.mark.parametrize("case", _WITH_DIVISORS.values(), ids=_WITH_DIVISORS)
+def test_tiles_and_slices_of_gemm(case, normalize, dtype):
+    check_normalize("gemm", case.but(dtype=dtype), normalize, bias=True, empty_value=2.0)
+
+
+_IN_ONE_CALL = [
+    on_path(path, case.on(path), normalize, name=f"{name}-{normalize}")
+    for name, path, normalizations in [
+        ("7x7", "strip", ["count"]),
+        ("5x5", "diagonal", ["count"]),
+        ("groups-of-8", "wide", ["count"]),
+        ("grouped", "gemm", ["count", "weight"]),
+    ]
+    for case in [TYPICAL[name].but(pad_label=1)]
+    for normalize in normalizations
+]
+
+
+@pytest.mark.parametrize(("path", "case", "normalize"), _IN_ONE_CALL)
+def test_sets_and_nan_in_kernels_that_spread_across_channels(path, case, normalize):
+    x, kernel, _, regions = case.operands()
+    x[regions == 0], kernels = np.nan, np.stack([abs(kernel) + 1, kernel**2 + 1])
+    out_regions = case.rng(9).integers(4, size=case.out_shape[:-1])
+
+    def conv(path, kernels):
+        options = {"normalize": normalize, "empty_value": np.nan}
+        return jax.vmap(lambda k: case.conv(path, x, k, regions, out_regions, **options))(kernels)
+
+    y, wanted = (np.float32(run_on(p, partial(conv, p), kernels)) for p in (path, "xla"))
+    assert np.isnan(y[:, out_regions == 3]).all() and np.isfinite(y[:, out_regions == 1]).all()
+    tolerance = 16 * float(jnp.finfo(case.dtype).eps)
+    np.testing.assert_allclose(y, wanted, rtol=tolerance, atol=tolerance * np.nanmax(abs(wanted)))
+
+
 def check_normalize(path, case, normalize, bias=False, residual=False, cells=False, **options):
     x, kernel, dy, regions = case.operands()
     kernel = (abs(kernel) + 0.1).astype(case.dtype)
@@ -159,14 +212,14 @@ def test_a_step_on_a_cpu_is_one_call_each_way(kernel, normalize):
     assert all(c.kernel.startswith("cpu:") and c.problem.startswith("bfloat16") for c in choices)
 
 
-def explain_step(shape, kernel, normalize, empty_value=0, **device):
+def explain_step(shape, kernel, normalize, empty_value=0, dtype="bfloat16", **device):
     def step(x, kernel, regions):
         options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel.shape[-2]}
         options |= {"empty_value": empty_value}
         y, pull = jax.vjp(lambda *values: rr.region_conv(*values, regions, **options), x, kernel)
         return pull(y)
 
-    values = [jax.ShapeDtypeStruct(sizes, "bfloat16") for sizes in (shape, kernel)]
+    values = [jax.ShapeDtypeStruct(sizes, dtype) for sizes in (shape, kernel)]
     return rr.explain(step, *values, jax.ShapeDtypeStruct(shape[:-1], "int32"), **device)
 
 
@@ -178,14 +231,17 @@ def explain_step(shape, kernel, normalize, empty_value=0, **device):
         ((4, 512, 512, 3), (7, 7, 1, 3), "weight", "stencil pixel"),
         ((4, 512, 512, 3), (7, 7, 1, 3), "count", "stencil pixel"),
         ((32, 56, 56, 96), (7, 7, 1, 96), "weight", "pixel pixel"),
-        # These count the taps of one channel first, and scale their sums.
-        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "stencil diagonal diagonal diagonal"),
-        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "stencil gemm gemm gemm"),
-        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stencil stem stem stem"),
+        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "diagonal diagonal diagonal"),
+        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "gemm gemm gemm"),
+        ((32, 56, 56, 128), (3, 3, 128, 128), "count", "wide wide wide"),
+        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stem stem stem"),
+        # The last is the gradient of the divisors, with one input channel a group.
+        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm gemm gemm"),
     ],
 )
 @pytest.mark.parametrize("empty_value", [0, np.nan])
 def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted, empty_value):
+    wanted = wanted if HAS_WIDE else wanted.replace("wide", "gemm")
     choices = explain_step(shape, kernel, normalize, empty_value, gpu="H100")
     assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
     assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
@@ -198,9 +254,32 @@ def test_normalized_sums_may_exceed_float16():
     np.testing.assert_array_equal(y, x, strict=True)
 
 
-@pytest.mark.parametrize(
-    "path", [on_path(p) for p in ["xla", *cpu_paths("pixel", "depthwise", "grouped")]]
-)
+@needs_cuda_build
+@pytest.mark.parametrize("kernel", [(7, 7, 1, 64), (3, 3, 8, 64)], ids=str)
+def test_in_float16_only_the_input_gradient_is_widened(kernel):
+    choices = explain_step((32, 56, 56, 64), kernel, "count", dtype="float16", gpu="H100")
+    types = {choice.direction: choice.problem.split()[0] for choice in choices}
+    assert types == {"forward": "float16", "kernel_grad": "float16", "input_grad": "float32"}
+
+
+_SCALING = ["xla", "pixel", "strip", "gemm", *cpu_paths("pixel", "depthwise", "grouped")]
+
+
+@pytest.mark.parametrize("path", [on_path(p) for p in _SCALING])
+def test_small_scaled_cotangents_of_one_channel_survive_large_ones_of_another(path):
+    case = Case((1, 2, 2), (1,), dtype="float16")
+
+    def gradient(kernel, dy):
+        conv = lambda k: case.conv(path, x, k, [0, 1], [0, 0], normalize="count")
+        return jax.vjp(conv, kernel)[1](dy)[0]
+
+    # The second output is empty, so its cotangent counts for nothing.
+    x, dy = np.ones((2, 2), np.float16), np.float16([[2**15, 2**-24], [np.inf, 2**15]])
+    dkernel = run_on(path, gradient, np.ones((1, 1, 2), np.float16), dy)
+    assert dkernel.ravel().tolist() == [2**15, 2**-24]
+
+
+@pytest.mark.parametrize("path", [on_path(p) for p in _SCALING])
 def test_scaled_cotangents_may_exceed_float16(path):
     case = Case((1, 4, 1), (5,), dtype="float16")
 

@@ -82,18 +82,19 @@ size_t ScratchBytes(const Problem& p, const GemmPlans& plans) {
   return bytes;
 }
 
+template <bool kDivides>
+cudaError_t LaunchFloats(const GatherArgs& args, cudaStream_t stream) {
+  if (args.p.type == ValueType::kF16) return LaunchGather<__half, true, kDivides>(args, stream);
+  if (args.p.type == ValueType::kBF16)
+    return LaunchGather<__nv_bfloat16, true, kDivides>(args, stream);
+  return args.p.tf32 ? LaunchGather<float, true, kDivides>(args, stream)
+                     : LaunchGather<float, false, kDivides>(args, stream);
+}
+
 cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
-  switch (args.p.type) {
-    case ValueType::kF16:
-      return LaunchGather<__half, true>(args, stream);
-    case ValueType::kBF16:
-      return LaunchGather<__nv_bfloat16, true>(args, stream);
-    case ValueType::kI8:
-      return LaunchGather<int8_t, true>(args, stream);
-    default:
-      return args.p.tf32 ? LaunchGather<float, true>(args, stream)
-                         : LaunchGather<float, false>(args, stream);
-  }
+  if (args.p.type == ValueType::kI8) return LaunchGather<int8_t, true>(args, stream);
+  return args.p.normalize == Normalize::kWeight ? LaunchFloats<true>(args, stream)
+                                                : LaunchFloats<false>(args, stream);
 }
 
 cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
@@ -148,8 +149,9 @@ const char* ProblemLimits(const Problem& p) {
     return "has no backward pass that recomputes the output";
   }
   if (p.type == ValueType::kF64) return "has no float64 kernels";
-  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image) {
-    return "needs one bias and scale for all images that share a kernel";
+  if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image ||
+      p.steps.empty_value.per_image) {
+    return "needs one bias, scale and empty value for all images that share a kernel";
   }
   if (p.given_factors() && p.images > 1 && p.steps.factors.per_image == 0) {
     return "needs factors for each image";
@@ -165,13 +167,15 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
   const size_t activation =
       p.batch() * SizeOf(p.type) *
       std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
-  if (LabelMaskBytes(p, tiling) <= activation + (32 << 20)) return nullptr;
+  const size_t kept = p.normalize == Normalize::kWeight ? KeptWeights::BitBytes(p) : 0;
+  if (LabelMaskBytes(p, tiling) + kept <= activation + (32 << 20)) return nullptr;
   return "would need more memory for the labels of so large a window than for the values";
 }
 
 }  // namespace gemm
 
-extern const Family kGemmFamily = {"gemm", gemm::JoinPhasesIfTheyFit<gemm::MakeOffer>,
-                                   kPixelFactors | kChannelFactors | kInputGradEpilogue};
+extern const Family kGemmFamily = {
+    "gemm", gemm::JoinPhasesIfTheyFit<gemm::MakeOffer>,
+    kPixelFactors | kChannelFactors | kWeighing | kInputGradEpilogue};
 
 }  // namespace rrconv

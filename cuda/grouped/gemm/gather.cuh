@@ -1,5 +1,5 @@
 // The kernel of the forward pass and the input gradient. Each type compiles it in a file of its
-// own.
+// own, and so do the kernels that divide.
 #pragma once
 
 #include "cuda/common/dispatch.cuh"
@@ -10,9 +10,9 @@
 
 namespace rrconv::gemm {
 
-template <typename T, bool kTensorCores, int kSupergroups, int kFragments>
-__global__ void __launch_bounds__(
-    kThreads, GatherShape{kSupergroups, kFragments}.BlocksPerSm(sizeof(T), kTensorCores, kHasWgmma))
+template <typename T, bool kTensorCores, bool kDivides, int kSupergroups, int kFragments>
+__global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments}.BlocksPerSm(
+                                                sizeof(T), kTensorCores, kHasWgmma && !kDivides))
     GatherKernel(const __grid_constant__ GatherArgs args) {
   constexpr GatherShape kShape = {kSupergroups, kFragments};
   constexpr int kAll = kSupergroups * kFragments,
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(
   const int slice_number = plan.slices.DivMod(set),
             first_patch = plan.tiles.DivMod(set) * t.tile_patches;
   const Slice slice(plan, kShape, set, slice_number);
-  const ThreadBias<kAll> bias(args, slice, !p.given_factors());
+  const ThreadBias<kAll> bias(args, slice, !kDivides && !p.given_factors());
   Patch* patches = Shared<Patch>(plan.shared.patches);
   const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + slice.mask_set);
 #pragma unroll 1
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(
   LoadRun<1>(args.k_offsets, 2 * plan.steps * sizeof(KOffset), plan.shared.k_offsets);
   loader.Load(0, 0, plan.shared.stages);
   find_rows();
-  if (p.pooled()) {
+  if (!kDivides && p.pooled()) {
     pool_window_coords.Find(pool_windows, patches, &Patch::pooled, Grid::Pooled(p.pooling));
   }
   Sums<T, kAll> sums;
@@ -65,13 +65,13 @@ __global__ void __launch_bounds__(
   AddStages<kTensorCores, kSupergroups>(args, loader, sums);
   __syncthreads();
   if constexpr (kFloats) {
-    if (args.pools_sums) {
+    if (!kDivides && args.pools_sums) {
       StageMaxima(args, slice, sums);
       __syncthreads();
       return StoreRows<T, kRowVectors, kGatherRows / 4>(args, slice, pool_windows,
                                                         plan.pool_windows);
     }
-    StageResults(args, slice, sums);
+    StageResults<kDivides>(args, slice, sums);
     if (p.has_pad_label) {
       ZeroPadded<T, kAll>(plan, Shared<uint32_t>(loader.BitsOffset(t.chunks - 1)));
     }
@@ -82,18 +82,19 @@ __global__ void __launch_bounds__(
   }
   __syncthreads();
   if constexpr (kFloats) {
-    if (p.pooled()) return StorePooled<T>(args, slice);
+    if (!kDivides && p.pooled()) return StorePooled<T>(args, slice);
   }
   StoreRows<T, kRowVectors, kGatherRows>(args, slice, rows);
 }
 
-template <typename T, bool kTensorCores>
+template <typename T, bool kTensorCores, bool kDivides>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
   const GatherPlan& plan = args.plan;
   return WithConstant<0, 1, 2, 3, 4, 5, 6>(IndexOf(kGatherShapes, plan.shape), [&](auto index) {
     constexpr GatherShape kShape = kGatherShapes[index];
-    if constexpr (kShape.Suits(sizeof(T), kTensorCores)) {
-      const auto kernel = GatherKernel<T, kTensorCores, kShape.supergroups, kShape.fragments>;
+    if constexpr (kShape.Suits(sizeof(T), kTensorCores) && (!kDivides || kShape.Divides())) {
+      const auto kernel =
+          GatherKernel<T, kTensorCores, kDivides, kShape.supergroups, kShape.fragments>;
       RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               kPortableSharedBytes));
       return Enqueue(kernel, int64_t{args.p.sets} * plan.tiles * plan.slices, kThreads,

@@ -82,11 +82,12 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Axi
   const GroupMerge merge =
       MergeGroups(p, p.direction == Direction::kInputGrad, kVectorBytes / size);
   const int supergroup_vectors = CeilDiv(merge.src * size, kVectorBytes);
+  const bool divides = p.normalize == Normalize::kWeight;
   std::optional<GatherPlan> best;
   double least = 0;
   for (const GatherShape shape : kGatherShapes) {
     // A block's columns must be neighbouring channels.
-    if (!shape.Suits(size, UsesTensorCores(p)) ||
+    if (!shape.Suits(size, UsesTensorCores(p)) || (divides && !shape.Divides()) ||
         (shape.supergroups > 1 && merge.dst != 8 * shape.fragments))
       continue;
     for (const Extents& chunk : ChunkShapes(maps)) {

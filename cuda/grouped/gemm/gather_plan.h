@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "cuda/common/kept_taps.h"
 #include "cuda/grouped/gemm/gemm.h"
 
 namespace rrconv::gemm {
@@ -24,6 +25,9 @@ struct GatherShape {
     if (columns() > 32) return warpgroups && value_bytes < 4 ? 3 : 2;
     return tensor_cores ? 4 : 3;
   }
+  // The kernels that divide are compiled apart, since their epilogue would spill the others' sums,
+  // and in fewer shapes.
+  RR_HOST_DEVICE constexpr bool Divides() const { return fragments != 2 && fragments != 3; }
   // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
   // thread's sums make whole vectors.
   RR_HOST_DEVICE constexpr int Channel(int column) const {
@@ -77,13 +81,14 @@ struct GatherArgs {
   uint32_t* biases;  // (biases, slices, columns), in the type of the sums
   char* k_offsets;
   RelativeCoord *slot_coords, *row_coords, *pool_window_coords;
+  KeptWeights kept;  // only with Normalize::kWeight
 };
 
 size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan);
 // Fills in `args`, and enqueues the kernels that write what it points to.
 cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
                           cudaStream_t stream, GatherArgs& args);
-template <typename T, bool kTensorCores>
+template <typename T, bool kTensorCores, bool kDivides = false>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream);
 
 }  // namespace rrconv::gemm

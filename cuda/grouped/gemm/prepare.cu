@@ -101,7 +101,7 @@ __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) 
 struct Tasks {
   FastDivisor stage_blocks;
   int64_t coord_blocks, bias_blocks, weight_blocks;
-  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, size;
+  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, kept, size;
 
   Tasks(const Problem& p, const GatherPlan& plan) {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
@@ -116,6 +116,7 @@ struct Tasks {
     slot_coords = arena.Take(plan.tiling.slots() * kCoordBytes);
     row_coords = arena.Take(kGatherRows * kCoordBytes);
     pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
+    kept = arena.Take(p.normalize == Normalize::kWeight ? KeptWeights::Bytes(p) : 0);
     size = arena.size;
   }
 };
@@ -162,6 +163,14 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
                    stream, args, tasks);
   };
   RR_RETURN_IF_ERROR(p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(p.type, launch));
+  if (p.normalize == Normalize::kWeight) {
+    RR_RETURN_IF_ERROR(LaunchKeptWeights(p, b, bytes + tasks.kept, stream, args.kept));
+    // Idle tiles divide nothing.
+    if (p.has_pad_label && p.factors != Factors::kNone) {
+      const size_t factors = p.batch() * p.out_pixels() * p.out_channels();
+      RR_RETURN_IF_ERROR(cudaMemsetAsync(b.factors, 0, factors * sizeof(float), stream));
+    }
+  }
   return LaunchLabelMasks(p, g, plan.tiling, bytes + tasks.size, stream, args.masks);
 }
 

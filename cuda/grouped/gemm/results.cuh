@@ -1,8 +1,8 @@
 // Turns a block's sums into finished values, laid out row by row in shared memory.
 #pragma once
 
-#include "cuda/common/element.cuh"
 #include "cuda/common/quantize.cuh"
+#include "cuda/grouped/gemm/divisors.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
 
@@ -81,10 +81,11 @@ __device__ __forceinline__ void StageOperand(const GatherArgs& args, const Slice
 // The epilogue's view of a thread's sums: pair i is values[m][f][2 * h] and the next, in that
 // order. Rows under the pad label are cleared afterwards, by `ZeroPadded`, so that other calls pay
 // nothing.
-template <typename T, int kAll>
+template <typename T, int kAll, bool kWeighs>
 struct RowOutputs : BasicOutputs {
   using Vector = Packed<T, 2>;
-  static constexpr bool kAddsBias = false, kScales = true, kOneAtATime = true, kReluLast = true;
+  static constexpr bool kAddsBias = kWeighs, kScales = !kWeighs, kDivides = kWeighs,
+                        kOneAtATime = true, kReluLast = true;
 
   const GatherArgs& args;
   const Slice& slice;
@@ -115,6 +116,10 @@ struct RowOutputs : BasicOutputs {
           column < columns ? __ldg(row + column) : common);
       }
     }
+  }
+
+  __device__ __forceinline__ void Divide(float (&sums)[8 * kAll][2]) const {
+    DivideSums<kAll>(args, slice, sums);
   }
 
   template <typename F>
@@ -159,7 +164,7 @@ struct MaximumOutputs : BasicOutputs {
 
 // Computes the calling thread's NaN results in one staged row again, without the products that do
 // not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
-template <typename T, typename RowOf>
+template <typename T, bool kDivides = false, typename RowOf>
 __device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slice& slice,
                                               int staged, int count, RowOf row) {
   T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
@@ -170,8 +175,7 @@ __device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slic
     for (int i = 0; i < count; ++i) {
       const int pixel = Shared<PixelRef>(args.plan.shared.rows)[row(i)].pixel;
       if (pixel < 0) return;
-      maximum = MaxOrNan(maximum, float(ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
-                                                        slice.first_channel + column)));
+      maximum = MaxOrNan(maximum, float(SliceElement<T, kDivides>(args, slice, pixel, column)));
     }
     results[column] = static_cast<T>(maximum);
   }
@@ -202,15 +206,16 @@ __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice&
   }
 }
 
-template <typename T, int kAll>
+template <bool kDivides, typename T, int kAll>
 __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
                                              Sums<T, kAll>& sums) {
   auto& pairs = reinterpret_cast<float (&)[8 * kAll][2]>(sums.values);
-  if (!Finish(Epilogue::Of(args.p, args.b), RowOutputs<T, kAll>{{}, args, slice}, pairs)) return;
+  if (!Finish(Epilogue::Of(args.p, args.b), RowOutputs<T, kAll, kDivides>{{}, args, slice}, pairs))
+    return;
 #pragma unroll 1
   for (int r = 0; r < 8; ++r) {
     const int row = SumRow(r / 2, r % 2);
-    RecomputeNans<T>(args, slice, row, 1, [&](int) { return row; });
+    RecomputeNans<T, kDivides>(args, slice, row, 1, [&](int) { return row; });
   }
 }
 

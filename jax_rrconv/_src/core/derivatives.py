@@ -118,6 +118,12 @@ def _tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
     return bind(tangent_p, spec, with_tangents(arrays, tangents), ("y",))[0]
 
 
+def where_positive(y: jax.Array, dz: jax.Array) -> jax.Array:
+    """The tangent of a ReLU, from its result."""
+    # Without the checkpoint, training would keep the comparisons instead of the outputs.
+    return jax.checkpoint(lambda y, dz: jnp.where(y > 0, dz, 0), prevent_cse=False)(y, dz)
+
+
 def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
     return values if spec.activation is None else jnp.where(arrays["output"] > 0, values, 0)
 
@@ -221,9 +227,11 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE
     if fuse and is_cheap and "residual" not in arrays:
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
-    if spec.activation == "relu" and not is_depthwise(arrays):
+    if spec.activation == "relu":
         # The result tells the slope, so the forward call stays fused.
         y = convolve(spec, arrays)
+        if is_depthwise(arrays):
+            return [y], [where_positive(y, linear_tangent(spec, arrays, tangents, fuse))]
         return [y], [tangent_from_outputs(spec, arrays, tangents, y)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:

@@ -40,16 +40,23 @@ def _lift_tiny_weights(kernel: jax.Array, rank: int) -> jax.Array:
     return kernel * jnp.where(lifted, _HEADROOM, 1).astype(kernel.dtype)
 
 
+def unit_scale(values: jax.Array) -> jax.Array:
+    """The power of two that brings each value between 1 and 2. Multiplying by it rounds nothing."""
+    info = jnp.finfo(values.dtype)
+    one = info.maxexp - 1  # the biased exponent of 1
+    exponent = lax.bitcast_convert_type(jnp.abs(values), f"int{info.bits}") >> info.nmant
+    return lax.bitcast_convert_type(jnp.maximum(2 * one - exponent, 1) << info.nmant, info.dtype)
+
+
 def _divide(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
     """``dividend / divisor``, or 0 where the divisor is 0.
 
     The derivative of a quotient squares the divisor, which can underflow or overflow. So both are
-    first multiplied by the power of two that brings the divisor near 1, which rounds nothing.
+    first scaled to bring the divisor near 1.
     """
-    info, empty = jnp.finfo(divisor.dtype), divisor == 0
-    divisor, one = jnp.where(empty, 1, divisor), info.maxexp - 1  # the biased exponent of 1
-    exponent = lax.bitcast_convert_type(jnp.abs(divisor), f"int{info.bits}") >> info.nmant
-    scale = lax.bitcast_convert_type(jnp.maximum(2 * one - exponent, 1) << info.nmant, info.dtype)
+    empty = divisor == 0
+    divisor = jnp.where(empty, 1, divisor)
+    scale = unit_scale(divisor)
     return jnp.where(empty, 0, (dividend * scale) / (divisor * scale))
 
 

@@ -22,6 +22,7 @@ from jax_rrconv._src.core.derivatives import (
     select,
     split_jvp,
     transpose_tangent,
+    where_positive,
     with_tangents,
 )
 from jax_rrconv._src.core.epilogue import activate, epilogue, spread_bias, zero_padding
@@ -30,6 +31,7 @@ from jax_rrconv._src.core.normalize import (
     divisor_spec,
     kept_weights,
     ones_like_inputs,
+    unit_scale,
 )
 from jax_rrconv._src.core.primitives import (
     backward_p,
@@ -40,7 +42,7 @@ from jax_rrconv._src.core.primitives import (
     scaled_tangent_p,
 )
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator, channels
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator, channels, rounded
 
 
 def _unless_empty(factors: jax.Array, values: jax.Array) -> jax.Array:
@@ -61,26 +63,64 @@ def _expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     return [jnp.broadcast_to(dq, op.result_shapes(operands)["y"])]
 
 
-def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
-    spec, factors, dtype = op.spec, operands["given_factors"], operands["x"].dtype
-    # bfloat16 has the range of the factors. In float16 a scaled cotangent could overflow.
-    summed = factors.dtype if dtype == jnp.float16 and not spec.holes else dtype
-    dy = (factors * _unless_empty(factors, operands["dy"])).astype(summed)
-    arrays = {role: operands[role].astype(summed) for role in ("x", "kernel")}
+def _scaled_cotangents(operands: Arrays) -> jax.Array:
+    factors = operands["given_factors"]
+    return factors * _unless_empty(factors, operands["dy"])
+
+
+def _could_overflow(spec: Spec, operands: Arrays) -> bool:
+    """Whether a scaled cotangent could leave its type. bfloat16 has the range of the factors."""
+    return operands["x"].dtype == jnp.float16 and not spec.holes
+
+
+def _gradients(op: Op, operands: Arrays, dz: jax.Array) -> dict[str, jax.Array]:
+    """From the scaled cotangents, in whose type the products are taken."""
+    spec, factors = op.spec, operands["given_factors"]
+    arrays = {role: operands[role].astype(dz.dtype) for role in ("x", "kernel")}
     labels, wide = select(operands, *LABELS), dataclasses.replace(spec, wide_gradients=True)
     weighs = "quotients" in operands and "dkernel" in op.results
     # The two terms of such a kernel gradient nearly cancel, so neither is rounded.
     sums = bind(
-        backward_p, wide if weighs else spec, arrays | labels | {"dy": dy}, op.results, op.kept
+        backward_p, wide if weighs else spec, arrays | labels | {"dy": dz}, op.results, op.kept
     )
     results = dict(zip(op.results, sums, strict=True))
     if weighs:
-        ones = ones_like_inputs(spec, channels(operands)[1], dy)
-        of_divisors = dy.astype(factors.dtype) * _unless_empty(factors, operands["quotients"])
+        ones = ones_like_inputs(spec, channels(operands)[1], dz)
+        of_divisors = dz.astype(factors.dtype) * _unless_empty(factors, operands["quotients"])
         terms = {"x": ones, "dy": of_divisors, **labels}
         results["dkernel"] -= bind(kernel_grad_p, divisor_spec(spec), terms, ("dkernel",), op.kept)[
             0
         ]
+    return results
+
+
+def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+    dz = _scaled_cotangents(operands)
+    if not _could_overflow(op.spec, operands):
+        dz = rounded(dz, operands["x"].dtype)
+    results = _gradients(op, operands, dz)
+    return [results[role].astype(op.result_dtype(role, operands)) for role in op.results]
+
+
+def lower_scaled_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+    """Spares float16 a float32 copy of x. It is not linear, so it cannot be the definition.
+
+    For the kernel gradient each channel's cotangents are scaled to fill float16, as in loss
+    scaling. The input gradient takes them in float32, so that no region changes another's rounding.
+    """
+    if "dkernel" not in op.results or not _could_overflow(op.spec, operands):
+        return _expand_backward(op, operands)
+    assert op.kept is not None
+    dz = _scaled_cotangents(operands)
+    summed = [i for i in range(dz.ndim - 2) if i >= len(op.kept) or not op.kept[i]]
+    sizes = jnp.where(jnp.isfinite(dz), jnp.abs(dz), 0)
+    scale = unit_scale(sizes.max(summed, keepdims=True, initial=2.0**-100) / 2**14)
+    wide = dataclasses.replace(op.spec, wide_gradients=True)
+    of_kernel = dataclasses.replace(op, spec=wide, results=("dkernel",))
+    results = _gradients(of_kernel, operands, rounded(dz * scale, operands["x"].dtype))
+    results["dkernel"] /= jnp.expand_dims(scale, -3)
+    if "dx" in op.results:
+        results |= _gradients(dataclasses.replace(op, results=("dx",)), operands, dz)
     return [results[role].astype(op.result_dtype(role, operands)) for role in op.results]
 
 
@@ -121,8 +161,7 @@ def _normalized_jvp(
     dz = _sum_tangent(spec, arrays, tangents, kept)
     z, dz = jnp.broadcast_arrays(z, dz)
     if is_gated:
-        # Without the checkpoint, training would keep the comparisons instead of the outputs.
-        dz = jax.checkpoint(lambda y, dz: jnp.where(y > 0, dz, 0), prevent_cse=False)(z, dz)
+        dz = where_positive(z, dz)
     elif spec.activation is not None:
         z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
     if "factors" not in op.results:

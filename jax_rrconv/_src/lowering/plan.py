@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import Primitive
 
 from jax_rrconv._src.backends import custom_call, native
-from jax_rrconv._src.core import normalize_derivatives  # noqa: F401 (it adds linear expansions)
 from jax_rrconv._src.core.derivatives import LINEAR_EXPANSIONS, Expansion, select
 from jax_rrconv._src.core.normalize import expand_normalized
+from jax_rrconv._src.core.normalize_derivatives import lower_scaled_backward
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
@@ -58,6 +58,7 @@ EXPANSIONS: dict[Primitive, Expansion] = {
     **LINEAR_EXPANSIONS,
     pool_p: expand_pool,
     normalized_p: expand_normalized,
+    scaled_backward_p: lower_scaled_backward,
     transposed_p: expand_transposed,
     select_p: POOL_DEFINITIONS[select_p],
 }

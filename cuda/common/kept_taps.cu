@@ -1,0 +1,182 @@
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/common/kept_taps.h"
+#include "cuda/common/ptx/mma.cuh"
+
+namespace rrconv {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The families that come here take at most 2^30 pixels in a batch.
+struct OutputGrid {
+  FastDivisor width, height, depth, images;
+  int pixels;  // of the whole batch
+
+  explicit OutputGrid(const Problem& p)
+      : width(p.width.out),
+        height(p.height.out),
+        depth(p.depth.out),
+        images(p.images),
+        pixels(p.batch() * p.out_pixels()) {}
+};
+
+struct OutputPixel {
+  int set, image, z, y, x;
+
+  __device__ __forceinline__ OutputPixel(const OutputGrid& grid, int index) : set(index) {
+    x = grid.width.DivMod(set);
+    y = grid.height.DivMod(set);
+    z = grid.depth.DivMod(set);
+    image = grid.images.DivMod(set);
+  }
+
+  __device__ __forceinline__ int InImage(const Problem& p) const {
+    return (z * p.height.out + y) * p.width.out + x;
+  }
+  __device__ __forceinline__ int64_t Label(const Problem& p, const Gather& g) const {
+    if (!p.labelled()) return 0;
+    return LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + InImage(p));
+  }
+};
+
+// The taps [begin, end) of an output read inside the axis, from `origin + tap * dilation`.
+struct InsideTaps {
+  int origin, begin, end;
+
+  __device__ __forceinline__ InsideTaps(const Axis& axis, int out)
+      : origin(out * axis.stride - axis.pad) {
+    const auto taps_before = [&](int position) {
+      return position <= origin ? 0 : Min((position - origin - 1) / axis.dilation + 1, axis.taps);
+    };
+    begin = taps_before(0), end = taps_before(axis.in);
+  }
+};
+
+// Calls `f(tap, counts)` for the taps that read inside the image, in their order.
+template <typename Label, typename F>
+__device__ __forceinline__ void ForEachTap(const Problem& p, const Gather& g, const OutputPixel& at,
+                                           F f) {
+  const Label label = at.Label(p, g);
+  if (IsPad(p, label)) return;
+  const Label* labels =
+      static_cast<const Label*>(g.src.labels) + g.src.first_label(at.set, at.image);
+  const InsideTaps depth(p.depth, at.z), height(p.height, at.y), width(p.width, at.x);
+  for (int kz = depth.begin; kz < depth.end; ++kz) {
+    for (int ky = height.begin; ky < height.end; ++ky) {
+      const int row = (depth.origin + kz * p.depth.dilation) * p.height.in + height.origin +
+                      ky * p.height.dilation;
+      const Label* line = labels + row * p.width.in;
+      const int first_tap = (kz * p.height.taps + ky) * p.width.taps;
+#pragma unroll 4
+      for (int kx = width.begin; kx < width.end; ++kx) {
+        f(first_tap + kx,
+          !p.labelled() || __ldg(line + (width.origin + kx * p.width.dilation)) == label);
+      }
+    }
+  }
+}
+
+template <typename Label>
+__global__ void __launch_bounds__(kThreads)
+    CountKernel(Problem p, Gather g, OutputGrid grid, float* factors) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= grid.pixels) return;
+  int count = 0;
+  ForEachTap<Label>(p, g, OutputPixel(grid, index), [&](int, bool counts) { count += counts; });
+  factors[index] = count > 0 ? static_cast<float>(p.taps()) / count : 0;
+}
+
+template <typename Label>
+__global__ void __launch_bounds__(kThreads)
+    BitsKernel(Problem p, Gather g, OutputGrid grid, uint32_t* bits) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= grid.pixels) return;
+  const OutputPixel at(grid, index);
+  const int words = KeptWeights::Words(p);
+  const int64_t set_pixels = p.images * p.out_pixels();
+  uint32_t* first = bits + int64_t{at.set} * (words - 1) * set_pixels + index;
+  uint32_t word = 0;
+  int written = 0;
+  const auto write_up_to = [&](int count) {
+    for (; written < count; word = 0) first[written++ * set_pixels] = word;
+  };
+  ForEachTap<Label>(p, g, at, [&](int tap, bool counts) {
+    write_up_to(tap / 32);
+    word |= uint32_t{counts} << tap % 32;
+  });
+  write_up_to(words);
+}
+
+// The weights are rounded as for the products, so that a constant input stays constant.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    SumWeightsKernel(Problem p, const T* kernel, float* sums, int64_t count) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index >= count) return;
+  int64_t tap = index;
+  const int channel = DivMod(tap, p.out_channels());
+  const T* weights = kernel + tap * p.in_per_group * p.out_channels() + channel;
+  float sum = 0;
+#pragma unroll 16
+  for (int in = 0; in < p.in_per_group; ++in) {
+    const float weight = weights[int64_t{in} * p.out_channels()];
+    sum += p.tf32 ? __uint_as_float(RoundToTf32(__float_as_uint(weight))) : weight;
+  }
+  sums[index] = sum;
+}
+
+// Each lane looks at a pixel, and the whole warp then writes the channels of the empty ones.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    FillEmptyKernel(Problem p, Buffers b, Gather g, OutputGrid grid) {
+  const int own = blockIdx.x * kThreads + threadIdx.x, lane = threadIdx.x % 32;
+  const bool is_empty = own < grid.pixels && static_cast<const float*>(b.factors)[own] == 0 &&
+                        !IsPad(p, OutputPixel(grid, own).Label(p, g));
+  for (uint32_t lanes = __ballot_sync(kAllLanes, is_empty); lanes != 0; lanes &= lanes - 1) {
+    const int index = own - lane + __ffs(lanes) - 1;
+    const OutputPixel at(grid, index);
+    const float* empty_values = static_cast<const float*>(b.empty_value) +
+                                p.steps.empty_value(at.set, at.image) * p.out_channels();
+    T* results = static_cast<T*>(b.y) + int64_t{index} * p.out_channels();
+    for (int c = lane; c < p.out_channels(); c += 32) {
+      results[c] = FinishElement<T>(p, b, at.set, at.image, at.InImage(p), c, empty_values[c]);
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchCountFactors(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const OutputGrid grid(p);
+  return Enqueue(p.labels == LabelType::kInt64 ? CountKernel<int64_t> : CountKernel<int32_t>,
+                 CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false), grid,
+                 static_cast<float*>(b.factors));
+}
+
+cudaError_t LaunchFillEmpty(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const OutputGrid grid(p);
+  return WithTunedType(p.type, [&](auto zero) {
+    return Enqueue(FillEmptyKernel<decltype(zero)>, CeilDiv(grid.pixels, kThreads), kThreads, 0,
+                   stream, p, b, Gather(p, b, false), grid);
+  });
+}
+
+cudaError_t LaunchKeptWeights(const Problem& p, const Buffers& b, void* scratch,
+                              cudaStream_t stream, KeptWeights& kept) {
+  kept.bits = static_cast<uint32_t*>(scratch);
+  kept.weights = reinterpret_cast<float*>(static_cast<char*>(scratch) + KeptWeights::BitBytes(p));
+  const OutputGrid grid(p);
+  RR_RETURN_IF_ERROR(
+      Enqueue(p.labels == LabelType::kInt64 ? BitsKernel<int64_t> : BitsKernel<int32_t>,
+              CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false), grid,
+              kept.bits));
+  const int64_t count = KeptWeights::WeightCount(p);
+  return WithTunedType(p.type, [&](auto zero) {
+    using T = decltype(zero);
+    return Enqueue(SumWeightsKernel<T>, CeilDiv(count, kThreads), kThreads, 0, stream, p,
+                   static_cast<const T*>(b.kernel), kept.weights, count);
+  });
+}
+
+}  // namespace rrconv
