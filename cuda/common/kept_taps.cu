@@ -6,7 +6,7 @@
 namespace rrconv {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kTapsAtOnce = 4;
 
 // The families that come here take at most 2^30 pixels in a batch.
 struct OutputGrid {
@@ -47,13 +47,15 @@ struct InsideTaps {
   __device__ __forceinline__ InsideTaps(const Axis& axis, int out)
       : origin(out * axis.stride - axis.pad) {
     const auto taps_before = [&](int position) {
-      return position <= origin ? 0 : Min((position - origin - 1) / axis.dilation + 1, axis.taps);
+      const int span = Max(position - origin, 0);
+      return Min(axis.dilation == 1 || span == 0 ? span : (span - 1) / axis.dilation + 1,
+                 axis.taps);
     };
     begin = taps_before(0), end = taps_before(axis.in);
   }
 };
 
-// Calls `f(tap, counts)` for the taps that read inside the image, in their order.
+// Calls `f(tap, bits)` in the order of the taps, where bit i says that tap + i counts.
 template <typename Label, typename F>
 __device__ __forceinline__ void ForEachTap(const Problem& p, const Gather& g, const OutputPixel& at,
                                            F f) {
@@ -66,12 +68,21 @@ __device__ __forceinline__ void ForEachTap(const Problem& p, const Gather& g, co
     for (int ky = height.begin; ky < height.end; ++ky) {
       const int row = (depth.origin + kz * p.depth.dilation) * p.height.in + height.origin +
                       ky * p.height.dilation;
-      const Label* line = labels + row * p.width.in;
+      const Label* line = labels + (row * p.width.in + int64_t{width.origin});
       const int first_tap = (kz * p.height.taps + ky) * p.width.taps;
-#pragma unroll 4
-      for (int kx = width.begin; kx < width.end; ++kx) {
-        f(first_tap + kx,
-          !p.labelled() || __ldg(line + (width.origin + kx * p.width.dilation)) == label);
+#pragma unroll 1
+      for (int kx = width.begin; kx < width.end; kx += kTapsAtOnce) {
+        const int count = Min(width.end - kx, kTapsAtOnce);
+        Label seen[kTapsAtOnce];
+#pragma unroll
+        for (int i = 0; i < kTapsAtOnce; ++i) {
+          const Label* address = Advance(line, (kx + i) * p.width.dilation, sizeof(Label));
+          seen[i] = p.labelled() && i < count ? __ldg(address) : label;
+        }
+        uint32_t matches = 0;
+#pragma unroll
+        for (int i = 0; i < kTapsAtOnce; ++i) matches |= uint32_t{seen[i] == label} << i;
+        f(first_tap + kx, matches & (1u << count) - 1);
       }
     }
   }
@@ -83,7 +94,8 @@ __global__ void __launch_bounds__(kThreads)
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= grid.pixels) return;
   int count = 0;
-  ForEachTap<Label>(p, g, OutputPixel(grid, index), [&](int, bool counts) { count += counts; });
+  ForEachTap<Label>(p, g, OutputPixel(grid, index),
+                    [&](int, uint32_t bits) { count += __popc(bits); });
   factors[index] = count > 0 ? static_cast<float>(p.taps()) / count : 0;
 }
 
@@ -96,14 +108,14 @@ __global__ void __launch_bounds__(kThreads)
   const int words = KeptWeights::Words(p);
   const int64_t set_pixels = p.images * p.out_pixels();
   uint32_t* first = bits + int64_t{at.set} * (words - 1) * set_pixels + index;
-  uint32_t word = 0;
+  uint64_t pending = 0;  // the next two words
   int written = 0;
   const auto write_up_to = [&](int count) {
-    for (; written < count; word = 0) first[written++ * set_pixels] = word;
+    for (; written < count; pending >>= 32) first[written++ * set_pixels] = pending;
   };
-  ForEachTap<Label>(p, g, at, [&](int tap, bool counts) {
+  ForEachTap<Label>(p, g, at, [&](int tap, uint32_t counting) {
     write_up_to(tap / 32);
-    word |= uint32_t{counts} << tap % 32;
+    pending |= uint64_t{counting} << tap % 32;
   });
   write_up_to(words);
 }

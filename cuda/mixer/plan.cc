@@ -5,7 +5,7 @@
 namespace rrconv::mixer {
 namespace {
 
-constexpr int kShortestRun = 16;
+constexpr int kShortestRun = kGroup;
 constexpr int kBackwardBlocksPerSm = 4;
 
 Runs CutRows(const PackedMixer& m, int64_t length) {

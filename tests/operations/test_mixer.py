@@ -92,6 +92,7 @@ def gradients_of(conv, **options):
         (3, 333, 520, 4, "bfloat16", False),
         (2, 70, 264, 3, "float32", True),
         (700, 2, 16, 4, "float16", False),
+        (40, 500, 8, 4, "float32", False),  # enough tokens for long runs
         (1, 41, 24, 2, "bfloat16", True),
         (2, 1, 8, 1, "float32", False),
     ],

@@ -1,13 +1,13 @@
-// Fills the strip family's table. All of the family's label and padding logic is here.
+// Fills the strip family's table. The family's padding logic is here, and that of its labels in
+// matches.cuh.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/vector.cuh"
+#include "cuda/depthwise/strip/matches.cuh"
 #include "cuda/depthwise/strip/weights.cuh"
 
 namespace rrconv::strip {
 namespace {
 
-constexpr int kWarps = 4, kMostPerWarp = 5;
-constexpr int kRowsAtOnce = 8;
+constexpr int kWarps = 4, kMostPerWarp = 8;
 
 // A tap and the source position that it connects to a given destination.
 struct Link {
@@ -27,31 +27,6 @@ __device__ __forceinline__ Link Connect(const Axis& axis, bool transposed, int d
   }
   return {0, 0, false};
 }
-
-// The integers of [begin, end).
-struct Range {
-  int begin, end;
-
-  // Those i for which `first + i * step` lies in [0, size).
-  __device__ __forceinline__ Range Inside(int first, int step, int size) const {
-    if (step < 0) first = size - 1 - first, step = -step;
-    if (first >= size) return {0, 0};
-    uint32_t before = max(-first, 0), last = uint32_t(size - 1) - first;
-    if (step > 1) before = (before + step - 1) / step, last /= step;
-    const int new_end = min(uint32_t(end), last + 1);
-    return {min(max(begin, int(before)), new_end), new_end};
-  }
-
-  __device__ __forceinline__ uint32_t Bits() const { return (1u << end) - (1u << begin); }
-};
-
-// What an entry's geometry leaves for its labels to decide.
-struct alignas(16) Geometry {
-  int64_t dst_label, src_label;  // the indices for pixel 0, and for column 0 in the first row
-  uint16_t row_begin, row_end;   // the rows inside both the window and the image
-  uint32_t columns;              // a bit for each that exists, and likewise
-  uint32_t taps, pixels;
-};
 
 // Sets the entry's offsets. A strip that is not this family's gets an empty geometry.
 __device__ __forceinline__ Geometry FindGeometry(const Plan& plan, const Pass& pass, int index,
@@ -108,80 +83,10 @@ __device__ __forceinline__ void PrefetchLabels(const Plan& plan, const Geometry&
   prefetch(plan.g.src.labels, last_row + (31 - __clz(geometry.columns)) * plan.across.src);
 }
 
-// Reads the labels of a source column from the top. It repeats the last row, so that no load or
-// store needs a condition.
-template <typename Label>
-class ColumnReader {
- public:
-  __device__ __forceinline__ ColumnReader(const Label* first, int64_t pitch, int rows)
-      : first_(KeepInRegisters(first)), pitch_(pitch), last_((rows - 1) * pitch_) {}
-
-  __device__ __forceinline__ void Read(Label (&labels)[kRowsAtOnce]) {
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      labels[r] = __ldg(first_ + offset_);
-      offset_ = min(offset_ + pitch_, last_);
-    }
-  }
-
- private:
-  const Label* first_;
-  uint32_t pitch_, last_, offset_ = 0;
-};
-
-template <typename Label>
-__device__ __forceinline__ bool AllAre(ColumnReader<Label> column, Range rows, Label label) {
-  Label differences = 0;
-#pragma unroll 1
-  for (int row = rows.begin; row < rows.end; row += kRowsAtOnce) {
-    Label seen[kRowsAtOnce];
-    column.Read(seen);
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) differences |= seen[r] ^ label;
-  }
-  return differences == 0;
-}
-
-// Writes this lane's masks, and returns the rows from its first match to its last. `label` is that
-// of the lane's pixel, and `met` has the pixels that its column meets.
-template <typename Label>
-__device__ __forceinline__ Range MatchRows(const Plan& plan, ColumnReader<Label> column, Range rows,
-                                           Label label, uint32_t live, uint32_t met,
-                                           uint16_t* masks) {
-  const int lane = threadIdx.x % 32, first_pixel = FirstPixel(plan.chunk_width, lane);
-  const int mask_pitch = MaskVectors(plan.chunk_width) * 8;
-  Range found = {plan.rows, 0};
-#pragma unroll 1
-  for (int row = rows.begin; row < rows.end; row += kRowsAtOnce) {
-    Label seen[kRowsAtOnce];
-    column.Read(seen);
-    uint32_t matches[kRowsAtOnce] = {}, matched = 0;
-    // One round for each distinct label of the strip.
-    for (uint32_t rest = live; rest != 0;) {
-      const Label wanted = __shfl_sync(kAllLanes, label, 31 - __clz(rest));
-      const uint32_t pixels = __ballot_sync(kAllLanes, label == wanted);
-      const uint32_t mask = Spread((pixels & met) >> first_pixel);
-#pragma unroll
-      for (int r = 0; r < kRowsAtOnce; ++r) matches[r] = seen[r] == wanted ? mask : matches[r];
-      rest &= ~pixels;
-    }
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      uint16_t* address = Advance(masks, min(row + r, rows.end - 1), 2 * mask_pitch);
-      if (lane < mask_pitch) *address = matches[r];
-      matched += min(matches[r], 1u) << r;
-    }
-    if (matched)
-      found = {min(found.begin, row + __ffs(matched) - 1),
-               min(rows.end, row + 32 - __clz(matched))};
-  }
-  return found;
-}
-
 // A warp fills `per_warp` entries. First each lane finds the geometry of one. Then the warp
-// compares the labels of each in turn, with lane i standing for pixel i and for source column i.
-// The first `copiers` blocks copy the weights instead, which saves a launch.
-template <typename Label>
+// compares the labels of each in turn, by `MatchSmallChunk` unless kSide is 0. The first `copiers`
+// blocks copy the weights instead, which saves a launch.
+template <typename Label, int kSide = 0>
 __global__ void __launch_bounds__(32 * kWarps, 8)
     TableKernel(const __grid_constant__ Plan plan, Pass pass, int per_warp, int copiers) {
   __shared__ Geometry geometries[kWarps][kMostPerWarp];
@@ -205,41 +110,13 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 #pragma unroll 1
   for (int i = 0; i < count; ++i, masks += plan.mask_rows * mask_pitch) {
     const Geometry geometry = geometries[warp][i];
-    const bool has_pixel = geometry.pixels >> lane & 1, has_column = geometry.columns >> lane & 1;
-    Label label = 0;
-    if (p.labelled() && has_pixel) {
-      label = __ldg(static_cast<const Label*>(plan.g.dst.labels) + geometry.dst_label +
-                    lane * plan.across.dst);
-    }
-    const uint32_t live = __ballot_sync(kAllLanes, has_pixel && !IsPad(p, label));
-    if (lane == i) entry.live = live;
-    if (geometry.columns == 0) continue;
-
-    // The pixels that this lane's column meets through some tap: pixel t does through tap lane - t.
-    const uint32_t met = has_column ? __brev(geometry.taps) >> (31 - lane) & live : 0;
-    const int column_index = has_column ? lane : 31 - __clz(geometry.columns);
-    Range rows = {geometry.row_begin, geometry.row_end};
-    const ColumnReader<Label> column(static_cast<const Label*>(plan.g.src.labels) +
-                                         geometry.src_label + column_index * plan.across.src,
-                                     plan.row_pixels, rows.end - rows.begin);
-    bool whole = geometry.columns == Range{0, Columns(plan.chunk_width)}.Bits() &&
-                 geometry.taps == Range{0, plan.chunk_width}.Bits() &&
-                 live == Range{0, kStrip}.Bits();
-    if (p.labelled() && whole) {
-      const Label only = __shfl_sync(kAllLanes, label, 0);
-      whole = __all_sync(kAllLanes, !has_pixel || label == only) &&
-              __all_sync(kAllLanes, AllAre(column, rows, only));
-    }
-    uint32_t columns;
-    if (p.labelled() && !whole) {
-      rows = MatchRows(plan, column, rows, label, live, met, masks);
-      columns = __ballot_sync(kAllLanes, rows.begin < rows.end);
-      rows = {__reduce_min_sync(kAllLanes, rows.begin), __reduce_max_sync(kAllLanes, rows.end)};
+    Matches found;
+    if constexpr (kSide > 0) {
+      found = MatchSmallChunk<kSide>(plan, geometry, masks);
     } else {
-      if (lane < mask_pitch) *masks = Spread(met >> FirstPixel(plan.chunk_width, lane));
-      columns = __ballot_sync(kAllLanes, met) | (whole ? Entry::kWhole : 0);
+      found = MatchChunk<Label>(plan, geometry, masks);
     }
-    if (lane == i) entry.columns = columns, entry.rows = rows.begin | uint32_t(rows.end) << 16;
+    if (lane == i) entry.live = found.live, entry.columns = found.columns, entry.rows = found.rows;
   }
   if (lane < count) plan.entries[first + lane] = entry;
 }
@@ -250,11 +127,20 @@ cudaError_t LaunchTable(const Plan& plan, const Pass& pass, cudaStream_t stream)
   // With more entries a warp, more lanes find geometries at once. With fewer, there are more warps
   // to fill the GPU.
   const int64_t entries = int64_t{pass.sets} * pass.strips * plan.chunks;
-  const int per_warp = std::min<int64_t>(CeilDiv(entries, plan.multiprocessors * 32), kMostPerWarp);
+  const int side = plan.chunk_width;
+  const bool is_small = plan.p.labels == LabelType::kInt32 && side <= 7 && plan.rows <= side;
+  const int per_warp =
+      std::min<int64_t>(CeilDiv(entries, plan.multiprocessors * 32), is_small ? kMostPerWarp : 5);
   const int copiers = CeilDiv(pass.sets * plan.weights_per_set, 32 * kWarps);
-  return Enqueue(plan.p.labels == LabelType::kInt64 ? TableKernel<int64_t> : TableKernel<int32_t>,
-                 copiers + CeilDiv(entries, kWarps * per_warp), 32 * kWarps, 0, stream, plan, pass,
-                 per_warp, copiers);
+  const auto launch = [&](auto kernel) {
+    return Enqueue(kernel, copiers + CeilDiv(entries, kWarps * per_warp), 32 * kWarps, 0, stream,
+                   plan, pass, per_warp, copiers);
+  };
+  if (is_small) {
+    return WithConstant<3, 4, 5, 7>(side,
+                                    [&](auto n) { return launch(TableKernel<int32_t, n.value>); });
+  }
+  return launch(plan.p.labels == LabelType::kInt64 ? TableKernel<int64_t> : TableKernel<int32_t>);
 }
 
 }  // namespace rrconv::strip

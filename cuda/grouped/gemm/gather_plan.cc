@@ -84,7 +84,6 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Axi
   const int supergroup_vectors = CeilDiv(merge.src * size, kVectorBytes);
   const bool divides = p.normalize == Normalize::kWeight;
   std::optional<GatherPlan> best;
-  double least = 0;
   for (const GatherShape shape : kGatherShapes) {
     // A block's columns must be neighbouring channels.
     if (!shape.Suits(size, UsesTensorCores(p)) || (divides && !shape.Divides()) ||
@@ -108,10 +107,10 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Axi
         for (const Tiling& tiling :
              Tilings(p, maps, chunk, plan.src, {kGatherRows, copies, kPixelRefBytes, bytes})) {
           Complete(p, tiling, plan);
-          const double cycles = Cycles(p, gpu, plan);
-          if (plan.shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;
+          plan.cycles = Cycles(p, gpu, plan) / gpu.multiprocessors;
+          if (plan.shared.size > kPortableSharedBytes || (best && plan.cycles >= best->cycles))
+            continue;
           best = plan;
-          least = cycles;
         }
       }
     }

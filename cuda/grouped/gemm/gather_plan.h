@@ -52,6 +52,7 @@ struct GatherPlan {
   int pool_windows;  // pooling windows in a tile
   bool pool_is_padded;
   int pool_rows[kMaxPoolTaps];  // of a window's positions, from its first
+  double cycles;                // that a multiprocessor takes, as estimated
   struct {
     int k_offsets, patches, rows, pool_windows, bits, slots, stages, stage_bytes, size;
   } shared;

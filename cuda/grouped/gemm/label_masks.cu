@@ -1,81 +1,16 @@
-// Compares the labels once for all channels, and sorts the patches into busy and idle ones.
+// Lays out and launches the comparison of labels, and sorts the patches into busy and idle ones.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/vector.cuh"
-#include "cuda/grouped/gemm/tile.cuh"
+#include "cuda/grouped/gemm/label_masks.cuh"
 
 namespace rrconv::gemm {
 namespace {
 
-constexpr int kMaskThreads = 256, kSortBlocks = 128;
-static_assert(kMaskThreads >= kMaxTileRows);
+constexpr int kSortBlocks = 128;
 
-RR_HOST_DEVICE int64_t FlagsPerSet(const Tiling& t) { return RoundUp(t.set_patches, 16); }
-
-// A thread takes a row, and a block `block_patches` whole patches.
-template <typename Label>
 __global__ void __launch_bounds__(kMaskThreads)
-    CompareKernel(Problem p, Gather g, Tiling t, LabelMasks masks, int block_patches,
-                  FastDivisor set_blocks) {
-  __shared__ int is_busy[kMaskThreads];
-  int set = blockIdx.x;
-  const int first_patch = set_blocks.DivMod(set) * block_patches;
-  const int mask_set = set, stride_phase = t.stride_phases.DivMod(set);
-  const Row row(t, threadIdx.x);
-  const int number = first_patch + row.patch;
-  const Patch patch =
-      FindPatch(t, nullptr, number, min(t.set_patches, first_patch + block_patches), stride_phase);
-  const int steps[3] = {row.at[0] * t.axes[0].map.step, row.at[1] * t.axes[1].map.step,
-                        row.at[2] * t.axes[2].map.step};
-  const int pixel = Grid::Destination(t, g.dst.label_steps.per_image).Pixel(patch.dst, steps);
-  Label label = 0;
-  if (pixel >= 0) {
-    label = __ldg(static_cast<const Label*>(g.dst.labels) + g.dst.first_label(set, 0) + pixel);
-  }
-  const bool live = pixel >= 0 && !IsPad(p, label);
-  const Label* labels =
-      static_cast<const Label*>(g.src.labels) + g.src.first_label(set, patch.src.image);
-
-  // Only an epilogue gives a row without taps anything but zeros.
-  bool busy = live && (p.direction == Direction::kForward || p.has_bias ||
-                       p.activation != Activation::kNone);
-  for (int number = 0; patch.number >= 0 && number < t.chunks; ++number) {
-    const Chunk chunk(t, number);
-    // The source position of a tap along an axis, or -1.
-    const auto source = [&](int i, int tap) {
-      const AxisMap& map = t.axes[i].map;
-      tap += chunk.first[i];
-      const int position = patch.src.at[i] + row.at[i] * map.stride + tap * map.dilation;
-      return tap < map.taps && InRange(position, map.src_size) ? position : -1;
-    };
-    uint32_t bits = 0;
-    if (live) {
-#pragma unroll 9
-      for (int tap = 0; tap < t.chunk_taps; ++tap) {
-        int rest = tap;
-        const int x = source(2, t.axes[2].chunk_taps.DivMod(rest));
-        const int y = source(1, t.axes[1].chunk_taps.DivMod(rest)), z = source(0, rest);
-        const bool inside = (x | y | z) >= 0;
-        const Label other = __ldg(labels + (inside ? (z * g.src.height + y) * g.src.width + x : 0));
-        bits |= static_cast<uint32_t>(inside && other == label) << tap;
-      }
-    }
-    busy |= bits != 0;
-    masks.bits[(int64_t{mask_set} * t.chunks + number) * t.set_rows() +
-               int64_t{first_patch} * t.patch_rows + threadIdx.x] = live ? bits | kLiveBit : 0;
-  }
-
-  if (!p.has_pad_label) return;
-  is_busy[threadIdx.x] = 0;
-  __syncthreads();
-  // The first busy lane of each patch in a warp speaks for the others.
-  const int lane = threadIdx.x % 32,
-            start = max(row.patch * t.patch_rows - (int(threadIdx.x) - lane), 0);
-  const uint32_t earlier = __ballot_sync(kAllLanes, busy) & ((1u << lane) - 1);
-  if (busy && earlier >> start == 0) atomicOr(&is_busy[row.patch], 1);
-  __syncthreads();
-  if (threadIdx.x < block_patches && first_patch + threadIdx.x < t.set_patches) {
-    masks.is_busy[mask_set * FlagsPerSet(t) + first_patch + threadIdx.x] = is_busy[threadIdx.x];
-  }
+    CompareKernel(const __grid_constant__ Problem p, const __grid_constant__ Gather g,
+                  const __grid_constant__ Tiling t, const __grid_constant__ Comparison c) {
+  CompareLabels(p, g, t, c, blockIdx.x);
 }
 
 // The sum of `value` over the block's earlier threads, and over all of them.
@@ -144,9 +79,8 @@ struct Layout {
 
 size_t LabelMaskBytes(const Problem& p, const Tiling& tiling) { return Layout(p, tiling).size; }
 
-cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,
-                             cudaStream_t stream, LabelMasks& masks) {
-  if (!p.labelled()) return cudaSuccess;
+Comparison::Comparison(const Problem& p, const Gather& g, const Tiling& t, void* scratch) {
+  if (!p.labelled()) return;
   const Layout layout(p, t);
   uint8_t* bytes = static_cast<uint8_t*>(scratch);
   masks.bits = reinterpret_cast<uint32_t*>(bytes + layout.bits);
@@ -155,16 +89,38 @@ cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t,
     masks.busy = reinterpret_cast<int*>(bytes + layout.busy);
     masks.is_busy = bytes + layout.is_busy;
   }
-  const int block_patches = kMaskThreads / t.patch_rows;
-  FastDivisor blocks = CeilDiv(t.set_patches, block_patches);
-  RR_RETURN_IF_ERROR(Enqueue(
-      p.labels == LabelType::kInt64 ? CompareKernel<int64_t> : CompareKernel<int32_t>,
-      MaskSets(p, t) * blocks, kMaskThreads, 0, stream, p, g, t, masks, block_patches, blocks));
+  block_patches = kMaskThreads / t.patch_rows;
+  set_blocks = CeilDiv(t.set_patches, block_patches);
+  blocks = MaskSets(p, t) * set_blocks;
+
+  const uint32_t pitches[3] = {uint32_t(g.src.height) * g.src.width, uint32_t(g.src.width), 1};
+  for (int i = 2, shift = 1; i >= 0; shift *= t.axes[i--].chunk_taps) {
+    tap_shifts[i] = shift;
+    for (int tap = 0; tap < t.chunk_taps; ++tap) {
+      const int along = tap / shift % t.axes[i].chunk_taps;
+      tap_pixels[tap] += pitches[i] * along * t.axes[i].map.dilation;
+      first_taps[i] |= uint32_t{along == 0} << tap;
+    }
+  }
+}
+
+cudaError_t LaunchSort(const Problem& p, const Tiling& t, const LabelMasks& masks,
+                       cudaStream_t stream) {
   if (!p.has_pad_label) return cudaSuccess;
   const int span = RoundUp(CeilDiv(t.set_patches, kSortBlocks), kMaskThreads);
-  blocks = CeilDiv(t.set_patches, span);
+  const FastDivisor blocks = CeilDiv(t.set_patches, span);
   return Enqueue(SortKernel, MaskSets(p, t) * blocks, kMaskThreads, 0, stream, masks, t.set_patches,
                  FlagsPerSet(t), span, blocks);
+}
+
+cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,
+                             cudaStream_t stream, LabelMasks& masks) {
+  if (!p.labelled()) return cudaSuccess;
+  const Comparison comparison(p, g, t, scratch);
+  masks = comparison.masks;
+  RR_RETURN_IF_ERROR(
+      Enqueue(CompareKernel, comparison.blocks, kMaskThreads, 0, stream, p, g, t, comparison));
+  return LaunchSort(p, t, masks, stream);
 }
 
 }  // namespace rrconv::gemm

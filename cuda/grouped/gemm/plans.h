@@ -1,6 +1,7 @@
 // The plans of all the launches that a problem takes.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "cuda/family.h"
@@ -20,17 +21,40 @@ template <typename Plan>
 using Planner = std::optional<Plan> (*)(const Problem&, const Gpu&, const AxisMaps&);
 
 // Empty if any launch has no plan.
+template <typename Plan>
+std::vector<Plan> PlanLaunches(const Problem& p, const Gpu& gpu,
+                               const std::vector<AxisMaps>& launches, Planner<Plan> planner) {
+  std::vector<Plan> plans;
+  for (const AxisMaps& maps : launches) {
+    const auto plan = planner(p, gpu, maps);
+    if (!plan) return {};
+    plans.push_back(*plan);
+  }
+  return plans;
+}
+
+// Each launch takes time to prepare and to start, and reads the whole source from memory.
+template <typename Plan>
+double TotalCycles(const Problem& p, const Gpu& gpu, const std::vector<Plan>& plans) {
+  constexpr double kLaunchCycles = 6000, kBytesPerCycle = 12;  // the latter of a multiprocessor
+  const double bytes = 1. * p.batch() * p.out_pixels() * p.out_channels() * SizeOf(p.type);
+  double cycles = plans.empty() ? INFINITY : 0;
+  for (const Plan& plan : plans) {
+    cycles += kLaunchCycles + std::max(plan.cycles, bytes / kBytesPerCycle / gpu.multiprocessors);
+  }
+  return cycles;
+}
+
 template <typename ForGather, typename ForGrad>
 Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu, bool joins_phases,
                                     Planner<ForGather> plan_gather, Planner<ForGrad> plan_grad) {
-  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, MapAxes(p, joins_phases)[0])};
-  std::vector<ForGather> gathers;
-  for (const AxisMaps& maps : MapAxes(p, joins_phases)) {
-    const auto plan = plan_gather(p, gpu, maps);
-    if (!plan) return {};
-    gathers.push_back(*plan);
-  }
-  return {gathers, {}};
+  const auto launches = MapAxes(p, joins_phases ? Joining::kEqualPhases : Joining::kNone);
+  if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, launches[0])};
+  const auto gathers = PlanLaunches(p, gpu, launches, plan_gather);
+  const auto fewer = MapAxes(p, Joining::kPaddedPhases);
+  if (!joins_phases || fewer.size() == launches.size()) return {gathers, {}};
+  const auto padded = PlanLaunches(p, gpu, fewer, plan_gather);
+  return {TotalCycles(p, gpu, padded) < TotalCycles(p, gpu, gathers) ? padded : gathers, {}};
 }
 
 // Stride phases that share a launch fill the GPU better, but need their scratch memory all at once.

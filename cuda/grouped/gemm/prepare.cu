@@ -1,7 +1,8 @@
 // Prepares what all blocks of a forward pass or an input gradient share: the weights and the bias
-// as the blocks read them, and the coordinate tables.
+// as the blocks read them, the coordinate tables and the label masks, all in one launch.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/ptx/mma.cuh"
+#include "cuda/grouped/gemm/label_masks.cuh"
 #include "cuda/grouped/gemm/pool.cuh"
 
 namespace rrconv::gemm {
@@ -18,7 +19,7 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
   const bool transposed = args.g.transposed;
 
   int stage = block;
-  const int vector = stage_blocks.DivMod(stage) * kThreads + threadIdx.x;
+  const int vector = stage_blocks.DivMod(stage) * kMaskThreads + threadIdx.x;
   if (vector * kVectorBytes >= plan.weight_bytes) return;
   int rest = stage;
   const int part = plan.parts.DivMod(rest), chunk = rest % plan.tiling.chunks;
@@ -105,8 +106,8 @@ struct Tasks {
 
   Tasks(const Problem& p, const GatherPlan& plan) {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
-    stage_blocks = CeilDiv(plan.weight_bytes, kThreads * kVectorBytes);
-    coord_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kThreads);
+    stage_blocks = CeilDiv(plan.weight_bytes, kMaskThreads * kVectorBytes);
+    coord_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kMaskThreads);
     bias_blocks = p.has_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
     weight_blocks = slices * plan.stages() * stage_blocks;
     Arena<size_t> arena;
@@ -122,15 +123,18 @@ struct Tasks {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ GatherArgs args, Tasks tasks) {
+__global__ void __launch_bounds__(kMaskThreads)
+    PrepareKernel(const __grid_constant__ GatherArgs args, Tasks tasks,
+                  const __grid_constant__ Comparison comparison) {
   using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
   int block = blockIdx.x;
-  if (block < tasks.coord_blocks) return WriteCoordTables(args, block * kThreads + threadIdx.x);
+  if (block < tasks.coord_blocks) return WriteCoordTables(args, block * kMaskThreads + threadIdx.x);
   block -= tasks.coord_blocks;
   if (block < tasks.bias_blocks) return PackBias<T>(args, block);
-  PackWeights<Bits>(args, tasks.stage_blocks, block - tasks.bias_blocks);
+  block -= tasks.bias_blocks;
+  if (block < tasks.weight_blocks) return PackWeights<Bits>(args, tasks.stage_blocks, block);
+  CompareLabels(args.p, args.g, args.plan.tiling, comparison, block - tasks.weight_blocks);
 }
 
 }  // namespace
@@ -157,10 +161,12 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
   args.slot_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.slot_coords);
   args.row_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.row_coords);
   args.pool_window_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.pool_window_coords);
+  const Comparison comparison(p, g, plan.tiling, bytes + tasks.size);
+  args.masks = comparison.masks;
   const auto launch = [&](auto zero) {
     return Enqueue(PrepareKernel<decltype(zero)>,
-                   tasks.coord_blocks + tasks.bias_blocks + tasks.weight_blocks, kThreads, 0,
-                   stream, args, tasks);
+                   tasks.coord_blocks + tasks.bias_blocks + tasks.weight_blocks + comparison.blocks,
+                   kMaskThreads, 0, stream, args, tasks, comparison);
   };
   RR_RETURN_IF_ERROR(p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(p.type, launch));
   if (p.normalize == Normalize::kWeight) {
@@ -171,7 +177,7 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
       RR_RETURN_IF_ERROR(cudaMemsetAsync(b.factors, 0, factors * sizeof(float), stream));
     }
   }
-  return LaunchLabelMasks(p, g, plan.tiling, bytes + tasks.size, stream, args.masks);
+  return LaunchSort(p, plan.tiling, args.masks, stream);
 }
 
 }  // namespace rrconv::gemm

@@ -74,15 +74,17 @@ struct Chunk {
   __device__ __forceinline__ int KernelTap(const Problem& p, const Tiling& t, int tap,
                                            int stride_phase = 0) const {
     const int steps[3] = {p.height.taps * p.width.taps, p.width.taps, 1};
+    const int sizes[3] = {p.depth.taps, p.height.taps, p.width.taps};
     int index = 0;
     bool exists = tap < t.chunk_taps;
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
       const AxisMap& map = t.axes[i].map;
       const int along = first[i] + t.axes[i].chunk_taps.DivMod(tap);
-      exists &= along < map.taps;
       const int phase = map.stride_phases.DivMod(stride_phase);
-      index += (map.first_tap + phase + (along + (phase >= map.wrap)) * map.tap_step) * steps[i];
+      const int in_window = map.first_tap + phase + (along + (phase >= map.wrap)) * map.tap_step;
+      exists &= along < map.taps && in_window < sizes[i];
+      index += in_window * steps[i];
     }
     return exists ? index : -1;
   }

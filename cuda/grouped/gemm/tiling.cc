@@ -42,10 +42,12 @@ AxisMap TransposedMap(const Axis& axis, int remainder) {
   return map;
 }
 
-std::vector<AxisMap> TransposedMaps(const Axis& axis, bool joins_phases) {
+std::vector<AxisMap> TransposedMaps(Axis axis, Joining joining) {
   const int phases = std::min(axis.stride, axis.in);
+  const bool joins = joining != Joining::kNone && axis.dilation == 1;
+  if (joins && joining == Joining::kPaddedPhases) axis.taps = RoundUp(axis.taps, axis.stride);
   std::vector<AxisMap> maps = {TransposedMap(axis, 0)};
-  if (joins_phases && axis.dilation == 1 && axis.taps % axis.stride == 0) {
+  if (joins && axis.taps % axis.stride == 0) {
     maps[0].stride_phases = phases;
     maps[0].wrap = axis.taps - maps[0].first_tap;
     return maps;
@@ -122,15 +124,15 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
 
 }  // namespace
 
-std::vector<AxisMaps> MapAxes(const Problem& p, bool joins_phases) {
+std::vector<AxisMaps> MapAxes(const Problem& p, Joining joining) {
   if (p.direction != Direction::kInputGrad) {
     return {{ForwardMap(p, p.depth, p.pooling.depth), ForwardMap(p, p.height, p.pooling.height),
              ForwardMap(p, p.width, p.pooling.width)}};
   }
   std::vector<AxisMaps> all;
-  for (const AxisMap& z : TransposedMaps(p.depth, joins_phases)) {
-    for (const AxisMap& y : TransposedMaps(p.height, joins_phases)) {
-      for (const AxisMap& x : TransposedMaps(p.width, joins_phases)) all.push_back({z, y, x});
+  for (const AxisMap& z : TransposedMaps(p.depth, joining)) {
+    for (const AxisMap& y : TransposedMaps(p.height, joining)) {
+      for (const AxisMap& x : TransposedMaps(p.width, joining)) all.push_back({z, y, x});
     }
   }
   return all;

@@ -41,9 +41,13 @@ struct AxisMap {
 };
 using AxisMaps = std::array<AxisMap, 3>;
 
+// Which axes of a strided input gradient get one map for all their stride phases: none, those whose
+// phases have as many taps, or all without dilation, whose windows are lengthened with zeros to
+// suit.
+enum class Joining { kNone, kEqualPhases, kPaddedPhases };
+
 // Maps that together visit each destination pixel once. Only a strided input gradient has several.
-// With `joins_phases`, an axis whose stride phases all have as many taps needs only one.
-std::vector<AxisMaps> MapAxes(const Problem& p, bool joins_phases);
+std::vector<AxisMaps> MapAxes(const Problem& p, Joining joining);
 
 inline int StridePhases(const AxisMaps& maps) {
   return maps[0].stride_phases * maps[1].stride_phases * maps[2].stride_phases;
