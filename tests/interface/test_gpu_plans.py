@@ -68,6 +68,12 @@ def test_explain_names_wide_only_where_it_runs(gpu):
             assert "wide" not in choice.slower
 
 
+@pytest.mark.skipif(not HAS_WIDE, reason="needs a build for Hopper")
+def test_in_tf32_wide_leaves_only_the_kernel_gradient():
+    step = problem((32, 56, 56, 128), (3, 3), "float32", 1, precision="default")
+    assert [c.kernel for c in explain(step, "H100")] == ["cuda:wide", "cuda:gemm", "cuda:wide"]
+
+
 def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
     step = problem((1, 56, 56, 96), (3, 3))
     kernels = {gpu: rr.explain(*step, gpu=gpu)[0].kernel for gpu in ("L4", "H100")}

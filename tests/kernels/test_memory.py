@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.kernels import test_stem
+from tests.kernels import test_stem, test_values
 from tests.operations import (
     test_fused_gradients,
     test_mixer,
@@ -20,7 +20,14 @@ from tests.operations import (
     test_serving,
 )
 from tests.support.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
-from tests.support.paths import implementation, native_rows, needs_gpu, on_path, run_on
+from tests.support.paths import (
+    implementation,
+    native_rows,
+    needs_gpu,
+    needs_hopper,
+    on_path,
+    run_on,
+)
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_trees_close
 
@@ -120,6 +127,15 @@ def test_divisors_of_groups(name, normalize):
     conv = partial(case.conv, "gemm", regions=regions, normalize=normalize, empty_value=2)
     for fn in (conv, partial(with_gradients, conv)):
         assert_trees_close(fn(x, abs(kernel)), run_on("gemm", fn, x, abs(kernel)))
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", ["dense-72", "dense-64-to-136-no-labels"])
+def test_wide_groups_in_tf32(name):
+    case = GEOMETRY[name]
+    x, kernel, dy, _ = case.operands(integers=True)
+    step = partial(test_values.tf32_step, case)
+    check_without_jit("wide", step, x, kernel, kernel[0, 0, 0], dy, dy)
 
 
 @needs_gpu

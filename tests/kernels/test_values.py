@@ -1,12 +1,14 @@
 """Every path against the float64 reference."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
-from tests.support.paths import ELEMENTWISE, needs_gpu, on_path, run_on
+from tests.support.paths import ELEMENTWISE, compile_on, needs_gpu, needs_hopper, on_path, run_on
 from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_close
 
@@ -62,6 +64,37 @@ def test_random_values(path, case):
 @pytest.mark.parametrize("name", GROUPED)
 def test_float32_products_follow_the_precision(name, precision):
     check_step("gemm", GROUPED[name].but(dtype="float32"), precision)
+
+
+def tf32_step(case, x, kernel, bias, residual, dy):
+    """y and dx on the wide family, which has no kernel gradient in TF32."""
+    options = {"bias": bias, "residual": residual, "activation": "relu", "precision": "default"}
+    y, pull = jax.vjp(lambda x: case.conv("wide", x, kernel, case.regions(), **options), x)
+    return y, *pull(dy)
+
+
+WIDE_IN_TF32 = {name: case for name, case in GROUPED.items() if "wide" in case.tuned}
+
+
+@needs_hopper
+@pytest.mark.parametrize("case", WIDE_IN_TF32.values(), ids=WIDE_IN_TF32)
+@pytest.mark.by_value
+def test_wide_groups_in_tf32(case):
+    bias, residual = (
+        case.values(s, 8, integers=True) for s in (case.out_shape[-1], case.out_shape)
+    )
+    x, kernel, dy, regions = case.operands(integers=True)
+    step = compile_on("wide", partial(tf32_step, case), x, kernel, bias, residual, dy)
+    products = partial(case.reference.products, regions=regions, pad_label=case.pad_label)
+    live = regions is None or (case.reference.propagate(regions) != case.pad_label)[..., None]
+    y = np.maximum(products(x, kernel)[0] + bias + residual, 0) * live
+    wanted = y, products(x, kernel, dy * (y > 0))[1]
+    jax.tree.map(np.testing.assert_array_equal, step(x, kernel, bias, residual, dy), wanted)
+
+    # Operands are rounded to the nearest TF32, and not cut off.
+    nearly = np.float32(1 - 2**-13)
+    rounded = step(x * nearly, kernel * nearly, bias, residual, dy * nearly)
+    jax.tree.map(np.testing.assert_array_equal, rounded, wanted)
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths({"grouped": TYPICAL["grouped"]}))

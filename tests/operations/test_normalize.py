@@ -125,6 +125,18 @@ def test_tiles_and_slices_of_gemm(case, normalize, dtype):
     check_normalize("gemm", case.but(dtype=dtype), normalize, bias=True, empty_value=2.0)
 
 
+@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
+@pytest.mark.parametrize("name", ["groups-of-8-7x7", "dense-72"])
+def test_a_constant_stays_constant_in_tf32(path, name):
+    case, normalize = GEOMETRY[name], {"gemm": "weight", "wide": "count"}[path]
+    _, kernel, _, regions = case.operands()
+    kernel = abs(kernel) if normalize == "weight" else np.ones_like(kernel)
+    conv = lambda x: case.conv(path, x, kernel, regions, normalize=normalize, precision="default")
+    y = np.asarray(run_on(path, conv, np.full(case.shape, 3, np.float32)))
+    wanted = 3 if normalize == "weight" else 3 * kernel[..., 0].size
+    np.testing.assert_allclose(y[regions != case.pad_label], wanted, rtol=2e-5)
+
+
 _IN_ONE_CALL = [
     on_path(path, case.on(path), normalize, name=f"{name}-{normalize}")
     for name, path, normalizations in [

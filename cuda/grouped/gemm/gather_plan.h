@@ -29,10 +29,11 @@ struct GatherShape {
   // and in fewer shapes.
   RR_HOST_DEVICE constexpr bool Divides() const { return fragments != 2 && fragments != 3; }
   // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
-  // thread's sums make whole vectors.
-  RR_HOST_DEVICE constexpr int Channel(int column) const {
+  // thread's sums make whole vectors of `width` values.
+  RR_HOST_DEVICE constexpr int Channel(int column, int width) const {
     if (columns() < 128) return column;
-    return column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
+    return column / (4 * width) * 4 * width + column % 8 / 2 * width +
+           column / 8 % (width / 2) * 2 + column % 2;
   }
   constexpr bool operator==(GatherShape other) const {
     return supergroups == other.supergroups && fragments == other.fragments;

@@ -26,7 +26,7 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
   rest /= plan.tiling.chunks;
   const int number = plan.slices.DivMod(rest);
   const Slice slice(plan, shape, rest, number);
-  const int column = shape.Channel(vector % shape.columns()),
+  const int column = shape.Channel(vector % shape.columns(), kValues),
             supergroup_columns = 8 * shape.fragments;
   const int supergroup = slice.run * shape.supergroups + column / supergroup_columns;
   int chunk_tap = vector / shape.columns();

@@ -14,7 +14,10 @@ using WidePlans = Plans<WideGather, WideGrad>;
 const char* Limits(const Problem& p, const Gpu& gpu) {
   if (!gpu.runs_wgmma) return "needs a Hopper GPU, and a build for sm_90";
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
-  if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
+  // wgmma can transpose only half values, which a kernel gradient needs.
+  if (SizeOf(p.type) != 2 && (!p.tf32 || p.sums_over_batch())) {
+    return "takes only bfloat16, float16 and, except for a kernel gradient, TF32";
+  }
   if (p.pooled()) return "does not pool";
   if (p.in_per_group % 8 != 0 || p.out_per_group % 8 != 0) {
     return "needs groups with a multiple of 8 channels";
@@ -36,10 +39,10 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
   double cycles = plans.grad ? plans.grad->cycles : 0;
   for (const WideGather& gather : plans.gathers) cycles += gather.cycles;
   // The gemm family reaches about this many multiply-adds a cycle and multiprocessor.
-  constexpr double kGemmRate = 450;
+  const double gemm_rate = 900 / SizeOf(p.type);
   const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
   const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  if (2 * columns > kColumns && work >= cycles * gpu.multiprocessors * kGemmRate) return nullptr;
+  if (2 * columns > kColumns && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
   return "is slower on narrow groups and small problems, which do not fill its tiles";
 }
 

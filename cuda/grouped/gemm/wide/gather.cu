@@ -2,6 +2,7 @@
 // tile. In its second warpgroup one thread copies the weights, so that they never wait for a box,
 // and three warps write the zeros of idle tiles.
 #include "cuda/common/dispatch.cuh"
+#include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/wide/gather_sums.cuh"
 #include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
@@ -97,11 +98,12 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
   });
 }
 
-// A lane finds one row, and half a warp clears it.
+// A lane finds one row, and a lane for each of its vectors clears it.
 template <typename T>
 __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
   const Tiling& t = args.plan.tiling;
-  const int lane = threadIdx.x % 32, channel = lane % 16 * 8;
+  constexpr int kWidth = GatherSums<T>::kWidth, kLanes = kColumns / kWidth;
+  const int lane = threadIdx.x % 32, channel = lane % kLanes * kWidth;
   ForEachItem(args, [&](const Slice& slice, int first_patch, bool idle) {
     if (!idle) return;
     T* result =
@@ -113,10 +115,10 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
       const Patch patch = NthPatch(args, slice, first_patch + entry.patch);
       const int mine = Grid::Destination(t, 1).Pixel(patch.dst, entry.at);
 #pragma unroll 4
-      for (int i = lane / 16; i < 32; i += 2) {
+      for (int i = lane / kLanes; i < 32; i += 32 / kLanes) {
         const int pixel = __shfl_sync(kAllLanes, mine, i);
-        Packed<T, 8>{}.StoreIf(pixel >= 0 && channel < slice.channels,
-                               Advance(result, pixel, args.plan.dst.pixel_bytes));
+        Packed<T, kWidth>{}.StoreIf(pixel >= 0 && channel < slice.channels,
+                                    Advance(result, pixel, args.plan.dst.pixel_bytes));
       }
     }
   });
@@ -166,7 +168,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
           WgmmaWait<1>();
 #pragma unroll
           for (int m = 0; m < kM; ++m)
-            LoadMatrices<4>(a[step % 2][m], at[m] ^ 2 * step * kVectorBytes);
+            LoadOperand<T>(a[step % 2][m], at[m] ^ 2 * step * kVectorBytes);
           WgmmaFence();
 #pragma unroll
           for (int m = 0; m < kM; ++m) {
@@ -221,8 +223,9 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
 
 cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout, const Gpu& gpu,
                              cudaStream_t stream) {
-  const auto kernel =
-      args.p.type == ValueType::kF16 ? GatherKernel<__half> : GatherKernel<__nv_bfloat16>;
+  const auto kernel = args.p.type == ValueType::kF32   ? GatherKernel<float>
+                      : args.p.type == ValueType::kF16 ? GatherKernel<__half>
+                                                       : GatherKernel<__nv_bfloat16>;
   RR_RETURN_IF_ERROR(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const int items = args.p.sets * args.plan.tiles * args.plan.slices;

@@ -11,7 +11,9 @@ namespace rrconv::wide {
 // A thread holds four rows, and in each the vectors number lane % 4 + 4 * j of the slice.
 template <typename T>
 struct GatherSums {
-  static constexpr int kM = kGatherRows / kConsumers / 64, kRows = 2 * kM, kVectors = 4;
+  static constexpr int kM = kGatherRows / kConsumers / 64, kRows = 2 * kM;
+  static constexpr int kValues = kColumns / 4, kWidth = kVectorBytes / sizeof(T),
+                       kVectors = kValues / kWidth;
 
   float values[kM][kColumns / 8][4];
 
@@ -24,7 +26,7 @@ struct GatherSums {
   }
   // Of value i in a row, within the slice.
   static __device__ __forceinline__ int Channel(int i) {
-    return i / 8 * 32 + threadIdx.x % 4 * 8 + i % 8;
+    return i / kWidth * 4 * kWidth + threadIdx.x % 4 * kWidth + i % kWidth;
   }
   __device__ __forceinline__ float& At(int r, int i) {
     return values[r / 2][i / 2][r % 2 * 2 + i % 2];
@@ -37,7 +39,7 @@ struct GatherSums {
     const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
     const float* biases = reinterpret_cast<const float*>(args.biases) + number * kColumns;
 #pragma unroll
-    for (int i = 0; i < 8 * kVectors; i += 4) {
+    for (int i = 0; i < kValues; i += 4) {
       const auto bias = Packed<float, 4>::LoadIf(wanted, biases + Channel(i));
 #pragma unroll
       for (int j = 0; j < 4 * kRows; ++j) f(j / 4, i + j % 4, bias[j % 4]);
@@ -55,9 +57,10 @@ struct GatherSums {
     T* result =
         reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
         slice.first_channel;
-    float vectors[kRows * kVectors][8];
+    float vectors[kRows * kVectors][kWidth];
 #pragma unroll
-    for (int i = 0; i < kRows * kVectors * 8; ++i) vectors[i / 8][i % 8] = At(i / 32, i % 32);
+    for (int i = 0; i < kRows * kValues; ++i)
+      vectors[i / kWidth][i % kWidth] = At(i / kValues, i % kValues);
     Outputs outputs = {{}, args, slice, pixels, live};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -75,9 +78,9 @@ struct GatherSums {
   }
 
  private:
-  // The epilogue's view of the sums: its vector i is number i % 4 of row i / 4.
+  // The epilogue's view of the sums: its vectors are numbered (row, vector).
   struct Outputs : BasicOutputs {
-    using Vector = Packed<T, 8>;
+    using Vector = Packed<T, kWidth>;
     static constexpr bool kAddsBias = false, kScales = true, kOneAtATime = true, kReluLast = true;
 
     const GatherArgs& args;
@@ -87,7 +90,7 @@ struct GatherSums {
     T* rows[kRows];  // where the thread's first results in each go
 
     __device__ __forceinline__ bool Exists(int i) const {
-      return pixels[i / kVectors] >= 0 && Channel(8 * (i % kVectors)) < slice.channels;
+      return pixels[i / kVectors] >= 0 && Channel(kWidth * (i % kVectors)) < slice.channels;
     }
 
     template <typename F>
@@ -98,14 +101,15 @@ struct GatherSums {
       for (int r = 0; r < kRows; ++r) {
         const float factor = __ldg(first + Max(pixels[r], 0));
 #pragma unroll
-        for (int i = 0; i < 8 * kVectors; ++i) f(r * kVectors + i / 8, i % 8, factor);
+        for (int i = 0; i < kValues; ++i) f(r * kVectors + i / kWidth, i % kWidth, factor);
       }
     }
 
     template <typename F>
     __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
-      ForEachBias(args, slice, true,
-                  [&](int r, int i, float bias) { f(r * kVectors + i / 8, i % 8, bias); });
+      ForEachBias(args, slice, true, [&](int r, int i, float bias) {
+        f(r * kVectors + i / kWidth, i % kWidth, bias);
+      });
     }
 
     template <typename F>
@@ -121,9 +125,9 @@ struct GatherSums {
         const T* row = Advance(first, pixel, args.plan.dst.pixel_bytes);
 #pragma unroll
         for (int i = r * kVectors; i < (r + 1) * kVectors; ++i) {
-          const Vector values = Vector::LoadIf(Exists(i), row + 32 * (i % kVectors));
+          const Vector values = Vector::LoadIf(Exists(i), row + 4 * kWidth * (i % kVectors));
 #pragma unroll
-          for (int c = 0; c < 8; ++c) f(i, c, values[c]);
+          for (int c = 0; c < kWidth; ++c) f(i, c, values[c]);
         }
       }
     }
@@ -131,7 +135,7 @@ struct GatherSums {
     __device__ __forceinline__ bool AllLive() const { return false; }
     __device__ __forceinline__ bool Live(int i) const { return live >> i / kVectors & 1; }
     __device__ __forceinline__ void Store(int i, const Vector& values) const {
-      values.StoreIf(Exists(i), rows[i / kVectors] + 32 * (i % kVectors));
+      values.StoreIf(Exists(i), rows[i / kVectors] + 4 * kWidth * (i % kVectors));
     }
   };
 

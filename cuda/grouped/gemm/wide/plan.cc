@@ -4,8 +4,8 @@
 namespace rrconv::wide {
 namespace {
 
-constexpr int kValueBytes = 2;
-// Of 64 rows by 128 columns by 16 channels.
+constexpr int kValueBytes = 2;  // in a kernel gradient
+// Of 64 rows by 128 columns by two vectors of channels.
 constexpr double kProductCycles = 64;
 
 // Loads run beside the products, and compete with them for shared memory.
@@ -44,7 +44,7 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
   layout.size = arena.size;
   if (layout.boxes.count < 2) return {};
 
-  const double stage = StageCycles(t.chunk_taps * kGatherRows / 64 * kPlaneChannels / 16,
+  const double stage = StageCycles(t.chunk_taps * kGatherRows / 64 * kPlaneVectors / 2,
                                    t.slots() * plan.src.pitch + plan.weight_bytes);
   const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
   return WideGather{plan, layout, rounds * (plan.stages() * stage + 1500)};
@@ -108,7 +108,8 @@ void KeepBetter(const Problem& p, const std::optional<Wide>& other, std::optiona
 }  // namespace
 
 std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
-  const GroupMerge merge = MergeGroups(p, p.direction == Direction::kInputGrad, 8);
+  const GroupMerge merge =
+      MergeGroups(p, p.direction == Direction::kInputGrad, kVectorBytes / SizeOf(p.type));
   std::optional<WideGather> best;
   for (const Extents& chunk : ChunkShapes(maps)) {
     const GatherPlan plan = DraftGather(p, maps, merge, kGatherShape, kPlaneVectors, chunk);

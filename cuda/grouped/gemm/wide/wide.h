@@ -1,4 +1,4 @@
-// The wide family: the gemm family's product for wide groups of half values, on Hopper. It shares
+// The wide family: the gemm family's product for wide groups, on Hopper. It shares
 // that family's terms, tilings and label masks.
 //
 // Its kernels are persistent, with one block on each multiprocessor, and warp-specialised:
@@ -7,7 +7,7 @@
 //   finds tiles, starts copies --> [ full | full | empty ] -->    wgmma, 128 columns at a time
 //
 // So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
-// 64: swizzled slots of 128 bytes, from a multiple of 1024.
+// 128 bytes: swizzled slots, from a multiple of 1024.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
@@ -17,7 +17,7 @@ namespace rrconv::wide {
 
 using namespace gemm;
 
-constexpr int kColumns = 128, kPlaneChannels = 64, kPlaneVectors = 8, kPlaneAlignment = 1024;
+constexpr int kColumns = 128, kPlaneVectors = 8, kPlaneAlignment = 1024;
 constexpr int kConsumers = 2, kSharedBytes = 227 << 10;
 
 constexpr GatherShape kGatherShape = {1, kColumns / 8};
