@@ -195,6 +195,7 @@ NORMALIZED = {
     "grey-15-weight": FEW_CHANNELS["grey-15"].but(normalize="weight"),
     "rgb-7-weight": FEW_CHANNELS["rgb-7"].but(normalize="weight"),
     "cnx-count": DEPTHWISE["convnext"].but(normalize="count"),
+    "groups-weight": GROUPED["dense-region"].but(groups=32, normalize="weight"),
     "partial-mid": _PARTIAL,
     "partial-stem": _PARTIAL.but(shape=(16, 512, 512, 3), window=(7, 7), stride=2, out_channels=64),
 }
@@ -217,6 +218,8 @@ LOSSES = {
         (289, 256, 256, 1), (3, 3), "float32", "cells", 200, stride=2, normalize="weight"
     ),
     "rgba-7-s2": Workload((26, 480, 640, 4), (7, 7), "float32", stride=2),
+    "signal-2-dilated": Workload((1, 441000, 2), (3,), "float32", dilation=8),
+    "flow-3": Workload((4, 480, 640, 2), (3, 3), "float32", "cells", 200),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
 _UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")

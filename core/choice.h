@@ -32,8 +32,9 @@ enum Option : unsigned {
   kChannelFactors = 1 << 4,
   kInputGradEpilogue = 1 << 5,
   kMaximum = 1 << 6,
-  kCounting = 1 << 7,  // forward only, with Normalize::kCount
-  kWeighing = 1 << 8,  // forward only, with Normalize::kWeight
+  kCounting = 1 << 7,   // forward only, with Normalize::kCount
+  kWeighing = 1 << 8,   // forward only, with Normalize::kWeight
+  kQuotients = 1 << 9,  // the backward pass of that
 };
 
 // The reason why a family with these options cannot run the problem, or null.
@@ -46,6 +47,7 @@ inline const char* MissingOption(const Problem& p, unsigned options) {
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
   if (p.normalize == Normalize::kCount && !lacks(kCounting)) return nullptr;
   if (p.normalize == Normalize::kWeight && !lacks(kWeighing)) return nullptr;
+  if (p.has_quotients && p.sums_over_batch() && !lacks(kQuotients)) return nullptr;
   if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {
     return lacks(kNormalizing) ? "does not normalise" : nullptr;
   }

@@ -7,9 +7,10 @@ extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamil
     kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
-  static const Family diagonal = Counting(kDiagonalFamily), strip = Counting(kStripFamily),
-                      stem = Counting(kStemFamily), wide = Counting(kWideFamily),
-                      gemm = Counting(kGemmFamily);
+  static const Family diagonal = WithCounts(kDiagonalFamily), strip = WithCounts(kStripFamily),
+                      stem = WithCounts(kStemFamily),
+                      wide = WithDivisorGrad(WithCounts(kWideFamily)),
+                      gemm = WithDivisorGrad(WithCounts(kGemmFamily));
   static const std::vector<const Family*> families = {
       &kStencilFamily, &kRollingFamily, &kPixelFamily, &kSequenceFamily, &kToeplitzFamily,
       &kTinyFamily,    &kSmallFamily,   &diagonal,     &kBandedFamily,   &strip,

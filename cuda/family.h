@@ -14,7 +14,10 @@ using Offer = Family::Offer;
 using Choice = BasicChoice<Family>;
 
 // A family with `kPixelFactors`, which then also finds those of Normalize::kCount itself.
-Family Counting(const Family& family);
+Family WithCounts(const Family& family);
+
+// A family with both gradients, which then also takes the backward pass of Normalize::kWeight.
+Family WithDivisorGrad(const Family& family);
 
 // Every family, fastest first.
 const std::vector<const Family*>& Families();

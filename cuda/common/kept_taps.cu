@@ -174,15 +174,19 @@ cudaError_t LaunchFillEmpty(const Problem& p, const Buffers& b, cudaStream_t str
   });
 }
 
+cudaError_t LaunchKeptBits(const Problem& p, const Buffers& b, uint32_t* bits,
+                           cudaStream_t stream) {
+  const OutputGrid grid(p);
+  return Enqueue(p.labels == LabelType::kInt64 ? BitsKernel<int64_t> : BitsKernel<int32_t>,
+                 CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false), grid,
+                 bits);
+}
+
 cudaError_t LaunchKeptWeights(const Problem& p, const Buffers& b, void* scratch,
                               cudaStream_t stream, KeptWeights& kept) {
   kept.bits = static_cast<uint32_t*>(scratch);
   kept.weights = reinterpret_cast<float*>(static_cast<char*>(scratch) + KeptWeights::BitBytes(p));
-  const OutputGrid grid(p);
-  RR_RETURN_IF_ERROR(
-      Enqueue(p.labels == LabelType::kInt64 ? BitsKernel<int64_t> : BitsKernel<int32_t>,
-              CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false), grid,
-              kept.bits));
+  RR_RETURN_IF_ERROR(LaunchKeptBits(p, b, kept.bits, stream));
   const int64_t count = KeptWeights::WeightCount(p);
   return WithTunedType(p.type, [&](auto zero) {
     using T = decltype(zero);

@@ -30,6 +30,8 @@ struct KeptWeights {
   }
 };
 
+cudaError_t LaunchKeptBits(const Problem& p, const Buffers& b, uint32_t* bits, cudaStream_t stream);
+
 // Lays `kept` out at `scratch`, and enqueues the kernels that write it.
 cudaError_t LaunchKeptWeights(const Problem& p, const Buffers& b, void* scratch,
                               cudaStream_t stream, KeptWeights& kept);

@@ -217,6 +217,7 @@ def test_the_xla_path_does_not_grow_with_the_window():
     ("arguments", "options", "kernels"),
     [
         (((8, 65536, 12), (3,)), {}, {"xla:taps", "cuda:sequence"}),
+        (((8, 65536, 2), (3,)), {"kernel_dilation": 8, "labelled": False}, {"xla:taps"}),
         (((8, 512, 512, 1), (3, 3)), {"strides": 2, "normalize": "weight"}, {"xla:taps"}),
     ],
 )

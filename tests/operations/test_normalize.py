@@ -166,6 +166,32 @@ def test_sets_and_nan_in_kernels_that_spread_across_channels(path, case, normali
     np.testing.assert_allclose(y, wanted, rtol=tolerance, atol=tolerance * np.nanmax(abs(wanted)))
 
 
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [
+        on_path("gemm", GEOMETRY["groups-of-8-7x7"]),
+        on_path("wide", grouped((8, 56, 56, 128), (3, 3), 1)),
+    ],
+)
+def test_gradients_of_weighted_groups_alone_and_for_each_kernel(path, case):
+    x, kernel, dy, regions = case.but(dtype="bfloat16").operands()
+    kernels = np.stack([abs(kernel) + 1, kernel**2 + 1]).astype(kernel.dtype)
+
+    def gradients(path, wanted, x, kernels, dy):
+        conv = lambda x, k: case.conv(path, x, k, regions, normalize="weight")
+        both = jax.vmap(lambda k: jax.vjp(conv, x, k)[1](dy))(kernels)
+        return [both[i] for i in wanted]
+
+    values = x, kernels, dy
+    reference = run_on("xla", partial(gradients, "xla", (0, 1)), *map(np.float32, values))
+    for wanted in [(0, 1), (0,), (1,)]:
+        # Only gemm divides, so the choice is left free.
+        results = run_on(path, partial(gradients, None, wanted), *values, helpers=path == "wide")
+        for result, i in zip(results, wanted, strict=True):
+            error = np.float32(result) - reference[i]
+            assert np.linalg.norm(error) < 0.01 * np.linalg.norm(reference[i])
+
+
 def check_normalize(path, case, normalize, bias=False, residual=False, cells=False, **options):
     x, kernel, dy, regions = case.operands()
     kernel = (abs(kernel) + 0.1).astype(case.dtype)
@@ -247,8 +273,8 @@ def explain_step(shape, kernel, normalize, empty_value=0, dtype="bfloat16", **de
         ((32, 56, 56, 64), (3, 3, 8, 64), "count", "gemm gemm gemm"),
         ((32, 56, 56, 128), (3, 3, 128, 128), "count", "wide wide wide"),
         ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stem stem stem"),
-        # The last is the gradient of the divisors, with one input channel a group.
-        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm gemm gemm"),
+        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm"),
+        ((32, 56, 56, 128), (3, 3, 128, 128), "weight", "gemm wide"),
     ],
 )
 @pytest.mark.parametrize("empty_value", [0, np.nan])

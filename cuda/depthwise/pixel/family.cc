@@ -190,7 +190,8 @@ const char* Slower(const Plan& plan, const Gpu& gpu) {
   const bool weighs = p.normalize == Normalize::kWeight || p.has_quotients;
   if (!has_rivals || weighs || p.groups < 4) return nullptr;
   const bool strided = p.height.stride > 1 || p.width.stride > 1;
-  if (p.groups > 8 || strided || !kSmallFamily.offer(p, gpu).cannot) {
+  const bool is_long_signal = p.height.trivial() && p.width.taps > 16;
+  if (p.groups > (is_long_signal ? 12 : 8) || strided || !kSmallFamily.offer(p, gpu).cannot) {
     return "is slower with this many channels";
   }
   return nullptr;

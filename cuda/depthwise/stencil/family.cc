@@ -118,11 +118,13 @@ const char* Slower(const Problem& p, const Plan& plan, const Gpu& gpu) {
   }
   // Small windows wait for memory, which the rolling family reads only once in a backward pass.
   const bool is_narrow_and_grey = p.groups == 1 && p.width.taps == 3;
-  const bool loses = p.direction == Direction::kBackward
-                         ? p.groups == 1 || (p.width.taps == 3 && p.type == ValueType::kF32)
-                         : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
-  return loses && !kRollingFamily.offer(p, gpu).cannot ? "is slower with so small a window"
-                                                       : nullptr;
+  const bool loses =
+      p.direction == Direction::kBackward
+          ? (p.groups == 1 && p.taps() <= 27) || (p.width.taps == 3 && p.type == ValueType::kF32)
+          : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
+  if (!loses) return nullptr;
+  const Offer rival = kRollingFamily.offer(p, gpu);
+  return rival.cannot || rival.slower ? nullptr : "is slower with so small a window";
 }
 
 cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {

@@ -103,7 +103,9 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
     if window.rank > 1 or spec.normalize or "given_factors" in arrays:
         return False
     is_narrow = groups <= _NARROW_SIGNAL[0] and window.taps <= _NARROW_SIGNAL[1]
-    return is_narrow and (groups == 1 or direction in ("forward", "input_grad"))
+    # Our backward pass wins on several channels, unless dilation scatters its loads.
+    is_spread = max(window.dilation) > 1 and "regions" not in arrays
+    return is_narrow and (groups == 1 or is_spread or direction in ("forward", "input_grad"))
 
 
 def _cpu_convolution_is_fast(direction: Direction, spec: Spec, ins: int, outs: int) -> bool:
