@@ -220,6 +220,12 @@ LOSSES = {
     "rgba-7-s2": Workload((26, 480, 640, 4), (7, 7), "float32", stride=2),
     "signal-2-dilated": Workload((1, 441000, 2), (3,), "float32", dilation=8),
     "flow-3": Workload((4, 480, 640, 2), (3, 3), "float32", "cells", 200),
+    "rgb-3-s2-weight": Workload(
+        (128, 256, 256, 3), (3, 3), "float32", "cells", 200, stride=2, normalize="weight"
+    ),
+    "depth-head": Workload(
+        (1, 256, 256, 64), (1, 1), "bfloat16", "cells", 8, groups=1, out_channels=1
+    ),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
 _UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")
