@@ -34,7 +34,10 @@ enum Option : unsigned {
   kMaximum = 1 << 6,
   kCounting = 1 << 7,   // forward only, with Normalize::kCount
   kWeighing = 1 << 8,   // forward only, with Normalize::kWeight
-  kQuotients = 1 << 9,  // the backward pass of that
+  kQuotients = 1 << 9,  // the backward pass of that, as far as dz
+  kKeptSums = 1 << 10,
+  kFromRelu = 1 << 11,  // a backward pass from the output of a ReLU, or from winners
+  kFromSums = 1 << 12,  // and from the sums before another activation
 };
 
 // The reason why a family with these options cannot run the problem, or null.
@@ -45,9 +48,14 @@ inline const char* MissingOption(const Problem& p, unsigned options) {
     return "has no epilogue on an input gradient";
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
+  if (p.keeps_sums && lacks(kKeptSums)) return "does not keep its sums";
+  const bool is_smooth = p.activation != Activation::kNone && p.activation != Activation::kRelu;
+  if (p.has_output && lacks(is_smooth ? kFromSums : kFromRelu)) {
+    return "has no backward pass from the output";
+  }
   if (p.normalize == Normalize::kCount && !lacks(kCounting)) return nullptr;
   if (p.normalize == Normalize::kWeight && !lacks(kWeighing)) return nullptr;
-  if (p.has_quotients && p.sums_over_batch() && !lacks(kQuotients)) return nullptr;
+  if (p.has_quotients && p.gives_dz) return lacks(kQuotients) ? "gives no dz" : nullptr;
   if (p.normalize != Normalize::kNone || (p.given_factors() && p.sums_over_batch())) {
     return lacks(kNormalizing) ? "does not normalise" : nullptr;
   }

@@ -86,8 +86,9 @@ struct Problem {
   Activation activation = Activation::kNone;
   Pooling pooling;  // never together with labels
   // Whether a backward pass is given what the forward pass wrote: the output of a ReLU, the winners
-  // of a pool, or both. It then gives dz, the cotangent of the sums, in place of dx.
+  // of a pool, or both; or for another activation the sums before it, in the output's place.
   bool has_output = false;
+  bool keeps_sums = false;  // whether a forward pass writes those, with the bias and the residual
 
   Normalize normalize = Normalize::kNone;  // forward only
   bool has_empty_value = false;
@@ -97,6 +98,8 @@ struct Problem {
   // Whether a backward pass is given the results of Normalize::kWeight before the bias. The divisor
   // depends on the kernel too, so dkernel then sums dy * factor * (x - quotient).
   bool has_quotients = false;
+  // Whether a backward pass gives dz, the cotangent of the sums, in place of dx.
+  bool gives_dz = false;
 
   // Whether the maximum of the taps takes the place of their weighted sum, and the kernel is only a
   // shape. The forward pass may write winners, and the input gradient is given them.
@@ -116,6 +119,8 @@ struct Problem {
 
   // The most scratch memory that a family may ask for.
   size_t scratch_limit = SIZE_MAX;
+  // What other kernels of the same call have taken, which leaves that much less for tables.
+  int64_t scratch_taken = 0;
   // Whether the family was asked for by name. It then hands none of the work to a faster one.
   bool forced = false;
 
@@ -142,6 +147,8 @@ struct Problem {
   RR_HOST_DEVICE BatchSteps dense_steps() const {
     return images_first ? BatchSteps{1, sets} : BatchSteps{images, 1};
   }
+  // Whether an operand with these steps is shared along neither level of the batch.
+  bool HasEveryImage(BatchSteps of) const { return of(sets - 1, images - 1) == batch() - 1; }
   RR_HOST_DEVICE bool pads_with_copies() const {
     return depth.mode != Padding::kZeros || height.mode != Padding::kZeros ||
            width.mode != Padding::kZeros;
@@ -163,7 +170,7 @@ struct Buffers {
   const float *scale = nullptr, *out_scale = nullptr;
   uint8_t* winners = nullptr;  // laid out like y
   const void* output = nullptr;
-  void* dz = nullptr;
+  void *dz = nullptr, *sums = nullptr;
   void* factors = nullptr;
   const void *quotients = nullptr, *empty_value = nullptr;
 };

@@ -23,7 +23,6 @@ namespace {
 const char* Limits(const Problem& p, Method method) {
   if (p.type == ValueType::kI8) return "has no int8 kernel";
   if (p.pooled()) return "does not fuse a pool";
-  if (p.has_output) return "has no backward pass from the output";
   const auto too_many = [&](int Axis::* size) {
     return 1. * (p.depth.*size) * (p.height.*size) * (p.width.*size) > INT_MAX / 2 + 1;
   };

@@ -16,7 +16,7 @@ using Choice = BasicChoice<Family>;
 // A family with `kPixelFactors`, which then also finds those of Normalize::kCount itself.
 Family WithCounts(const Family& family);
 
-// A family with both gradients, which then also takes the backward pass of Normalize::kWeight.
+// A family with a kernel gradient, which then also takes the backward pass of Normalize::kWeight.
 Family WithDivisorGrad(const Family& family);
 
 // Every family, fastest first.

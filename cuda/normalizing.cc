@@ -11,12 +11,16 @@ Offer OfferWithCounts(const Family& family, const Problem& p, const Gpu& gpu) {
   // The factors come first in the scratch memory, unless they are a result.
   const size_t bytes =
       p.factors == Factors::kNone ? RoundUp(p.batch() * p.out_pixels() * sizeof(float), 256) : 0;
+  if (int64_t(bytes) > TableBudget(p) / 2) {
+    return Offer::Cannot("would need too much scratch memory for the factors of so few channels");
+  }
   Problem scaled = p;
   scaled.normalize = Normalize::kNone;
   scaled.has_empty_value = false;
   scaled.factors = Factors::kByPixel;
   scaled.steps.factors = p.dense_steps();
   scaled.scratch_limit -= std::min(bytes, p.scratch_limit);
+  scaled.scratch_taken += bytes;
   Offer offer = family.offer(scaled, gpu);
   if (offer.cannot) return offer;
   offer.scratch_bytes += bytes;
@@ -36,37 +40,32 @@ Offer OfferWithDivisorGrad(const Family& family, const Problem& p, const Gpu& gp
   if (p.factors == Factors::kByPixel && p.out_channels() > 1) {
     return Offer::Cannot("needs a factor for each quotient");
   }
+  if (int64_t(KeptWeights::BitBytes(p)) > TableBudget(p)) {
+    return Offer::Cannot("would need too much scratch memory for the taps that count");
+  }
   Problem plain = p;
+  plain.direction = Direction::kKernelGrad;
   plain.factors = Factors::kNone;
-  plain.has_quotients = false;
+  plain.has_quotients = plain.gives_dz = false;
   plain.steps.dy = p.dense_steps();
-  const auto offer = [&](Direction direction) {
-    plain.direction = direction;
-    plain.wide_gradients = direction == Direction::kKernelGrad && SizeOf(p.type) == 2;
-    return family.offer(plain, gpu);
-  };
+  plain.wide_gradients = SizeOf(p.type) == 2;
   // The family's limits on sizes, which this checks, are those of the plan too.
-  const Offer dkernel = offer(Direction::kKernelGrad);
-  if (dkernel.cannot) return dkernel;
-  const DivisorGrad plan(p, gpu);
-  plain.scratch_limit -= std::min(plan.end, p.scratch_limit);
-  const Offer dx = offer(Direction::kInputGrad);
-  if (dx.cannot) return dx;
+  Offer offer = family.offer(plain, gpu);
+  if (offer.cannot) return offer;
 
-  const auto launch = [p, plan, dx, dkernel](const Buffers& b, cudaStream_t stream) {
+  const DivisorGrad plan(p, gpu);
+  offer.scratch_bytes = std::max(plan.end, plan.reusable + offer.scratch_bytes);
+  offer.launch = [p, plan, launch = offer.launch](const Buffers& b, cudaStream_t stream) {
     RR_RETURN_IF_ERROR(plan.LaunchScaling(p, b, stream));
     char* scratch = static_cast<char*>(b.scratch);
     Buffers of_products = b;
-    of_products.dy = scratch;
+    of_products.dy = b.dz;
     of_products.dkernel = scratch + plan.products;
-    of_products.scratch = scratch + plan.end;
-    if (b.dx != nullptr) RR_RETURN_IF_ERROR(dx.launch(of_products, stream));
-    if (b.dkernel == nullptr) return cudaSuccess;
-    RR_RETURN_IF_ERROR(dkernel.launch(of_products, stream));
+    of_products.scratch = scratch + plan.reusable;
+    RR_RETURN_IF_ERROR(launch(of_products, stream));
     return plan.LaunchSubtraction(p, b, stream);
   };
-  return {plan.end + std::max(dx.scratch_bytes, dkernel.scratch_bytes), launch,
-          dx.slower ? dx.slower : dkernel.slower};
+  return offer;
 }
 
 }  // namespace

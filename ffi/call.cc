@@ -254,11 +254,21 @@ class Describer {
     Require(p_.activation == Activation::kNone || p_.direction != Direction::kKernelGrad,
             call_.direction + " takes no activation");
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
-    p_.has_output = !p_.maximum && (Has("output") || Has("output_winners"));
-    if (p_.has_output || Has("dz")) {
-      Require(p_.has_output && Has("dz") && Has("dkernel") && !Has("dx"),
-              "a backward pass from the output gives dz and dkernel, and no dx");
-      Require(p_.activation == (Has("output") ? Activation::kRelu : Activation::kNone),
+    p_.has_output = !p_.maximum && (Has("output") || Has("output_winners") || Has("given_sums"));
+    p_.keeps_sums = Has("sums");
+    Require(!(p_.keeps_sums || Has("given_sums")) ||
+                (p_.activation != Activation::kNone && p_.activation != Activation::kRelu &&
+                 !p_.pooled() && !p_.has_pad_label && !Has("output") && !Has("given_factors") &&
+                 call_.normalize.empty() && p_.type != ValueType::kI8),
+            "sums are kept for an activation other than relu, without a pool, a pad label, "
+            "normalisation or int8");
+    p_.gives_dz = Has("dz");
+    Require(!p_.gives_dz || ((p_.has_output || Has("quotients")) && Has("dkernel") && !Has("dx")),
+            "dz comes from the output or the quotients, with dkernel and no dx");
+    if (p_.has_output) {
+      Require(Has("dkernel"), "a backward pass from the output gives dkernel");
+      Require(Has("given_sums") ||
+                  p_.activation == (Has("output") ? Activation::kRelu : Activation::kNone),
               "a backward pass from the output takes output with relu, and no other activation");
     } else if (p_.direction == Direction::kBackward && Has("given_factors")) {
       Require(!p_.has_bias && p_.activation == Activation::kNone,

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int set_pixels = p.images * plan.pixels, end = channel < channels ? set_pixels : 0;
   const uint32_t* words = InScratch<uint32_t>(b, plan.bits) +
                           (int64_t{set} * KeptWeights::Words(p) + first_tap / 32) * set_pixels;
-  T* dz = InScratch<T>(b, 0) + int64_t{set} * set_pixels * channels + channel;
+  T* dz = static_cast<T*>(b.dz) + int64_t{set} * set_pixels * channels + channel;
 
   float sums[kGroupTaps] = {};
   for (int first = split * kPixelsAtOnce * rows + row; first < end;
@@ -98,34 +98,32 @@ DivisorGrad::DivisorGrad(const Problem& p, const Gpu& gpu)
   const int64_t blocks = int64_t{p.sets} * channels.slices * tap_groups;
   splits = std::clamp<int64_t>(gpu.multiprocessors * kBlocksPerSm / blocks, 1,
                                CeilDiv(p.images * p.out_pixels(), kPixelsAtOnce * channels.rows));
-  const size_t total_bytes = RoundUp(p.sets * p.taps() * p.out_channels() * sizeof(float), 256);
-  bits = RoundUp(p.batch() * p.out_pixels() * p.out_channels() * SizeOf(p.type), 256);
-  partials = bits + RoundUp(KeptWeights::BitBytes(p), 256);
-  totals = partials + splits * total_bytes;
-  products = totals + total_bytes;
-  end = products + RoundUp(p.sets * p.kernel_size() * sizeof(float), 256);
+  const size_t total_bytes = p.sets * p.taps() * p.out_channels() * sizeof(float);
+  Arena<size_t> arena;
+  totals = arena.Take(total_bytes);
+  products = arena.Take(p.sets * p.kernel_size() * sizeof(float));
+  reusable = bits = arena.Take(KeptWeights::BitBytes(p));
+  partials = arena.Take(splits * total_bytes);
+  end = arena.size;
 }
 
 cudaError_t DivisorGrad::LaunchScaling(const Problem& p, const Buffers& b,
                                        cudaStream_t stream) const {
   RR_RETURN_IF_ERROR(LaunchKeptBits(p, b, InScratch<uint32_t>(b, bits), stream));
-  return WithTunedType(p.type, [&](auto zero) {
-    return Enqueue(ScaleKernel<decltype(zero)>,
-                   int64_t{p.sets} * splits * channels.slices * tap_groups, channels.threads(), 0,
-                   stream, p, b, *this);
-  });
+  RR_RETURN_IF_ERROR(
+      Enqueue(p.type == ValueType::kF32 ? ScaleKernel<float> : ScaleKernel<__nv_bfloat16>,
+              int64_t{p.sets} * splits * channels.slices * tap_groups, channels.threads(), 0,
+              stream, p, b, *this));
+  return ReducePartials(
+      {ValueType::kF32, InScratch<float>(b, partials), p.sets, splits, p.taps() * p.out_channels()},
+      InScratch<float>(b, totals), nullptr, stream);
 }
 
 cudaError_t DivisorGrad::LaunchSubtraction(const Problem& p, const Buffers& b,
                                            cudaStream_t stream) const {
-  RR_RETURN_IF_ERROR(ReducePartials(
-      {ValueType::kF32, InScratch<float>(b, partials), p.sets, splits, p.taps() * p.out_channels()},
-      InScratch<float>(b, totals), nullptr, stream));
-  return WithTunedType(p.type, [&](auto zero) {
-    return Enqueue(SubtractKernel<decltype(zero)>, CeilDiv(p.sets * p.kernel_size(), kThreads),
-                   kThreads, 0, stream, p, InScratch<float>(b, products),
-                   InScratch<float>(b, totals), b.dkernel);
-  });
+  return Enqueue(p.type == ValueType::kF32 ? SubtractKernel<float> : SubtractKernel<__nv_bfloat16>,
+                 CeilDiv(p.sets * p.kernel_size(), kThreads), kThreads, 0, stream, p,
+                 InScratch<float>(b, products), InScratch<float>(b, totals), b.dkernel);
 }
 
 }  // namespace rrconv

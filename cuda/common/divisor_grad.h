@@ -1,4 +1,5 @@
-// The part of a backward pass through Normalize::kWeight that comes before and after its products.
+// The part of a backward pass through Normalize::kWeight that comes before and after its products,
+// in float32 or bfloat16.
 //
 // One pass scales the cotangents, dz = dy * factor. It also sums dz * quotient for each tap and
 // output channel, over the pixels where the tap counts. That is the gradient through the divisor,
@@ -14,8 +15,8 @@ struct DivisorGrad {
   // Blocks are numbered (set, split of the pixels, slice of the channels, group of taps).
   ChannelSplit channels;
   FastDivisor tap_groups, splits, pixels;  // the last of an image
-  // Offsets in the scratch memory, which starts with dz.
-  size_t bits, partials, totals, products, end;
+  // Offsets in the scratch memory. What lies from `reusable` on is free again after the scaling.
+  size_t totals, products, reusable, bits, partials, end;
 
   DivisorGrad(const Problem& p, const Gpu& gpu);
 

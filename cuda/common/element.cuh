@@ -151,9 +151,19 @@ __device__ __forceinline__ T ElementValue(const Problem& p, const Buffers& b, co
   return g.transposed ? value(std::true_type()) : value(std::false_type());
 }
 
+// The cotangent of a sum, where that is dy.
+template <typename T>
+struct StoredCotangent {
+  __device__ __forceinline__ T operator()(const Problem& p, const Buffers& b, const Gather& g,
+                                          int set, int image, int64_t pixel, int channel) const {
+    const int64_t row = g.dst.first_value(set, image) + pixel;
+    return static_cast<const T*>(b.dy)[row * p.out_channels() + channel];
+  }
+};
+
 // The gradient of one weight, given by its flat index in a set's kernel, over the set's output
 // pixels [begin, end), which are numbered (image, z, y, x). `g` is not transposed.
-template <typename T>
+template <typename T, typename Cotangent = StoredCotangent<T>>
 __device__ Accumulator<T> WeightGradient(const Problem& p, const Buffers& b, const Gather& g,
                                          int set, int64_t weight, int64_t begin, int64_t end) {
   using A = Accumulator<T>;
@@ -190,8 +200,8 @@ __device__ Accumulator<T> WeightGradient(const Problem& p, const Buffers& b, con
         }
       }
       const int64_t in = (g.src.first_value(set, image) + from) * p.in_channels() + in_channel;
-      const int64_t out = (g.dst.first_value(set, image) + to) * p.out_channels() + out_channel;
-      row_sum += A(static_cast<const T*>(b.x)[in]) * A(static_cast<const T*>(b.dy)[out]);
+      row_sum +=
+          A(static_cast<const T*>(b.x)[in]) * A(Cotangent()(p, b, g, set, image, to, out_channel));
     }
     sum += row_sum;
   }

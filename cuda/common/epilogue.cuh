@@ -24,6 +24,7 @@ namespace rrconv {
 //   ReadFactors(operand, f)      likewise; only if kScales
 //   ReadResidual(operand, f)     likewise; only if kAddsResidual
 //   Divide(sums)                 normalises them in place; only if kDivides
+//   Keep(array, sums)            stores them before the activation; only if kKeepsSums
 //   Store(i, vector)
 struct BasicOutputs {
   // False where the sums started from the bias, or the family refuses the operand.
@@ -32,6 +33,8 @@ struct BasicOutputs {
   static constexpr bool kScales = false;
   // Whether the kernel finds divisors itself.
   static constexpr bool kDivides = false;
+  // Whether it can also write what the activation takes, for a backward pass.
+  static constexpr bool kKeepsSums = false;
   // For the many sums of a tensor-core kernel. Each activation then has its own loop, in which a
   // vector is stored, and frees its registers, before the next is activated.
   static constexpr bool kOneAtATime = false;
@@ -63,6 +66,9 @@ __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
   }
   if constexpr (Traits::kAddsResidual) {
     if (e.residual.data) outputs.ReadResidual(e.residual, add);
+  }
+  if constexpr (Traits::kKeepsSums) {
+    if (e.kept_sums) outputs.Keep(e.kept_sums, sums);
   }
 
   // Activations keep NaN, and one multiply-add looks at two values for it. A caller that ignores

@@ -14,12 +14,14 @@ struct Operand {
 struct Epilogue {
   Activation activation;
   Operand bias, residual, factors;
+  void* kept_sums;
 
   static RR_HOST_DEVICE Epilogue Of(const Problem& p, const Buffers& b) {
     return {p.activation,
             {b.bias, p.steps.bias},
             {b.residual, p.steps.residual},
-            {p.given_factors() ? b.factors : nullptr, p.steps.factors}};
+            {p.given_factors() ? b.factors : nullptr, p.steps.factors},
+            b.sums};
   }
 };
 

@@ -60,7 +60,44 @@ struct ChannelSplit {
   int threads() const { return lanes * rows; }
 };
 
-// The most scratch memory that partial sums may take.
+// The integers of [begin, end).
+struct Range {
+  int begin, end;
+
+  // Those i for which `first + i * step` lies in [0, size).
+  RR_HOST_DEVICE Range Inside(int first, int step, int size) const {
+    if (step < 0) first = size - 1 - first, step = -step;
+    if (first >= size) return {0, 0};
+    uint32_t before = Max(-first, 0), last = uint32_t(size - 1) - first;
+    if (step > 1) before = (before + step - 1) / step, last /= step;
+    const int new_end = last < uint32_t(end) ? last + 1 : end;
+    return {Min(Max(begin, before), new_end), new_end};
+  }
+
+  RR_HOST_DEVICE uint32_t Bits() const { return (1u << end) - (1u << begin); }
+};
+
+// Hands out offsets in shared or scratch memory.
+template <typename Offset>
+struct Arena {
+  Offset size = 0;
+
+  Offset Take(int64_t bytes, int alignment = 128) {
+    const Offset offset = RoundUp(size, alignment);
+    size = offset + RoundUp(bytes, alignment);
+    return offset;
+  }
+};
+
+// A call's scratch memory stays under one activation plus 64 MB. Partial sums may take this much,
 constexpr int64_t kPartialSumBytes = 24 << 20;
+
+// and this much is left for tables with an entry for each pixel.
+inline int64_t TableBudget(const Problem& p) {
+  const int64_t in = p.in_pixels() * p.in_channels(), out = p.out_pixels() * p.out_channels();
+  const int64_t result = p.direction == Direction::kInputGrad ? in : out;
+  const int64_t values = p.depthwise() ? result : std::max(in, out);
+  return p.batch() * values * SizeOf(p.type) + (32 << 20) - p.scratch_taken;
+}
 
 }  // namespace rrconv

@@ -40,18 +40,13 @@ struct OutputPixel {
   }
 };
 
-// The taps [begin, end) of an output read inside the axis, from `origin + tap * dilation`.
-struct InsideTaps {
-  int origin, begin, end;
+// The taps of an output that read inside the axis, from `origin + tap * dilation`.
+struct InsideTaps : Range {
+  int origin;
 
   __device__ __forceinline__ InsideTaps(const Axis& axis, int out)
       : origin(out * axis.stride - axis.pad) {
-    const auto taps_before = [&](int position) {
-      const int span = Max(position - origin, 0);
-      return Min(axis.dilation == 1 || span == 0 ? span : (span - 1) / axis.dilation + 1,
-                 axis.taps);
-    };
-    begin = taps_before(0), end = taps_before(axis.in);
+    static_cast<Range&>(*this) = Range{0, axis.taps}.Inside(origin, axis.dilation, axis.in);
   }
 };
 

@@ -38,7 +38,8 @@ struct ThreadPixels {
 template <typename T, int kPixels, int kVector, bool kStartedFromBias, typename Pixel>
 struct PixelOutputs : BasicOutputs {
   using Vector = Packed<T, kVector>;
-  static constexpr bool kAddsBias = !kStartedFromBias, kScales = !kStartedFromBias;
+  static constexpr bool kAddsBias = !kStartedFromBias, kScales = !kStartedFromBias,
+                        kKeepsSums = true;
 
   const Problem& p;
   const Buffers& b;
@@ -92,12 +93,21 @@ struct PixelOutputs : BasicOutputs {
   __device__ __forceinline__ bool AllLive() const { return at.live == at.stored; }
   __device__ __forceinline__ bool Live(int i) const { return TestBit(at.live, i); }
 
+  __device__ __forceinline__ T* First(void* results) const {
+    return static_cast<T*>(results) + (int64_t{at.set} * p.images + at.image) * image_size +
+           at.first;
+  }
+
+  __device__ __forceinline__ void Keep(void* kept, const float (&sums)[kPixels][kVector]) const {
+    T* first = First(kept);
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i)
+      Vector::Round(sums[i]).StoreIf(TestBit(at.stored, i), pixel(first, i));
+  }
+
   __device__ __forceinline__ void Store(int i, const Vector& vector) {
     // Found once, and late: the residual needs all the registers that there are.
-    if (i == 0) {
-      result = static_cast<T*>(g.result) + (int64_t{at.set} * p.images + at.image) * image_size +
-               at.first;
-    }
+    if (i == 0) result = First(g.result);
     vector.StoreIf(TestBit(at.stored, i), pixel(result, i));
   }
 };

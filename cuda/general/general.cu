@@ -49,12 +49,11 @@ __global__ void __launch_bounds__(kThreads) QuantizedKernel(Problem p, Buffers b
   const auto at = [&](BatchSteps steps) {
     return steps(e.set, e.image) * p.out_channels() + e.channel;
   };
-  int64_t sum =
+  const int64_t sum =
       ElementSum<int8_t, int64_t, false>(p, b, g, e.set, e.image, e.z, e.y, e.x, e.channel, 0);
-  if (p.has_bias) sum += static_cast<const int32_t*>(b.bias)[at(p.steps.bias)];
-  float value = Dequantize(static_cast<float>(sum), b.scale[at(p.steps.scale)]);
-  ActivateExactly<1>(p.activation, &value);
-  static_cast<int8_t*>(b.y)[e.index] = Quantize(value, b.out_scale[at(p.steps.out_scale)]);
+  const ChannelScales scales = {p.has_bias ? static_cast<const int*>(b.bias)[at(p.steps.bias)] : 0,
+                                b.scale[at(p.steps.scale)], b.out_scale[at(p.steps.out_scale)]};
+  static_cast<int8_t*>(b.y)[e.index] = Requantize(p.activation, scales, sum);
 }
 
 // A pool window on one axis. It starts at `start`, and [begin, end) is its part that is not

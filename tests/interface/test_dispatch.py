@@ -67,7 +67,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 64), (3, 3), "float32", 32), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "float32", 1), "cuda:gemm"),
         (((32, 56, 56, 128), (3, 3), "bfloat16", 1), "cuda:wide" if HAS_WIDE else "cuda:gemm"),
-        (((32, 56, 56, 128), (3, 3), "bfloat16", 2), "cuda:gemm"),
+        (((32, 56, 56, 128), (3, 3), "bfloat16", 4), "cuda:gemm"),
         (((8, 32, 32, 64), (3, 3), "bfloat16", 8, False), "cuda:gemm"),
         (((8, 32, 32, 256), (3, 3), "bfloat16", 2, False), "xla:conv"),
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),

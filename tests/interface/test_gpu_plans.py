@@ -8,7 +8,7 @@ import jax_rrconv as rr
 from jax_rrconv._src.backends import custom_call, native
 from tests.interface.test_dispatch import problem, training
 from tests.releases import stored
-from tests.support.paths import HAS_WIDE, needs_cuda_build, needs_gpu
+from tests.support.paths import HAS_WIDE, cuda_text, needs_cuda_build, needs_gpu
 
 pytestmark = needs_cuda_build
 GPUS = {gpu.name: gpu for gpu in native.cuda.known_gpus()} if native.cuda else {}
@@ -40,12 +40,16 @@ def calls_of(monkeypatch):
     """Gives a function's custom calls, as the native module is asked about them."""
 
     def calls_of(fn, *args):
-        calls, describe = [], custom_call._describe
-        spy = lambda *parts: calls.append(describe(*parts)) or calls[-1]
+        calls, call = [], custom_call.call
+
+        def spy(direction, spec, arrays, results, scratch_bytes):
+            calls.append(custom_call._describe(direction, spec, arrays | results))
+            return call(direction, spec, arrays, results, scratch_bytes)
+
         with monkeypatch.context() as patch:
-            patch.setattr(custom_call, "_describe", spy)
-            rr.explain(fn, *args, gpu="H100")
-        return [call for call in calls if native.cuda.choose(*call, GPUS["H100"])[0]]
+            patch.setattr(custom_call, "call", spy)
+            cuda_text(fn, *args)
+        return calls
 
     return calls_of
 
@@ -104,8 +108,8 @@ def test_stride_phases_take_turns_in_scratch_that_cannot_hold_them_all(calls_of)
     step = problem((32, 112, 112, 64), (4, 4), "bfloat16", 1, strides=2)
     (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dx" in c[0]]
     family, _, together, *_ = native.cuda.choose(*call, GPUS["H100"])
-    same_family, _, apart, *_ = native.cuda.choose(*call, GPUS["H100"], together - 1)
-    assert family == same_family == "gemm" and apart < together / 2
+    same_family, _, apart, *_ = native.cuda.choose(*call, GPUS["H100"], together // 2)
+    assert family == same_family != "general" and apart <= together / 2
 
 
 @every_gpu

@@ -14,6 +14,7 @@ import jax_rrconv as rr
 from tests.kernels import test_stem, test_values
 from tests.operations import (
     test_fused_gradients,
+    test_masked,
     test_mixer,
     test_pool,
     test_quantized,
@@ -97,6 +98,34 @@ def test_first_layers(case, pool):
     check_without_jit("stem", lambda a: layer(a).astype("float32"), operands)
     if pool is not None:  # writes the winners
         jax.block_until_ready(jax.vjp(layer, operands))
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", test_stem.POOLED.values(), ids=test_stem.POOLED)
+def test_gradients_of_pooled_first_layers(case):
+    layer = partial(test_stem.layer, "stem", case, "max", "relu")
+    operands = test_stem.operands_of(case, integers=True)
+    check_without_jit("stem", partial(with_gradients, layer), operands)
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", ["strided", "dense-136", "dense-3d"])
+def test_listed_rows(name):
+    case = test_masked.CASES[name].on("wide")
+    x, kernel, dy, _ = case.operands(integers=True)
+    step, mask = partial(test_masked.masked_step, "wide", case), list(test_masked.masks(case))[1]
+    check_without_jit("wide", step, x, kernel, dy.reshape(-1, dy.shape[-1])[0], dy, mask)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("path", "name"), [("diagonal", "5x5-cropped"), ("small", "3x3"), ("strip", "7x7-stride-2")]
+)
+def test_kept_sums(path, name):
+    case = GEOMETRY[name].on(path)
+    x, kernel, _, regions = case.operands(integers=True)
+    step = partial(with_gradients, partial(case.conv, path, regions=regions, activation="silu"))
+    assert_trees_close(step(x, kernel), run_on(path, step, x, kernel))
 
 
 @needs_gpu

@@ -27,7 +27,7 @@ def check_isolation(path, case, activation, regions):
 
     def step(x, dy):
         conv = lambda x: case.conv(path, x, kernel, regions, activation=activation)
-        # Under a gradient most activations leave the kernel, so y is also computed alone.
+        # Under a gradient an activation may leave the kernel, so y is also computed alone.
         return conv(x), *case.step(path, activation=activation)(x, kernel, dy, regions)[:2]
 
     step = compile_on(path, step, x, dy)

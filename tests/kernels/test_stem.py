@@ -15,7 +15,7 @@ from tests.kernels.test_sizes import needs_memory, noise
 from tests.operations.test_fused_gradients import operands_of
 from tests.support import reference, strategies
 from tests.support.cases import Case
-from tests.support.checks import check_vmap_against_a_loop
+from tests.support.checks import check_vmap_against_a_loop, value_and_gradients
 from tests.support.paths import compile_on, needs_cuda_build, needs_gpu, run_on
 from tests.support.tolerance import assert_close, assert_same_bits
 
@@ -131,28 +131,80 @@ def test_random_problems(run):
     for_random_data(check, ("stem", run), CASES_PER_RUN)
 
 
+# Aimed at the edges of strips and bands, and at outputs that the pool leaves out.
+POOLED = {
+    "3x3": CASES["3x3"],
+    "3x3-odd": TYPICAL,
+    "grey-valid": stem((3, 31, 32, 1), (3, 3), 8, padding="VALID"),
+    "four-channels": stem((1, 9, 61, 4), (3, 3), 56, padding=((4, -3), (0, 6))),
+    "5x5": stem((2, 28, 59, 1), (5, 5), 32, "float16"),
+    "many-tracks": stem((300, 6, 130, 2), (3, 3), 16),
+}
+
+
+def pooled_step(case, activation, a, dy):
+    y, pull = jax.vjp(partial(layer, "stem", case, "max", activation), a)
+    return y, pull(jnp.asarray(dy))[0]
+
+
+def pooled_gradients(case, activation, a, dy):
+    z = sums(case, a)
+    dz = reference.pool(reference.ACTIVATIONS[activation](z), dy, "max", 2)[1]
+    dz = np.where(z > 0, dz, 0) if activation else dz
+    _, dx, dkernel = case.reference.products(a["x"], a["kernel"], dz)
+    return {"x": dx, "kernel": dkernel, "bias": dz.sum((0, 1, 2))}
+
+
 @needs_gpu
 @pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_first_of_tied_maxima_gets_the_gradient(dtype, activation):
-    case = TYPICAL.but(dtype=dtype)
+@pytest.mark.parametrize("case", POOLED.values(), ids=POOLED)
+def test_the_first_of_tied_maxima_gets_the_gradient(case, activation):
     a = operands_of(case, integers=True)
-    z = sums(case, a)
     y = expected(case, "max", activation, a)
     dy = case.values(y.shape, 9, integers=True)
-    dz = reference.pool(reference.ACTIVATIONS[activation](z), dy, "max", 2)[1]
-    dz *= z > 0 if activation else 1
-    _, dx, dkernel = case.reference.products(a["x"], a["kernel"], dz)
-
-    def step(a):
-        y, pull = jax.vjp(partial(layer, None, case, "max", activation), a)
-        return y, pull(jnp.asarray(dy))[0]
-
-    jax.tree.map(
-        lambda result, wanted: np.testing.assert_array_equal(result, wanted.astype(dtype)),
-        run_on("stem", step, a, helpers=True),
-        (y, {"x": dx, "kernel": dkernel, "bias": dz.sum((0, 1, 2))}),
+    step, gradients = (
+        partial(pooled_step, case, activation),
+        pooled_gradients(case, activation, a, dy),
     )
+    check = lambda result, wanted: np.testing.assert_array_equal(result, wanted.astype(case.dtype))
+    jax.tree.map(check, run_on("stem", step, a, dy), (y, gradients))
+    check(run_on("stem", lambda a, dy: step(a, dy)[1]["kernel"], a, dy), gradients["kernel"])
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["3x3-odd", "5x5"])
+def test_infinite_cotangents_of_a_pool_reach_only_what_their_taps_touch(name):
+    case = POOLED[name]
+    a = operands_of(case, integers=True)
+    dy = case.values(expected(case, "max", "relu", a).shape, 9, integers=True)
+    dy[0, 0, 0, ::2] = dy[-1, 3, 14, 1] = np.inf
+    with np.errstate(invalid="ignore"):
+        wanted = pooled_gradients(case, "relu", a, dy)
+    for role, result in run_on("stem", partial(pooled_step, case, "relu"), a, dy)[1].items():
+        np.testing.assert_array_equal(result, wanted[role].astype(case.dtype))
+
+
+@needs_gpu
+def test_vmap_of_the_gradients_of_a_pool():
+    shape = jax.eval_shape(partial(layer, "stem", TYPICAL, "max", None), operands_of(TYPICAL)).shape
+    examples = [
+        operands_of(TYPICAL, i, True) | {"dy": TYPICAL.values(shape, 20 + i, True)}
+        for i in range(2)
+    ]
+    step = lambda a: pooled_step(TYPICAL, "relu", {n: a[n] for n in a if n != "dy"}, a["dy"])[1]
+    check_vmap_against_a_loop(
+        "stem", step, examples, [("x",), ("kernel",), ("dy",), ("bias", "dy")]
+    )
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("case", "wanted"), [(CASES["3x3"], "stem stem"), (CASES["7x7-stride-2"], "stem gemm stem")]
+)
+def test_one_kernel_gives_all_gradients_of_a_small_pooled_window(case, wanted):
+    conv = partial(layer, None, case, "max", "relu")
+    choices = rr.explain(partial(value_and_gradients, conv), operands_of(case), platform="cuda")
+    assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
 
 
 @needs_gpu

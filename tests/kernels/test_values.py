@@ -138,16 +138,33 @@ _EPILOGUES = [
 ]
 
 
+@pytest.mark.parametrize("pad_label", [1, None])
 @pytest.mark.parametrize(("dtype", "activation", "with_residual"), _EPILOGUES)
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL | {"1d-15": _LONG_1D}))
-def test_bias_residual_activation(path, case, dtype, activation, with_residual):
-    case = case.but(dtype=dtype, pad_label=1).on(path)
+def test_bias_residual_activation(path, case, dtype, activation, with_residual, pad_label):
+    check_epilogue(path, case.but(dtype=dtype, pad_label=pad_label), activation, with_residual)
+
+
+_FROM_OUTPUTS = ("7x7-no-labels", "7x7-bands", "5x5-cropped", "3x3x3")
+
+
+@needs_gpu
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("name", _FROM_OUTPUTS)
+def test_a_kernel_gradient_that_applies_the_slope(name, activation):
+    check_epilogue("diagonal", GEOMETRY[name].but(pad_label=None), activation, False)
+
+
+def check_epilogue(path, case, activation, with_residual):
+    case, pad_label = case.on(path), case.pad_label
     x, kernel, dy, regions = case.operands()
     bias = case.values(case.out_shape[-1:], 8)
     residual = case.values(case.out_shape, 9) if with_residual else None
 
-    products = lambda *values: case.reference.products(*values, regions=regions, pad_label=1)
-    live = (case.reference.propagate(regions) != 1)[..., None]
+    products = lambda *values: case.reference.products(
+        *values, regions=regions, pad_label=pad_label
+    )
+    live = regions is None or (case.reference.propagate(regions) != pad_label)[..., None]
     offset = np.float64(bias) + (np.float64(residual) if with_residual else 0)
     z = products(x, kernel)[0] + offset
     z_size = products(abs(x), abs(kernel))[0] + abs(offset) + 1

@@ -9,7 +9,7 @@ import pytest
 
 import jax_rrconv as rr
 from tests.support import reference
-from tests.support.cases import grouped
+from tests.support.cases import Case, grouped
 from tests.support.checks import check_vmap_against_a_loop, value_and_gradients
 from tests.support.paths import needs_cuda_build, on_path, run_on
 from tests.support.tolerance import assert_trees_close
@@ -87,6 +87,24 @@ def test_the_kernel_gradient_takes_the_other_steps_with_it(row, wanted, directio
 
     choices = rr.explain(step, operands_of(row[0]), platform="cuda")
     assert [choice.direction for choice in choices] == directions
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize(
+    ("window", "wanted"),
+    [
+        (5, "forward diagonal, backward diagonal, input_grad diagonal"),
+        (3, "forward small, backward small"),
+        (31, "forward banded, input_grad banded, kernel_grad banded"),
+    ],
+)
+def test_a_depthwise_activation_keeps_the_fastest_families(window, wanted, activation):
+    case = Case((32, 56, 56, 64), (window, window), labels=None, dtype="bfloat16")
+    step = partial(value_and_gradients, partial(layer, None, case, None, activation))
+    choices = rr.explain(step, operands_of(case), gpu="H100")
+    calls = {f"{choice.direction} {choice.kernel.removeprefix('cuda:')}" for choice in choices}
+    assert calls == set(wanted.split(", "))
 
 
 @pooled_or_not

@@ -16,10 +16,13 @@ from tests.support.tolerance import assert_same_bits
 
 CASES = {
     "depthwise-3x3": Case((2, 20, 35, 8), (3, 3), "tiny small strip"),
-    "depthwise-7x7": Case((2, 35, 36, 8), (7, 7), "pixel banded strip"),
+    "depthwise-7x7": Case((2, 35, 36, 8), (7, 7), "pixel diagonal banded strip"),
     "depthwise-1d": Case((2, 300, 8), (4,), "sequence strip", padding="CAUSAL"),
     "grouped-3d": GEOMETRY["grouped-3d"],
     "strided": wide((2, 19, 34, 16), (3, 5), 2, strides=2, dilation=(2, 1), padding="VALID"),
+    "depthwise-3d": Case((1, 5, 40, 19, 8), (3, 3, 3), "diagonal", only_tuned=True),
+    "dense-136": wide((3, 30, 37, 136), (3, 3), 1, only_tuned=True),
+    "dense-3d": wide((1, 9, 10, 35, 64), (3, 4, 3), 1, only_tuned=True),
     "circular": grouped((2, 5, 6, 4), (3, 3), 1, padding="CIRCULAR"),
 } | in_types(
     {"dense": wide((2, 33, 36, 32), (3, 3), 1, 40, only_tuned=True)},
@@ -30,10 +33,11 @@ CASES = {
 
 
 def masks(case):
-    """Scattered, in blocks, one output, empty and full."""
+    """Scattered densely and thinly, in blocks, one output, empty and full."""
     shape = case.out_shape[:-1]
     blocks = np.indices(shape)[1:] // 16
     yield case.rng(20).random(shape) < 0.3
+    yield case.rng(21).random(shape) < 0.03
     yield (blocks.sum(0) + np.indices(shape)[0]) % 3 == 0
     yield np.arange(np.prod(shape)).reshape(shape) == np.prod(shape) - 1
     yield np.zeros(shape, bool)

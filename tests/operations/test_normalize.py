@@ -273,8 +273,8 @@ def explain_step(shape, kernel, normalize, empty_value=0, dtype="bfloat16", **de
         ((32, 56, 56, 64), (3, 3, 8, 64), "count", "gemm gemm gemm"),
         ((32, 56, 56, 128), (3, 3, 128, 128), "count", "wide wide wide"),
         ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stem stem stem"),
-        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm"),
-        ((32, 56, 56, 128), (3, 3, 128, 128), "weight", "gemm wide"),
+        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm gemm"),
+        ((32, 56, 56, 128), (3, 3, 128, 128), "weight", "gemm wide wide"),
     ],
 )
 @pytest.mark.parametrize("empty_value", [0, np.nan])
@@ -283,6 +283,29 @@ def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted,
     choices = explain_step(shape, kernel, normalize, empty_value, gpu="H100")
     assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
     assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dtype"),
+    [
+        ((16, 1024, 1024, 3), (7, 7, 3, 3), "float32"),
+        ((16, 1024, 1024, 3), (7, 7, 3, 3), "bfloat16"),
+        ((64, 512, 512, 16), (3, 3, 16, 16), "bfloat16"),
+        ((64, 512, 512, 10), (31, 31, 1, 10), "bfloat16"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("normalize", ["count", "weight"])
+def test_divisors_share_the_scratch_limit_with_the_sums(shape, kernel, dtype, normalize):
+    x, regions = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[:-1], "int32")
+    options = {"normalize": normalize, "feature_group_count": shape[-1] // kernel[-2]}
+    conv, weights = partial(rr.region_conv, **options), jax.ShapeDtypeStruct(kernel, dtype)
+    choices = [
+        *rr.explain(conv, x, weights, regions, gpu="H100"),
+        *explain_step(shape, kernel, normalize, dtype=dtype, gpu="H100"),
+    ]
+    assert max(c.scratch_bytes for c in choices) <= x.size * x.dtype.itemsize + (64 << 20)
 
 
 def test_normalized_sums_may_exceed_float16():

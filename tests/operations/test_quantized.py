@@ -9,21 +9,26 @@ import pytest
 
 import jax_rrconv as rr
 from jax_rrconv._src.backends.xla_int8 import divide_exactly
-from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths
+from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths, wide
 from tests.support.checks import check_vmap_against_a_loop
 from tests.support.paths import GROUPED_PATHS, needs_cuda_build, on_path, run_on
 from tests.support.reference import requantize
 from tests.support.tolerance import assert_same_bits
 
 every_path = pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
+also_wide = pytest.mark.parametrize("path", [on_path(path) for path in (*GROUPED_PATHS, "wide")])
 CASES = {
-    name: GEOMETRY[name].without("wide", "stem")
+    name: GEOMETRY[name].without("stem", *["wide"] * (name != "dense-128"))
     for name in (
         "multiplier", "grouped-3d", "groups-of-4", "groups-of-8-stride-2", "groups-of-24-dilated",
         "groups-of-8-1d", "dense-128", "dense-3-to-64", "dense-33-to-17", "dense-1x1",
     )
 } | {
     "depthwise": Case((2, 9, 17, 20), (5, 5), "gemm"),
+    "groups-16-to-48": wide((3, 9, 20, 32), (3, 2), 2, 96, strides=(2, 1)),
+    "dense-48-to-144": wide((2, 11, 12, 48), (3, 3), 1, 144),
+    "depthwise-128": Case((2, 32, 32, 128), (3, 3), "gemm", only_tuned=True),
+    "groups-of-24": GEOMETRY["groups-of-24"],
     "reflect": grouped((2, 5, 6, 16), (3, 3), 1, padding="REFLECT"),
 }  # fmt: skip
 SCALES = ("x_scale", "kernel_scale", "out_scale")
@@ -59,9 +64,9 @@ def test_every_geometry_is_exact(path, case):
 
 
 @pytest.mark.parametrize("activation", ["relu", "hard_swish", "sigmoid", "silu", "gelu"])
-@every_path
+@also_wide
 def test_activations_without_a_bias(path, activation):
-    case = TYPICAL["groups-of-8"]
+    case = TYPICAL["groups-of-8"].but(groups=1)
     a = operands_of(case)
     del a["bias"]
     y = run_on(path, partial(quantized, path, case, activation=activation), a)
@@ -89,6 +94,18 @@ def test_values_beside_a_half_round_by_the_rule(path, activation, constant):
     traced = {name: v for name, v in a.items() if not (constant and name in SCALES)}
     y = run_on(path, lambda traced: quantized(path, case, a | traced, activation), traced)
     np.testing.assert_array_equal(y, expected(case, a, activation))
+
+
+@pytest.mark.parametrize("size", [1, 2.0**-60, 2.0**60])
+@also_wide
+def test_halves_and_extreme_biases_at_any_scale(path, size):
+    case = grouped((2, 70, 16), (1,), 1, 80)
+    a = operands_of(case)
+    a["kernel"] = np.int8(np.eye(16, 80)[None] * 3)
+    a["bias"] = np.int32(np.where(np.arange(80) % 37 == 5, 2**31 - 9, 1))
+    a |= dict(zip(SCALES, map(np.array, np.float32([size, 1, 2 * size])), strict=True))
+    y = run_on(path, partial(quantized, path, case), a)
+    np.testing.assert_array_equal(y, expected(case, a, None))
 
 
 def test_division_is_correctly_rounded():

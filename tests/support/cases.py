@@ -189,6 +189,7 @@ DEPTHWISE = {
     "7x7-bands": Case(
         (1, 70, 37, 40), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True
     ),
+    "5x5-large-regions": Case((1, 120, 90, 8), (5, 5), "diagonal", labels="cells", only_tuned=True),
     "5x5-cropped": Case(
         (3, 9, 21, 8),
         (5, 5),
@@ -304,6 +305,11 @@ GROUPED = {
         (1, 14, 9, 16), (6, 2), 2, strides=(3, 2), padding=((4, -1), (-1, 2)), only_tuned=True
     ),
     "groups-3x4-stride-2": grouped((2, 9, 11, 12), (3, 4), 3, strides=2, labels=None),
+    # These are tiled as one line of pixels, through which the window's rows and chunks step.
+    "dense-64-small-images": wide((9, 7, 7, 64), (3, 3), 1, only_tuned=True),
+    "dense-3d-off-centre": wide(
+        (3, 4, 5, 7, 48), (3, 4, 3), 1, 136, dilation=(1, 1, 2), padding=((0, 2), (4, -1), (1, 3))
+    ),
     "dense-one-pixel": wide((3, 1, 1, 32), (3, 3), 1),
 }
 GEOMETRY = DEPTHWISE | GROUPED

@@ -1,4 +1,4 @@
-// A warp's matrix instructions: ldmatrix and mma.sync.
+// A warp's matrix instructions: ldmatrix, movmatrix and mma.sync.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -36,6 +36,12 @@ __device__ __forceinline__ void LoadMatricesAt(uint32_t* m, uint32_t address) {
 template <int kCount, bool kTransposed = false>
 __device__ __forceinline__ void LoadMatrices(uint32_t* m, int offset) {
   LoadMatricesAt<kCount, kTransposed>(m, SharedAddress(offset));
+}
+
+// Transposes an 8 x 8 matrix of half values, of which lane 4 * r + t holds word t of row r.
+__device__ __forceinline__ uint32_t Transpose(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 // c (16 x 8) += a (16 rows x 32 bytes) * b (32 bytes x 8 columns). Float operands are TF32. The

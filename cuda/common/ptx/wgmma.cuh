@@ -56,28 +56,30 @@ __device__ __forceinline__ void Wgmma(Sum (&c)[8][4], const uint32_t* a, uint64_
 }
 #undef RR_WARPGROUP_MMA
 
-#define RR_SIXTEEN(f) \
-  RR_FOUR("+f", f), RR_FOUR("+f", f + 1), RR_FOUR("+f", f + 2), RR_FOUR("+f", f + 3)
-#define RR_WARPGROUP_MMA(shape_and_types, options)                                         \
+#define RR_SIXTEEN(sum, f) \
+  RR_FOUR(sum, f), RR_FOUR(sum, f + 1), RR_FOUR(sum, f + 2), RR_FOUR(sum, f + 3)
+#define RR_WARPGROUP_MMA(sum, shape_and_types, options)                                    \
   asm volatile(                                                                            \
       "wgmma.mma_async.sync.aligned." shape_and_types                                      \
       " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"       \
       "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"       \
       "  %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"  \
       "  %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
-      " {%64, %65, %66, %67}, %68, 1, 1, 1" options ";"                                    \
-      : RR_SIXTEEN(0), RR_SIXTEEN(4), RR_SIXTEEN(8), RR_SIXTEEN(12)                        \
+      " {%64, %65, %66, %67}, %68, 1" options ";"                                          \
+      : RR_SIXTEEN(sum, 0), RR_SIXTEEN(sum, 4), RR_SIXTEEN(sum, 8), RR_SIXTEEN(sum, 12)    \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}))
 
-// The same with 128 columns, for floats.
-template <typename T, bool kRows>
-__device__ __forceinline__ void Wgmma(float (&c)[16][4], const uint32_t* a, uint64_t b) {
+// The same with 128 columns.
+template <typename T, bool kRows, typename Sum>
+__device__ __forceinline__ void Wgmma(Sum (&c)[16][4], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<T, __half>) {
-    RR_WARPGROUP_MMA("m64n128k16.f32.f16.f16", ", %69");
+    RR_WARPGROUP_MMA("+f", "m64n128k16.f32.f16.f16", ", 1, 1, %69");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    RR_WARPGROUP_MMA("m64n128k16.f32.bf16.bf16", ", %69");
+    RR_WARPGROUP_MMA("+f", "m64n128k16.f32.bf16.bf16", ", 1, 1, %69");
+  } else if constexpr (std::is_same_v<T, float>) {
+    RR_WARPGROUP_MMA("+f", "m64n128k8.f32.tf32.tf32", ", 1, 1");
   } else {
-    RR_WARPGROUP_MMA("m64n128k8.f32.tf32.tf32", "");
+    RR_WARPGROUP_MMA("+r", "m64n128k32.s32.s8.s8", "");
   }
 }
 #undef RR_WARPGROUP_MMA

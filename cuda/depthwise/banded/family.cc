@@ -118,9 +118,8 @@ struct ScratchLayout {
 };
 
 strip::Leftovers LeftoversOf(const Plan& plan) {
-  return {plan.left,     plan.label_counts, plan.tile_height,
-          kTileWidth,    plan.tiles_down,   plan.tiles_across,
-          plan.partials, PartialSums(plan), static_cast<int64_t>(ScratchLayout(plan).end)};
+  return {plan.left,       plan.label_counts, plan.tile_height, kTileWidth,
+          plan.tiles_down, plan.tiles_across, plan.partials,    PartialSums(plan)};
 }
 
 const char* Limits(const Problem& p) {
@@ -182,8 +181,10 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (bytes > p.batch() * plan.g.dst.pixels() * p.groups + (28 << 20)) {
     return Offer::Cannot("would need too much scratch memory");
   }
+  Problem rest = p;
+  rest.scratch_taken += bytes;
   const auto fallback =
-      p.labelled() ? strip::PlanLeftovers(p, gpu, LeftoversOf(plan)) : strip::LeftoverPlan{};
+      p.labelled() ? strip::PlanLeftovers(rest, gpu, LeftoversOf(plan)) : strip::LeftoverPlan{};
   const auto launch = [plan, fallback](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), fallback, stream);
   };

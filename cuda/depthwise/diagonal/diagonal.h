@@ -15,7 +15,12 @@
 //
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
 // does not count reads zeros. But a zero turns an infinity into NaN in sums that it does not belong
-// to, so every sum that comes out NaN is computed again, tap by tap.
+// to, so every sum that comes out NaN is computed again, tap by tap. Inside a large region, and
+// everywhere under a mask, all live result rows of a step want the same sources. Those are then
+// masked once and not for each row, and a step in which no pair counts is skipped.
+//
+// In a backward pass the kernel gradient first takes each chunk's cotangents back through the
+// activation, and writes them out for the input gradient.
 //
 // On an H100 the integer pipe, which applies those masks, limits a call with labels.
 #pragma once
@@ -38,8 +43,14 @@ RR_HOST_DEVICE constexpr int VectorOffset(int pixel, int warp) {
   return pixel * kPixelBytes + ((warp ^ pixel >> 1) & (kWarps - 1)) * kVectorBytes;
 }
 
-// In a mask, the bit that says that the newest result row's pixel exists and is not padding.
-constexpr int kLiveBit = 63;
+// In a mask, these bits say that the pixel exists and is not padding, in the newest result row and
+// in the oldest,
+constexpr int kLiveBit = 63, kOldestLiveBit = 31;
+// and this one that the live rows do not all have the same columns.
+constexpr int kRowsDifferBit = 15;
+
+// How sources are masked: not at all, for all result rows at once, or for each.
+enum class Masking { kNone, kOnce, kByRow };
 
 // A compiled window.
 struct Window {
@@ -47,17 +58,18 @@ struct Window {
 
   RR_HOST_DEVICE constexpr int columns() const { return depth * side; }
   RR_HOST_DEVICE constexpr int run_sources() const { return kRun + side - 1; }
-  // The bit of a mask for a column, and for the result row that is `age` steps old.
+  // The bit of a mask for a column, and for the result row that is `age` steps old. The age
+  // `side` stands for any row.
   RR_HOST_DEVICE constexpr int Bit(int age, int column) const {
     return age * RoundUp(columns(), 8) + column;
   }
 
   // In bytes. A step's place in the ring has its source, its masks, and a kernel gradient's
-  // cotangents.
+  // cotangents with what the forward pass kept for them.
   RR_HOST_DEVICE constexpr int masks() const { return 2 * depth * run_sources() * kPixelBytes; }
   RR_HOST_DEVICE constexpr int cotangents() const { return masks() + kPixels * sizeof(uint64_t); }
   RR_HOST_DEVICE constexpr int StepBytes(bool kernel_grad) const {
-    return cotangents() + kernel_grad * kPixels * kPixelBytes;
+    return cotangents() + kernel_grad * 2 * kPixels * kPixelBytes;
   }
   RR_HOST_DEVICE constexpr int RingBytes(bool kernel_grad) const {
     return kRingChunks * kChunkSteps * StepBytes(kernel_grad);
@@ -105,7 +117,10 @@ struct Plan {
     return reinterpret_cast<float*>(masks() + mask_count());
   }
 
-  bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
+  // Those of a backward pass include the bias.
+  RR_HOST_DEVICE int64_t partial_size() const { return p.kernel_size() + p.has_output * p.groups; }
+
+  bool kernel_grad() const { return p.sums_over_batch(); }
   int shared_bytes() const {
     return window.RingBytes(kernel_grad()) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
   }

@@ -16,7 +16,7 @@ void CutBands(Plan& plan, const Gpu& gpu) {
       gpu.Occupancy(plan.window.BlocksPerSm(plan.kernel_grad()), plan.shared_bytes());
   const int64_t wave =
       std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
-  const int64_t fitting = kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float));
+  const int64_t fitting = kPartialSumBytes / (p.sets * plan.partial_size() * sizeof(float));
   const int64_t at_once = plan.kernel_grad() ? std::clamp<int64_t>(fitting, 1, wave) : wave;
   const int64_t pairs = CeilDiv(plan.runs_per_set, 2);
   const int rows = plan.g.dst.height;
@@ -56,9 +56,17 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   return plan;
 }
 
+const char* BackwardLimits(const Problem& p) {
+  if (!p.has_output || !p.gives_dz) return "has a fused backward pass only from the output to dz";
+  if (p.has_pad_label) return "has no fused backward pass with a pad label";
+  if (!p.HasEveryImage(p.steps.dy) || !p.HasEveryImage(p.steps.output)) {
+    return "needs an output and a cotangent for each image in a fused backward pass";
+  }
+  return nullptr;
+}
+
 const char* Limits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p)) return limit;
-  if (p.direction == Direction::kBackward) return "has no fused backward pass";
   if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
   const Window window = {p.depth.taps, p.width.taps};
   if (p.height.taps != p.width.taps || std::count(kWindows, std::end(kWindows), window) == 0) {
@@ -72,7 +80,7 @@ const char* Limits(const Problem& p) {
   }
   if (std::max(p.width.in, p.width.out) > (1 << 29) / p.groups)
     return "takes at most 2^29 values in a row";
-  return nullptr;
+  return p.direction == Direction::kBackward ? BackwardLimits(p) : nullptr;
 }
 
 // A step takes the same time whether its runs and its slice are full or not, and whether its pairs
@@ -80,7 +88,6 @@ const char* Limits(const Problem& p) {
 const char* Slower(const Plan& plan) {
   const Problem& p = plan.p;
   const Side& dst = plan.g.dst;
-  if (p.has_pad_label) return "is slower with a pad label or a mask";
   const bool is_labelled_image = p.labelled() && plan.window.depth == 1;
   const double filled =
       1. * dst.width / (plan.runs_across * kRun) * p.groups / (plan.slices * kSliceChannels);
@@ -92,23 +99,26 @@ const char* Slower(const Plan& plan) {
   return nullptr;
 }
 
-cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
+cudaError_t Launch(Plan plan, cudaStream_t stream) {
   const Problem& p = plan.p;
+  // The ring reads dy through `g`, and sums that are computed again read this.
+  if (p.has_output) plan.b.dy = plan.b.dz;
   if (p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
   if (!plan.kernel_grad()) return LaunchGather(plan, stream);
   RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+  return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size(),
+                         plan.partial_size() - p.kernel_size()},
+                        plan.b.dkernel, plan.b.dbias, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
   const int64_t mask_bytes = plan.mask_count() * sizeof(uint64_t);
-  if (plan.mask_count() > 1 << 30 || mask_bytes > LabelScratchBudget(p, plan.g)) {
+  if (plan.mask_count() > 1 << 30 || mask_bytes > TableBudget(p)) {
     return Offer::Cannot("would need too much scratch memory for its masks");
   }
-  const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;
+  const size_t sums = plan.kernel_grad() ? p.sets * plan.partial_size() * plan.splits : 0;
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);
   };
@@ -118,7 +128,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace diagonal
 
-extern const Family kDiagonalFamily = {"diagonal", diagonal::MakeOffer,
-                                       kPixelFactors | kInputGradEpilogue};
+extern const Family kDiagonalFamily = {
+    "diagonal", diagonal::MakeOffer,
+    kPixelFactors | kInputGradEpilogue | kKeptSums | kFromRelu | kFromSums};
 
 }  // namespace rrconv

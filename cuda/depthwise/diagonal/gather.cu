@@ -8,7 +8,7 @@ namespace {
 
 // A warp's weights, and the sums of the result rows that the window spans. Lane 4 * r + t has the
 // channels 2 * t and 2 * t + 1 of pixel r of each run.
-template <typename T, int kDepth, int kSide, bool kLabelled>
+template <typename T, int kDepth, int kSide>
 class RollingRows {
  public:
   __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block, const Track& track) {
@@ -41,12 +41,13 @@ class RollingRows {
   }
 
   // Adds the step at this offset, and writes the row that it finishes to another.
+  template <Masking kMasking>
   __device__ __forceinline__ void Step(int offset, bool has_source, int results) {
     // Each sum moves to the next row's registers as part of its first `mma`.
     float sums[kSide][4];
     memcpy(sums[0], bias_, sizeof(bias_));
     memcpy(sums[1], sums_, sizeof(sums_));
-    if (has_source) Add(offset, sums);
+    if (has_source) Add<kMasking>(offset, sums);
     memcpy(sums_, sums, sizeof(sums_));
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
@@ -58,12 +59,13 @@ class RollingRows {
  private:
   static constexpr int kColumns = kDepth * kSide;
 
+  template <Masking kMasking>
   __device__ __forceinline__ void Add(int offset, float (&sums)[kSide][4]) const {
     constexpr Window kWindow = {kDepth, kSide};
     // The `and` changes no tap's bit, but ptxas merges no tests of a word that comes from a load.
     uint32_t words[2][2];
 #pragma unroll
-    for (int run = 0; kLabelled && run < 2; ++run) {
+    for (int run = 0; kMasking != Masking::kNone && run < 2; ++run) {
       const uint2 mask = AtSharedAddress<uint2>(masks_ + offset)[run * kRun];
       words[run][0] = mask.x & INT32_MAX, words[run][1] = mask.y & INT32_MAX;
     }
@@ -74,14 +76,15 @@ class RollingRows {
       column + 1 < kColumns ? LoadMatricesAt<4>(source + 2 * column, address)
                             : LoadMatricesAt<2>(source + 2 * column, address);
     }
+    uint32_t kept[2 * kColumns];
 #pragma unroll
     for (int age = kSide - 1; age >= 0; --age) {
-      uint32_t kept[2 * kColumns];
 #pragma unroll
-      for (int i = 0; i < 2 * kColumns; ++i) {
-        const int run = i / kColumns, column = i % kColumns, bit = kWindow.Bit(age, column);
-        const uint32_t pair = source[2 * column + run];
-        kept[2 * column + run] = !kLabelled || TestBit(words[run][bit / 32], bit % 32) ? pair : 0;
+      for (int i = 0; i < 2 * kColumns && (kMasking == Masking::kByRow || age == kSide - 1); ++i) {
+        const int run = i / kColumns, column = i % kColumns;
+        const int bit = kWindow.Bit(kMasking == Masking::kByRow ? age : kSide, column);
+        const bool counts = kMasking == Masking::kNone || TestBit(words[run][bit / 32], bit % 32);
+        kept[2 * column + run] = counts ? source[2 * column + run] : 0;
       }
 #pragma unroll
       for (int column = 0; column + 1 < kColumns; column += 2)
@@ -137,11 +140,12 @@ __device__ __forceinline__ void ForEachSum(F f) {
 template <typename T>
 struct ChunkOutputs : BasicOutputs {
   using Vector = Packed<T, kThreadChannels>;
-  static constexpr bool kAddsBias = false, kScales = true;
+  static constexpr bool kAddsBias = false, kScales = true, kKeepsSums = true;
 
   const Plan& plan;
   T* result;  // in the track's first row
   int rows, top;
+  uint32_t live;  // a bit for each row; only with a pad label
 
   __device__ __forceinline__ bool Exists(int i) const { return InRange(top + i, rows); }
   template <typename V>
@@ -177,13 +181,15 @@ struct ChunkOutputs : BasicOutputs {
     ForEachSum([&](int i, int c) { f(i, c, values[i][c]); });
   }
   __device__ __forceinline__ bool AllLive() const { return !plan.p.has_pad_label; }
-  __device__ __forceinline__ bool Live(int i) const {
-    const Side& dst = plan.g.dst;
-    const int64_t first = ThreadResults(plan).Pixel(plan, dst.label_steps);
-    return Exists(i) &&
-           !IsPad(plan.p, LoadLabel(plan.p.labels, dst.labels, first + (top + i) * dst.width));
-  }
+  __device__ __forceinline__ bool Live(int i) const { return TestBit(live, i); }
 
+  __device__ __forceinline__ void Keep(void* kept,
+                                       const float (&sums)[kChunkSteps][kThreadChannels]) const {
+    T* first = static_cast<T*>(kept) + (result - static_cast<T*>(plan.g.result));
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i)
+      Vector::Round(sums[i]).StoreIf(Exists(i), InRow(first, i));
+  }
   __device__ __forceinline__ void Store(int i, const Vector& vector) const {
     vector.StoreIf(Exists(i), InRow(result, i));
   }
@@ -202,10 +208,9 @@ __device__ __forceinline__ bool StoreChunk(const ChunkOutputs<T>& outputs, uint3
 }
 
 template <typename T>
-__device__ __noinline__ void MendNans(const Plan& plan) {
-  const Problem& p = plan.p;
+__device__ __noinline__ void MendNans(const Plan& plan, const Problem& p, void* results) {
   const ThreadResults own(plan);
-  T* first = static_cast<T*>(plan.g.result) + own.Element(plan, p.dense_steps());
+  T* first = static_cast<T*>(results) + own.Element(plan, p.dense_steps());
 #pragma unroll 1
   for (int i = 0; i < own.rows * kThreadChannels; ++i) {
     const int below = i / kThreadChannels * plan.g.dst.width, c = i % kThreadChannels;
@@ -214,6 +219,25 @@ __device__ __noinline__ void MendNans(const Plan& plan) {
     if (__hisnan(result))
       result = ElementValue<T>(p, plan.b, plan.g, own.set, pixel, own.channel + c);
   }
+}
+
+template <typename T>
+__device__ __noinline__ void MendKeptSums(const Plan& plan) {
+  Problem linear = plan.p;
+  linear.activation = Activation::kNone;
+  MendNans<T>(plan, linear, plan.b.sums);
+}
+
+// A bit for each step of the chunk at `masks`: whether it finishes a live result of this thread's.
+template <int kStepBytes>
+__device__ __forceinline__ uint32_t FinishesLive(int masks) {
+  const int own = masks + FreshThreadIndex() / kPixelThreads * sizeof(uint64_t);
+  uint32_t live = 0;
+#pragma unroll
+  for (int i = 0; i < kChunkSteps; ++i) {
+    live |= *Shared<uint32_t>(own + i * kStepBytes) >> kOldestLiveBit << i;
+  }
+  return live;
 }
 
 template <typename T, int kDepth, int kSide, bool kLabelled>
@@ -225,7 +249,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   // Steps above the image would add nothing.
   const int first = Max(Min(-track.SourceRow(plan, 0), kSide - 1), 0), end = track.rows + kSide - 1;
   Steps ring(plan, block, track, first, end);
-  RollingRows<T, kDepth, kSide, kLabelled> rows(plan, block, track);
+  RollingRows<T, kDepth, kSide> rows(plan, block, track);
   const ThreadResults own(plan);
   constexpr int kSums = Window{kDepth, kSide}.RingBytes(false);
   T* result =
@@ -233,20 +257,41 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
                                       threadIdx.x % kPixelThreads * sizeof(float4));
   bool has_nan = false;
+  uint32_t live = 0;
 #pragma unroll 1
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
     const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
     if (step > first && top > -kChunkSteps)
-      has_nan |= StoreChunk<T>({{}, plan, result, own.rows, top}, sums + (turn ^ kChunkSumsBytes));
+      has_nan |=
+          StoreChunk<T>({{}, plan, result, own.rows, top, live}, sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
     const int row = track.SourceRow(plan, step);
-    ForEachStep(end - step, -row, plan.g.src.height - row, [&](int i, bool has_source) {
-      rows.Step(offset + i * Steps::kStepBytes, has_source,
-                kSums + turn + i * kPixels * kSumsPitch);
-    });
+    int sources_end = plan.g.src.height - row;
+    const auto add = [&](auto masking) {
+      return [&](int i, bool has_source) {
+        rows.template Step<decltype(masking)::value>(offset + i * Steps::kStepBytes, has_source,
+                                                     kSums + turn + i * kPixels * kSumsPitch);
+      };
+    };
+    if constexpr (kLabelled) {
+      const int masks = offset + Window{kDepth, kSide}.masks(), lane = FreshThreadIndex() % 32;
+      if (plan.p.has_pad_label) live = FinishesLive<Steps::kStepBytes>(masks);
+      const Masks some[] = {Shared<Masks>(masks + lane / 8 * Steps::kStepBytes)[lane % 8]};
+      const MaskVote<kDepth, kSide> vote(some);
+      if (!vote.has_pairs) sources_end = 0;
+      if (!vote.rows_differ && IsWholeChunk(end - step, -row, sources_end)) {
+        ForEachStep(kChunkSteps, 0, kChunkSteps,
+                    add(std::integral_constant<Masking, Masking::kOnce>()));
+        continue;
+      }
+    }
+    constexpr Masking kMasking = kLabelled ? Masking::kByRow : Masking::kNone;
+    ForEachStep(end - step, -row, sources_end, add(std::integral_constant<Masking, kMasking>()));
   }
   AwaitCopies();
-  if (has_nan) MendNans<T>(plan);
+  if (!has_nan) return;
+  MendNans<T>(plan, plan.p, plan.g.result);
+  if (plan.p.keeps_sums) MendKeptSums<T>(plan);
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
   }
   const Label* own = static_cast<const Label*>(dst.labels) + dst.first_label(set, run.image);
   uint64_t mask = 0;
+  uint32_t in_any = 0, in_all = existing;
 #pragma unroll
   for (int age = 0; age < kSide; ++age) {
     const bool exists = InRange(step - age, dst.height) && x < dst.width;
@@ -39,9 +40,12 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
       if (seen[column] == label) matches |= 1u << column;
     }
     if (!exists || IsPad(plan.p, label)) continue;
-    mask |= uint64_t{matches & existing} << kWindow.Bit(age, 0) | uint64_t{age == 0} << kLiveBit;
+    mask |= uint64_t{matches & existing} << kWindow.Bit(age, 0) | uint64_t{age == 0} << kLiveBit |
+            uint64_t{age == kSide - 1} << kOldestLiveBit;
+    in_any |= matches & existing, in_all &= matches;
   }
-  plan.masks()[index] = mask;
+  plan.masks()[index] = mask | uint64_t{in_any} << kWindow.Bit(kSide, 0) |
+                        uint64_t{(in_any & ~in_all) != 0} << kRowsDifferBit;
 }
 
 }  // namespace

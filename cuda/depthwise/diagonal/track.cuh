@@ -77,7 +77,7 @@ class Ring {
  private:
   static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
   static constexpr int kSources = 2 * kDepth * kRunSources * kWarps;
-  static constexpr int kValues = kSources + kKernelGrad * kPixels * kWarps;
+  static constexpr int kValues = kSources + kKernelGrad * 2 * kPixels * kWarps;
   static constexpr int kVectors = kValues + kPixels * sizeof(uint64_t) / kVectorBytes;
   static constexpr int kStreams = CeilDiv(kVectors, kThreads);
 
@@ -101,6 +101,7 @@ class Ring {
     const bool is_source = !kKernelGrad || vector < kSources;
     const Side& side = is_source ? plan.g.src : plan.g.dst;
     const int warp = vector % kWarps, pixel = (is_source ? vector : vector - kSources) / kWarps;
+    const bool is_kept = !is_source && pixel >= kPixels;
     const int line = is_source ? pixel / kRunSources : pixel / kRun;
     const Run run(plan, track.first_run + line % 2);
     const int z = run.z + (is_source ? line / 2 - plan.before_depth : 0);
@@ -111,12 +112,15 @@ class Ring {
         run.exists && InRange(z, side.depth) && InRange(x, side.width) && channel < channels;
     const int64_t index =
         side.first_value(block.set, run.image) + (int64_t{z} * side.height + y) * side.width + x;
-    return {static_cast<const char*>(side.values) + 2 * (index * channels + channel),
+    return {static_cast<const char*>(is_kept ? plan.b.output : side.values) +
+                2 * (index * channels + channel),
             2 * side.width * channels, is_source ? -y : 0,
             !exists     ? 0
             : is_source ? side.height
                         : track.rows,
-            (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
+            is_kept && !plan.p.has_output
+                ? -1
+                : (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
   }
 
   __device__ __forceinline__ void StartChunk() {
@@ -166,11 +170,39 @@ class SourceAddresses {
   uint32_t addresses_[(kColumns + 1) / 2];
 };
 
+// The masks of two neighbouring pixels.
+struct alignas(16) Masks {
+  uint32_t words[4];
+};
+
+// What the masks that a warp's lanes hold say together.
+template <int kDepth, int kSide>
+struct MaskVote {
+  bool has_pairs, rows_differ;
+
+  template <int kCount>
+  __device__ __forceinline__ explicit MaskVote(const Masks (&masks)[kCount]) {
+    constexpr Window kWindow = {kDepth, kSide};
+    constexpr uint32_t kColumns = ((1u << kWindow.columns()) - 1) << (kWindow.Bit(kSide, 0) - 32);
+    uint32_t low = 0, high = 0;
+#pragma unroll
+    for (const Masks& pair : masks) {
+      low |= pair.words[0] | pair.words[2], high |= pair.words[1] | pair.words[3];
+    }
+    has_pairs = __any_sync(kAllLanes, high & kColumns);
+    rows_differ = __any_sync(kAllLanes, low & 1u << kRowsDifferBit);
+  }
+};
+
+__device__ __forceinline__ bool IsWholeChunk(int count, int begin, int end) {
+  return begin <= 0 && Min(count, end) >= kChunkSteps;
+}
+
 // Calls `step(i, has_source)` for the steps of a chunk, of which those in [begin, end) read rows of
 // the image. Most chunks are whole, and with kUnrolls then one stretch of code without a branch.
 template <bool kUnrolls = true, typename Step>
 __device__ __forceinline__ void ForEachStep(int count, int begin, int end, Step step) {
-  if (kUnrolls && begin <= 0 && Min(count, end) >= kChunkSteps) {
+  if (kUnrolls && IsWholeChunk(count, begin, end)) {
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i) step(i, true);
   } else {

@@ -83,6 +83,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace small
 
-extern const Family kSmallFamily = {"small", small::MakeOffer, kInputGradEpilogue};
+extern const Family kSmallFamily = {"small", small::MakeOffer, kInputGradEpilogue | kKeptSums};
 
 }  // namespace rrconv

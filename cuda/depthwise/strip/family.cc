@@ -77,8 +77,7 @@ int64_t MaskBytes(const Plan& plan) {
 
 void CutPasses(Plan& plan) {
   const Problem& p = plan.p;
-  const int64_t table_bytes =
-      std::min<int64_t>(LabelScratchBudget(p, plan.g) - plan.leftovers.scratch_bytes, 1 << 30);
+  const int64_t table_bytes = std::min<int64_t>(TableBudget(p), 1 << 30);
   const int64_t strips =
       std::max<int64_t>(table_bytes / (plan.chunks * (sizeof(Entry) + MaskBytes(plan))), 1);
   const int64_t passes = CeilDiv(plan.strips_per_set, strips);
@@ -218,6 +217,7 @@ LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& la
 
 }  // namespace strip
 
-extern const Family kStripFamily = {"strip", strip::MakeOffer, kPixelFactors | kInputGradEpilogue};
+extern const Family kStripFamily = {"strip", strip::MakeOffer,
+                                    kPixelFactors | kInputGradEpilogue | kKeptSums};
 
 }  // namespace rrconv

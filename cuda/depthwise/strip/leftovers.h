@@ -22,8 +22,6 @@ struct Leftovers {
   // With no splits, the other family has stored the whole result if it left no tile.
   const float* partials = nullptr;
   int splits = 0;
-  // Scratch memory that the other family has taken from their common budget.
-  int64_t scratch_bytes = 0;
 
   RR_HOST_DEVICE bool none() const { return share != nullptr && *share == kNoTiles; }
 

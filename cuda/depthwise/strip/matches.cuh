@@ -9,23 +9,6 @@ namespace rrconv::strip {
 
 constexpr int kRowsAtOnce = 8;
 
-// The integers of [begin, end).
-struct Range {
-  int begin, end;
-
-  // Those i for which `first + i * step` lies in [0, size).
-  __device__ __forceinline__ Range Inside(int first, int step, int size) const {
-    if (step < 0) first = size - 1 - first, step = -step;
-    if (first >= size) return {0, 0};
-    uint32_t before = max(-first, 0), last = uint32_t(size - 1) - first;
-    if (step > 1) before = (before + step - 1) / step, last /= step;
-    const int new_end = min(uint32_t(end), last + 1);
-    return {min(max(begin, int(before)), new_end), new_end};
-  }
-
-  __device__ __forceinline__ uint32_t Bits() const { return (1u << end) - (1u << begin); }
-};
-
 // What an entry's geometry leaves for its labels to decide.
 struct alignas(16) Geometry {
   int64_t dst_label, src_label;  // the indices for pixel 0, and for column 0 in the first row

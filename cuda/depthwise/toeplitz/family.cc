@@ -94,7 +94,7 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
-  if (plan.pass_bytes() > LabelScratchBudget(p, plan.g)) {
+  if (plan.pass_bytes() > TableBudget(p)) {
     return Offer::Cannot("would need too much scratch memory for so few channels");
   }
   const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;

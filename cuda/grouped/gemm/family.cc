@@ -53,7 +53,7 @@ const char* BackwardLimits(const Problem& p, const GradPlan& plan) {
   const bool relu = p.activation == Activation::kRelu;
   for (const BatchSteps& steps : {p.steps.dy, relu ? p.steps.output : p.steps.dy,
                                   p.pooled() ? p.steps.winners : p.steps.dy}) {
-    if (steps(p.sets - 1, p.images - 1) != p.batch() - 1) {
+    if (!p.HasEveryImage(steps)) {
       return "needs an output and a cotangent for each image in a fused backward pass";
     }
   }
@@ -66,15 +66,8 @@ const char* BackwardLimits(const Problem& p, const GradPlan& plan) {
   return nullptr;
 }
 
-size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
-  return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
-}
-
 size_t ScratchBytes(const Problem& p, const GemmPlans& plans) {
-  if (p.sums_over_batch()) {
-    return plans.grad->partial_bytes() + BiasPartialBytes(p, *plans.grad) +
-           LabelMaskBytes(p, plans.grad->tiling);
-  }
+  if (plans.grad) return GradScratchBytes(p, *plans.grad);
   size_t bytes = 0;
   for (const GatherPlan& plan : plans.gathers) {
     bytes = std::max(bytes, GatherScratchBytes(p, plan));
@@ -148,6 +141,7 @@ const char* ProblemLimits(const Problem& p) {
   if (p.direction == Direction::kBackward && !p.has_output) {
     return "has no backward pass that recomputes the output";
   }
+  if (p.has_output && !p.gives_dz) return "has a fused backward pass only as far as dz";
   if (p.type == ValueType::kF64) return "has no float64 kernels";
   if (p.steps.bias.per_image || p.steps.scale.per_image || p.steps.out_scale.per_image ||
       p.steps.empty_value.per_image) {
@@ -164,11 +158,8 @@ const char* ProblemLimits(const Problem& p) {
 }
 
 const char* MaskLimits(const Problem& p, const Tiling& tiling) {
-  const size_t activation =
-      p.batch() * SizeOf(p.type) *
-      std::max(p.in_pixels() * p.in_channels(), p.out_pixels() * p.out_channels());
   const size_t kept = p.normalize == Normalize::kWeight ? KeptWeights::BitBytes(p) : 0;
-  if (LabelMaskBytes(p, tiling) + kept <= activation + (32 << 20)) return nullptr;
+  if (int64_t(LabelMaskBytes(p, tiling) + kept) <= TableBudget(p)) return nullptr;
   return "would need more memory for the labels of so large a window than for the values";
 }
 
@@ -176,6 +167,6 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 
 extern const Family kGemmFamily = {
     "gemm", gemm::JoinPhasesIfTheyFit<gemm::MakeOffer>,
-    kPixelFactors | kChannelFactors | kWeighing | kInputGradEpilogue};
+    kPixelFactors | kChannelFactors | kWeighing | kInputGradEpilogue | kFromRelu};
 
 }  // namespace rrconv

@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   const int slice_number = plan.slices.DivMod(set),
             first_patch = plan.tiles.DivMod(set) * t.tile_patches;
   const Slice slice(plan, kShape, set, slice_number);
-  const ThreadBias<kAll> bias(args, slice, !kDivides && !p.given_factors());
+  const ThreadBias<kAll> bias(args, slice, kFloats && !kDivides && !p.given_factors());
   Patch* patches = Shared<Patch>(plan.shared.patches);
   const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + slice.mask_set);
 #pragma unroll 1
   for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
     const int* order =
-        p.has_pad_label ? args.masks.order + int64_t{slice.mask_set} * t.set_patches : nullptr;
+        p.has_pad_label ? args.masks.order + slice.mask_set * args.masks.order_size : nullptr;
     patches[i] = FindPatch(t, order, first_patch + i, t.set_patches, slice.stride_phase);
   }
   ClearZeros();
@@ -61,7 +61,6 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   }
   Sums<T, kAll> sums;
   bias.Fill(sums);
-  const bool may_wrap = !kFloats && bias.MayWrap(p);
   AddStages<kTensorCores, kSupergroups>(args, loader, sums);
   __syncthreads();
   if constexpr (kFloats) {
@@ -75,10 +74,8 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
     if (p.has_pad_label) {
       ZeroPadded<T, kAll>(plan, Shared<uint32_t>(loader.BitsOffset(t.chunks - 1)));
     }
-  } else if (may_wrap) {
-    StageQuantized<true>(args, slice, sums);
   } else {
-    StageQuantized<false>(args, slice, sums);
+    StageQuantized(args, slice, sums);
   }
   __syncthreads();
   if constexpr (kFloats) {
@@ -90,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
 template <typename T, bool kTensorCores, bool kDivides>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
   const GatherPlan& plan = args.plan;
-  return WithConstant<0, 1, 2, 3, 4, 5, 6>(IndexOf(kGatherShapes, plan.shape), [&](auto index) {
+  return WithConstant<0, 1, 2, 3, 4, 5, 6, 7>(IndexOf(kGatherShapes, plan.shape), [&](auto index) {
     constexpr GatherShape kShape = kGatherShapes[index];
     if constexpr (kShape.Suits(sizeof(T), kTensorCores) && (!kDivides || kShape.Divides())) {
       const auto kernel =

@@ -38,7 +38,7 @@ double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
   const GatherShape shape = plan.shape;
   const Tiling& t = plan.tiling;
   const int fragments = shape.supergroups * shape.fragments;
-  const double products = 4 * fragments * ProductCycles(p, gpu, fragments == 8);
+  const double products = 4 * fragments * ProductCycles(p, gpu, shape.fragments == 8);
   const double shared_reads = kWarps * (16 * shape.supergroups + 2 * fragments);
   // Memory moves in sectors of 32 bytes.
   const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kVectorBytes + plan.weight_bytes;
@@ -50,40 +50,15 @@ double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
          OccupancyPenalty(
              gpu, shape.BlocksPerSm(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
              plan.shared.size) *
-         MaskOverhead(p, t);
+         MaskOverhead(p, t) * ScratchPenalty(p, GatherScratchBytes(p, plan)) *
+         (plan.merge.dst * SizeOf(p.type) % kVectorBytes ? 1.5 : 1);
 }
 
-}  // namespace
-
-GatherPlan DraftGather(const Problem& p, const AxisMaps& maps, const GroupMerge& merge,
-                       GatherShape shape, int vectors, const Extents& chunk) {
-  const bool transposed = p.direction == Direction::kInputGrad;
+void TryShapes(const Problem& p, const Gpu& gpu, const AxisMaps& maps, const GroupMerge& merge,
+               std::optional<GatherPlan>& best) {
   const int size = SizeOf(p.type);
-  GatherPlan plan = {};
-  plan.merge = merge;
-  plan.shape = shape;
-  plan.supergroup_slices = CeilDiv(merge.dst, 8 * shape.fragments);
-  plan.slices =
-      CeilDiv(merge.supergroups, shape.supergroups) * StridePhases(maps) * plan.supergroup_slices;
-  plan.parts = CeilDiv(merge.src * size, vectors * kVectorBytes);
-  plan.src = VectorLayout(shape.supergroups, vectors, merge.src * size,
-                          (transposed ? p.out_channels() : p.in_channels()) * size);
-  plan.src.PreferSwizzle();
-  plan.channels = transposed ? p.in_channels() : p.out_channels();
-  plan.dst = VectorLayout(1, shape.columns() * size / kVectorBytes,
-                          shape.supergroups * merge.dst * size, plan.channels * size);
-  plan.steps = CeilDiv(chunk[0] * chunk[1] * chunk[2] * vectors, 2);
-  plan.weight_bytes = 2 * plan.steps * shape.columns() * kVectorBytes;
-  return plan;
-}
-
-std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
-  const int size = SizeOf(p.type);
-  const GroupMerge merge =
-      MergeGroups(p, p.direction == Direction::kInputGrad, kVectorBytes / size);
   const int supergroup_vectors = CeilDiv(merge.src * size, kVectorBytes);
   const bool divides = p.normalize == Normalize::kWeight;
-  std::optional<GatherPlan> best;
   for (const GatherShape shape : kGatherShapes) {
     // A block's columns must be neighbouring channels.
     if (!shape.Suits(size, UsesTensorCores(p)) || (divides && !shape.Divides()) ||
@@ -114,6 +89,40 @@ std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const Axi
         }
       }
     }
+  }
+}
+
+}  // namespace
+
+GatherPlan DraftGather(const Problem& p, const AxisMaps& maps, const GroupMerge& merge,
+                       GatherShape shape, int vectors, const Extents& chunk) {
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const int size = SizeOf(p.type);
+  GatherPlan plan = {};
+  plan.merge = merge;
+  plan.shape = shape;
+  plan.supergroup_slices = CeilDiv(merge.dst, 8 * shape.fragments);
+  plan.slices =
+      CeilDiv(merge.supergroups, shape.supergroups) * StridePhases(maps) * plan.supergroup_slices;
+  plan.parts = CeilDiv(merge.src * size, vectors * kVectorBytes);
+  plan.src = VectorLayout(shape.supergroups, vectors, merge.src * size,
+                          (transposed ? p.out_channels() : p.in_channels()) * size);
+  plan.src.PreferSwizzle();
+  plan.channels = transposed ? p.in_channels() : p.out_channels();
+  plan.dst = VectorLayout(1, shape.columns() * size / kVectorBytes,
+                          shape.supergroups * merge.dst * size, plan.channels * size);
+  plan.steps = CeilDiv(chunk[0] * chunk[1] * chunk[2] * vectors, 2);
+  plan.weight_bytes = 2 * plan.steps * shape.columns() * kVectorBytes;
+  return plan;
+}
+
+std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const int vector = kVectorBytes / SizeOf(p.type);
+  std::optional<GatherPlan> best;
+  // A fragment of int8 results is only half a vector.
+  for (int multiple = 8; multiple <= std::max(vector, 8); multiple *= 2) {
+    TryShapes(p, gpu, maps, MergeGroups(p, transposed, vector, multiple), best);
   }
   return best;
 }

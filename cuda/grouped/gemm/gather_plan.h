@@ -15,9 +15,12 @@ constexpr int kGatherRows = kMaxTileRows;
 
 struct GatherShape {
   int supergroups, fragments;
+  // Whether the channels are dealt out to the columns so that a thread's sums make whole vectors.
+  bool dealt = false;
 
   RR_HOST_DEVICE constexpr int columns() const { return 8 * supergroups * fragments; }
   RR_HOST_DEVICE constexpr bool Suits(size_t value_bytes, bool tensor_cores) const {
+    if (supergroups > 1 && columns() > 32 && value_bytes > 1) return false;
     return columns() * value_bytes % kVectorBytes == 0 && (tensor_cores || columns() <= 32);
   }
   RR_HOST_DEVICE constexpr int BlocksPerSm(size_t value_bytes, bool tensor_cores,
@@ -28,10 +31,9 @@ struct GatherShape {
   // The kernels that divide are compiled apart, since their epilogue would spill the others' sums,
   // and in fewer shapes.
   RR_HOST_DEVICE constexpr bool Divides() const { return fragments != 2 && fragments != 3; }
-  // Which of the slice's channels a column computes. With 128 columns, they are dealt out so that a
-  // thread's sums make whole vectors of `width` values.
+  // Which of the slice's channels a column computes, if a vector has `width` values.
   RR_HOST_DEVICE constexpr int Channel(int column, int width) const {
-    if (columns() < 128) return column;
+    if (!dealt) return column;
     return column / (4 * width) * 4 * width + column % 8 / 2 * width +
            column / 8 % (width / 2) * 2 + column % 2;
   }
@@ -39,7 +41,8 @@ struct GatherShape {
     return supergroups == other.supergroups && fragments == other.fragments;
   }
 };
-constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 8}, {2, 2}, {4, 1}};
+constexpr GatherShape kGatherShapes[] = {{1, 1}, {1, 2}, {1, 3}, {1, 4},
+                                         {1, 8}, {2, 2}, {4, 1}, {4, 2}};
 
 struct GatherPlan {
   Tiling tiling;
@@ -79,8 +82,8 @@ struct GatherArgs {
   // Whether each thread holds whole pooling windows, and takes their maxima before anything else.
   bool pools_sums;
   // In scratch memory.
-  char* weights;     // (kernels, slices, stages, weight_bytes)
-  uint32_t* biases;  // (biases, slices, columns), in the type of the sums
+  char* weights;  // (kernels, slices, stages, weight_bytes)
+  float* biases;  // (biases, slices, columns)
   char* k_offsets;
   RelativeCoord *slot_coords, *row_coords, *pool_window_coords;
   KeptWeights kept;  // only with Normalize::kWeight

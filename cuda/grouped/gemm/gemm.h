@@ -37,17 +37,11 @@ inline double OccupancyPenalty(const Gpu& gpu, int most, int shared_bytes) {
   return 0.6 + 0.4 * most / gpu.Occupancy(most, shared_bytes);
 }
 
-// Hands out offsets in shared or scratch memory.
-template <typename Offset>
-struct Arena {
-  Offset size = 0;
-
-  Offset Take(int64_t bytes, int alignment = 128) {
-    const Offset offset = RoundUp(size, alignment);
-    size = offset + RoundUp(bytes, alignment);
-    return offset;
-  }
-};
+// A program of an earlier release has reserved scratch memory for the plans that it knew. Any plan
+// that fits there is better than one that does not.
+inline double ScratchPenalty(const Problem& p, size_t bytes) {
+  return bytes > p.scratch_limit ? 1e6 : 1;
+}
 
 // What the labels say, in scratch memory. Null without labels. Each stride phase of a set counts as
 // a set of its own.
@@ -56,8 +50,9 @@ struct LabelMasks {
   // row, and kLiveBit that the row's label is not the pad label.
   uint32_t* bits = nullptr;
   // Only with a pad label: each set's patches, first those with work to do, and how many they are.
-  int *order = nullptr, *busy = nullptr;
-  uint8_t* is_busy = nullptr;
+  // Where a set is `listed`, these are its rows instead, numbered as in `bits`.
+  int *order = nullptr, *busy = nullptr, *listed = nullptr;
+  int64_t order_size = 0;  // of each set
 };
 constexpr uint32_t kLiveBit = 1u << kMaxChunkTaps;
 

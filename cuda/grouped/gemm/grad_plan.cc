@@ -100,7 +100,8 @@ double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
   // twice from having few other blocks to run meanwhile.
   const double crowding = OccupancyPenalty(gpu, shape.BlocksPerSm(), plan.shared.size);
   return std::max<double>(blocks, 2 * gpu.multiprocessors) * block * crowding *
-         (p.has_output ? crowding : 1) * MaskOverhead(p, t);
+         (p.has_output ? crowding : 1) * MaskOverhead(p, t) *
+         ScratchPenalty(p, GradScratchBytes(p, plan));
 }
 
 }  // namespace
@@ -108,7 +109,6 @@ double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
 std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
   const GroupMerge merge = MergeGroups(p, false, 8);
   std::optional<GradPlan> best;
-  double least = 0;
   for (const GradShape shape : kGradShapes) {
     for (const Warps& warps : kArrangements) {
       for (const Extents& chunk : ChunkShapes(maps)) {
@@ -118,10 +118,10 @@ std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const A
           for (const Tiling& tiling : Tilings(p, maps, chunk, plan->x,
                                               {rows, 2, kCoordBytes + 2 * kPixelRefBytes, bytes})) {
             Complete(p, gpu, tiling, *plan);
-            const double cycles = Cycles(p, gpu, *plan);
-            if (plan->shared.size > kPortableSharedBytes || (best && cycles >= least)) continue;
+            plan->cycles = Cycles(p, gpu, *plan);
+            if (plan->shared.size > kPortableSharedBytes || (best && plan->cycles >= best->cycles))
+              continue;
             best = plan;
-            least = cycles;
           }
         }
       }

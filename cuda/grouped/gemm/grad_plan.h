@@ -32,7 +32,8 @@ struct GradPlan {
   FastDivisor m_warps, n_warps;
   FastDivisor octets;  // of input channels in a part
   FastDivisor slices, parts, chunks, supergroup_runs, splits;
-  int wave;  // blocks that run at once
+  int wave;       // blocks that run at once
+  double cycles;  // as estimated
   VectorLayout x, dy;
   // In a backward pass through a pool, a window owns all rows up to the next window, gaps included.
   // For each there is its distance from the first, and its position in the window or kNoPosition.
@@ -54,6 +55,14 @@ struct GradPlan {
 };
 
 std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
+
+// The scratch memory has the partial sums of the kernel, any of the bias, and the label masks.
+inline size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
+  return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
+}
+inline size_t GradScratchBytes(const Problem& p, const GradPlan& plan) {
+  return plan.partial_bytes() + BiasPartialBytes(p, plan) + LabelMaskBytes(p, plan.tiling);
+}
 
 // What output_grad.cuh needs in a backward pass. The dy of the buffers beside it is then dz.
 struct OutputGrad {

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.BlocksPerSm())
     Shared<int>(plan.shared.offsets)[row] = entry.offset;
   }
 
-  const int* order = masks.order ? masks.order + int64_t{item.set} * t.set_patches : nullptr;
+  const int* order = masks.order ? masks.order + item.set * masks.order_size : nullptr;
   const int busy = order ? __ldg(masks.busy + item.set) : t.set_patches;
   const int all_tiles = (busy + t.tile_patches - 1) / t.tile_patches;
   const int tiles = (all_tiles - item.split + plan.splits - 1) / plan.splits;

@@ -1,4 +1,5 @@
-// Lays out and launches the comparison of labels, and sorts the patches into busy and idle ones.
+// Lays out and launches the comparison of labels, and sorts the patches or the rows into busy and
+// idle ones.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/grouped/gemm/label_masks.cuh"
 
@@ -15,7 +16,7 @@ __global__ void __launch_bounds__(kMaskThreads)
 
 // The sum of `value` over the block's earlier threads, and over all of them.
 __device__ __forceinline__ int2 Scan(int value) {
-  __shared__ int totals[kMaskThreads / 32];
+  __shared__ int totals[kMaskWarps];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int sum = value;
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -26,51 +27,114 @@ __device__ __forceinline__ int2 Scan(int value) {
   if (lane == 31) totals[warp] = sum;
   __syncthreads();
   int2 sums = {sum - value, 0};
-  for (int i = 0; i < kMaskThreads / 32; ++i) {
+  for (int i = 0; i < kMaskWarps; ++i) {
     sums.x += i < warp ? totals[i] : 0;
     sums.y += totals[i];
   }
   return sums;
 }
 
-// Busy patches keep their order, so that a kernel gradient sums them in a fixed one. Idle patches
-// fill the list from its end. A block places `span` patches, after counting the busy ones before.
-__global__ void __launch_bounds__(kMaskThreads)
-    SortKernel(LabelMasks masks, int patches, int64_t flags_per_set, int span,
-               FastDivisor set_blocks) {
-  int set = blockIdx.x;
-  const int begin = set_blocks.DivMod(set) * span, end = min(begin + span, patches);
-  const uint8_t* is_busy = masks.is_busy + set * flags_per_set;
-  int count = 0;
+// How many of a set's first patches are busy. `count` is a multiple of 16, or all that there are.
+__device__ __forceinline__ int CountPatches(const uint8_t* is_busy, int count) {
+  int busy = threadIdx.x < count % 16 && is_busy[count / 16 * 16 + threadIdx.x];
 #pragma unroll 4
-  for (int i = threadIdx.x; i < begin / 16; i += kMaskThreads) {
+  for (int i = threadIdx.x; i < count / 16; i += kMaskThreads) {
     const uint4 flags = reinterpret_cast<const uint4*>(is_busy)[i];
-    count += __popc(flags.x) + __popc(flags.y) + __popc(flags.z) + __popc(flags.w);
+    busy += __popc(flags.x) + __popc(flags.y) + __popc(flags.z) + __popc(flags.w);
   }
-  count = Scan(count).y;
-  int* order = masks.order + int64_t{set} * patches;
+  return busy;
+}
+
+// Likewise the rows, of the comparison's first blocks.
+__device__ __forceinline__ int CountRows(const int* counts, int blocks) {
+  int busy = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < blocks; i += kMaskThreads) busy += counts[i];
+  return busy;
+}
+
+// Busy items keep their order, so that a kernel gradient sums them in a fixed one. Idle ones fill
+// the list from its end. A block places a span of them, after counting the busy ones before.
+__device__ __forceinline__ void Place(int* order, int items, int item, bool busy, int busy_before) {
+  order[busy ? busy_before : items - 1 - (item - busy_before)] = item;
+}
+
+__device__ __forceinline__ void SortPatches(const Tiling& t, const Comparison& c, int set, int part,
+                                            int parts) {
+  const int patches = t.set_patches, span = RoundUp(CeilDiv(patches, parts), kMaskThreads);
+  const int begin = part * span, end = min(begin + span, patches);
+  if (begin >= end) return;
+  const uint8_t* is_busy = c.is_busy + set * FlagsPerSet(t);
+  int count = Scan(CountPatches(is_busy, begin)).y;
   for (int first = begin; first < end; first += kMaskThreads) {
     const int patch = first + threadIdx.x, busy = patch < end && is_busy[patch];
     const int2 sums = Scan(busy);
-    const int before = count + sums.x;
-    if (patch < end) order[busy ? before : patches - 1 - (patch - before)] = patch;
+    if (patch < end)
+      Place(c.masks.order + set * c.masks.order_size, patches, patch, busy, count + sums.x);
     count += sums.y;
   }
-  if (end == patches && threadIdx.x == 0) masks.busy[set] = count;
+  if (end == patches && threadIdx.x == 0) c.masks.busy[set] = count;
+}
+
+__device__ __forceinline__ void SortRows(const Tiling& t, const Comparison& c, int set, int part,
+                                         int parts) {
+  const int span = CeilDiv(c.set_blocks, parts), block_rows = c.block_patches * t.patch_rows;
+  const int begin = min(part * span, c.set_blocks), end = min(begin + span, c.set_blocks);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = t.set_rows();
+  const int64_t first_block = int64_t{set} * c.set_blocks;
+  int count = Scan(CountRows(c.busy_counts + first_block, begin)).y;
+#pragma unroll 4
+  for (int block = begin; block < end; ++block) {
+    const uint32_t word =
+        lane < kMaskWarps ? __ldg(c.busy_threads + (first_block + block) * kMaskWarps + lane) : 0;
+    const uint32_t own = __shfl_sync(kAllLanes, word, warp);
+    const int before = count + __reduce_add_sync(kAllLanes, lane < warp ? __popc(word) : 0) +
+                       __popc(own & (1u << lane) - 1);
+    const int row = block * block_rows + threadIdx.x;
+    if (threadIdx.x < block_rows && row < rows) {
+      Place(c.masks.order + set * c.masks.order_size, rows, row, own >> lane & 1, before);
+    }
+    count += __reduce_add_sync(kAllLanes, __popc(word));
+  }
+  if (part == parts - 1 && threadIdx.x == 0) c.masks.busy[set] = count;
+}
+
+__global__ void __launch_bounds__(kMaskThreads)
+    SortKernel(const __grid_constant__ Tiling t, const __grid_constant__ Comparison c,
+               FastDivisor parts) {
+  int set = blockIdx.x;
+  const int part = parts.DivMod(set);
+  bool lists = false;
+  if (t.may_list_rows) {
+    // A listed row loads its own source for each tap, and takes this much longer.
+    constexpr float kListedRowCost = 1.5f;
+    const int rows = CountRows(c.busy_counts + int64_t{set} * c.set_blocks, c.set_blocks);
+    const int patches = CountPatches(c.is_busy + set * FlagsPerSet(t), t.set_patches);
+    lists = kListedRowCost * Scan(rows).y < 1.f * t.patch_rows * Scan(patches).y;
+    if (part == 0 && threadIdx.x == 0) c.masks.listed[set] = lists;
+  }
+  lists ? SortRows(t, c, set, part, parts) : SortPatches(t, c, set, part, parts);
 }
 
 int64_t MaskSets(const Problem& p, const Tiling& t) { return int64_t{p.sets} * t.stride_phases; }
 
+int64_t OrderSize(const Tiling& t) { return t.may_list_rows ? t.set_rows() : t.set_patches; }
+int64_t SetBlocks(const Tiling& t) { return CeilDiv(t.set_patches, kMaskThreads / t.patch_rows); }
+
 struct Layout {
-  size_t bits, order, busy, is_busy, size;
+  size_t bits, order, busy, is_busy, listed, busy_threads, busy_counts, size;
 
   Layout(const Problem& p, const Tiling& t) {
     Arena<size_t> arena;
     const int64_t sets = MaskSets(p, t), sorted_sets = p.has_pad_label ? sets : 0;
+    const int64_t listed_sets = t.may_list_rows ? sets : 0;
     bits = arena.Take(p.labelled() ? sets * t.set_rows() * t.chunks * sizeof(uint32_t) : 0);
-    order = arena.Take(sorted_sets * t.set_patches * sizeof(int));
+    order = arena.Take(sorted_sets * OrderSize(t) * sizeof(int));
     busy = arena.Take(sorted_sets * sizeof(int));
     is_busy = arena.Take(sorted_sets * FlagsPerSet(t));
+    listed = arena.Take(listed_sets * sizeof(int));
+    busy_threads = arena.Take(listed_sets * SetBlocks(t) * kMaskWarps * sizeof(uint32_t));
+    busy_counts = arena.Take(listed_sets * SetBlocks(t) * sizeof(int));
     size = arena.size;
   }
 };
@@ -79,48 +143,44 @@ struct Layout {
 
 size_t LabelMaskBytes(const Problem& p, const Tiling& tiling) { return Layout(p, tiling).size; }
 
-Comparison::Comparison(const Problem& p, const Gather& g, const Tiling& t, void* scratch) {
+Comparison::Comparison(const Problem& p, const Tiling& t, void* scratch) {
   if (!p.labelled()) return;
   const Layout layout(p, t);
   uint8_t* bytes = static_cast<uint8_t*>(scratch);
   masks.bits = reinterpret_cast<uint32_t*>(bytes + layout.bits);
   if (p.has_pad_label) {
     masks.order = reinterpret_cast<int*>(bytes + layout.order);
+    masks.order_size = OrderSize(t);
     masks.busy = reinterpret_cast<int*>(bytes + layout.busy);
-    masks.is_busy = bytes + layout.is_busy;
+    is_busy = bytes + layout.is_busy;
+  }
+  if (t.may_list_rows) {
+    masks.listed = reinterpret_cast<int*>(bytes + layout.listed);
+    busy_threads = reinterpret_cast<uint32_t*>(bytes + layout.busy_threads);
+    busy_counts = reinterpret_cast<int*>(bytes + layout.busy_counts);
   }
   block_patches = kMaskThreads / t.patch_rows;
-  set_blocks = CeilDiv(t.set_patches, block_patches);
+  set_blocks = SetBlocks(t);
   blocks = MaskSets(p, t) * set_blocks;
-
-  const uint32_t pitches[3] = {uint32_t(g.src.height) * g.src.width, uint32_t(g.src.width), 1};
-  for (int i = 2, shift = 1; i >= 0; shift *= t.axes[i--].chunk_taps) {
-    tap_shifts[i] = shift;
-    for (int tap = 0; tap < t.chunk_taps; ++tap) {
-      const int along = tap / shift % t.axes[i].chunk_taps;
-      tap_pixels[tap] += pitches[i] * along * t.axes[i].map.dilation;
-      first_taps[i] |= uint32_t{along == 0} << tap;
-    }
-  }
+  for (int i = 0; i < 3; ++i) sizes[i] = t.image_maps[i].dst_size;
 }
 
-cudaError_t LaunchSort(const Problem& p, const Tiling& t, const LabelMasks& masks,
+cudaError_t LaunchSort(const Problem& p, const Tiling& t, const Comparison& c,
                        cudaStream_t stream) {
   if (!p.has_pad_label) return cudaSuccess;
-  const int span = RoundUp(CeilDiv(t.set_patches, kSortBlocks), kMaskThreads);
-  const FastDivisor blocks = CeilDiv(t.set_patches, span);
-  return Enqueue(SortKernel, MaskSets(p, t) * blocks, kMaskThreads, 0, stream, masks, t.set_patches,
-                 FlagsPerSet(t), span, blocks);
+  const int parts = std::min<int64_t>(CeilDiv(OrderSize(t), kMaskThreads), kSortBlocks);
+  return Enqueue(SortKernel, MaskSets(p, t) * parts, kMaskThreads, 0, stream, t, c,
+                 FastDivisor(parts));
 }
 
 cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,
                              cudaStream_t stream, LabelMasks& masks) {
   if (!p.labelled()) return cudaSuccess;
-  const Comparison comparison(p, g, t, scratch);
+  const Comparison comparison(p, t, scratch);
   masks = comparison.masks;
   RR_RETURN_IF_ERROR(
       Enqueue(CompareKernel, comparison.blocks, kMaskThreads, 0, stream, p, g, t, comparison));
-  return LaunchSort(p, t, masks, stream);
+  return LaunchSort(p, t, comparison, stream);
 }
 
 }  // namespace rrconv::gemm

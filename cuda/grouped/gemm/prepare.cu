@@ -65,15 +65,9 @@ __device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
   int set = block;
   const int number = args.plan.slices.DivMod(set);
   if (threadIdx.x >= shape.columns()) return;
-  using Bias = std::conditional_t<std::is_same_v<T, int8_t>, int, T>;
-  const Bias bias = Slice(args.plan, shape, set, number)
-                        .Read(args.p, args.b.bias, args.p.steps.bias, threadIdx.x, Bias(0.f));
-  uint32_t& packed = args.biases[int64_t{block} * shape.columns() + threadIdx.x];
-  if constexpr (std::is_same_v<T, int8_t>) {
-    packed = bias;
-  } else {
-    packed = __float_as_uint(static_cast<float>(bias));
-  }
+  args.biases[int64_t{block} * shape.columns() + threadIdx.x] =
+      Slice(args.plan, shape, set, number)
+          .Read(args.p, args.b.bias, args.p.steps.bias, threadIdx.x, T(0.f));
 }
 
 __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) {
@@ -108,11 +102,12 @@ struct Tasks {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
     stage_blocks = CeilDiv(plan.weight_bytes, kMaskThreads * kVectorBytes);
     coord_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kMaskThreads);
-    bias_blocks = p.has_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
+    const bool packs_bias = p.has_bias && p.type != ValueType::kI8;
+    bias_blocks = packs_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
     weight_blocks = slices * plan.stages() * stage_blocks;
     Arena<size_t> arena;
     weights = arena.Take(slices * plan.slice_weight_bytes());
-    biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(uint32_t));
+    biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(float));
     k_offsets = arena.Take(2 * plan.steps * kKOffsetBytes);
     slot_coords = arena.Take(plan.tiling.slots() * kCoordBytes);
     row_coords = arena.Take(kGatherRows * kCoordBytes);
@@ -156,12 +151,12 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
   const Tasks tasks(p, plan);
   char* bytes = static_cast<char*>(b.scratch);
   args.weights = bytes + tasks.weights;
-  args.biases = reinterpret_cast<uint32_t*>(bytes + tasks.biases);
+  args.biases = reinterpret_cast<float*>(bytes + tasks.biases);
   args.k_offsets = bytes + tasks.k_offsets;
   args.slot_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.slot_coords);
   args.row_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.row_coords);
   args.pool_window_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.pool_window_coords);
-  const Comparison comparison(p, g, plan.tiling, bytes + tasks.size);
+  const Comparison comparison(p, plan.tiling, bytes + tasks.size);
   args.masks = comparison.masks;
   const auto launch = [&](auto zero) {
     return Enqueue(PrepareKernel<decltype(zero)>,
@@ -177,7 +172,7 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
       RR_RETURN_IF_ERROR(cudaMemsetAsync(b.factors, 0, factors * sizeof(float), stream));
     }
   }
-  return LaunchSort(p, plan.tiling, args.masks, stream);
+  return LaunchSort(p, plan.tiling, comparison, stream);
 }
 
 }  // namespace rrconv::gemm

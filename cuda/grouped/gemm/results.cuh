@@ -1,7 +1,6 @@
 // Turns a block's sums into finished values, laid out row by row in shared memory.
 #pragma once
 
-#include "cuda/common/quantize.cuh"
 #include "cuda/grouped/gemm/divisors.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
@@ -12,11 +11,8 @@ __device__ __forceinline__ float MaxOrNan(float a, float b) {
   return __uint_as_float(rrconv::MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
 }
 
-__device__ __forceinline__ uint32_t Magnitude(uint32_t int_bits) {
-  return min(int_bits, -int_bits);
-}
-
-// The bias of the calling thread's columns, which its sums start from unless they are scaled.
+// The bias of the calling thread's columns, which its sums start from unless they are scaled
+// or integers.
 template <int kAll>
 struct ThreadBias {
   uint2 pairs[kAll] = {};
@@ -28,15 +24,6 @@ struct ThreadBias {
         reinterpret_cast<const uint2*>(args.biases) + number * 4 * kAll + threadIdx.x % 4;
 #pragma unroll
     for (int f = 0; f < kAll; ++f) pairs[f] = __ldg(mine + 4 * f);
-  }
-
-  // For int8: whether a sum of products could carry any of them out of int32.
-  __device__ __forceinline__ bool MayWrap(const Problem& p) const {
-    uint32_t largest = 0;
-#pragma unroll
-    for (const uint2 pair : pairs)
-      largest = max(largest, max(Magnitude(pair.x), Magnitude(pair.y)));
-    return largest > static_cast<uint32_t>(INT_MAX - LargestInt8Sum(p));
   }
 
   template <typename T>
@@ -233,33 +220,23 @@ __device__ __forceinline__ void ZeroPadded(const GatherPlan& plan, const uint32_
   }
 }
 
-// The sums started from the bias and wrap at 32 bits, which their products alone never reach. With
-// a bias that is large enough for them to wrap, the two are separated and added again in 64 bits.
-template <bool kMayWrap, int kAll>
+template <int kAll>
 __device__ __forceinline__ void StageQuantized(const GatherArgs& args, const Slice& slice,
                                                const Sums<int8_t, kAll>& sums) {
-  const Problem& p = args.p;
 #pragma unroll
   for (int f = 0; f < kAll; ++f) {
-    float values[16], out_scales[2];
+    if (8 * f >= slice.channels) break;
+    ChannelScales channels[2];
+    slice.ReadScales(args, SumColumn(f, 0), channels);
+    int pairs[8][2];
 #pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const float scale = slice.Read(p, args.b.scale, p.steps.scale, SumColumn(f, e), 1.f);
-      out_scales[e] = slice.Read(p, args.b.out_scale, p.steps.out_scale, SumColumn(f, e), 1.f);
-      const int bias = kMayWrap ? slice.Read(p, args.b.bias, p.steps.bias, SumColumn(f, e), 0) : 0;
-#pragma unroll
-      for (int r = 0; r < 8; ++r) {
-        const int products = static_cast<uint32_t>(sums.values[r / 2][f][2 * (r % 2) + e]) - bias;
-        const float total = kMayWrap ? float(int64_t{products} + bias) : float(products);
-        values[2 * r + e] = Dequantize(total, scale);
-      }
-    }
-    ActivateExactly<16>(p.activation, values);
+    for (int i = 0; i < 16; ++i) pairs[i / 2][i % 2] = sums.values[i / 4][f][i % 4];
+    uint32_t results[8];
+    Requantize(args.p.activation, channels, LargestInt8Sum(args.p), pairs, results);
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
       *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, SumRow(r / 2, r % 2), f)) =
-          __byte_perm(Quantize(values[2 * r], out_scales[0]),
-                      Quantize(values[2 * r + 1], out_scales[1]), 0x40);
+          results[r];
     }
   }
 }

@@ -1,6 +1,7 @@
 // The columns of a block of the forward pass or the input gradient.
 #pragma once
 
+#include "cuda/common/quantize.cuh"
 #include "cuda/grouped/gemm/gather_plan.h"
 #include "cuda/grouped/gemm/transfer.cuh"
 
@@ -32,6 +33,31 @@ struct Slice {
                                     int column, V otherwise) const {
     const V* mine = static_cast<const V*>(values) + steps(set, 0) * p.result_channels();
     return column < channels ? mine[first_channel + column] : otherwise;
+  }
+
+  // For int8. Four columns must exist and start at a multiple of 4, and load as vectors. Of two,
+  // one that does not exist gets the last channel's.
+  template <int kCount>
+  __device__ __forceinline__ void ReadScales(const GatherArgs& args, int first_column,
+                                             ChannelScales (&scales)[kCount]) const {
+    constexpr int kAtOnce = kCount == 4 ? 4 : 1;
+    const Problem& p = args.p;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      const int channel = first_channel + min(first_column + first, channels - 1);
+      const auto load = [&](const void* values, BatchSteps steps) {
+        const float* mine = static_cast<const float*>(values) + channel;
+        return Packed<float, kAtOnce>::LoadIf(
+            values != nullptr,
+            Advance(mine, set * steps.per_set, p.out_channels() * sizeof(float)));
+      };
+      const auto bias = load(args.b.bias, p.steps.bias), scale = load(args.b.scale, p.steps.scale),
+                 out_scale = load(args.b.out_scale, p.steps.out_scale);
+#pragma unroll
+      for (int c = 0; c < kAtOnce; ++c) {
+        scales[first + c] = {static_cast<int>(bias.words[c]), scale[c], out_scale[c]};
+      }
+    }
   }
 };
 

@@ -66,7 +66,7 @@ class StageLoader {
 template <bool kTensorCores, int kSupergroups, typename T, int kAll>
 __device__ __forceinline__ void AddStages(const GatherArgs& args, const StageLoader<T>& loader,
                                           Sums<T, kAll>& sums) {
-  constexpr bool kWarpgroup = kHasWgmma && kAll == 8;
+  constexpr bool kWarpgroup = kHasWgmma && kSupergroups == 1 && kAll == 8;
   const GatherPlan& plan = args.plan;
   int current = plan.shared.stages, next = current + plan.shared.stage_bytes;
 #pragma unroll 1

@@ -160,6 +160,10 @@ struct Grid {
       grid.sizes[i] = t.axes[i].map.src_size;
       grid.shift[i] = chunk.first[i] * t.axes[i].map.dilation;
     }
+    if (t.flat) {
+      grid.shift[2] += grid.shift[0] + grid.shift[1];
+      grid.shift[0] = grid.shift[1] = 0;
+    }
     grid.per_image = per_image;
     return grid;
   }

@@ -1,6 +1,7 @@
 #include "cuda/grouped/gemm/tiling.h"
 
 #include <numeric>
+#include <optional>
 
 namespace rrconv::gemm {
 namespace {
@@ -90,9 +91,11 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
   t.stride_phases = StridePhases(maps);
   t.patch_slots = t.chunks = t.chunk_taps = 1;
   int rows = 1, bytes = vectors.pitch;
-  for (int i = 2; i >= 0; --i) {
+  uint32_t pitch = 1;
+  for (int i = 2; i >= 0; pitch *= maps[i--].src_size) {
     const Runs runs(maps[i], patch[i], chunk[i]);
     TiledAxis& axis = t.axes[i];
+    t.image_maps[i] = maps[i];
     axis = {maps[i],
             patch[i],
             CeilDiv(maps[i].count, patch[i]),
@@ -102,9 +105,13 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
             runs.phases * runs.extent,
             bytes};
     for (int tap = t.chunk_taps; tap < t.chunk_taps * chunk[i]; ++tap) {
-      t.tap_offsets[tap] =
-          t.tap_offsets[tap % t.chunk_taps] + runs.Slot(tap / t.chunk_taps) * bytes;
+      const int along = tap / t.chunk_taps, inner = tap % t.chunk_taps;
+      t.tap_offsets[tap] = t.tap_offsets[inner] + runs.Slot(along) * bytes;
+      t.tap_pixels[tap] = t.tap_pixels[inner] + pitch * along * maps[i].dilation;
+      for (int j = 2; j > i; --j) t.first_taps[j] |= (t.first_taps[j] >> inner & 1) << tap;
     }
+    t.tap_shifts[i] = t.chunk_taps;
+    t.first_taps[i] = (1u << t.chunk_taps) - 1;
     rows *= patch[i];
     t.set_patches *= axis.patches;
     t.patch_slots *= axis.box;
@@ -119,6 +126,53 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
   }
   t.patch_rows = rows;
   t.patch_bytes = bytes;
+  return t;
+}
+
+// Each tap must then be the same distance away in memory for all pixels of a set. Patches that are
+// lines would rarely be idle, so a pad label rules it out.
+bool CanBeFlat(const Problem& p, const AxisMaps& maps) {
+  const auto keeps_grid = [](const AxisMap& map) {
+    return map.stride == 1 && map.step == 1 && map.dst_size == map.src_size &&
+           std::max(std::abs(map.origin), (map.taps - 1) * map.dilation) <= 2 * map.src_size;
+  };
+  const bool reads_x = p.direction != Direction::kInputGrad;
+  const bool reads_dy = p.direction != Direction::kForward;
+  const bool shares_values = (reads_x && !p.steps.x.per_image) ||
+                             (reads_dy && !p.steps.dy.per_image) ||
+                             (p.has_residual && !p.steps.residual.per_image);
+  return p.labelled() && !p.has_pad_label && (p.images == 1 || !shares_values) &&
+         p.images * p.out_pixels() <= 1 << 26 && std::all_of(maps.begin(), maps.end(), keeps_grid);
+}
+
+// With one patch in a tile. Null if its box would have over `most_slots`.
+std::optional<Tiling> LayFlat(const AxisMaps& maps, int rows, const Extents& chunk, int images,
+                              const VectorLayout& vectors, int most_slots) {
+  Tiling t = Lay(maps, {1, 1, 1}, chunk, images, vectors);
+  const int pixels = t.set_patches;
+  int origin = 0, span = 0;
+  for (int i = 2, pitch = 1, taps = 1; i >= 0; pitch *= maps[i].count, taps *= chunk[i--]) {
+    const AxisMap& map = maps[i];
+    const int distance = map.taps > 1 ? map.dilation * pitch : 0;
+    origin += map.origin * pitch;
+    span += (chunk[i] - 1) * distance;
+    if (rows + span > most_slots) return {};
+    for (int tap = taps; tap < taps * chunk[i]; ++tap) {
+      t.tap_offsets[tap] = t.tap_offsets[tap % taps] + tap / taps * distance * vectors.pitch;
+    }
+    TiledAxis& axis = t.axes[i];
+    axis.map = {1, 0, 1, 1, 0, 1, distance, 1, map.taps, map.first_tap, map.tap_step};
+    axis.patches = axis.extent = axis.box = 1;
+  }
+  TiledAxis& line = t.axes[2];
+  line.map.count = line.map.dst_size = line.map.src_size = pixels;
+  line.map.origin = origin;
+  line.patch = t.patch_rows = std::min(rows, pixels);
+  line.patches = t.set_patches = CeilDiv(pixels, line.patch);
+  line.extent = line.box = t.patch_slots = line.patch + span;
+  t.patch_bytes = t.patch_slots * vectors.pitch;
+  t.tile_patches = 1;
+  t.flat = true;
   return t;
 }
 
@@ -173,6 +227,11 @@ std::vector<Tiling> Tilings(const Problem& p, const AxisMaps& maps, const Extent
       }
     }
   }
+  if (!CanBeFlat(p, maps)) return tilings;
+  const int most_slots = limits.bytes / (limits.copies * vectors.pitch + limits.entry_bytes);
+  if (const auto flat = LayFlat(maps, limits.rows, chunk, p.images, vectors, most_slots)) {
+    tilings.push_back(*flat);
+  }
   return tilings;
 }
 
@@ -184,7 +243,7 @@ double MaskOverhead(const Problem& p, const Tiling& tiling) {
   return factor;
 }
 
-GroupMerge MergeGroups(const Problem& p, bool transposed, int src_multiple) {
+GroupMerge MergeGroups(const Problem& p, bool transposed, int src_multiple, int dst_multiple) {
   const int src = transposed ? p.out_per_group : p.in_per_group;
   const int dst = transposed ? p.in_per_group : p.out_per_group;
   const int vector = kVectorBytes / SizeOf(p.type);
@@ -193,7 +252,8 @@ GroupMerge MergeGroups(const Problem& p, bool transposed, int src_multiple) {
   for (int merged = 1; merged <= std::min(p.groups, 16); ++merged) {
     const GroupMerge b = {static_cast<int>(CeilDiv(p.groups, merged)), merged * src, merged * dst};
     const double cost = static_cast<double>(b.supergroups) * RoundUp(b.src, src_multiple) *
-                        RoundUp(b.dst, 8) * (b.src % vector ? 1.5 : 1) * (b.dst % 8 ? 1.5 : 1);
+                        RoundUp(b.dst, dst_multiple) * (b.src % vector ? 1.5 : 1) *
+                        (b.dst % dst_multiple ? 1.5 : 1);
     if (merged == 1 || cost < least) best = b, least = cost;
   }
   return best;

@@ -12,6 +12,9 @@
 // Each pixel of a box lies in a *slot* of shared memory, as a few 16-byte *vectors* of channels.
 // Every tap reads the same box at its own offset. With pooling, a patch holds whole pooling
 // windows.
+//
+// Where the masks of labels keep taps from crossing the edges, a tiling can also be *flat*: it
+// takes all pixels of a set as one line, in the order of memory. Any image then fills its tiles.
 #pragma once
 
 #include <array>
@@ -23,6 +26,9 @@ namespace rrconv::gemm {
 
 constexpr int kThreads = 128, kWarps = 4, kVectorBytes = 16, kMaxChunkTaps = 31, kMaxPoolTaps = 64,
               kMaxTileRows = 256;
+
+// The labels of this many taps are loaded together.
+constexpr int kTapsAtOnce = 9;
 
 // Along one axis, index i is destination position first + i * step. Its tap t reads
 // source position origin + i * stride + t * dilation through the kernel's tap first_tap + t *
@@ -65,13 +71,23 @@ struct TiledAxis {
 };
 
 struct Tiling {
+  // If flat, the last axis is the line. The others have one position, and taps that step along it.
   TiledAxis axes[3];
+  bool flat;
+  AxisMap image_maps[3];  // those of the axes, unless they are flat
   FastDivisor patch_rows;
   int patch_slots, patch_bytes;
   int tile_patches, set_patches;  // in each stride phase
   FastDivisor stride_phases;
   int chunks, chunk_taps;
   int tap_offsets[kMaxChunkTaps];  // from the slot of a row's first tap, in bytes
+  // From the source pixel of a chunk's first tap to that of each. These may wrap, as may the first.
+  uint32_t tap_pixels[RoundUp(kMaxChunkTaps, kTapsAtOnce)];
+  // For each axis: the bits of the taps that come first along it, and the shift to the next ones.
+  uint32_t first_taps[3];
+  int tap_shifts[3];
+  // Whether the kernel can also work from a list of single rows, where few in each patch are busy.
+  bool may_list_rows;
 
   RR_HOST_DEVICE int tiles() const { return CeilDiv(set_patches, tile_patches); }
   RR_HOST_DEVICE int slots() const { return tile_patches * patch_slots; }
@@ -99,8 +115,8 @@ struct GroupMerge {
   int supergroups;
   int src, dst;  // channels in a supergroup; the last supergroup may have fewer
 };
-// The source's channels are padded to a multiple of `src_multiple`, and the destination's of 8.
-GroupMerge MergeGroups(const Problem& p, bool transposed, int src_multiple);
+// The channels of each side are padded to a multiple.
+GroupMerge MergeGroups(const Problem& p, bool transposed, int src_multiple, int dst_multiple = 8);
 
 // An odd number of vectors from slot to slot puts any 8 neighbouring slots in different banks.
 RR_HOST_DEVICE constexpr int Pitch(int vectors) { return (vectors | 1) * kVectorBytes; }

@@ -95,6 +95,53 @@ InputGradPlan PlanInputGrad(const Problem& p) {
   return plan;
 }
 
+const PoolWindow* FindPoolWindow(const Problem& p) {
+  for (const PoolWindow& window : kPoolWindows) {
+    const bool has_side = p.height.taps == window.side && p.width.taps == window.side;
+    if (has_side && p.in_per_group <= window.channels) return &window;
+  }
+  return nullptr;
+}
+
+PoolBackwardPlan PlanPoolBackward(const Problem& p, const Gpu& gpu) {
+  PoolBackwardPlan plan = {p, {}, Gather(p, {}, false), *FindPoolWindow(p)};
+  // The tracks cover the outputs, and the inputs at their places after padding.
+  const auto quads = [](const Axis& a) { return CeilDiv(std::max(a.in + a.pad, a.out), 2); };
+  plan.quads_down = quads(p.height);
+  plan.strips = CeilDiv(quads(p.width), PoolBackwardPlan::kQuads - plan.window.halo());
+  const int64_t fitting = kPartialSumBytes / (plan.partial_size() * sizeof(float));
+  const int64_t wave = std::max<int64_t>(
+      std::min<int64_t>(gpu.multiprocessors * PoolBackwardPlan::kBlocksPerSm, fitting) / p.sets, 1);
+  const auto tracks = [&](int rows) {
+    return int64_t{p.images} * plan.strips * CeilDiv(plan.quads_down, rows);
+  };
+  constexpr int kStepsForSetUp = 2;
+  const auto cost = [&](int rows) { return CeilDiv(tracks(rows), wave) * (rows + kStepsForSetUp); };
+  plan.band_rows = std::min(plan.quads_down, 256);
+  for (int rows = plan.band_rows - 1; rows > 0; --rows) {
+    if (cost(rows) < cost(plan.band_rows)) plan.band_rows = rows;
+  }
+  plan.bands = CeilDiv(plan.quads_down, plan.band_rows);
+  plan.tracks_per_set = tracks(plan.band_rows);
+  plan.splits = std::min<int64_t>(wave, plan.tracks_per_set);
+  return plan;
+}
+
+const char* BackwardLimits(const Problem& p) {
+  if (!p.pooling.has_winners || p.gives_dz)
+    return "has a fused backward pass only through a maximum";
+  const auto is_plain = [](const Axis& a) {
+    return a.stride == 1 && a.dilation == 1 && InRange(a.pad, kMaxSpan);
+  };
+  if (!FindPoolWindow(p) || !is_plain(p.height) || !is_plain(p.width) ||
+      p.out_per_group > kGradChannels) {
+    return "has a fused backward pass only at stride 1, to at most 64 channels, for 3x3 or from "
+           "one "
+           "channel 5x5";
+  }
+  return nullptr;
+}
+
 bool PoolsQuads(const Pooling& pooling) {
   const auto halves = [](const Axis& a) {
     return a.taps == 2 && a.stride == 2 && a.pad == 0 && a.out <= a.in / 2;
@@ -106,7 +153,6 @@ const char* Limits(const Problem& p) {
   if (p.groups != 1 || p.in_per_group > kPixelChannels) {
     return "needs one group of at most 4 input channels";
   }
-  if (p.direction == Direction::kBackward) return "has no fused backward pass";
   if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
   if (p.has_residual) return "has no residual";
   if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
@@ -125,7 +171,7 @@ const char* Limits(const Problem& p) {
   if (std::max(p.in_pixels(), p.out_pixels()) > (1 << 30) / p.batch()) {
     return "takes at most 2^30 pixels in a batch";
   }
-  return nullptr;
+  return p.direction == Direction::kBackward ? BackwardLimits(p) : nullptr;
 }
 
 const char* Slower(const Problem& p) {
@@ -144,20 +190,26 @@ const char* Slower(const Problem& p) {
 template <typename Plan>
 Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t),
                 size_t scratch_bytes = 0) {
-  const Problem& p = plan.p;
-  if (plan.shared_bytes() > kPortableSharedBytes) {
-    return Offer::Cannot("has no room in shared memory for these weights and labels");
+  if constexpr (!std::is_same_v<Plan, PoolBackwardPlan>) {
+    if (plan.shared_bytes() > kPortableSharedBytes) {
+      return Offer::Cannot("has no room in shared memory for these weights and labels");
+    }
   }
   const auto launch = [=](const Buffers& b, cudaStream_t stream) {
     return launch_plan(WithBuffers(plan, b), stream);
   };
-  return {scratch_bytes, launch, Slower(p)};
+  return {scratch_bytes, launch, Slower(plan.p)};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   if (p.direction == Direction::kForward) return OfferPlan(PlanForward(p, gpu), LaunchForward);
   if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
+  if (p.direction == Direction::kBackward) {
+    const PoolBackwardPlan plan = PlanPoolBackward(p, gpu);
+    return OfferPlan(plan, LaunchPoolBackward,
+                     plan.partial_size() * p.sets * plan.splits * sizeof(float));
+  }
   const KernelGradPlan plan = PlanKernelGrad(p, gpu);
   return OfferPlan(plan, LaunchKernelGrad,
                    p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
@@ -166,6 +218,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace stem
 
-extern const Family kStemFamily = {"stem", stem::MakeOffer, kPixelFactors};
+extern const Family kStemFamily = {"stem", stem::MakeOffer, kPixelFactors | kFromRelu};
 
 }  // namespace rrconv

@@ -1,5 +1,5 @@
-// The stem family's gradients. Both put 8 taps of one input channel in the columns of an `mma`, so
-// that three channels cost no fourth, and take the output channels in *slices* of 64.
+// The stem family's gradients. The first two put 8 taps of one input channel in the columns of an
+// `mma`, so that three channels cost no fourth, and take the output channels in *slices* of 64.
 #pragma once
 
 #include "cuda/grouped/stem/stem.h"
@@ -61,6 +61,39 @@ struct InputGradPlan {
   int64_t blocks() const { return p.batch() * tiles_down * tiles_across; }
 };
 
+// A compiled window of the backward pass through a pool. Its *columns* are its (tap, input
+// channel).
+struct PoolWindow {
+  int side, channels;
+
+  RR_HOST_DEVICE constexpr int columns() const { return side * side * channels; }
+  // One more column, of ones, gives the bias gradient.
+  RR_HOST_DEVICE constexpr int fragments() const { return CeilDiv(columns() + 1, 8); }
+  RR_HOST_DEVICE constexpr int halo() const { return side / 2; }  // in quads
+  constexpr bool operator==(PoolWindow other) const {
+    return side == other.side && channels == other.channels;
+  }
+};
+constexpr PoolWindow kPoolWindows[] = {{3, 3}, {3, 4}, {5, 1}};
+
+// All gradients through a 2x2 maximum and any ReLU, for one slice. They read the pooled arrays
+// once, and the cotangents of the sums, four times as many, exist only in registers. A block is a
+// warp. It walks down every `splits`-th *track*: a band of a strip of 16 quads, with a halo above
+// and to the left.
+struct PoolBackwardPlan {
+  static constexpr int kQuads = 16, kBlocksPerSm = 8;
+
+  Problem p;
+  Buffers b;
+  Gather g;
+  PoolWindow window;
+  FastDivisor strips, bands, splits;  // a set's tracks are numbered (image, band, strip)
+  int quads_down, band_rows, tracks_per_set;
+
+  RR_HOST_DEVICE int64_t partial_size() const { return p.kernel_size() + p.out_per_group; }
+};
+
+cudaError_t LaunchPoolBackward(const PoolBackwardPlan& plan, cudaStream_t stream);
 cudaError_t LaunchKernelGrad(const KernelGradPlan& plan, cudaStream_t stream);
 cudaError_t LaunchInputGrad(const InputGradPlan& plan, cudaStream_t stream);
 

@@ -1,11 +1,9 @@
 // The stem family's kernel gradient.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
 #include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/ptx/mma.cuh"
 #include "cuda/common/ptx/prefetch.cuh"
-#include "cuda/common/reduce.h"
-#include "cuda/grouped/stem/gradients.h"
+#include "cuda/grouped/stem/repair.cuh"
 
 namespace rrconv::stem {
 namespace {
@@ -203,21 +201,6 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   }
 }
 
-// A zero times an infinity is a NaN that does not belong in the sum, so each is computed again.
-template <typename T>
-__global__ void __launch_bounds__(kThreads) RepairKernel(Problem p, Buffers b, Gather g) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= p.sets * p.kernel_size()) return;
-  const float sum = p.wide_gradients ? static_cast<float*>(b.dkernel)[index]
-                                     : float(static_cast<T*>(b.dkernel)[index]);
-  if (!isnan(sum)) return;
-  int64_t set = index;
-  const int weight = DivMod(set, p.kernel_size());
-  StoreGradient<T>(b.dkernel, index,
-                   WeightGradient<T>(p, b, g, set, weight, 0, p.images * p.out_pixels()),
-                   p.wide_gradients);
-}
-
 template <typename T>
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
@@ -226,11 +209,7 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
                                           kPortableSharedBytes));
   const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
   RR_RETURN_IF_ERROR(Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan));
-  RR_RETURN_IF_ERROR(ReducePartials(
-      {p.gradient_type(), plan.b.scratch, p.sets, plan.partial_splits(), p.kernel_size()},
-      plan.b.dkernel, nullptr, stream));
-  return Enqueue(RepairKernel<T>, CeilDiv(p.sets * p.kernel_size(), kThreads), kThreads, 0, stream,
-                 p, plan.b, plan.g);
+  return FinishKernelGrad<T>(p, plan.b, plan.partial_splits(), stream);
 }
 
 }  // namespace

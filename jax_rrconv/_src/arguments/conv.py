@@ -111,6 +111,9 @@ class Conv:
         ins = arrange("regions", regions, grids[0])
         if out_regions is None:
             outs = propagate(ins, window)
+            is_pointwise = window.taps == 1 and set(window.padding) == {(0, 0)}
+            if is_pointwise and pad_label is None and not self.transposed:
+                return self  # the one tap reads the pixel that gives the output its label
         else:
             outs = arrange("out_regions", out_regions, grids[1])
         *labels, pad_label = unify(ins, outs, pad_label)

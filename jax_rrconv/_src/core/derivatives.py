@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from jax_rrconv._src.core.epilogue import activate, spread_bias, zero_padding
 from jax_rrconv._src.core.pooling import DisjointWindows
 from jax_rrconv._src.core.primitives import (
+    activated_p,
     backward_p,
     bind,
     forward_p,
@@ -125,6 +126,10 @@ def where_positive(y: jax.Array, dz: jax.Array) -> jax.Array:
 
 
 def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
+    """Multiplies by the activation's slope, from what the forward call kept."""
+    if "given_sums" in arrays:
+        sums, values = jnp.broadcast_arrays(arrays["given_sums"], values)
+        return jax.jvp(partial(activate, spec, arrays), (sums,), (values,))[1]
     return values if spec.activation is None else jnp.where(arrays["output"] > 0, values, 0)
 
 
@@ -144,10 +149,10 @@ def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
 
 
 def tangent_from_outputs(
-    spec: Spec, arrays: Arrays, tangents: Arrays, *outputs: jax.Array
+    spec: Spec, arrays: Arrays, tangents: Arrays, **kept: jax.Array
 ) -> jax.Array:
-    """The tangent after ReLU, a max pool or both, from the forward call's y and winners."""
-    arrays = {**arrays, **dict(zip(OUTPUTS, outputs, strict=False))}
+    """The tangent after an activation, a max pool or both, from the forward call's `OUTPUTS`."""
+    arrays = {**arrays, **kept}
     if spec.activation is None:
         del arrays["output"]
     if "kernel" in tangents and "residual" not in arrays:
@@ -191,12 +196,31 @@ def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
         shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
         (dz,) = jax.linear_transpose(winning, jax.typeof(dz).update(shape=shape))(dz)
     known["dz"] = dz
+    if has_outputs(operands) and is_depthwise(arrays) and {"dx", "dkernel"} <= set(op.results):
+        sides, roles = select(arrays, "x", "kernel", *LABELS) | {"dy": dz}, ("dx", "dkernel")
+        known |= zip(roles, bind(backward_p, spec.linear(), sides, roles, kept), strict=True)
     return [
         known[result]
         if result in known
         else _side(_SIDE_OF_RESULT[result], spec, {**arrays, "dy": dz}, kept)
         for result in op.results
     ]
+
+
+def as_far_as_dz(op: Op) -> Op:
+    """A backward pass that gives the cotangent of the sums in place of dx."""
+    return dataclasses.replace(
+        op, results=("dz", *(r for r in op.results if r not in ("dx", "dz")))
+    )
+
+
+def through_dz(primitive: Primitive, op: Op, operands: Arrays) -> list[jax.Array]:
+    """That pass, and then the input gradient."""
+    roles = as_far_as_dz(op).results
+    results = dict(zip(roles, bind(primitive, op.spec, operands, roles, op.kept), strict=True))
+    if "dx" in op.results:
+        results["dx"] = _side("x", op.spec, {**operands, "dy": results["dz"]})
+    return [results[role] for role in op.results]
 
 
 Expansion = Callable[[Op, Arrays], list[jax.Array]]
@@ -230,13 +254,23 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     if spec.activation == "relu":
         # The result tells the slope, so the forward call stays fused.
         y = convolve(spec, arrays)
-        if is_depthwise(arrays):
+        if is_depthwise(arrays) and "residual" in arrays:
             return [y], [where_positive(y, linear_tangent(spec, arrays, tangents, fuse))]
-        return [y], [tangent_from_outputs(spec, arrays, tangents, y)]
+        return [y], [tangent_from_outputs(spec, arrays, tangents, output=y)]
+    if fuse and spec.activation is not None and spec.pad_label is None and "residual" not in arrays:
+        y, sums = bind(activated_p, spec, arrays, ("y", "sums"))
+        return [y], [tangent_from_outputs(spec, arrays, tangents, given_sums=sums)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
         z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
     return [z], [dz]
+
+
+def expand_activated(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """`activated_p` as a convolution and a separate activation."""
+    sums = convolve(op.spec.linear(), arrays)
+    results = {"y": activate(op.spec, arrays, sums), "sums": sums}
+    return [results[role] for role in op.results]
 
 
 def _gradient_jvp(
@@ -251,13 +285,19 @@ def _gradient_jvp(
 
 
 def _expanded_jvp(
-    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
+    primitive: Primitive,
+    expand: Expansion,
+    primals: Sequence[Any],
+    tangents_in: Sequence[Any],
+    *,
+    op: Op,
 ) -> tuple[Any, Any]:
     arrays, tangents = split_jvp(op, primals, tangents_in)
     if not tangents:
         return constant_jvp(primitive, op, primals)
-    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, {**arrays, **varied})
-    return jax.jvp(expand, (select(arrays, *tangents),), (tangents,))
+    return jax.jvp(
+        lambda varied: expand(op, {**arrays, **varied}), (select(arrays, *tangents),), (tangents,)
+    )
 
 
 def _quantized_jvp(
@@ -325,12 +365,7 @@ def transpose_tangent(
     operands = select(known, *primals) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
     kept = _own_axes(op.spec, select(known | linear, "kernel", "dkernel", "dbias"))
-    roles = tuple("dz" if role == "dx" and has_outputs(known) else role for role in linear)
-    if has_outputs(known) and "dz" not in roles:
-        roles += ("dz",)
-    results = dict(zip(roles, bind(backward, op.spec, operands, roles, kept), strict=True))
-    if "dz" in results and "dx" in linear:
-        results["dx"] = _side("x", op.spec, known | {"dy": results["dz"]})
+    results = dict(zip(linear, bind(backward, op.spec, operands, tuple(linear), kept), strict=True))
     gradients = {role: fit_gradient(results[role], aval.shape) for role, aval in linear.items()}
     return [gradients.get(role) for role in op.operands]
 
@@ -338,11 +373,12 @@ def transpose_tangent(
 def define_by_expansion(primitive: Primitive, expand: Expansion) -> None:
     """Gives a fused primitive, which is linear in some operands, the derivatives of ``expand``."""
     LINEAR_EXPANSIONS[primitive] = expand
-    ad.primitive_jvps[primitive] = partial(_expanded_jvp, primitive)
+    ad.primitive_jvps[primitive] = partial(_expanded_jvp, primitive, expand)
     ad.primitive_transposes[primitive] = partial(_expanded_transpose, primitive)
 
 
 ad.primitive_jvps[forward_p] = _forward_jvp
+ad.primitive_jvps[activated_p] = partial(_expanded_jvp, activated_p, expand_activated)
 ad.primitive_jvps[quantized_p] = _quantized_jvp
 for _primitive in (input_grad_p, kernel_grad_p):
     ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)

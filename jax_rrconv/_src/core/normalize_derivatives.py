@@ -79,11 +79,10 @@ def _gradients(op: Op, operands: Arrays, dz: jax.Array) -> dict[str, jax.Array]:
     arrays = {role: operands[role].astype(dz.dtype) for role in ("x", "kernel")}
     labels, wide = select(operands, *LABELS), dataclasses.replace(spec, wide_gradients=True)
     weighs = "quotients" in operands and "dkernel" in op.results
+    roles = tuple(role for role in op.results if role != "dz")
     # The two terms of such a kernel gradient nearly cancel, so neither is rounded.
-    sums = bind(
-        backward_p, wide if weighs else spec, arrays | labels | {"dy": dz}, op.results, op.kept
-    )
-    results = dict(zip(op.results, sums, strict=True))
+    sums = bind(backward_p, wide if weighs else spec, arrays | labels | {"dy": dz}, roles, op.kept)
+    results = dict(zip(roles, sums, strict=True))
     if weighs:
         ones = ones_like_inputs(spec, channels(operands)[1], dz)
         of_divisors = dz.astype(factors.dtype) * _unless_empty(factors, operands["quotients"])
@@ -99,6 +98,8 @@ def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     if not _could_overflow(op.spec, operands):
         dz = rounded(dz, operands["x"].dtype)
     results = _gradients(op, operands, dz)
+    if "dz" in op.results:
+        results["dz"] = jnp.broadcast_to(dz, op.result_shapes(operands)["dz"])
     return [results[role].astype(op.result_dtype(role, operands)) for role in op.results]
 
 

@@ -48,7 +48,9 @@ def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> 
     is_max = spec.pool.kind == "max"
     results = bind(pool_p, spec, arrays, ("y", "winners") if is_max else ("y",))
     if is_max and spec.activation in (None, "relu"):
-        dy = tangent_from_outputs(spec, arrays, tangents, *results)
+        dy = tangent_from_outputs(
+            spec, arrays, tangents, output=results[0], output_winners=results[1]
+        )
     else:
         dy = jax.checkpoint(partial(_recomputed_tangent, spec, windows))(
             arrays, tangents, *results[1:]

@@ -5,7 +5,8 @@ other and give derivatives of every order. Two more exist for speed alone. `tang
 whole tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one
 kernel that reads the cotangent once. `derivatives` defines both in terms of the first three.
 
-`pool_p` is a forward call with pooling fused in, and `quantized_p` one on int8 values.
+`activated_p` is a forward call that also gives its sums before the activation, `pool_p` one with
+pooling fused in, and `quantized_p` one on int8 values.
 `normalized_p` scales its sums, and has a fused tangent and backward pass of its own. `transposed`
 and `region_pool` describe the rest.
 """
@@ -30,6 +31,7 @@ input_grad_p = Primitive("rrconv_input_grad")
 kernel_grad_p = Primitive("rrconv_kernel_grad")
 tangent_p = Primitive("rrconv_tangent")
 backward_p = Primitive("rrconv_backward")
+activated_p = Primitive("rrconv_activated")
 pool_p = Primitive("rrconv_pool")
 quantized_p = Primitive("rrconv_quantized")
 normalized_p = Primitive("rrconv_normalized")
@@ -40,7 +42,7 @@ maximum_p = Primitive("rrconv_maximum")
 select_p = Primitive("rrconv_select")
 scatter_p = Primitive("rrconv_scatter")
 PRIMITIVES = (
-    forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, pool_p, quantized_p,
+    forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, activated_p, pool_p, quantized_p,
     normalized_p, scaled_tangent_p, scaled_backward_p, transposed_p, maximum_p, select_p, scatter_p,
 )  # fmt: skip
 
@@ -119,7 +121,7 @@ def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], J
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
     wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
-    # No kernel gives winners or factors without y, or a kernel gradient from outputs without dz.
+    # No kernel gives sums, winners or factors without y. One that gives dz needs it for dkernel.
     wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
     live = [i for i, role in enumerate(op.results) if role in wanted]
     op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
@@ -133,5 +135,5 @@ for _primitive in PRIMITIVES:
     _primitive.def_impl(partial(xla.apply_primitive, _primitive))
     _primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
-for _primitive in (backward_p, pool_p, normalized_p, scaled_backward_p, maximum_p):
+for _primitive in (backward_p, activated_p, pool_p, normalized_p, scaled_backward_p, maximum_p):
     register_dce_rule(_primitive, _drop_unused_results)

@@ -23,6 +23,8 @@ ROLES = {
     "residual": Axes.SUMS,
     "dresidual": Axes.SUMS,
     "dz": Axes.SUMS,  # the cotangent before the activation and the pool
+    "sums": Axes.SUMS,  # what the activation takes
+    "given_sums": Axes.SUMS,  # the same, as an operand of a derivative
     "y": Axes.OUTPUT,
     "dy": Axes.OUTPUT,
     "winners": Axes.OUTPUT,  # the position of the maximum in each window of a pool
@@ -44,5 +46,5 @@ ROLES = {
 
 LABELS = tuple(role for role, axes in ROLES.items() if axes is Axes.PIXELS)
 PER_CHANNEL = tuple(role for role, axes in ROLES.items() if axes is Axes.CHANNELS)
-OUTPUTS = ("output", "output_winners")
+OUTPUTS = ("output", "output_winners", "given_sums")
 PARAMETERS = ("kernel", "bias")

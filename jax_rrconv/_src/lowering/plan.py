@@ -8,12 +8,20 @@ import jax
 from jax.extend.core import Primitive
 
 from jax_rrconv._src.backends import custom_call, native
-from jax_rrconv._src.core.derivatives import LINEAR_EXPANSIONS, Expansion, select
+from jax_rrconv._src.core.derivatives import (
+    LINEAR_EXPANSIONS,
+    Expansion,
+    as_far_as_dz,
+    expand_activated,
+    select,
+    through_dz,
+)
 from jax_rrconv._src.core.normalize import expand_normalized
 from jax_rrconv._src.core.normalize_derivatives import lower_scaled_backward
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
+    activated_p,
     backward_p,
     bind_with_border,
     forward_p,
@@ -30,7 +38,15 @@ from jax_rrconv._src.core.primitives import (
 )
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Direction, ForcedFamily, Op, Shaped, operand_dtype
+from jax_rrconv._src.core.spec import (
+    Direction,
+    ForcedFamily,
+    Op,
+    Shaped,
+    has_outputs,
+    is_depthwise,
+    operand_dtype,
+)
 from jax_rrconv._src.core.transposed import expand_transposed
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import (
@@ -44,6 +60,7 @@ DIRECTIONS: dict[Primitive, Direction] = {
     input_grad_p: "input_grad",
     kernel_grad_p: "kernel_grad",
     backward_p: "backward",
+    activated_p: "forward",
     pool_p: "forward",
     quantized_p: "forward",
     normalized_p: "forward",
@@ -56,6 +73,7 @@ DIRECTIONS: dict[Primitive, Direction] = {
 # The fused primitives in terms of simpler ones.
 EXPANSIONS: dict[Primitive, Expansion] = {
     **LINEAR_EXPANSIONS,
+    activated_p: expand_activated,
     pool_p: expand_pool,
     normalized_p: expand_normalized,
     scaled_backward_p: lower_scaled_backward,
@@ -144,6 +162,33 @@ def _plan_whole(
     return _choose_family(primitive, op, arrays, device)
 
 
+def _plan_fused(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+) -> Plan:
+    """As `_plan_whole`, but it saves no pass at the price of a slower family for the products."""
+    chosen = _plan_whole(primitive, op, arrays, device)
+    if chosen.family is None:
+        return chosen
+    if primitive is transposed_p:
+        plain, roles, result = input_grad_p, ("dy", "kernel"), "dx"
+    elif primitive is activated_p:
+        plain, roles, result = forward_p, ("x", "kernel"), "y"
+    elif (
+        has_outputs(arrays)
+        and primitive is backward_p
+        and is_depthwise(arrays)
+        and not op.spec.pool
+    ):
+        plain, roles, result = kernel_grad_p, ("x", "dy"), "dkernel"
+    else:
+        return chosen
+    operands = select(arrays, *roles, *LABELS)
+    products = Op(op.spec.linear(), tuple(operands), (result,), op.kept)
+    if _plan_whole(plain, products, operands, device).family == chosen.family:
+        return chosen
+    return Plan(None, "the fastest family for these products does not fuse the rest")
+
+
 def _is_empty(op: Op, arrays: Mapping[str, Shaped]) -> bool:
     shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
     return any(0 in shape for shape in shapes)
@@ -179,20 +224,26 @@ def _joins_border(
     return _plan_whole(kernel_grad_p, part, factors, device).family is None
 
 
+def _stops_at_dz(
+    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+) -> bool:
+    """Whether a kernel takes all of a backward pass but its input gradient."""
+    if "dkernel" not in op.results or not (has_outputs(arrays) or "quotients" in arrays):
+        return False
+    return _plan_fused(primitive, as_far_as_dz(op), arrays, device).family is not None
+
+
 def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
     if _prefers_zeros(primitive, op, arrays, device):
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
-    chosen = _plan_whole(primitive, op, arrays, device)
-    if primitive is transposed_p and chosen.family is not None:
-        operands = select(arrays, "dy", "kernel", *LABELS)
-        sums = Op(op.spec.linear(), tuple(operands), op.results)
-        if _plan_whole(input_grad_p, sums, operands, device).family != chosen.family:
-            chosen = Plan(None, "the fastest family for these sums has no epilogue for them")
+    chosen = _plan_fused(primitive, op, arrays, device)
     if chosen.family is not None:
         return chosen
     if _joins_border(primitive, op, arrays, device):
         return dataclasses.replace(chosen, expand=partial(bind_with_border, primitive))
+    if _stops_at_dz(primitive, op, arrays, device):
+        return dataclasses.replace(chosen, expand=partial(through_dz, primitive))
     if primitive in EXPANSIONS:
         return dataclasses.replace(chosen, expand=EXPANSIONS[primitive])
     if op.spec.implementation not in (None, "xla") and not _is_empty(op, arrays):

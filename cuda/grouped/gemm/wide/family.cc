@@ -15,12 +15,13 @@ const char* Limits(const Problem& p, const Gpu& gpu) {
   if (!gpu.runs_wgmma) return "needs a Hopper GPU, and a build for sm_90";
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
   // wgmma can transpose only half values, which a kernel gradient needs.
-  if (SizeOf(p.type) != 2 && (!p.tf32 || p.sums_over_batch())) {
-    return "takes only bfloat16, float16 and, except for a kernel gradient, TF32";
+  if (!UsesTensorCores(p) || (SizeOf(p.type) != 2 && p.sums_over_batch())) {
+    return "takes only bfloat16, float16, int8 and, except for a kernel gradient, TF32";
   }
   if (p.pooled()) return "does not pool";
-  if (p.in_per_group % 8 != 0 || p.out_per_group % 8 != 0) {
-    return "needs groups with a multiple of 8 channels";
+  const int multiple = p.type == ValueType::kI8 ? 16 : 8;
+  if (p.in_per_group % multiple != 0 || p.out_per_group % multiple != 0) {
+    return "needs groups with a multiple of 8 channels, or in int8 of 16";
   }
   return ProblemLimits(p);
 }
@@ -28,11 +29,11 @@ const char* Limits(const Problem& p, const Gpu& gpu) {
 const char* PlanLimits(const Problem& p, const WidePlans& plans) {
   if (plans.empty()) return "cannot fit a tile in shared memory";
   for (const WideGather& gather : plans.gathers) {
-    if (int64_t{p.sets} * gather.plan.tiles * gather.plan.slices > 1 << 30) {
+    if (int64_t{p.sets} * gather.tiles * gather.slices > 1 << 30) {
       return "takes at most 2^30 tiles";
     }
   }
-  return MaskLimits(p, plans.grad ? plans.grad->plan.tiling : plans.gathers[0].plan.tiling);
+  return MaskLimits(p, plans.grad ? plans.grad->tiling : plans.gathers[0].tiling);
 }
 
 const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
@@ -42,16 +43,15 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
   const double gemm_rate = 900 / SizeOf(p.type);
   const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
   const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  if (2 * columns > kColumns && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
+  if (columns > 32 && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
   return "is slower on narrow groups and small problems, which do not fill its tiles";
 }
 
 size_t ScratchBytes(const Problem& p, const WidePlans& plans) {
-  if (plans.grad)
-    return plans.grad->plan.partial_bytes() + LabelMaskBytes(p, plans.grad->plan.tiling);
+  if (plans.grad) return GradScratchBytes(p, *plans.grad);
   size_t bytes = 0;
   for (const WideGather& gather : plans.gathers) {
-    bytes = std::max(bytes, GatherScratchBytes(p, gather.plan));
+    bytes = std::max(bytes, GatherScratchBytes(p, gather));
   }
   return bytes;
 }
@@ -60,11 +60,11 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
                    cudaStream_t stream) {
   for (const WideGather& gather : plans.gathers) {
     GatherArgs args;
-    RR_RETURN_IF_ERROR(PrepareGather(p, b, gather.plan, stream, args));
+    RR_RETURN_IF_ERROR(PrepareGather(p, b, gather, stream, args));
     RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layout, gpu, stream));
   }
   if (!plans.grad) return cudaSuccess;
-  const GradPlan& plan = plans.grad->plan;
+  const GradPlan& plan = *plans.grad;
   GradArgs args = {p, b, Gather(p, b, false), plan, {}, static_cast<float4*>(b.scratch)};
   char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
   RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest, stream, args.masks));

@@ -9,13 +9,15 @@
 namespace rrconv::wide {
 
 // A thread holds four rows, and in each the vectors number lane % 4 + 4 * j of the slice.
-template <typename T>
+template <typename T, int kColumns>
 struct GatherSums {
   static constexpr int kM = kGatherRows / kConsumers / 64, kRows = 2 * kM;
   static constexpr int kValues = kColumns / 4, kWidth = kVectorBytes / sizeof(T),
                        kVectors = kValues / kWidth;
 
-  float values[kM][kColumns / 8][4];
+  using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int, float>;
+
+  Sum values[kM][kColumns / 8][4];
 
   // The first of the calling warp's 16 rows in product m.
   static __device__ __forceinline__ int WarpRow(int m) {
@@ -28,7 +30,7 @@ struct GatherSums {
   static __device__ __forceinline__ int Channel(int i) {
     return i / kWidth * 4 * kWidth + threadIdx.x % 4 * kWidth + i % kWidth;
   }
-  __device__ __forceinline__ float& At(int r, int i) {
+  __device__ __forceinline__ Sum& At(int r, int i) {
     return values[r / 2][i / 2][r % 2 * 2 + i % 2];
   }
 
@@ -37,7 +39,7 @@ struct GatherSums {
   static __device__ __forceinline__ void ForEachBias(const GatherArgs& args, const Slice& slice,
                                                      bool wanted, F f) {
     const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
-    const float* biases = reinterpret_cast<const float*>(args.biases) + number * kColumns;
+    const float* biases = args.biases + number * kColumns;
 #pragma unroll
     for (int i = 0; i < kValues; i += 4) {
       const auto bias = Packed<float, 4>::LoadIf(wanted, biases + Channel(i));
@@ -47,16 +49,15 @@ struct GatherSums {
   }
 
   __device__ __forceinline__ GatherSums(const GatherArgs& args, const Slice& slice) {
-    ForEachBias(args, slice, args.p.has_bias && !args.p.given_factors(),
+    ForEachBias(args, slice,
+                std::is_same_v<Sum, float> && args.p.has_bias && !args.p.given_factors(),
                 [&](int r, int i, float bias) { At(r, i) = bias; });
   }
 
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
   __device__ __forceinline__ void Store(const GatherArgs& args, const Slice& slice,
                                         const int (&pixels)[kRows], uint32_t live) {
-    T* result =
-        reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
-        slice.first_channel;
+    T* result = Result(args, slice);
     float vectors[kRows * kVectors][kWidth];
 #pragma unroll
     for (int i = 0; i < kRows * kValues; ++i)
@@ -77,7 +78,38 @@ struct GatherSums {
     }
   }
 
+  __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,
+                                                 const int (&pixels)[kRows]) {
+#pragma unroll
+    for (int first = 0; first < kValues; first += kWidth) {
+      if (Channel(first) >= slice.channels) break;
+      uint32_t words[4][kRows];
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        ChannelScales channels[4];
+        slice.ReadScales(args, Channel(first) + 4 * w, channels);
+        int quads[kRows][4];
+#pragma unroll
+        for (int i = 0; i < 4 * kRows; ++i) quads[i / 4][i % 4] = At(i / 4, first + 4 * w + i % 4);
+        Requantize(args.p.activation, channels, LargestInt8Sum(args.p), quads, words[w]);
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        Packed<T, kWidth>{{words[0][r], words[1][r], words[2][r], words[3][r]}}.StoreIf(
+            pixels[r] >= 0,
+            Advance(Result(args, slice) + Channel(first), pixels[r], args.plan.dst.pixel_bytes));
+      }
+    }
+  }
+
  private:
+  // The slice's first channel, in the set's first pixel.
+  static __device__ __forceinline__ T* Result(const GatherArgs& args, const Slice& slice) {
+    return reinterpret_cast<T*>(static_cast<char*>(args.g.result) +
+                                slice.set * args.dst_set_bytes) +
+           slice.first_channel;
+  }
+
   // The epilogue's view of the sums: its vectors are numbered (row, vector).
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, kWidth>;

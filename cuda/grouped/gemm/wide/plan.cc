@@ -5,12 +5,11 @@ namespace rrconv::wide {
 namespace {
 
 constexpr int kValueBytes = 2;  // in a kernel gradient
-// Of 64 rows by 128 columns by two vectors of channels.
-constexpr double kProductCycles = 64;
 
-// Loads run beside the products, and compete with them for shared memory.
-double StageCycles(double products, double bytes) {
-  return std::max(products * kProductCycles, bytes / 24) + bytes / 48 + 100;
+// A product is of 64 rows by two vectors of channels. Loads run beside the products, and compete
+// with them for shared memory, which is what limits those of 64 columns.
+double StageCycles(int columns, double products, double bytes) {
+  return std::max(products * (columns == 64 ? 38 : 64), bytes / 24) + bytes / 48 + 100;
 }
 
 PipelineLayout TakeBarriers(Arena<int>& arena) {
@@ -29,36 +28,39 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
                                    const Tiling& t) {
   plan.tiling = t;
   plan.tiles = t.tiles();
+  const int columns = plan.shape.columns(), weight_bytes = WeightTileBytes(columns);
   GatherLayout layout;
   Arena<int> arena = {kZeroBytes}, box;
-  box.Take(t.box_bytes());
+  box.Take(Max(t.box_bytes(), t.may_list_rows * kGatherRows * kSlotBytes));
   layout.bits = box.Take(kGatherRows * sizeof(uint32_t));
   layout.rows = box.Take(kGatherRows * kPixelRefBytes);
   layout.boxes = TakeBarriers(arena);
   layout.weights = TakeBarriers(arena);
   layout.patches = arena.Take(t.tile_patches * kPatchBytes);
-  layout.slots = arena.Take(t.slots() * kPixelRefBytes);
+  layout.slots = arena.Take(Max(t.slots(), kGatherRows) * kPixelRefBytes);
   // Short stages need more of them under way.
-  TakeBuffers(arena, box.size, t.chunk_taps < 5 ? 4 : 2, 4 * kWeightTileBytes, layout.boxes);
-  TakeBuffers(arena, kWeightTileBytes, kMaxBuffers, 0, layout.weights);
+  TakeBuffers(arena, box.size, t.chunk_taps < 5 || columns == 64 ? 4 : 2,
+              (columns == 64 ? 6 : 4) * weight_bytes, layout.boxes);
+  TakeBuffers(arena, weight_bytes, kMaxBuffers, 0, layout.weights);
   layout.size = arena.size;
   if (layout.boxes.count < 2) return {};
 
-  const double stage = StageCycles(t.chunk_taps * kGatherRows / 64 * kPlaneVectors / 2,
+  const double stage = StageCycles(columns, t.chunk_taps * kGatherRows / 64 * kPlaneVectors / 2,
                                    t.slots() * plan.src.pitch + plan.weight_bytes);
   const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
-  return WideGather{plan, layout, rounds * (plan.stages() * stage + 1500)};
+  plan.cycles = rounds * (plan.stages() * stage + 1500);
+  return WideGather{plan, layout};
 }
 
-GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int taps) {
+GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int taps) {
   GradPlan plan = {};
   plan.merge = merge;
-  plan.shape = kGradShape;
+  plan.shape = GradShapeOf(columns);
   plan.block_supergroups = 1;
   plan.m_warps = kWarps;
-  plan.parts = CeilDiv(merge.src, 8 * (2 * kGradShape.m * kWarps / taps));
+  plan.parts = CeilDiv(merge.src, 8 * (2 * plan.shape.m * kWarps / taps));
   plan.octets = CeilDiv(merge.src, 8 * plan.parts);
-  plan.slices = CeilDiv(merge.dst, kColumns);
+  plan.slices = CeilDiv(merge.dst, columns);
   plan.supergroup_runs = merge.supergroups;
   plan.x = VectorLayout(1, kPlaneVectors, merge.src * kValueBytes, p.in_channels() * kValueBytes);
   plan.dy = VectorLayout(1, kPlaneVectors, merge.dst * kValueBytes, p.out_channels() * kValueBytes);
@@ -72,50 +74,77 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   plan.rows = RoundUp(t.tile_patches * t.patch_rows, 16);
   plan.chunks = t.chunks;
   plan.Split(p.sets, gpu.multiprocessors);
+  const int columns = 8 * plan.shape.n;
   GradLayout layout;
   Arena<int> arena = {kZeroBytes}, stage;
   layout.x_planes = CeilDiv(plan.octets, kPlaneVectors);
-  layout.x_plane_bytes = RoundUp(t.box_bytes(), kPlaneAlignment);
+  const auto listed_bytes = [&](int rows) { return rows * t.chunk_taps * kSlotBytes; };
+  layout.x_plane_bytes =
+      RoundUp(Max(t.box_bytes(), t.may_list_rows * listed_bytes(16)), kPlaneAlignment);
+  layout.listed_rows = kThreads;
+  while (layout.listed_rows > 16 && (layout.listed_rows > plan.rows ||
+                                     listed_bytes(layout.listed_rows) > layout.x_plane_bytes)) {
+    layout.listed_rows /= 2;
+  }
   stage.Take(layout.x_planes * layout.x_plane_bytes);
-  layout.dy = stage.Take(plan.rows * kColumns * kValueBytes);
+  layout.dy = stage.Take(plan.rows * columns * kValueBytes);
   layout.bits = stage.Take(plan.rows * sizeof(uint32_t));
   layout.stages = TakeBarriers(arena);
   layout.slot_coords = arena.Take(t.slots() * kCoordBytes);
   layout.row_coords = arena.Take(plan.rows * kCoordBytes);
   layout.offsets = arena.Take(plan.rows * sizeof(int));
   layout.patches = arena.Take(t.tile_patches * kPatchBytes);
-  layout.slots = arena.Take(t.slots() * kPixelRefBytes);
-  layout.rows = arena.Take(plan.rows * kPixelRefBytes);
+  layout.slots = arena.Take(Max(t.slots(), kThreads) * kPixelRefBytes);
+  layout.rows = arena.Take(kThreads * kPixelRefBytes);
   TakeBuffers(arena, stage.size, 4, 0, layout.stages);
   layout.size = arena.size;
   if (layout.stages.count < 3) return {};
 
-  const double bytes = t.slots() * plan.octets * kVectorBytes + plan.rows * kColumns * kValueBytes;
-  // The producers take this long to find a tile and start its copies, however small it is.
-  constexpr double kProducerCycles = 4400;
+  const double bytes = t.slots() * plan.octets * kVectorBytes + plan.rows * columns * kValueBytes;
+  // Unless it is flat, the producers take this long to find a tile and start its copies.
+  const double finding = t.flat ? 0 : 4400;
   const double tile =
-      std::max(StageCycles(plan.rows / 16 * kGradShape.m, bytes) + 200, kProducerCycles);
+      std::max(StageCycles(columns, plan.rows / 16 * plan.shape.m, bytes) + 200, finding);
   const int64_t waves = CeilDiv(p.sets * plan.items() * plan.splits, plan.wave);
-  return WideGrad{plan, layout, waves * (CeilDiv(t.tiles(), plan.splits) * tile + 20000)};
+  plan.cycles = waves * (CeilDiv(t.tiles(), plan.splits) * tile + 20000);
+  return WideGrad{plan, layout};
 }
 
-template <typename Wide>
-void KeepBetter(const Problem& p, const std::optional<Wide>& other, std::optional<Wide>& best) {
-  const auto cost = [&](const Wide& w) { return w.cycles * MaskOverhead(p, w.plan.tiling); };
-  if (other && (!best || cost(*other) < cost(*best))) best = other;
+size_t ScratchBytes(const Problem& p, const GatherPlan& plan) {
+  return GatherScratchBytes(p, plan);
+}
+size_t ScratchBytes(const Problem& p, const GradPlan& plan) { return GradScratchBytes(p, plan); }
+
+template <typename Plan, typename Wide>
+void KeepBetter(const Problem& p, const Gpu& gpu, const Plan& draft, Tiling t,
+                std::optional<Wide>& best) {
+  const auto cost = [&](const Wide& w) {
+    return w.cycles * MaskOverhead(p, w.tiling) * ScratchPenalty(p, ScratchBytes(p, w));
+  };
+  // The list costs scratch memory and nothing else, so it wins the tie.
+  for (int lists = p.has_pad_label && t.set_rows() <= 1 << 30; lists >= 0; --lists) {
+    t.may_list_rows = lists;
+    const std::optional<Wide> other = Complete(p, gpu, draft, t);
+    if (other && (!best || cost(*other) < cost(*best))) best = other;
+  }
 }
 
 }  // namespace
 
 std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
+  const int vector = kVectorBytes / SizeOf(p.type);
   const GroupMerge merge =
-      MergeGroups(p, p.direction == Direction::kInputGrad, kVectorBytes / SizeOf(p.type));
+      MergeGroups(p, p.direction == Direction::kInputGrad, vector, std::max(vector, 8));
   std::optional<WideGather> best;
-  for (const Extents& chunk : ChunkShapes(maps)) {
-    const GatherPlan plan = DraftGather(p, maps, merge, kGatherShape, kPlaneVectors, chunk);
-    const TileLimits limits = {kGatherRows, 2, kPixelRefBytes, kSharedBytes - 5 * kWeightTileBytes};
-    for (const Tiling& tiling : Tilings(p, maps, chunk, plan.src, limits)) {
-      KeepBetter(p, Complete(p, gpu, plan, tiling), best);
+  for (const int columns : kColumnCounts) {
+    const int room = kSharedBytes - 5 * WeightTileBytes(columns);
+    for (const Extents& chunk : ChunkShapes(maps)) {
+      const GatherPlan plan =
+          DraftGather(p, maps, merge, GatherShapeOf(columns), kPlaneVectors, chunk);
+      for (const Tiling& tiling :
+           Tilings(p, maps, chunk, plan.src, {kGatherRows, 2, kPixelRefBytes, room})) {
+        KeepBetter(p, gpu, plan, tiling, best);
+      }
     }
   }
   return best;
@@ -124,12 +153,14 @@ std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const
 std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
   const GroupMerge merge = MergeGroups(p, false, 8);
   std::optional<WideGrad> best;
-  for (int most_taps : {12, 6, 3, 2, 1}) {
-    const Extents chunk = ChunkShape(maps, most_taps);
-    const GradPlan plan = DraftGrad(p, merge, chunk[0] * chunk[1] * chunk[2]);
-    for (int rows : {128, 112, 96, 64, 32}) {
-      for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {
-        KeepBetter(p, Complete(p, gpu, plan, tiling), best);
+  for (const int columns : kColumnCounts) {
+    for (int most_taps : {12, 6, 3, 2, 1}) {
+      const Extents chunk = ChunkShape(maps, most_taps);
+      const GradPlan plan = DraftGrad(p, merge, columns, chunk[0] * chunk[1] * chunk[2]);
+      for (int rows : {128, 112, 96, 64, 32}) {
+        for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {
+          KeepBetter(p, gpu, plan, tiling, best);
+        }
       }
     }
   }

@@ -4,7 +4,7 @@
 // Its kernels are persistent, with one block on each multiprocessor, and warp-specialised:
 //
 //   producer warpgroup             pipeline of buffers            2 consumer warpgroups
-//   finds tiles, starts copies --> [ full | full | empty ] -->    wgmma, 128 columns at a time
+//   finds tiles, starts copies --> [ full | full | empty ] -->    wgmma, 64 or 128 columns
 //
 // So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
 // 128 bytes: swizzled slots, from a multiple of 1024.
@@ -17,14 +17,20 @@ namespace rrconv::wide {
 
 using namespace gemm;
 
-constexpr int kColumns = 128, kPlaneVectors = 8, kPlaneAlignment = 1024;
+constexpr int kPlaneVectors = 8, kPlaneAlignment = 1024;
+constexpr int kSlotBytes = kPlaneVectors * kVectorBytes;
 constexpr int kConsumers = 2, kSharedBytes = 227 << 10;
 
-constexpr GatherShape kGatherShape = {1, kColumns / 8};
-constexpr GradShape kGradShape = {6, kColumns / 8};
+constexpr int kColumnCounts[] = {128, 64};
+RR_HOST_DEVICE constexpr GatherShape GatherShapeOf(int columns) { return {1, columns / 8, true}; }
+RR_HOST_DEVICE constexpr GradShape GradShapeOf(int columns) {
+  return {columns == 64 ? 10 : 6, columns / 8};
+}
 
-// The weights of one tap and one plane.
-constexpr int kWeightTileBytes = kPlaneVectors * kColumns * kVectorBytes;
+// Of the weights of one tap and one plane.
+RR_HOST_DEVICE constexpr int WeightTileBytes(int columns) {
+  return kPlaneVectors * columns * kVectorBytes;
+}
 
 // Offsets in shared memory. Each buffer has two barriers, one for being full and one for being
 // empty.
@@ -40,23 +46,22 @@ struct GatherLayout {
   int patches, slots, size;
 };
 
-// A stage is a tile: the planes of its box, the two planes of dy, and the rows' bits.
+// A stage is a tile: the planes of its box, those of dy, and the rows' bits.
 struct GradLayout {
   PipelineLayout stages;
   int x_planes, x_plane_bytes;
-  int dy, bits;  // in a stage
+  int dy, bits;     // in a stage
+  int listed_rows;  // in a stage, a multiple of 16 that divides `kThreads`
   int slot_coords, row_coords, offsets, patches, slots, rows, size;
 };
 
-// `shared` of the plan is unused. `cycles` is an estimate of the time on an H100.
-template <typename Plan, typename Layout>
-struct PlanWithLayout {
-  Plan plan;
-  Layout layout;
-  double cycles;
+// These leave `shared` of their plans unused.
+struct WideGather : GatherPlan {
+  GatherLayout layout;
 };
-using WideGather = PlanWithLayout<GatherPlan, GatherLayout>;
-using WideGrad = PlanWithLayout<GradPlan, GradLayout>;
+struct WideGrad : GradPlan {
+  GradLayout layout;
+};
 
 std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
