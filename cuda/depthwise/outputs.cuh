@@ -112,14 +112,15 @@ struct PixelOutputs : BasicOutputs {
   }
 };
 
+// Returns what `Finish` does.
 template <typename T, bool kStartedFromBias, typename Plan, typename Pixel, int kPixels,
           int kVector>
-__device__ __forceinline__ void FinishPixels(const Plan& plan, const ThreadPixels& at, Pixel pixel,
+__device__ __forceinline__ bool FinishPixels(const Plan& plan, const ThreadPixels& at, Pixel pixel,
                                              float (&sums)[kPixels][kVector]) {
   using Outputs = PixelOutputs<T, kPixels, kVector, kStartedFromBias, Pixel>;
   const Problem& p = plan.p;
   const int64_t image_size = plan.g.dst.pixels() * p.groups;
-  Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, plan.g, at, pixel, image_size}, sums);
+  return Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, plan.g, at, pixel, image_size}, sums);
 }
 
 }  // namespace rrconv

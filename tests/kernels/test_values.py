@@ -150,9 +150,10 @@ _FROM_OUTPUTS = ("7x7-no-labels", "7x7-bands", "5x5-cropped", "3x3x3")
 
 @needs_gpu
 @pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", _FROM_OUTPUTS)
-def test_a_kernel_gradient_that_applies_the_slope(name, activation):
-    check_epilogue("diagonal", GEOMETRY[name].but(pad_label=None), activation, False)
+def test_a_kernel_gradient_that_applies_the_slope(name, dtype, activation):
+    check_epilogue("diagonal", GEOMETRY[name].but(dtype=dtype, pad_label=None), activation, False)
 
 
 def check_epilogue(path, case, activation, with_residual):

@@ -20,12 +20,15 @@ CASES = {
     "depthwise-1d": Case((2, 300, 8), (4,), "sequence strip", padding="CAUSAL"),
     "grouped-3d": GEOMETRY["grouped-3d"],
     "strided": wide((2, 19, 34, 16), (3, 5), 2, strides=2, dilation=(2, 1), padding="VALID"),
-    "depthwise-3d": Case((1, 5, 40, 19, 8), (3, 3, 3), "diagonal", only_tuned=True),
     "dense-136": wide((3, 30, 37, 136), (3, 3), 1, only_tuned=True),
     "dense-3d": wide((1, 9, 10, 35, 64), (3, 4, 3), 1, only_tuned=True),
     "circular": grouped((2, 5, 6, 4), (3, 3), 1, padding="CIRCULAR"),
 } | in_types(
-    {"dense": wide((2, 33, 36, 32), (3, 3), 1, 40, only_tuned=True)},
+    {
+        "dense": wide((2, 33, 36, 32), (3, 3), 1, 40, only_tuned=True),
+        "depthwise-5x5": Case((2, 35, 36, 8), (5, 5), "diagonal", only_tuned=True),
+        "depthwise-3d": Case((1, 5, 40, 19, 8), (3, 3, 3), "diagonal", only_tuned=True),
+    },
     "float32",
     "bfloat16",
     "float16",

@@ -38,7 +38,7 @@ def cpu_paths(*methods, every_set=False):
 # The paths that take every grouped, masked, pooled and int8 call; and all but the int8 ones.
 GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
-HALF_ONLY = ("toeplitz", "diagonal", "banded", "stem", "wide")
+HALF_ONLY = ("toeplitz", "banded", "stem", "wide")
 # The CUDA families that have float64, normalise, and read any padding and layout in place.
 ELEMENTWISE = frozenset({"rolling", "pixel"})
 

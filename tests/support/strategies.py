@@ -70,7 +70,7 @@ def cases(draw, family):
     elif family == "diagonal":
         sides = st.just(3 if rank == 3 else draw(st.sampled_from([5, 7])))
         geometry = _geometry(max(rank, 2), sides, strides=1, dilation=1)
-        groups, dtype = 8 * (groups % 9 + 1), draw(st.sampled_from(_FLOATS[1:]))
+        groups = 8 * (groups % 9 + 1)
     elif family == "banded":
         geometry = _geometry(2, _sizes(1, 31), strides=1, dilation=1)
         groups, dtype = 2 * (groups % 12 + 1), draw(st.sampled_from(_FLOATS[1:]))

@@ -1,4 +1,5 @@
-// The diagonal family: depthwise 5x5, 7x7 and 3x3x3 windows in half precision, on tensor cores.
+// The diagonal family: depthwise 5x5, 7x7 and 3x3x3 windows, in half precision on tensor cores.
+// floats.cu walks the same tracks in float32.
 //
 // A depthwise tap is a product with a diagonal matrix. One `mma` takes 8 channels of 16 pixels, as
 // they lie in memory, through two taps:
@@ -31,6 +32,7 @@
 namespace rrconv::diagonal {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kWarpChannels = 8;
+constexpr int kFloatThreads = 64;
 constexpr int kSliceChannels = kWarps * kWarpChannels;
 constexpr int kRun = 8, kPixels = 2 * kRun, kVectorBytes = 16;
 // Steps are loaded, and their results stored, a *chunk* at a time. The ring holds several.
@@ -64,21 +66,33 @@ struct Window {
     return age * RoundUp(columns(), 8) + column;
   }
 
-  // In bytes. A step's place in the ring has its source, its masks, and a kernel gradient's
-  // cotangents with what the forward pass kept for them.
+  // The same in float32. One instruction turns bits 0 to 6 of a byte into predicates, and these are
+  // then of different sums.
+  RR_HOST_DEVICE constexpr int FloatBit(int age, int column) const {
+    return column / (7 / side) * 8 + column % (7 / side) * side + age;
+  }
+  RR_HOST_DEVICE constexpr uint64_t FloatPairs() const {
+    uint64_t bits = 0;
+    for (int i = 0; i < side * columns(); ++i) bits |= uint64_t{1} << FloatBit(i % side, i / side);
+    return bits;
+  }
+
+  // In bytes. A step's place in the ring has its source, its masks, and some arrays on the results'
+  // grid: a kernel gradient's cotangents, and what the forward pass kept for them.
   RR_HOST_DEVICE constexpr int masks() const { return 2 * depth * run_sources() * kPixelBytes; }
   RR_HOST_DEVICE constexpr int cotangents() const { return masks() + kPixels * sizeof(uint64_t); }
-  RR_HOST_DEVICE constexpr int StepBytes(bool kernel_grad) const {
-    return cotangents() + kernel_grad * 2 * kPixels * kPixelBytes;
+  RR_HOST_DEVICE constexpr int StepBytes(int own_arrays) const {
+    return cotangents() + own_arrays * kPixels * kPixelBytes;
   }
-  RR_HOST_DEVICE constexpr int RingBytes(bool kernel_grad) const {
-    return kRingChunks * kChunkSteps * StepBytes(kernel_grad);
+  RR_HOST_DEVICE constexpr int RingBytes(int own_arrays) const {
+    return kRingChunks * kChunkSteps * StepBytes(own_arrays);
   }
 
   // As far as registers decide.
   RR_HOST_DEVICE constexpr int BlocksPerSm(bool kernel_grad) const {
     return kernel_grad && side == 7 ? 3 : 4;
   }
+  RR_HOST_DEVICE constexpr int FloatBlocksPerSm() const { return side == 7 ? 6 : 8; }
   constexpr bool operator==(const Window& other) const {
     return depth == other.depth && side == other.side;
   }
@@ -95,6 +109,7 @@ struct Plan {
   Buffers b;
   Gather g;
   Window window;
+  bool votes;  // whether each chunk looks for steps that need less masking, or none of their pairs
 
   // The first tap reads this far before its result. Transposed, the window is taken backwards, so
   // that its taps come in the order of their sources.
@@ -121,12 +136,15 @@ struct Plan {
   RR_HOST_DEVICE int64_t partial_size() const { return p.kernel_size() + p.has_output * p.groups; }
 
   bool kernel_grad() const { return p.sums_over_batch(); }
+  bool has_floats() const { return p.type == ValueType::kF32; }
+  int64_t blocks() const { return int64_t{p.sets} * splits * slices; }
   int shared_bytes() const {
-    return window.RingBytes(kernel_grad()) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
+    return window.RingBytes(kernel_grad() + p.has_output) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
   }
 };
 
 cudaError_t LaunchMasks(const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchFloats(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream);
 

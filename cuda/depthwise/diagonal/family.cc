@@ -12,7 +12,7 @@ namespace {
 // Each band adds the steps that its window reaches beyond it. More bands fill the GPU more evenly.
 void CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
-  const int resident =
+  const int resident = plan.has_floats() ? plan.window.FloatBlocksPerSm() :
       gpu.Occupancy(plan.window.BlocksPerSm(plan.kernel_grad()), plan.shared_bytes());
   const int64_t wave =
       std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
@@ -47,6 +47,8 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.before_depth = before(p.depth);
   plan.before_height = before(p.height);
   plan.before_width = before(p.width);
+  // The regions of a small image are rarely as tall as a chunk's windows.
+  plan.votes = p.has_pad_label || dst.height > 64;
   plan.runs_across = CeilDiv(dst.width, kRun);
   plan.depth = dst.depth;
   plan.runs_per_set = p.images * dst.depth * plan.runs_across;
@@ -67,7 +69,6 @@ const char* BackwardLimits(const Problem& p) {
 
 const char* Limits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p)) return limit;
-  if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
   const Window window = {p.depth.taps, p.width.taps};
   if (p.height.taps != p.width.taps || std::count(kWindows, std::end(kWindows), window) == 0) {
     return "needs a 5x5, 7x7 or 3x3x3 window";
@@ -104,8 +105,9 @@ cudaError_t Launch(Plan plan, cudaStream_t stream) {
   // The ring reads dy through `g`, and sums that are computed again read this.
   if (p.has_output) plan.b.dy = plan.b.dz;
   if (p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
-  if (!plan.kernel_grad()) return LaunchGather(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
+  const auto launch = plan.has_floats() ? LaunchFloats : plan.kernel_grad() ? LaunchKernelGrad : LaunchGather;
+  RR_RETURN_IF_ERROR(launch(plan, stream));
+  if (!plan.kernel_grad()) return cudaSuccess;
   return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size(),
                          plan.partial_size() - p.kernel_size()},
                         plan.b.dkernel, plan.b.dbias, stream);

@@ -1,6 +1,5 @@
 // The diagonal family's forward pass and input gradient.
-#include "cuda/common/element.cuh"
-#include "cuda/depthwise/diagonal/track.cuh"
+#include "cuda/depthwise/diagonal/mend.cuh"
 #include "cuda/depthwise/outputs.cuh"
 
 namespace rrconv::diagonal {
@@ -207,27 +206,6 @@ __device__ __forceinline__ bool StoreChunk(const ChunkOutputs<T>& outputs, uint3
   return Finish(Epilogue::Of(outputs.plan.p, outputs.plan.b), outputs, sums);
 }
 
-template <typename T>
-__device__ __noinline__ void MendNans(const Plan& plan, const Problem& p, void* results) {
-  const ThreadResults own(plan);
-  T* first = static_cast<T*>(results) + own.Element(plan, p.dense_steps());
-#pragma unroll 1
-  for (int i = 0; i < own.rows * kThreadChannels; ++i) {
-    const int below = i / kThreadChannels * plan.g.dst.width, c = i % kThreadChannels;
-    T& result = first[int64_t{below} * p.groups + c];
-    const int pixel = own.image * plan.g.dst.pixels() + own.first_pixel + below;
-    if (__hisnan(result))
-      result = ElementValue<T>(p, plan.b, plan.g, own.set, pixel, own.channel + c);
-  }
-}
-
-template <typename T>
-__device__ __noinline__ void MendKeptSums(const Plan& plan) {
-  Problem linear = plan.p;
-  linear.activation = Activation::kNone;
-  MendNans<T>(plan, linear, plan.b.sums);
-}
-
 // A bit for each step of the chunk at `masks`: whether it finishes a live result of this thread's.
 template <int kStepBytes>
 __device__ __forceinline__ uint32_t FinishesLive(int masks) {
@@ -243,7 +221,7 @@ __device__ __forceinline__ uint32_t FinishesLive(int masks) {
 template <typename T, int kDepth, int kSide, bool kLabelled>
 __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
     GatherKernel(const __grid_constant__ Plan plan) {
-  using Steps = Ring<kDepth, kSide, false>;
+  using Steps = Ring<kDepth, kSide, 0>;
   const Block block(plan);
   const Track track(plan, block.split);
   // Steps above the image would add nothing.
@@ -251,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   Steps ring(plan, block, track, first, end);
   RollingRows<T, kDepth, kSide> rows(plan, block, track);
   const ThreadResults own(plan);
-  constexpr int kSums = Window{kDepth, kSide}.RingBytes(false);
+  constexpr int kSums = Window{kDepth, kSide}.RingBytes(0);
   T* result =
       KeepInRegisters(static_cast<T*>(plan.g.result) + own.Element(plan, plan.p.dense_steps()));
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
@@ -273,25 +251,24 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
                                                      kSums + turn + i * kPixels * kSumsPitch);
       };
     };
-    if constexpr (kLabelled) {
-      const int masks = offset + Window{kDepth, kSide}.masks(), lane = FreshThreadIndex() % 32;
-      if (plan.p.has_pad_label) live = FinishesLive<Steps::kStepBytes>(masks);
-      const Masks some[] = {Shared<Masks>(masks + lane / 8 * Steps::kStepBytes)[lane % 8]};
-      const MaskVote<kDepth, kSide> vote(some);
+    if (kLabelled && plan.votes) {
+      if (plan.p.has_pad_label) live = FinishesLive<Steps::kStepBytes>(offset + Window{kDepth, kSide}.masks());
+      const MaskVote<kDepth, kSide, Steps::kStepBytes> vote(offset);
       if (!vote.has_pairs) sources_end = 0;
       if (!vote.rows_differ && IsWholeChunk(end - step, -row, sources_end)) {
         ForEachStep(kChunkSteps, 0, kChunkSteps,
-                    add(std::integral_constant<Masking, Masking::kOnce>()));
+                    add(MaskingConstant<Masking::kOnce>()));
         continue;
       }
     }
     constexpr Masking kMasking = kLabelled ? Masking::kByRow : Masking::kNone;
-    ForEachStep(end - step, -row, sources_end, add(std::integral_constant<Masking, kMasking>()));
+    ForEachStep(end - step, -row, sources_end, add(MaskingConstant<kMasking>()));
   }
   AwaitCopies();
   if (!has_nan) return;
-  MendNans<T>(plan, plan.p, plan.g.result);
-  if (plan.p.keeps_sums) MendKeptSums<T>(plan);
+  const ThreadResults spoiled(plan);
+  MendResults<T>(plan, spoiled.set, spoiled.image * plan.g.dst.pixels() + spoiled.first_pixel,
+                 spoiled.channel, spoiled.rows, 1, kThreadChannels);
 }
 
 }  // namespace

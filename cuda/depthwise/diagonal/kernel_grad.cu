@@ -3,15 +3,14 @@
 // Here an `mma` sums over the 16 pixels. It gives the products of each channel of two columns with
 // each channel of a row of the cotangent, of which the diagonals are two taps' gradients. The
 // columns are odd in number, and ones in the place of a further one give the bias gradient.
-#include "cuda/common/element.cuh"
 #include "cuda/common/ptx/packed_math.cuh"
-#include "cuda/depthwise/diagonal/track.cuh"
+#include "cuda/depthwise/diagonal/mend.cuh"
 
 namespace rrconv::diagonal {
 namespace {
 
 // Operands are transposed: lane 4 * r + t has channel r of the pixels 2 * t and 2 * t + 1 of a run.
-template <typename T, int kDepth, int kSide, bool kLabelled>
+template <typename T, int kDepth, int kSide, bool kSumsBias>
 class TapSums {
  public:
   static constexpr int kColumns = kDepth * kSide;
@@ -25,38 +24,29 @@ class TapSums {
 
   __device__ __forceinline__ void BeginTrack() { memset(cotangents_, 0, sizeof(cotangents_)); }
 
-  __device__ __forceinline__ void Step(int offset, bool has_source, bool sums_bias) {
+  template <Masking kMasking>
+  __device__ __forceinline__ void Step(int offset, bool has_source) {
 #pragma unroll
     for (int age = kSide - 1; age > 0; --age)
       memcpy(cotangents_[age], cotangents_[age - 1], sizeof(cotangents_[0]));
     LoadMatricesAt<2, true>(cotangents_[0], newest_ + offset);
     Masks masks[2] = {};
 #pragma unroll
-    for (int run = 0; kLabelled && run < 2; ++run) {
+    for (int run = 0; kMasking != Masking::kNone && run < 2; ++run) {
       masks[run] = AtSharedAddress<Masks>(masks_ + offset)[run * kRun / 2];
       cotangents_[0][run] &= PairMask(masks[run], kLiveBit);
     }
-    if (!has_source) return;
-    if constexpr (kLabelled) {
-      const MaskVote<kDepth, kSide> vote(masks);
-      if (vote.rows_differ) {
-        Add<Masking::kByRow>(offset, masks);
-      } else if (vote.has_pairs || sums_bias) {
-        Add<Masking::kOnce>(offset, masks);
-      }
-    } else {
-      Add<Masking::kNone>(offset, masks);
-    }
+    if (has_source) Add<kMasking>(offset, masks);
   }
 
   // Calls f(tap, sum) in the lanes that hold the diagonal, for channel `lane / 4`. The bias
   // counts as the tap after the last.
   template <typename F>
-  __device__ __forceinline__ void ForEachSum(bool sums_bias, F f) const {
+  __device__ __forceinline__ void ForEachSum(F f) const {
     const int r = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     if (r / 2 != t) return;
     const float* of_ones = sums_[0][kColumns / 2] + 2;
-    if (sums_bias) f(kSide * kColumns, r % 2 ? of_ones[1] : of_ones[0]);
+    if (kSumsBias) f(kSide * kColumns, r % 2 ? of_ones[1] : of_ones[0]);
 #pragma unroll
     for (int age = 0; age < kSide; ++age) {
 #pragma unroll
@@ -84,7 +74,7 @@ class TapSums {
       uint32_t source[4];  // [run][column]
       LoadMatricesAt<4, true>(source, sources_(offset, column));
       const float ones[2] = {1, 1};
-      if (column + 1 == kColumns) source[1] = source[3] = Packed<T, 2>::Round(ones).words[0];
+      if (kSumsBias && column + 1 == kColumns) source[1] = source[3] = Packed<T, 2>::Round(ones).words[0];
       uint32_t kept[4];
 #pragma unroll
       for (int age = 0; age < kSide; ++age) {
@@ -137,61 +127,44 @@ __device__ __forceinline__ void PullBackChunk(const Plan& plan, const Block& blo
   __syncthreads();
 }
 
-// Computes again the block's sums that are NaN, from the pairs of pixels that belong in them.
-template <typename T>
-__device__ __noinline__ void MendNans(const Plan& plan, float* partials) {
-  const Problem& p = plan.p;
-  const Side& dst = plan.g.dst;
-  const Block block(plan);
-  const int channel = block.channel + threadIdx.x % kSliceChannels;
-  for (int tap = threadIdx.x / kSliceChannels; tap < p.taps() && channel < p.groups;
-       tap += kThreads / kSliceChannels) {
-    const int weight = tap * p.groups + channel;
-    if (!isnan(partials[weight])) continue;
-    float sum = 0;
-    for (int index = block.split; index < plan.tracks_per_set && !isnan(sum);
-         index += plan.splits) {
-      const Track track(plan, index);
-      for (int i = 0; i < 2 * track.rows && !isnan(sum); ++i) {
-        const Run run(plan, track.first_run + i % 2);
-        if (!run.exists) continue;
-        const int row =
-            ((run.image * dst.depth + run.z) * dst.height + track.y + i / 2) * dst.width;
-        sum += WeightGradient<T>(p, plan.b, plan.g, block.set, weight, row + run.x,
-                                 row + Min(run.x + kRun, dst.width));
-      }
-    }
-    partials[weight] = sum;
-  }
-}
-
-template <typename T, int kDepth, int kSide, bool kLabelled>
+template <typename T, int kDepth, int kSide, bool kLabelled, bool kFromOutput>
 __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(true))
     KernelGradKernel(const __grid_constant__ Plan plan) {
-  using Steps = Ring<kDepth, kSide, true>;
+  using Steps = Ring<kDepth, kSide, 1 + kFromOutput>;
   const Problem& p = plan.p;
   const Block block(plan);
-  TapSums<T, kDepth, kSide, kLabelled> sums;
+  TapSums<T, kDepth, kSide, kFromOutput> sums;
 #pragma unroll 1
   for (int index = block.split; index < plan.tracks_per_set; index += plan.splits) {
     const Track track(plan, index);
     const int top = track.SourceRow(plan, 0),
               end = Max(Min(track.rows + kSide - 1, plan.g.src.height - top),
-                        p.has_output * track.rows);
+                        kFromOutput * track.rows);
     Steps ring(plan, block, track, 0, end);
     sums.BeginTrack();
 #pragma unroll 1
     for (int step = 0; step < end; step += kChunkSteps) {
       const int offset = ring.Next();
-      if (p.has_output) {
+      if constexpr (kFromOutput) {
         PullBackChunk<T, Steps::kStepBytes>(plan, block, track, step,
                                             offset + Window{kDepth, kSide}.cotangents());
       }
       // The bias gradient needs the steps above the image too.
-      const int begin = p.has_output ? 0 : -top - step;
-      ForEachStep<!kLabelled>(end - step, begin, kChunkSteps, [&](int i, bool has_source) {
-        sums.Step(offset + i * Steps::kStepBytes, has_source, p.has_output);
-      });
+      int begin = kFromOutput ? 0 : -top - step;
+      const auto add = [&](auto masking) {
+        ForEachStep<!kLabelled>(end - step, begin, kChunkSteps, [&](int i, bool has_source) {
+          sums.template Step<masking.value>(offset + i * Steps::kStepBytes, has_source);
+        });
+      };
+      if (kLabelled && plan.votes) {
+        const MaskVote<kDepth, kSide, Steps::kStepBytes> vote(offset);
+        if (!vote.has_pairs && !kFromOutput) begin = kChunkSteps;
+        if (!vote.rows_differ) {
+          add(MaskingConstant<Masking::kOnce>());
+          continue;
+        }
+      }
+      add(MaskingConstant<kLabelled ? Masking::kByRow : Masking::kNone>());
     }
     AwaitCopies();
     __syncthreads();  // the ring is free
@@ -202,12 +175,12 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
   const int channel = block.channel + threadIdx.x / 4;
   bool has_nan = false;
   if (channel < p.groups) {
-    sums.ForEachSum(p.has_output, [&](int tap, float sum) {
+    sums.ForEachSum([&](int tap, float sum) {
       *Advance(partials + channel, tap, p.groups * sizeof(float)) = sum;
       has_nan |= isnan(sum);
     });
   }
-  if (__syncthreads_or(has_nan)) MendNans<T>(plan, partials);
+  if (__syncthreads_or(has_nan)) MendPartials<T>(plan, partials);
 }
 
 }  // namespace
@@ -215,8 +188,12 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
   return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
     using T = decltype(zero);
-    return plan.p.labelled() ? KernelGradKernel<T, depth.value, side.value, true>
-                             : KernelGradKernel<T, depth.value, side.value, false>;
+    const auto choose = [&](auto labelled) {
+      constexpr int kDepth = decltype(depth)::value, kSide = decltype(side)::value;
+      return plan.p.has_output ? KernelGradKernel<T, kDepth, kSide, labelled.value, true>
+                               : KernelGradKernel<T, kDepth, kSide, labelled.value, false>;
+    };
+    return plan.p.labelled() ? choose(std::true_type()) : choose(std::false_type());
   });
 }
 

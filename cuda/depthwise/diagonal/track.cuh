@@ -47,10 +47,10 @@ struct Track {
 
 // Copies the steps of a track from `first` to `end`. Each thread has the same few vectors of every
 // step, and what lies outside an array becomes zeros.
-template <int kDepth, int kSide, bool kKernelGrad>
+template <int kDepth, int kSide, int kOwnArrays>
 class Ring {
  public:
-  static constexpr int kStepBytes = Window{kDepth, kSide}.StepBytes(kKernelGrad);
+  static constexpr int kStepBytes = Window{kDepth, kSide}.StepBytes(kOwnArrays);
 
   __device__ __forceinline__ Ring(const Plan& plan, const Block& block, const Track& track,
                                   int first, int end) {
@@ -77,7 +77,7 @@ class Ring {
  private:
   static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
   static constexpr int kSources = 2 * kDepth * kRunSources * kWarps;
-  static constexpr int kValues = kSources + kKernelGrad * 2 * kPixels * kWarps;
+  static constexpr int kValues = kSources + kOwnArrays * kPixels * kWarps;
   static constexpr int kVectors = kValues + kPixels * sizeof(uint64_t) / kVectorBytes;
   static constexpr int kStreams = CeilDiv(kVectors, kThreads);
 
@@ -98,10 +98,10 @@ class Ring {
               kRun * sizeof(uint64_t), 0, run < plan.runs_per_set ? plan.steps - track.y : 0,
               vector < kVectors && plan.p.labelled() ? kWindow.masks() + pixel * 8 : -1};
     }
-    const bool is_source = !kKernelGrad || vector < kSources;
+    const bool is_source = kOwnArrays == 0 || vector < kSources;
     const Side& side = is_source ? plan.g.src : plan.g.dst;
     const int warp = vector % kWarps, pixel = (is_source ? vector : vector - kSources) / kWarps;
-    const bool is_kept = !is_source && pixel >= kPixels;
+    const bool is_kept = kOwnArrays == 2 && !is_source && pixel >= kPixels;
     const int line = is_source ? pixel / kRunSources : pixel / kRun;
     const Run run(plan, track.first_run + line % 2);
     const int z = run.z + (is_source ? line / 2 - plan.before_depth : 0);
@@ -118,9 +118,7 @@ class Ring {
             !exists     ? 0
             : is_source ? side.height
                         : track.rows,
-            is_kept && !plan.p.has_output
-                ? -1
-                : (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
+            (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
   }
 
   __device__ __forceinline__ void StartChunk() {
@@ -175,24 +173,23 @@ struct alignas(16) Masks {
   uint32_t words[4];
 };
 
-// What the masks that a warp's lanes hold say together.
-template <int kDepth, int kSide>
+// What the masks of the chunk at an offset say together.
+template <int kDepth, int kSide, int kStepBytes>
 struct MaskVote {
   bool has_pairs, rows_differ;
 
-  template <int kCount>
-  __device__ __forceinline__ explicit MaskVote(const Masks (&masks)[kCount]) {
+  __device__ __forceinline__ explicit MaskVote(int offset) {
     constexpr Window kWindow = {kDepth, kSide};
     constexpr uint32_t kColumns = ((1u << kWindow.columns()) - 1) << (kWindow.Bit(kSide, 0) - 32);
-    uint32_t low = 0, high = 0;
-#pragma unroll
-    for (const Masks& pair : masks) {
-      low |= pair.words[0] | pair.words[2], high |= pair.words[1] | pair.words[3];
-    }
-    has_pairs = __any_sync(kAllLanes, high & kColumns);
-    rows_differ = __any_sync(kAllLanes, low & 1u << kRowsDifferBit);
+    const int lane = FreshThreadIndex() % 32;
+    const Masks pair = Shared<Masks>(offset + kWindow.masks() + lane / 8 * kStepBytes)[lane % 8];
+    has_pairs = __any_sync(kAllLanes, (pair.words[1] | pair.words[3]) & kColumns);
+    rows_differ = __any_sync(kAllLanes, (pair.words[0] | pair.words[2]) & 1u << kRowsDifferBit);
   }
 };
+
+template <Masking kMasking>
+using MaskingConstant = std::integral_constant<Masking, kMasking>;
 
 __device__ __forceinline__ bool IsWholeChunk(int count, int begin, int end) {
   return begin <= 0 && Min(count, end) >= kChunkSteps;
@@ -229,7 +226,7 @@ cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) 
                                                        : choose(__nv_bfloat16{}, depth, side);
     RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                             kPortableSharedBytes));
-    return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.slices, kThreads,
+    return Enqueue(kernel, plan.blocks(), kThreads,
                    plan.shared_bytes(), stream, plan);
   });
 }

@@ -190,7 +190,8 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
 template <typename T, int kColumns>
 __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLayout& layout) {
   using Sums = GatherSums<T, kColumns>;
-  constexpr int kM = Sums::kM;
+  // Narrow products are short, so a set has two steps of them.
+  constexpr int kM = Sums::kM, kSteps = 128 / kColumns;
   const GatherPlan& plan = args.plan;
   const int lane = threadIdx.x % 32;
   // A tile of weights is in use until the products after its own have started.
@@ -213,7 +214,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     }
     Sums sums(args, slice);
     FenceAccumulators(sums.values);
-    uint32_t a[2][kM][4];
+    uint32_t a[2][kSteps][kM][4];
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       if (stage > 0) boxes.Release(), boxes.Next();
@@ -232,18 +233,21 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
         weights.AwaitFull();
         const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
 #pragma unroll
-        for (int step = 0; step < kPlaneVectors / 2; ++step) {
+        for (int group = 0; group < kPlaneVectors / 2 / kSteps; ++group) {
           WgmmaWait<1>();
 #pragma unroll
-          for (int m = 0; m < kM; ++m)
-            LoadOperand<T>(a[step % 2][m], at[m] ^ 2 * step * kVectorBytes);
+          for (int i = 0; i < kSteps * kM; ++i) {
+            const int step = group * kSteps + i / kM;
+            LoadOperand<T>(a[group % 2][i / kM][i % kM], at[i % kM] ^ 2 * step * kVectorBytes);
+          }
           WgmmaFence();
 #pragma unroll
-          for (int m = 0; m < kM; ++m) {
-            Wgmma<T, false>(sums.values[m], a[step % 2][m], b + 2 * step * kColumns);
+          for (int i = 0; i < kSteps * kM; ++i) {
+            const int step = group * kSteps + i / kM;
+            Wgmma<T, false>(sums.values[i % kM], a[group % 2][i / kM][i % kM], b + 2 * step * kColumns);
           }
           WgmmaCommit();
-          if (step == 1 && stage + tap > 0) used_weights.ReleaseByWarp(), used_weights.Next();
+          if (group == 1 && stage + tap > 0) used_weights.ReleaseByWarp(), used_weights.Next();
         }
       }
     }
