@@ -43,57 +43,48 @@ __device__ __forceinline__ uint32_t PackInt8(int low, int high, uint32_t above =
   return word;
 }
 
-// The same for a thread's sums, none larger than `largest`, of two or four neighbouring channels.
-// Each row's results make one word. It takes a few instructions a sum if the channels are
-// *ordinary*: no bias can carry a sum out of int32, and they share an out_scale that like the other
-// scales is far from the ends of float32.
-template <int kRows, int kChannels>
-__device__ __forceinline__ void Requantize(Activation activation,
-                                           const ChannelScales (&channels)[kChannels], int largest,
-                                           const int (&sums)[kRows][kChannels],
-                                           uint32_t (&words)[kRows]) {
-  const auto pack = [&](auto result) {
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      words[r] = 0;
-#pragma unroll
-      for (int c = kChannels - 2; c >= 0; c -= 2) {
-        words[r] = PackInt8(result(r, c), result(r, c + 1), words[r]);
-      }
-    }
-  };
-  const float out_scale = channels[0].out_scale;
-  bool is_ordinary = out_scale > 0x1p-40f && out_scale < 0x1p40f;
-#pragma unroll
-  for (const ChannelScales& channel : channels) {
-    const uint32_t bias = channel.bias;
-    is_ordinary &= min(bias, -bias) <= uint32_t(INT32_MAX - largest) &&
-                   fabsf(channel.scale) < 0x1p40f && channel.out_scale == out_scale;
-  }
-  if (!is_ordinary) {
-    return pack([&](int r, int c) { return Requantize(activation, channels[c], sums[r][c]); });
-  }
+// A channel is *ordinary* if its bias cannot carry a sum of at most `largest` out of int32, and its
+// scales are far from the ends of float32.
+__device__ __forceinline__ bool IsOrdinary(const ChannelScales& channel, int largest) {
+  const uint32_t bias = channel.bias;
+  return min(bias, -bias) <= uint32_t(INT32_MAX - largest) && fabsf(channel.scale) < 0x1p40f &&
+         channel.out_scale > 0x1p-40f && channel.out_scale < 0x1p40f;
+}
 
-  float values[kRows * kChannels];
-#pragma unroll
-  for (int i = 0; i < kRows * kChannels; ++i) {
-    const ChannelScales& channel = channels[i % kChannels];
-    values[i] = __fmul_rn(sums[i / kChannels][i % kChannels] + channel.bias, channel.scale);
+// `Requantize` in a few instructions, for ordinary channels with one out_scale. It does not
+// saturate.
+struct QuickRequantizer {
+  Activation activation;
+  float out_scale, reciprocal;
+
+  __device__ __forceinline__ int operator()(const ChannelScales& channel, int sum) const {
+    float value = __fmul_rn(sum + channel.bias, channel.scale);
+    if (activation == Activation::kRelu) {
+      value = fmaxf(value, 0);
+    } else if (activation == Activation::kHardSwish) {
+      value = QuickQuotient(SixHardSwishes(value), 6.f, 1.f / 6);
+    } else {
+      Activate<1>(activation, &value);
+    }
+    // Setting the last bit moves a half away from zero, and no other number across one.
+    const float units = QuickQuotient(value, out_scale, reciprocal);
+    return __float2int_rn(__uint_as_float(__float_as_uint(units) | 1));
   }
-  if (activation == Activation::kRelu) {
-    Transform<kRows * kChannels>(values, [](float v) { return fmaxf(v, 0); });
-  } else if (activation == Activation::kHardSwish) {
-    Transform<kRows * kChannels>(
-        values, [](float v) { return QuickQuotient(SixHardSwishes(v), 6.f, 1.f / 6); });
-  } else {
-    Activate<kRows * kChannels>(activation, values);
+};
+
+// Calls `f(requantize)`, from a branch of its own for each kind of `requantize(channel, sum)`. It
+// is a quick one if `is_ordinary`, which says that all channels are, and have this out_scale.
+template <typename F>
+__device__ __forceinline__ void WithRequantizer(Activation activation, bool is_ordinary,
+                                                float out_scale, F f) {
+  if (!is_ordinary) {
+    return f([=](const ChannelScales& channel, int sum) {
+      return Requantize(activation, channel, sum);
+    });
   }
   const float reciprocal = __frcp_rn(out_scale);
-  pack([&](int r, int c) {
-    // Setting the last bit moves a half away from zero, and no other number across one.
-    const float units = QuickQuotient(values[r * kChannels + c], out_scale, reciprocal);
-    return __float2int_rn(__uint_as_float(__float_as_uint(units) | 1));
-  });
+  WithActivation(activation,
+                 [&](Activation known) { f(QuickRequantizer{known, out_scale, reciprocal}); });
 }
 
 }  // namespace rrconv

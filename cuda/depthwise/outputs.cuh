@@ -120,7 +120,8 @@ __device__ __forceinline__ bool FinishPixels(const Plan& plan, const ThreadPixel
   using Outputs = PixelOutputs<T, kPixels, kVector, kStartedFromBias, Pixel>;
   const Problem& p = plan.p;
   const int64_t image_size = plan.g.dst.pixels() * p.groups;
-  return Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, plan.g, at, pixel, image_size}, sums);
+  return Finish(Epilogue::Of(p, plan.b), Outputs{{}, p, plan.b, plan.g, at, pixel, image_size},
+                sums);
 }
 
 }  // namespace rrconv

@@ -54,7 +54,7 @@ cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
                            cudaStream_t stream);
 
-constexpr int kLongestForwardRun = 16;
+constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 8;
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
 
 inline int Slices(int channels, ValueType type) {

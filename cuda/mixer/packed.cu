@@ -66,7 +66,7 @@ __device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs,
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
     ForwardKernel(const __grid_constant__ PackedMixer m, Runs runs,
                   const __grid_constant__ RingLayout layout) {
   int row = blockIdx.x;

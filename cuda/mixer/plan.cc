@@ -72,8 +72,12 @@ RingLayout::RingLayout(const Mixer& m, const Columns& last_array, int groups) {
 cudaError_t LaunchPacked(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
   const int slices = Slices(m.channels, m.type);
   if (m.dy == nullptr) {
-    // Each run loads three tokens of the one before. Shorter runs fill the GPU more evenly.
-    const int64_t filling = int64_t{m.tokens} * slices * kThreads / gpu.threads();
+    // Each run loads three tokens of the one before. A small call takes the shortest that make one
+    // wave.
+    const int wave =
+        gpu.multiprocessors *
+        gpu.Occupancy(kForwardBlocksPerSm, RingLayout(m, m.skip, kForwardGroups).bytes);
+    const int64_t filling = CeilDiv(int64_t{m.tokens} * slices, wave);
     return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
                          stream);
   }

@@ -7,8 +7,9 @@ import pytest
 
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.core.spec import ForcedFamily
-from tests.support.cases import GEOMETRY, TYPICAL
+from jax_rrconv._src.core.spec import ForcedFamily, channels
+from jax_rrconv._src.lowering import plan
+from tests.support.cases import GEOMETRY, TYPICAL, Case
 from tests.support.paths import (
     HAS_WIDE,
     cuda_text,
@@ -51,6 +52,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 512, 511, 3), (7, 7)), "cuda:pixel"),
         (((8, 512, 512, 2), (3, 3)), "cuda:rolling"),
         (((8, 16, 18, 3), (3, 3)), "cuda:rolling"),
+        (((1, 65536, 2), (3,)), "xla:taps"),
         (((8, 512, 512, 4), (3, 3)), "cuda:small"),
         (((8, 512, 512, 16), (7, 7)), "cuda:strip"),
         (((8, 65536, 2), (9,)), "cuda:pixel"),
@@ -60,7 +62,8 @@ def test_the_shared_suite_covers_every_family():
         (((32, 56, 56, 64), (5, 5), "bfloat16"), "cuda:diagonal"),
         (((32, 14, 14, 256), (5, 5), "bfloat16", 256, False), "cuda:diagonal"),
         (((32, 14, 14, 256), (5, 5), "bfloat16"), "cuda:strip"),
-        (((32, 32, 32, 64), (5, 5)), "cuda:strip"),
+        (((32, 32, 32, 64), (5, 5)), "cuda:diagonal"),
+        (((32, 32, 32, 16), (5, 5)), "cuda:strip"),
         (((8, 1024, 64), (4,)), "cuda:sequence"),
         (((8, 1024, 64), (31,), "bfloat16"), "cuda:toeplitz"),
         (((8, 100, 64), (31,), "bfloat16"), "cuda:strip"),
@@ -79,6 +82,43 @@ def test_automatic_choice(arguments, kernel):
     conv, *args = problem(*arguments)
     assert {choice.kernel for choice in rr.explain(training(conv), *args, gpu="H100")} == {kernel}
     assert (native.TARGET in cuda_text(conv, *args)) == kernel.startswith("cuda:")
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("ins", "filters", "dtype", "kernel"),
+    [
+        (1, 2, "bfloat16", "cuda:rolling"),
+        (3, 4, "bfloat16", "cuda:small"),
+        (64, 2, "float32", "cuda:small"),
+        (64, 2, "bfloat16", "cuda:gemm"),
+        (1, 16, "bfloat16", "cuda:stem"),
+    ],
+)
+def test_a_multiplier_is_depthwise_where_tensor_cores_would_idle(ins, filters, dtype, kernel):
+    case = Case((32, 256, 256, ins), (3, 3), out_channels=ins * filters)
+    values = [
+        jax.ShapeDtypeStruct(s, dtype) for s in (case.shape, case.kernel_shape, case.out_shape)
+    ]
+    regions = jax.ShapeDtypeStruct(case.shape[:-1], "int32")
+    assert {c.kernel for c in rr.explain(case.step(None), *values, regions, gpu="H100")} == {kernel}
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_repeated_channels_give_a_multiplier_its_values(activation, monkeypatch):
+    monkeypatch.setattr(
+        plan,
+        "repeats_beat_groups",
+        lambda _, spec, arrays: spec.implementation is None and channels(arrays)[2] > 1,
+    )
+    case = Case((2, 6, 7, 3), (3, 2), out_channels=12, pad_label=1)
+    options = {"bias": case.values(12, 8, True), "residual": case.values(case.out_shape, 9, True)}
+    step = lambda path: case.step(path, activation=activation, **options)
+    operands = case.operands(integers=True)
+    assert "depthwise" in rr.explain(step(None), *operands)[0].problem
+    jax.tree.map(
+        np.testing.assert_array_equal, *(jax.jit(step(p))(*operands) for p in (None, "xla"))
+    )
 
 
 @needs_cuda_build
@@ -128,9 +168,9 @@ def test_relu_stays_fused_in_training():
 
 @needs_cuda_build
 def test_explain_gives_the_reason_for_each_refusal():
-    report = rr.explain(*problem((32, 32, 32, 64), (5, 5)), platform="cuda")
+    report = rr.explain(*problem((32, 32, 32, 64), (5, 4)), platform="cuda")
     assert report[0].refusals["small"].startswith("needs a 3x3 window")
-    assert "runs cuda:strip" in str(report) and "float32 (32, 32, 32, 64), window 5x5" in str(
+    assert "runs cuda:strip" in str(report) and "float32 (32, 32, 32, 64), window 5x4" in str(
         report
     )
     with pytest.raises(ValueError, match="small needs a 3x3 window"):

@@ -25,7 +25,7 @@ STEPS = {
     "toeplitz": problem((8, 4096, 1024), (257,), "bfloat16"),
     "banded": problem((32, 56, 56, 128), (31, 31), "bfloat16"),
     "diagonal": problem((128, 56, 56, 96), (7, 7), "bfloat16"),
-    "strip": problem((128, 56, 56, 96), (7, 7)),
+    "strip": problem((128, 56, 56, 96), (9, 9)),
     "gemm": problem((128, 28, 28, 256), (3, 3), "bfloat16", 32, activation="relu"),
 }
 DENSE = problem((32, 56, 56, 128), (3, 3), "bfloat16", 1)

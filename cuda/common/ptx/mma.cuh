@@ -80,8 +80,13 @@ RR_DEFINE_HALF_MMA(__half, "f16.f16")
 RR_DEFINE_HALF_MMA(__nv_bfloat16, "bf16.bf16")
 #undef RR_DEFINE_HALF_MMA
 
+// To the nearest. Ties go to even where that takes one instruction, and otherwise away from zero.
 __device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 

@@ -32,7 +32,6 @@
 namespace rrconv::diagonal {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kWarpChannels = 8;
-constexpr int kFloatThreads = 64;
 constexpr int kSliceChannels = kWarps * kWarpChannels;
 constexpr int kRun = 8, kPixels = 2 * kRun, kVectorBytes = 16;
 // Steps are loaded, and their results stored, a *chunk* at a time. The ring holds several.
@@ -44,6 +43,10 @@ constexpr int kPixelBytes = kWarps * kVectorBytes;
 RR_HOST_DEVICE constexpr int VectorOffset(int pixel, int warp) {
   return pixel * kPixelBytes + ((warp ^ pixel >> 1) & (kWarps - 1)) * kVectorBytes;
 }
+
+// In float32, a block has a warp for each run, and each of those a ring of single steps.
+constexpr int kFloatThreads = 64, kFloatRingSteps = 3,
+              kFloatPixelBytes = kSliceChannels * sizeof(float);
 
 // In a mask, these bits say that the pixel exists and is not padding, in the newest result row and
 // in the oldest,
@@ -86,6 +89,10 @@ struct Window {
   }
   RR_HOST_DEVICE constexpr int RingBytes(int own_arrays) const {
     return kRingChunks * kChunkSteps * StepBytes(own_arrays);
+  }
+
+  RR_HOST_DEVICE constexpr int FloatStepBytes(int own_arrays) const {
+    return (depth * run_sources() + own_arrays * kRun) * kFloatPixelBytes + kRun * sizeof(uint64_t);
   }
 
   // As far as registers decide.
@@ -139,7 +146,9 @@ struct Plan {
   bool has_floats() const { return p.type == ValueType::kF32; }
   int64_t blocks() const { return int64_t{p.sets} * splits * slices; }
   int shared_bytes() const {
-    return window.RingBytes(kernel_grad() + p.has_output) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
+    const int own_arrays = kernel_grad() + p.has_output;
+    if (has_floats()) return 2 * kFloatRingSteps * window.FloatStepBytes(own_arrays);
+    return window.RingBytes(own_arrays) + (kernel_grad() ? 0 : 2 * kChunkSumsBytes);
   }
 };
 

@@ -12,8 +12,9 @@ namespace {
 // Each band adds the steps that its window reaches beyond it. More bands fill the GPU more evenly.
 void CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
-  const int resident = plan.has_floats() ? plan.window.FloatBlocksPerSm() :
-      gpu.Occupancy(plan.window.BlocksPerSm(plan.kernel_grad()), plan.shared_bytes());
+  const int most = plan.has_floats() ? plan.window.FloatBlocksPerSm()
+                                     : plan.window.BlocksPerSm(plan.kernel_grad());
+  const int resident = gpu.Occupancy(most, plan.shared_bytes());
   const int64_t wave =
       std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
   const int64_t fitting = kPartialSumBytes / (p.sets * plan.partial_size() * sizeof(float));
@@ -89,12 +90,16 @@ const char* Limits(const Problem& p) {
 const char* Slower(const Plan& plan) {
   const Problem& p = plan.p;
   const Side& dst = plan.g.dst;
-  const bool is_labelled_image = p.labelled() && plan.window.depth == 1;
+  const bool is_image = plan.window.depth == 1, is_labelled_image = is_image && p.labelled();
   const double filled =
       1. * dst.width / (plan.runs_across * kRun) * p.groups / (plan.slices * kSliceChannels);
-  if (filled < (is_labelled_image ? 0.7 : 0.4))
+  const bool gathers_floats = plan.has_floats() && !plan.kernel_grad();
+  const bool has_close_rival = is_labelled_image || (is_image && plan.has_floats());
+  if (filled < (!has_close_rival ? 0.4 : gathers_floats ? 0.8 : 0.7))
     return "is slower with so few channels or so short rows";
-  if (is_labelled_image && dst.height < (plan.kernel_grad() ? 48 : 24)) {
+  if (!is_labelled_image) return nullptr;
+  if (gathers_floats && plan.votes) return "is slower in float32 where much can be skipped";
+  if (dst.height < (!plan.kernel_grad() ? 24 : plan.has_floats() ? 0 : 48)) {
     return "is slower on small images with labels";
   }
   return nullptr;
@@ -105,7 +110,9 @@ cudaError_t Launch(Plan plan, cudaStream_t stream) {
   // The ring reads dy through `g`, and sums that are computed again read this.
   if (p.has_output) plan.b.dy = plan.b.dz;
   if (p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
-  const auto launch = plan.has_floats() ? LaunchFloats : plan.kernel_grad() ? LaunchKernelGrad : LaunchGather;
+  const auto launch = plan.has_floats()    ? LaunchFloats
+                      : plan.kernel_grad() ? LaunchKernelGrad
+                                           : LaunchGather;
   RR_RETURN_IF_ERROR(launch(plan, stream));
   if (!plan.kernel_grad()) return cudaSuccess;
   return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size(),

@@ -98,6 +98,7 @@ class RollingRows {
   float bias_[4], sums_[kSide - 1][4];  // the newest row first
 };
 
+constexpr uint32_t kAllRows = (1 << kChunkSteps) - 1;
 constexpr int kThreadChannels = 4, kPixelThreads = kSliceChannels / kThreadChannels;
 
 // What a thread finishes: four channels of one pixel in each row of the track. Code that few calls
@@ -144,7 +145,7 @@ struct ChunkOutputs : BasicOutputs {
   const Plan& plan;
   T* result;  // in the track's first row
   int rows, top;
-  uint32_t live;  // a bit for each row; only with a pad label
+  uint32_t live;  // a bit for each row that is not under the pad label
 
   __device__ __forceinline__ bool Exists(int i) const { return InRange(top + i, rows); }
   template <typename V>
@@ -179,12 +180,12 @@ struct ChunkOutputs : BasicOutputs {
     for (int i = 0; i < kChunkSteps; ++i) values[i] = Vector::LoadIf(Exists(i), InRow(first, i));
     ForEachSum([&](int i, int c) { f(i, c, values[i][c]); });
   }
-  __device__ __forceinline__ bool AllLive() const { return !plan.p.has_pad_label; }
+  __device__ __forceinline__ bool AllLive() const { return live == kAllRows; }
   __device__ __forceinline__ bool Live(int i) const { return TestBit(live, i); }
 
   __device__ __forceinline__ void Keep(void* kept,
                                        const float (&sums)[kChunkSteps][kThreadChannels]) const {
-    T* first = static_cast<T*>(kept) + (result - static_cast<T*>(plan.g.result));
+    T* first = static_cast<T*>(kept) + ThreadResults(plan).Element(plan, plan.p.dense_steps());
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i)
       Vector::Round(sums[i]).StoreIf(Exists(i), InRow(first, i));
@@ -218,7 +219,7 @@ __device__ __forceinline__ uint32_t FinishesLive(int masks) {
   return live;
 }
 
-template <typename T, int kDepth, int kSide, bool kLabelled>
+template <typename T, int kDepth, int kSide, bool kLabelled, bool kVotes>
 __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
     GatherKernel(const __grid_constant__ Plan plan) {
   using Steps = Ring<kDepth, kSide, 0>;
@@ -235,7 +236,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
                                       threadIdx.x % kPixelThreads * sizeof(float4));
   bool has_nan = false;
-  uint32_t live = 0;
+  uint32_t live = kAllRows;
 #pragma unroll 1
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
     const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
@@ -251,13 +252,13 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
                                                      kSums + turn + i * kPixels * kSumsPitch);
       };
     };
-    if (kLabelled && plan.votes) {
-      if (plan.p.has_pad_label) live = FinishesLive<Steps::kStepBytes>(offset + Window{kDepth, kSide}.masks());
+    if constexpr (kVotes) {
+      if (plan.p.has_pad_label)
+        live = FinishesLive<Steps::kStepBytes>(offset + Window{kDepth, kSide}.masks());
       const MaskVote<kDepth, kSide, Steps::kStepBytes> vote(offset);
       if (!vote.has_pairs) sources_end = 0;
       if (!vote.rows_differ && IsWholeChunk(end - step, -row, sources_end)) {
-        ForEachStep(kChunkSteps, 0, kChunkSteps,
-                    add(MaskingConstant<Masking::kOnce>()));
+        ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kOnce>()));
         continue;
       }
     }
@@ -276,8 +277,9 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
     using T = decltype(zero);
-    return plan.p.labelled() ? GatherKernel<T, depth.value, side.value, true>
-                             : GatherKernel<T, depth.value, side.value, false>;
+    if (!plan.p.labelled()) return GatherKernel<T, depth.value, side.value, false, false>;
+    return plan.votes ? GatherKernel<T, depth.value, side.value, true, true>
+                      : GatherKernel<T, depth.value, side.value, true, false>;
   });
 }
 

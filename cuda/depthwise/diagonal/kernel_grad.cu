@@ -74,7 +74,8 @@ class TapSums {
       uint32_t source[4];  // [run][column]
       LoadMatricesAt<4, true>(source, sources_(offset, column));
       const float ones[2] = {1, 1};
-      if (kSumsBias && column + 1 == kColumns) source[1] = source[3] = Packed<T, 2>::Round(ones).words[0];
+      if (kSumsBias && column + 1 == kColumns)
+        source[1] = source[3] = Packed<T, 2>::Round(ones).words[0];
       uint32_t kept[4];
 #pragma unroll
       for (int age = 0; age < kSide; ++age) {

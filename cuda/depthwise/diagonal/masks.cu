@@ -40,15 +40,18 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
     uint64_t spread = 0;
 #pragma unroll
     for (int column = 0; column < kWindow.columns(); ++column) {
-      if (seen[column] == label) matches |= 1u << column, spread |= uint64_t{1} << kWindow.FloatBit(0, column);
+      if (seen[column] == label)
+        matches |= 1u << column, spread |= uint64_t{1} << kWindow.FloatBit(0, column);
     }
     if (!exists || IsPad(plan.p, label)) continue;
-    mask |= kFloats ? (spread & spread_existing) << age : uint64_t{matches & existing} << kWindow.Bit(age, 0);
+    mask |= kFloats ? (spread & spread_existing) << age
+                    : uint64_t{matches & existing} << kWindow.Bit(age, 0);
     mask |= uint64_t{age == 0} << kLiveBit | uint64_t{age == kSide - 1} << kOldestLiveBit;
     in_any |= matches & existing, in_all &= matches;
   }
   if (!kFloats && plan.votes) {
-    mask |= uint64_t{in_any} << kWindow.Bit(kSide, 0) | uint64_t{(in_any & ~in_all) != 0} << kRowsDifferBit;
+    mask |= uint64_t{in_any} << kWindow.Bit(kSide, 0) | uint64_t{(in_any & ~in_all) != 0}
+                                                            << kRowsDifferBit;
   }
   plan.masks()[index] = mask;
 }

@@ -226,8 +226,7 @@ cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) 
                                                        : choose(__nv_bfloat16{}, depth, side);
     RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                             kPortableSharedBytes));
-    return Enqueue(kernel, plan.blocks(), kThreads,
-                   plan.shared_bytes(), stream, plan);
+    return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
   });
 }
 

@@ -107,11 +107,6 @@ const char* Slower(const Plan& plan, const Gpu& gpu) {
   const bool weighs = p.normalize == Normalize::kWeight || p.has_quotients;
   if (p.type == ValueType::kF64 || weighs) return nullptr;
   if (!kSmallFamily.offer(p, gpu).cannot) return "is slower with this many channels";
-  // A warp fills its ring before it has a result, which its fewer loads must then make up for.
-  const bool is_small = p.batch() * p.out_pixels() * p.groups < 24000 * gpu.multiprocessors;
-  if (is_small && plan.mode == Mode::kGather && p.taps() == 9 && p.groups == 2) {
-    return "is slower on a problem this small";
-  }
   return nullptr;
 }
 

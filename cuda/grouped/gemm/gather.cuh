@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   if (!kDivides && p.pooled()) {
     pool_window_coords.Find(pool_windows, patches, &Patch::pooled, Grid::Pooled(p.pooling));
   }
+  const bool is_ordinary = !kFloats && slice.HasOrdinaryScales(args);
   Sums<T, kAll> sums;
   bias.Fill(sums);
   AddStages<kTensorCores, kSupergroups>(args, loader, sums);
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
       ZeroPadded<T, kAll>(plan, Shared<uint32_t>(loader.BitsOffset(t.chunks - 1)));
     }
   } else {
-    StageQuantized(args, slice, sums);
+    StageQuantized(args, slice, is_ordinary, sums);
   }
   __syncthreads();
   if constexpr (kFloats) {

@@ -9,18 +9,21 @@ namespace {
 
 constexpr int kMaxFinishWarps = 16;
 
-// A block adds up one fragment of one warp of a work item; its own warps share out the splits. It
+// A *team* of warps adds up one fragment of one warp of a work item, sharing out its splits. It
 // keeps the sums whose input and output channels are in the same group. A NaN is computed again,
 // without the products that do not count.
 template <typename T>
 __global__ void __launch_bounds__(32 * kMaxFinishWarps)
-    FinishKernel(const __grid_constant__ GradArgs args, int first_block) {
+    FinishKernel(const __grid_constant__ GradArgs args, int first_block, int team_warps) {
   __shared__ float4 shares[32 * kMaxFinishWarps];
   const Problem& p = args.p;
   const GradPlan& plan = args.plan;
   const GradShape shape = plan.shape;
-  const int fragments = shape.m * shape.n, fragment = blockIdx.x / kWarps % fragments;
-  const int block = blockIdx.x / kWarps / fragments * plan.splits, warp = blockIdx.x % kWarps;
+  // A block has one team, or several of one warp.
+  const int team = team_warps == 1 ? blockIdx.x * kWarps + threadIdx.x / 32 : blockIdx.x;
+  const int thread = team_warps == 1 ? threadIdx.x % 32 : threadIdx.x;
+  const int fragments = shape.m * shape.n, fragment = team / kWarps % fragments;
+  const int block = team / kWarps / fragments * plan.splits, warp = team % kWarps;
   const WorkItem item(plan, first_block + block, warp);
   if (item.warp_supergroup >= plan.block_supergroups) return;
 
@@ -30,13 +33,15 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
   };
   const float4* partials = args.partials + fragment * kThreads + 32 * warp + threadIdx.x % 32;
 #pragma unroll 8
-  for (int split = threadIdx.x / 32; split < plan.splits; split += blockDim.x / 32) {
+  for (int split = thread / 32; split < plan.splits; split += team_warps) {
     add(partials[(block + split) * fragments * kThreads]);
   }
-  shares[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
-  __syncthreads();
-  if (threadIdx.x >= 32) return;
-  for (int i = threadIdx.x + 32; i < blockDim.x; i += 32) add(shares[i]);
+  if (team_warps > 1) {
+    shares[thread] = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (thread >= 32) return;
+    for (int i = thread + 32; i < blockDim.x; i += 32) add(shares[i]);
+  }
 
   const int supergroup = item.first_supergroup + item.warp_supergroup;
   const int first_out =
@@ -68,10 +73,12 @@ __global__ void __launch_bounds__(32 * kMaxFinishWarps)
 cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream) {
   const GradPlan& plan = args.plan;
   const GradShape shape = plan.shape;
+  const int teams = blocks / plan.splits * shape.m * shape.n * kWarps;
+  const int team_warps = Min(CeilDiv(plan.splits, 9), kMaxFinishWarps);
+  const int block_teams = team_warps == 1 ? kWarps : 1;
   return WithTunedType(args.p.type, [&](auto zero) {
-    return Enqueue(FinishKernel<decltype(zero)>, blocks / plan.splits * shape.m * shape.n * kWarps,
-                   32 * Min(CeilDiv(plan.splits, 9), kMaxFinishWarps), 0, stream, args,
-                   first_block);
+    return Enqueue(FinishKernel<decltype(zero)>, teams / block_teams, 32 * team_warps * block_teams,
+                   0, stream, args, first_block, team_warps);
   });
 }
 

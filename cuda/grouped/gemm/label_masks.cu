@@ -7,6 +7,7 @@ namespace rrconv::gemm {
 namespace {
 
 constexpr int kSortBlocks = 128;
+constexpr int kSampledSets = 4;  // which decide for all whether rows are listed
 
 __global__ void __launch_bounds__(kMaskThreads)
     CompareKernel(const __grid_constant__ Problem p, const __grid_constant__ Gather g,
@@ -101,17 +102,22 @@ __device__ __forceinline__ void SortRows(const Tiling& t, const Comparison& c, i
 
 __global__ void __launch_bounds__(kMaskThreads)
     SortKernel(const __grid_constant__ Tiling t, const __grid_constant__ Comparison c,
-               FastDivisor parts) {
+               FastDivisor parts, int sampled_sets) {
   int set = blockIdx.x;
   const int part = parts.DivMod(set);
   bool lists = false;
   if (t.may_list_rows) {
     // A listed row loads its own source for each tap, and takes this much longer.
-    constexpr float kListedRowCost = 1.5f;
-    const int rows = CountRows(c.busy_counts + int64_t{set} * c.set_blocks, c.set_blocks);
-    const int patches = CountPatches(c.is_busy + set * FlagsPerSet(t), t.set_patches);
-    lists = kListedRowCost * Scan(rows).y < 1.f * t.patch_rows * Scan(patches).y;
-    if (part == 0 && threadIdx.x == 0) c.masks.listed[set] = lists;
+    constexpr float kListedRowCost = 1.3f;
+    float rows = 0, patches = 0;
+#pragma unroll 1
+    for (int64_t i = 0; i < sampled_sets; ++i) {
+      const int own_rows = CountRows(c.busy_counts + i * c.set_blocks, c.set_blocks);
+      patches += Scan(CountPatches(c.is_busy + i * FlagsPerSet(t), t.set_patches)).y;
+      rows += Scan(own_rows).y;
+    }
+    lists = kListedRowCost * rows < t.patch_rows * patches;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *c.masks.listed = lists;
   }
   lists ? SortRows(t, c, set, part, parts) : SortPatches(t, c, set, part, parts);
 }
@@ -132,7 +138,7 @@ struct Layout {
     order = arena.Take(sorted_sets * OrderSize(t) * sizeof(int));
     busy = arena.Take(sorted_sets * sizeof(int));
     is_busy = arena.Take(sorted_sets * FlagsPerSet(t));
-    listed = arena.Take(listed_sets * sizeof(int));
+    listed = arena.Take(t.may_list_rows * sizeof(int));
     busy_threads = arena.Take(listed_sets * SetBlocks(t) * kMaskWarps * sizeof(uint32_t));
     busy_counts = arena.Take(listed_sets * SetBlocks(t) * sizeof(int));
     size = arena.size;
@@ -170,7 +176,8 @@ cudaError_t LaunchSort(const Problem& p, const Tiling& t, const Comparison& c,
   if (!p.has_pad_label) return cudaSuccess;
   const int parts = std::min<int64_t>(CeilDiv(OrderSize(t), kMaskThreads), kSortBlocks);
   return Enqueue(SortKernel, MaskSets(p, t) * parts, kMaskThreads, 0, stream, t, c,
-                 FastDivisor(parts));
+                 FastDivisor(parts),
+                 static_cast<int>(std::min<int64_t>(MaskSets(p, t), kSampledSets)));
 }
 
 cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,

@@ -45,8 +45,15 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
                        int64_t{tap} * p.in_per_group * p.out_channels();
 
   uint32_t words[4] = {};
+  // Transposed, the values of a vector are neighbours in the kernel too.
+  const bool is_vector = transposed && src_per_group % kValues == 0 && !p.tf32;
+  if (is_vector && exists && InRange(first, src_per_group)) {
+    const int in = dst - group * dst_per_group, out = group * src_per_group + first;
+    const auto values = Packed<Bits, kValues>::Load(kernel + in * p.out_channels() + out);
+    memcpy(words, values.words, sizeof(words));
+  }
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
+  for (int i = 0; i < kValues && !is_vector; ++i) {
     const int src = first + i;  // in the group
     if (!exists || !InRange(src, src_per_group)) continue;
     const int in = transposed ? dst - group * dst_per_group : src;

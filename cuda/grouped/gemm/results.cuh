@@ -222,23 +222,20 @@ __device__ __forceinline__ void ZeroPadded(const GatherPlan& plan, const uint32_
 
 template <int kAll>
 __device__ __forceinline__ void StageQuantized(const GatherArgs& args, const Slice& slice,
-                                               const Sums<int8_t, kAll>& sums) {
+                                               bool is_ordinary, const Sums<int8_t, kAll>& sums) {
+  WithRequantizer(args.p.activation, is_ordinary, slice.OutScale(args), [&](auto requantize) {
 #pragma unroll
-  for (int f = 0; f < kAll; ++f) {
-    if (8 * f >= slice.channels) break;
-    ChannelScales channels[2];
-    slice.ReadScales(args, SumColumn(f, 0), channels);
-    int pairs[8][2];
+    for (int f = 0; f < kAll; ++f) {
+      ChannelScales channels[2];
+      slice.ReadScales(args, SumColumn(f, 0), channels);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) pairs[i / 2][i % 2] = sums.values[i / 4][f][i % 4];
-    uint32_t results[8];
-    Requantize(args.p.activation, channels, LargestInt8Sum(args.p), pairs, results);
-#pragma unroll
-    for (int r = 0; r < 8; ++r) {
-      *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, SumRow(r / 2, r % 2), f)) =
-          results[r];
+      for (int r = 0; r < 8; ++r) {
+        const int* pair = sums.values[r / 2][f] + r % 2 * 2;
+        *reinterpret_cast<uint16_t*>(ResultPair<int8_t, kAll>(args.plan, SumRow(r / 2, r % 2), f)) =
+            PackInt8(requantize(channels[0], pair[0]), requantize(channels[1], pair[1]));
+      }
     }
-  }
+  });
 }
 
 }  // namespace rrconv::gemm

@@ -35,7 +35,7 @@ struct Slice {
     return column < channels ? mine[first_channel + column] : otherwise;
   }
 
-  // For int8. Four columns must exist and start at a multiple of 4, and load as vectors. Of two,
+  // For int8. Four columns must exist and start at a multiple of 4, and load as vectors. Of fewer,
   // one that does not exist gets the last channel's.
   template <int kCount>
   __device__ __forceinline__ void ReadScales(const GatherArgs& args, int first_column,
@@ -58,6 +58,25 @@ struct Slice {
         scales[first + c] = {static_cast<int>(bias.words[c]), scale[c], out_scale[c]};
       }
     }
+  }
+
+  __device__ __forceinline__ float OutScale(const GatherArgs& args) const {
+    ChannelScales first[1];
+    ReadScales(args, 0, first);
+    return first[0].out_scale;
+  }
+
+  // Whether all channels are ordinary, and have that out_scale. The whole warp must call this.
+  __device__ __forceinline__ bool HasOrdinaryScales(const GatherArgs& args) const {
+    const float out_scale = OutScale(args);
+    bool all = true;
+#pragma unroll 2
+    for (int column = threadIdx.x % 32; column < channels; column += 32) {
+      ChannelScales own[1];
+      ReadScales(args, column, own);
+      all &= IsOrdinary(own[0], LargestInt8Sum(args.p)) & (own[0].out_scale == out_scale);
+    }
+    return __all_sync(kAllLanes, all);
   }
 };
 

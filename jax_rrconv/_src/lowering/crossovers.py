@@ -3,8 +3,11 @@
 The benchmark suites `crossover`, `matmul`, `losses` and `cpu-crossover` time both sides.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
+
+from jax.export import is_symbolic_dim
 
 from jax_rrconv._src.backends import xla
 from jax_rrconv._src.core.slices import SHORT_WINDOW
@@ -33,10 +36,15 @@ _MANY_FILTERS = 16
 _NARROW_DENSE = 64
 # The CPU's maximum has lanes across channels, most of which idle with this few.
 _FEW_POOLED_CHANNELS = 4
-# On a GPU, they win along one axis with at most this many channels and taps, and under strides
-# with one channel and this many.
+# On a GPU, they win along one axis with at most this many channels and taps.
 _NARROW_SIGNAL = (24, 4)
-_FEW_STRIDED_TAPS = 9
+# Elsewhere it takes at most this many taps. Under strides they then win on one channel, and going
+# forward on this many.
+_FEW_TAPS, _FEW_STRIDED_CHANNELS = 9, 3
+# With at most this many channels and values, our kernels cannot make up for their longer start.
+_SMALL_CALL = (2, 2_500_000)
+# A channel multiplier with at most this many channels, in and out, leaves a matrix product empty.
+_NARROW_MULTIPLIER = (4, 16)
 
 
 def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
@@ -98,14 +106,21 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
     window, groups = spec.window, channels(arrays)[1]
     if spec.replaces_lax or spec.pool or spec.maximum or window.modes or is_quantized(arrays):
         return False
-    if max(window.strides) > 1:
-        return groups == 1 and window.taps <= _FEW_STRIDED_TAPS
-    if window.rank > 1 or spec.normalize or "given_factors" in arrays:
+    if window.taps > _FEW_TAPS:
         return False
+    if max(window.strides) > 1:
+        return groups <= (_FEW_STRIDED_CHANNELS if direction == "forward" else 1)
+    if spec.normalize or "given_factors" in arrays:
+        return False
+    size = math.prod((*spec.batch_shape(arrays), *window.in_shape, groups))
+    is_small = groups <= _SMALL_CALL[0] and not is_symbolic_dim(size) and size <= _SMALL_CALL[1]
+    if window.rank > 1:
+        return is_small and direction == "forward"
     is_narrow = groups <= _NARROW_SIGNAL[0] and window.taps <= _NARROW_SIGNAL[1]
     # Our backward pass wins on several channels, unless dilation scatters its loads.
     is_spread = max(window.dilation) > 1 and "regions" not in arrays
-    return is_narrow and (groups == 1 or is_spread or direction in ("forward", "input_grad"))
+    wins_backward = groups == 1 or is_spread or is_small
+    return is_narrow and (wins_backward or direction in ("forward", "input_grad"))
 
 
 def _cpu_convolution_is_fast(direction: Direction, spec: Spec, ins: int, outs: int) -> bool:
@@ -157,6 +172,23 @@ def labels_beat_zeros(gpu: Any, spec: Spec, arrays: Mapping[str, Shaped]) -> boo
         and is_wide
         and value_dtype(arrays).itemsize == 2
         and max(spec.window.strides) == 1
+    )
+
+
+def repeats_beat_groups(platform: str, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether a channel multiplier is faster as a depthwise call on repeated channels."""
+    ins, groups, outs = channels(arrays)
+    if platform != "cuda" or spec.implementation is not None or spec.replaces_lax:
+        return False
+    if not ins == 1 < outs or max(spec.window.strides) > 1:
+        return False
+    if value_dtype(arrays).itemsize > 2:
+        return True  # its products would get no tensor cores
+    is_first_layer = groups == 1 and outs % 8 == 0
+    return (
+        groups <= _NARROW_MULTIPLIER[0]
+        and groups * outs <= _NARROW_MULTIPLIER[1]
+        and not is_first_layer
     )
 
 

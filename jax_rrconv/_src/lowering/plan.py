@@ -16,6 +16,7 @@ from jax_rrconv._src.core.derivatives import (
     select,
     through_dz,
 )
+from jax_rrconv._src.core.multiplier import on_repeated_channels
 from jax_rrconv._src.core.normalize import expand_normalized
 from jax_rrconv._src.core.normalize_derivatives import lower_scaled_backward
 from jax_rrconv._src.core.partial import with_zeros_in_holes
@@ -51,6 +52,7 @@ from jax_rrconv._src.core.transposed import expand_transposed
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import (
     labels_beat_zeros,
+    repeats_beat_groups,
     xla_beats_tuned_kernels,
     xla_beats_untuned_kernels,
 )
@@ -80,6 +82,8 @@ EXPANSIONS: dict[Primitive, Expansion] = {
     transposed_p: expand_transposed,
     select_p: POOL_DEFINITIONS[select_p],
 }
+
+_PLAIN = (forward_p, input_grad_p, kernel_grad_p)
 
 NATIVE_PLATFORMS = ("cpu", "cuda")
 
@@ -237,6 +241,9 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
     if _prefers_zeros(primitive, op, arrays, device):
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
+    if primitive in _PLAIN and repeats_beat_groups(device.platform, op.spec, arrays):
+        expand = partial(on_repeated_channels, primitive)
+        return Plan(None, "the channels are repeated for a depthwise call", expand=expand)
     chosen = _plan_fused(primitive, op, arrays, device)
     if chosen.family is not None:
         return chosen

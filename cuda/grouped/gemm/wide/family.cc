@@ -61,7 +61,7 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
   for (const WideGather& gather : plans.gathers) {
     GatherArgs args;
     RR_RETURN_IF_ERROR(PrepareGather(p, b, gather, stream, args));
-    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layout, gpu, stream));
+    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layouts, gpu, stream));
   }
   if (!plans.grad) return cudaSuccess;
   const GradPlan& plan = *plans.grad;

@@ -79,27 +79,31 @@ struct GatherSums {
   }
 
   __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,
-                                                 const int (&pixels)[kRows]) {
+                                                 const int (&pixels)[kRows], bool is_ordinary) {
+    T* result = Result(args, slice) + Channel(0);
+    WithRequantizer(args.p.activation, is_ordinary, slice.OutScale(args), [&](auto requantize) {
 #pragma unroll
-    for (int first = 0; first < kValues; first += kWidth) {
-      if (Channel(first) >= slice.channels) break;
-      uint32_t words[4][kRows];
+      for (int first = 0; first < kValues; first += kWidth) {
+        // The branch also keeps the vectors' loads apart, which together would spill sums.
+        if (Channel(first) >= slice.channels) break;
+        Packed<T, kWidth> vectors[kRows];
 #pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        ChannelScales channels[4];
-        slice.ReadScales(args, Channel(first) + 4 * w, channels);
-        int quads[kRows][4];
+        for (int i = 0; i < kWidth; i += 4) {
+          ChannelScales channels[4];
+          slice.ReadScales(args, Channel(first) + i, channels);
 #pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i) quads[i / 4][i % 4] = At(i / 4, first + 4 * w + i % 4);
-        Requantize(args.p.activation, channels, LargestInt8Sum(args.p), quads, words[w]);
+          for (int r = 0; r < kRows; ++r) {
+            const auto value = [&](int c) { return requantize(channels[c], At(r, first + i + c)); };
+            vectors[r].words[i / 4] = PackInt8(value(0), value(1), PackInt8(value(2), value(3)));
+          }
+        }
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          vectors[r].StoreIf(pixels[r] >= 0,
+                             Advance(result + 4 * first, pixels[r], args.plan.dst.pixel_bytes));
+        }
       }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        Packed<T, kWidth>{{words[0][r], words[1][r], words[2][r], words[3][r]}}.StoreIf(
-            pixels[r] >= 0,
-            Advance(Result(args, slice) + Channel(first), pixels[r], args.plan.dst.pixel_bytes));
-      }
-    }
+    });
   }
 
  private:

@@ -24,32 +24,41 @@ void TakeBuffers(Arena<int>& arena, int bytes, int most, int spare, PipelineLayo
   pipeline.first = arena.Take(pipeline.count * pipeline.bytes, kPlaneAlignment);
 }
 
-std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan,
-                                   const Tiling& t) {
-  plan.tiling = t;
-  plan.tiles = t.tiles();
+// For stages of `taps` taps.
+GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
+  const Tiling& t = plan.tiling;
   const int columns = plan.shape.columns(), weight_bytes = WeightTileBytes(columns);
   GatherLayout layout;
   Arena<int> arena = {kZeroBytes}, box;
-  box.Take(Max(t.box_bytes(), t.may_list_rows * kGatherRows * kSlotBytes));
+  box.Take(box_bytes);
   layout.bits = box.Take(kGatherRows * sizeof(uint32_t));
   layout.rows = box.Take(kGatherRows * kPixelRefBytes);
   layout.boxes = TakeBarriers(arena);
   layout.weights = TakeBarriers(arena);
+  layout.offsets = arena.Take(kGatherRows * sizeof(int));
   layout.patches = arena.Take(t.tile_patches * kPatchBytes);
   layout.slots = arena.Take(Max(t.slots(), kGatherRows) * kPixelRefBytes);
   // Short stages need more of them under way.
-  TakeBuffers(arena, box.size, t.chunk_taps < 5 || columns == 64 ? 4 : 2,
-              (columns == 64 ? 6 : 4) * weight_bytes, layout.boxes);
+  TakeBuffers(arena, box.size, taps < 5 || columns == 64 ? 4 : 2, 64 << 10, layout.boxes);
   TakeBuffers(arena, weight_bytes, kMaxBuffers, 0, layout.weights);
   layout.size = arena.size;
-  if (layout.boxes.count < 2) return {};
+  return layout;
+}
+
+std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan,
+                                   const Tiling& t) {
+  plan.tiling = t;
+  plan.tiles = t.tiles();
+  const int columns = plan.shape.columns();
+  const GatherLayouts layouts = {
+      {LayOut(plan, t.box_bytes(), t.chunk_taps), LayOut(plan, kGatherRows * kSlotBytes, 1)}};
+  if (layouts.of[0].boxes.count < 2) return {};
 
   const double stage = StageCycles(columns, t.chunk_taps * kGatherRows / 64 * kPlaneVectors / 2,
                                    t.slots() * plan.src.pitch + plan.weight_bytes);
   const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
   plan.cycles = rounds * (plan.stages() * stage + 1500);
-  return WideGather{plan, layout};
+  return WideGather{plan, layouts};
 }
 
 GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int taps) {
@@ -102,7 +111,7 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
 
   const double bytes = t.slots() * plan.octets * kVectorBytes + plan.rows * columns * kValueBytes;
   // Unless it is flat, the producers take this long to find a tile and start its copies.
-  const double finding = t.flat ? 0 : 4400;
+  const double finding = t.flat ? 0 : 5400;
   const double tile =
       std::max(StageCycles(columns, plan.rows / 16 * plan.shape.m, bytes) + 200, finding);
   const int64_t waves = CeilDiv(p.sets * plan.items() * plan.splits, plan.wave);

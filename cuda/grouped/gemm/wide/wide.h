@@ -43,7 +43,11 @@ constexpr int kMaxBuffers = 8, kBarrierBytes = 8;
 struct GatherLayout {
   PipelineLayout boxes, weights;
   int bits, rows;  // in a box's buffer
-  int patches, slots, size;
+  int offsets, patches, slots, size;
+};
+
+struct GatherLayouts {
+  GatherLayout of[2];  // for patches, and for listed rows
 };
 
 // A stage is a tile: the planes of its box, those of dy, and the rows' bits.
@@ -57,7 +61,7 @@ struct GradLayout {
 
 // These leave `shared` of their plans unused.
 struct WideGather : GatherPlan {
-  GatherLayout layout;
+  GatherLayouts layouts;
 };
 struct WideGrad : GradPlan {
   GradLayout layout;
@@ -66,7 +70,7 @@ struct WideGrad : GradPlan {
 std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
-cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayout& layout, const Gpu& gpu,
+cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayouts& layouts, const Gpu& gpu,
                              cudaStream_t stream);
 cudaError_t LaunchWideGrad(const GradArgs& args, const GradLayout& layout, cudaStream_t stream);
 

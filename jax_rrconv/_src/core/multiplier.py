@@ -1,0 +1,25 @@
+"""A convolution with a channel multiplier, as a depthwise one on repeated channels."""
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from jax_rrconv._src.core.primitives import bind
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Arrays, Op, accumulator, channels
+
+
+def on_repeated_channels(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:
+    """For the three plain primitives."""
+    _, groups, outs = channels(arrays)
+
+    def as_depthwise(array: jax.Array) -> jax.Array:
+        rest = array.shape[:-2]
+        return jnp.broadcast_to(array, (*rest, groups, outs)).reshape(*rest, groups * outs, 1)
+
+    operands = {role: a if role in LABELS else as_depthwise(a) for role, a in arrays.items()}
+    (result,) = bind(primitive, op.spec, operands, op.results, op.kept)
+    result = result.reshape(*result.shape[:-2], groups, outs)
+    if op.results != ("dx",):
+        return [result]
+    return [result.sum(-1, accumulator(result.dtype), keepdims=True).astype(result.dtype)]
