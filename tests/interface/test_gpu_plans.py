@@ -73,9 +73,9 @@ def test_explain_names_wide_only_where_it_runs(gpu):
 
 
 @pytest.mark.skipif(not HAS_WIDE, reason="needs a build for Hopper")
-def test_in_tf32_wide_leaves_only_the_kernel_gradient():
+def test_wide_takes_a_whole_step_in_tf32():
     step = problem((32, 56, 56, 128), (3, 3), "float32", 1, precision="default")
-    assert [c.kernel for c in explain(step, "H100")] == ["cuda:wide", "cuda:gemm", "cuda:wide"]
+    assert [c.kernel for c in explain(step, "H100")] == ["cuda:wide"] * 3
 
 
 def test_a_smaller_gpu_is_filled_by_a_smaller_problem():

@@ -67,9 +67,8 @@ def test_float32_products_follow_the_precision(name, precision):
 
 
 def tf32_step(case, x, kernel, bias, residual, dy):
-    """y and dx on the wide family, which has no kernel gradient in TF32."""
     options = {"bias": bias, "residual": residual, "activation": "relu", "precision": "default"}
-    y, pull = jax.vjp(lambda x: case.conv("wide", x, kernel, case.regions(), **options), x)
+    y, pull = jax.vjp(lambda *v: case.conv("wide", *v, case.regions(), **options), x, kernel)
     return y, *pull(dy)
 
 
@@ -88,13 +87,19 @@ def test_wide_groups_in_tf32(case):
     products = partial(case.reference.products, regions=regions, pad_label=case.pad_label)
     live = regions is None or (case.reference.propagate(regions) != case.pad_label)[..., None]
     y = np.maximum(products(x, kernel)[0] + bias + residual, 0) * live
-    wanted = y, products(x, kernel, dy * (y > 0))[1]
+    wanted = y, *products(x, kernel, dy * (y > 0))[1:]
     jax.tree.map(np.testing.assert_array_equal, step(x, kernel, bias, residual, dy), wanted)
 
     # Operands are rounded to the nearest TF32, and not cut off.
     nearly = np.float32(1 - 2**-13)
     rounded = step(x * nearly, kernel * nearly, bias, residual, dy * nearly)
     jax.tree.map(np.testing.assert_array_equal, rounded, wanted)
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", ["dense-72", "dense-64-small-images", "dense-3d-off-centre"])
+def test_random_values_of_wide_groups_in_tf32(name):
+    check_step("wide", GROUPED[name], "default")
 
 
 @pytest.mark.parametrize(("path", "case"), on_all_paths({"grouped": TYPICAL["grouped"]}))

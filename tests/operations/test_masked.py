@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 import jax_rrconv as rr
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, in_types, on_all_paths, wide
 from tests.support.checks import check_vmap_against_a_loop, value_and_gradients
-from tests.support.paths import compile_on
+from tests.support.paths import compile_on, on_path
 from tests.support.reference import Reference
 from tests.support.tolerance import assert_same_bits
 
@@ -48,12 +48,16 @@ def masks(case):
 
 
 def masked_step(path, case, x, kernel, bias, dy, mask):
-    conv = lambda x, kernel, bias: rr.masked_conv(x, kernel, mask, bias=bias, **case.options(path))
+    options = case.options(path) | ({"precision": "default"} if path == "wide" else {})
+    conv = lambda x, kernel, bias: rr.masked_conv(x, kernel, mask, bias=bias, **options)
     y, pull = jax.vjp(conv, x, kernel, bias)
     return (y, *pull(dy))
 
 
-@pytest.mark.parametrize(("path", "case"), on_all_paths(CASES))
+_TF32 = [on_path("wide", CASES[name], name=f"{name}-tf32") for name in ("strided", "dense-136")]
+
+
+@pytest.mark.parametrize(("path", "case"), on_all_paths(CASES) + _TF32)
 @pytest.mark.by_value
 def test_one_program_is_exact_for_every_mask(path, case):
     x, kernel, dy, _ = case.operands(integers=True)

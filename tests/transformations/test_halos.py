@@ -56,6 +56,7 @@ def transposed(a, **more):
 
 OPERATIONS = {
     "depthwise": (call(rr.region_conv, activation="gelu"), image("regions bias residual", (3, 4))),
+    "kept-sums": (call(rr.region_conv, activation="silu"), image("regions bias")),
     "packed": (
         call(rr.region_conv, padding="CAUSAL", activation="silu", pad_label=0),
         sequence("regions bias"),

@@ -41,6 +41,7 @@ def streamed(x, kernel, regions, **options):
 _1D = {"spatial": (9,), "window": (4,)}
 OPERATIONS = {
     "depthwise": (call(rr.region_conv, activation="gelu"), operands("regions bias residual")),
+    "kept-sums": (call(rr.region_conv, activation="silu"), operands("regions bias")),
     "packed": (
         call(rr.region_conv, padding="CAUSAL", activation="silu", pad_label=0),
         operands("regions bias", **_1D),

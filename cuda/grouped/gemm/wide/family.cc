@@ -14,10 +14,7 @@ using WidePlans = Plans<WideGather, WideGrad>;
 const char* Limits(const Problem& p, const Gpu& gpu) {
   if (!gpu.runs_wgmma) return "needs a Hopper GPU, and a build for sm_90";
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
-  // wgmma can transpose only half values, which a kernel gradient needs.
-  if (!UsesTensorCores(p) || (SizeOf(p.type) != 2 && p.sums_over_batch())) {
-    return "takes only bfloat16, float16, int8 and, except for a kernel gradient, TF32";
-  }
+  if (!UsesTensorCores(p)) return "takes only bfloat16, float16, TF32 and int8";
   if (p.pooled()) return "does not pool";
   const int multiple = p.type == ValueType::kI8 ? 16 : 8;
   if (p.in_per_group % multiple != 0 || p.out_per_group % multiple != 0) {
@@ -43,7 +40,8 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
   const double gemm_rate = 900 / SizeOf(p.type);
   const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
   const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  if (columns > 32 && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
+  const bool is_wide = columns > 64 || std::min(p.in_per_group, p.out_per_group) > 32;
+  if (is_wide && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
   return "is slower on narrow groups and small problems, which do not fill its tiles";
 }
 

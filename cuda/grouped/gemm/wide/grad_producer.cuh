@@ -1,6 +1,7 @@
 // Loads the stages of a kernel gradient.
 #pragma once
 
+#include "cuda/grouped/gemm/wide/grad_operands.cuh"
 #include "cuda/grouped/gemm/wide/listed_rows.cuh"
 #include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
@@ -9,7 +10,7 @@
 namespace rrconv::wide {
 
 // The producer warpgroup. It takes every `splits`-th tile, or run of kThreads listed rows.
-template <int kColumns>
+template <typename T, int kColumns>
 class TileLoader {
  public:
   __device__ __forceinline__ TileLoader(const GradArgs& args, const GradLayout& layout,
@@ -65,10 +66,31 @@ class TileLoader {
                     args_.g.src.first_value(item_.set, 0) * plan.x.pixel_bytes;
     const char* dy = static_cast<const char*>(args_.b.dy) +
                      args_.g.dst.first_value(item_.set, 0) * plan.dy.pixel_bytes;
-    const int supergroup = item_.first_supergroup, part_bytes = plan.octets * kVectorBytes;
+    const int supergroup = item_.first_supergroup, part_bytes = plan.octets * 8 * sizeof(T);
     const int x_begin = supergroup * plan.x.supergroup_bytes + item_.part * part_bytes;
     const int x_end = min(x_begin + part_bytes, (supergroup + 1) * plan.x.supergroup_bytes);
-    const int dy_begin = supergroup * plan.dy.supergroup_bytes + item_.slice * kColumns * 2;
+    const int dy_begin = supergroup * plan.dy.supergroup_bytes + item_.slice * kColumns * sizeof(T);
+    const int dy_end = min((supergroup + 1) * plan.dy.supergroup_bytes, plan.dy.pixel_bytes);
+    const int dy_target = stages_.buffer() + layout_.dy;
+    if constexpr (sizeof(T) == 2) {
+      StartInputs(x, x_begin, x_end, sources, slots);
+      LoadPlanes<kColumns / 64>(plan.dy, dy, dy_begin, dy_end, rows, row_count, dy_target,
+                                plan.rows * kSlotBytes);
+    } else {
+      const TransposedRows cotangents(dy + dy_begin, (dy_end - dy_begin) / int{sizeof(T)},
+                                      plan.dy.pixel_bytes, row_count,
+                                      [&](int row) { return rows(row).pixel; });
+      StartInputs(x, x_begin, x_end, sources, slots);
+      cotangents.Store(dy_target, row_count);
+      FenceAsyncProxy();
+    }
+    return stages_.buffer() + layout_.bits + threadIdx.x * sizeof(uint32_t);
+  }
+
+  template <typename Sources>
+  __device__ __forceinline__ void StartInputs(const char* x, int x_begin, int x_end,
+                                              Sources sources, int slots) const {
+    const GradPlan& plan = args_.plan;
     stages_.AwaitEmpty();
 #pragma unroll 1
     for (int plane = 0; plane < layout_.x_planes; plane += 2) {
@@ -80,10 +102,6 @@ class TileLoader {
         LoadPlanes<1>(plan.x, x, begin, x_end, sources, slots, target);
       }
     }
-    LoadPlanes<kColumns / 64>(plan.dy, dy, dy_begin, (supergroup + 1) * plan.dy.supergroup_bytes,
-                              rows, row_count, stages_.buffer() + layout_.dy,
-                              plan.rows * kSlotBytes);
-    return stages_.buffer() + layout_.bits + threadIdx.x * sizeof(uint32_t);
   }
 
   __device__ __forceinline__ void HandOver() {
@@ -97,7 +115,13 @@ class TileLoader {
     const AxisMap& line = t.axes[2].map;
     const int pixel = patch * t.patch_rows, row = threadIdx.x;
     const auto sources = OnLine(line, pixel + line.origin + SourceGrid().shift[2]);
-    const int bits = StartCopies(sources, t.slots(), OnLine(line, pixel), plan.rows);
+    const auto cotangent = [&](int i) { return PixelRef{pixel + i < line.count ? pixel + i : -1}; };
+    int bits;
+    if constexpr (sizeof(T) == 2) {
+      bits = StartCopies(sources, t.slots(), OnLine(line, pixel), plan.rows);
+    } else {
+      bits = StartCopies(sources, t.slots(), cotangent, plan.rows);
+    }
     CopyAsync<4>(bits, Bits() + pixel + row, row < t.patch_rows, row < plan.rows);
     HandOver();
   }

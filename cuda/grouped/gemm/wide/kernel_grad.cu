@@ -17,7 +17,9 @@ __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout&
   constexpr int kM = kShape.m / kConsumers, kN = kShape.n;
   const GradPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
-  const int lane = threadIdx.x % 32, first_m = (threadIdx.x / kThreads - 1) * kM;
+  using Rows = StepRows<T>;
+  constexpr bool kHalf = Rows::kHalf;
+  const int first_m = (threadIdx.x / kThreads - 1) * kM;
   const int rows = list.listed ? layout.listed_rows : plan.rows;
   const int size = list.listed ? kThreads : t.tile_patches;
   const int tiles =
@@ -28,10 +30,10 @@ __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout&
   uint32_t tap_octet_bits[kM];
 #pragma unroll
   for (int m = 0; m < kM; ++m) {
-    int tap = 2 * (item.m_warp * kShape.m + first_m + m) + lane / 8 % 2;
-    const int octet = plan.octets.DivMod(tap);
-    const int offset =
-        octet / kPlaneVectors * layout.x_plane_bytes + octet % kPlaneVectors * kVectorBytes;
+    int tap = 2 * (item.m_warp * kShape.m + first_m + m) + GradFragment<T>::LoadedTapOctet();
+    const int byte =
+        (8 * plan.octets.DivMod(tap) + (kHalf ? 0 : GradFragment<T>::Channel(0))) * sizeof(T);
+    const int offset = byte / kSlotBytes * layout.x_plane_bytes + byte % kSlotBytes;
     tap_octet_offsets[m] = tap >= t.chunk_taps ? 0
                            : list.listed       ? tap * rows * kSlotBytes + offset
                                                : t.tap_offsets[tap] + offset;
@@ -47,30 +49,25 @@ __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout&
   for (int left = tiles * (list.listed ? kThreads / rows : 1); left > 0; --left) {
     stages.AwaitFull();
     FenceAsyncProxy();
-    uint64_t dy = NMajorDescriptor(stages.buffer() + layout.dy, plan.rows * plan.dy.pitch);
-    int slot;
-    uint32_t bits;
-    const auto find = [&](int first) {
-      const int row = first + lane % 8 + lane / 16 * 8;
-      slot = Shared<int>(layout.offsets)[row];
-      bits = Shared<uint32_t>(stages.buffer() + layout.bits)[row];
-    };
-    const auto address = [&](int m) {
-      return OrZeros(plan.x.Swizzled(stages.buffer() + slot + tap_octet_offsets[m]),
-                     bits & tap_octet_bits[m]);
-    };
-    find(0);
-    LoadMatrices<4, true>(a[0], address(0));
+    const int stage = stages.buffer();
+    uint64_t dy = kHalf ? NMajorDescriptor(stage + layout.dy, plan.rows * kSlotBytes)
+                        : KMajorDescriptor(stage + layout.dy, kColumns);
+    Rows own;
+    int at[Rows::kOwn];
+    own.Find(layout, stage, 0);
+    own.Address(plan.x, stage + tap_octet_offsets[0], tap_octet_bits[0], at);
+    Rows::Load(a[0], at);
 #pragma unroll 1
-    for (int first = 0; first < rows; first += 16, dy += 16 * kPlaneVectors) {
+    for (int first = 0; first < rows; first += Rows::kRows, dy += 16 * kPlaneVectors) {
 #pragma unroll
       for (int m = 0; m < kM; ++m) {
-        const int next = (m + 1) % kM, at = address(next);
-        if (next == kM - 1) find(Min(first + 16, rows - 16));
+        const int next = (m + 1) % kM;
+        own.Address(plan.x, stage + tap_octet_offsets[next], tap_octet_bits[next], at);
+        if (next == kM - 1) own.Find(layout, stage, Min(first + Rows::kRows, rows - Rows::kRows));
         WgmmaWait<kM - 2>();
-        LoadMatrices<4, true>(a[next], at);
+        Rows::Load(a[next], at);
         WgmmaFence();
-        Wgmma<T, true>(sums[m], a[m], dy);
+        Wgmma<T, kHalf>(sums[m], a[m], dy);
         WgmmaCommit();
       }
     }
@@ -109,10 +106,10 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     }
     __syncthreads();
     if (Warpgroup() == 0) {
-      ReleaseRegistersAbove<40>();
-      TileLoader<kColumns>(args, layout, item).Run(list);
+      ReleaseRegistersAbove<kColumns == 64 ? 88 : 40>();
+      TileLoader<T, kColumns>(args, layout, item).Run(list);
     } else {
-      ClaimRegistersUpTo<232>();
+      ClaimRegistersUpTo<kColumns == 64 ? 208 : 232>();
       Multiply<T, kColumns>(args, layout, item, list);
     }
   }
@@ -125,7 +122,9 @@ cudaError_t LaunchWideGrad(const GradArgs& args, const GradLayout& layout, cudaS
     using T = decltype(zero);
     return args.plan.shape == GradShapeOf(64) ? SumKernel<T, 64> : SumKernel<T, 128>;
   };
-  const auto kernel = args.p.type == ValueType::kF16 ? of_type(__half{}) : of_type(__nv_bfloat16{});
+  const auto kernel = args.p.type == ValueType::kF32   ? SumKernel<float, 64>
+                      : args.p.type == ValueType::kF16 ? of_type(__half{})
+                                                       : of_type(__nv_bfloat16{});
   RR_RETURN_IF_ERROR(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   return LaunchWaves(args, stream, [&](int first_block, int blocks) {

@@ -4,8 +4,6 @@
 namespace rrconv::wide {
 namespace {
 
-constexpr int kValueBytes = 2;  // in a kernel gradient
-
 // A product is of 64 rows by two vectors of channels. Loads run beside the products, and compete
 // with them for shared memory, which is what limits those of 64 columns.
 double StageCycles(int columns, double products, double bytes) {
@@ -62,6 +60,7 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
 }
 
 GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int taps) {
+  const int size = SizeOf(p.type);
   GradPlan plan = {};
   plan.merge = merge;
   plan.shape = GradShapeOf(columns);
@@ -71,8 +70,8 @@ GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int t
   plan.octets = CeilDiv(merge.src, 8 * plan.parts);
   plan.slices = CeilDiv(merge.dst, columns);
   plan.supergroup_runs = merge.supergroups;
-  plan.x = VectorLayout(1, kPlaneVectors, merge.src * kValueBytes, p.in_channels() * kValueBytes);
-  plan.dy = VectorLayout(1, kPlaneVectors, merge.dst * kValueBytes, p.out_channels() * kValueBytes);
+  plan.x = VectorLayout(1, kPlaneVectors, merge.src * size, p.in_channels() * size);
+  plan.dy = VectorLayout(1, kPlaneVectors, merge.dst * size, p.out_channels() * size);
   plan.x.PreferSwizzle();
   plan.dy.PreferSwizzle();
   return plan;
@@ -83,10 +82,10 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   plan.rows = RoundUp(t.tile_patches * t.patch_rows, 16);
   plan.chunks = t.chunks;
   plan.Split(p.sets, gpu.multiprocessors);
-  const int columns = 8 * plan.shape.n;
+  const int columns = 8 * plan.shape.n, size = SizeOf(p.type);
   GradLayout layout;
   Arena<int> arena = {kZeroBytes}, stage;
-  layout.x_planes = CeilDiv(plan.octets, kPlaneVectors);
+  layout.x_planes = CeilDiv(plan.octets * 8 * size, kSlotBytes);
   const auto listed_bytes = [&](int rows) { return rows * t.chunk_taps * kSlotBytes; };
   layout.x_plane_bytes =
       RoundUp(Max(t.box_bytes(), t.may_list_rows * listed_bytes(16)), kPlaneAlignment);
@@ -96,7 +95,7 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
     layout.listed_rows /= 2;
   }
   stage.Take(layout.x_planes * layout.x_plane_bytes);
-  layout.dy = stage.Take(plan.rows * columns * kValueBytes);
+  layout.dy = stage.Take(plan.rows * columns * size);
   layout.bits = stage.Take(plan.rows * sizeof(uint32_t));
   layout.stages = TakeBarriers(arena);
   layout.slot_coords = arena.Take(t.slots() * kCoordBytes);
@@ -109,11 +108,11 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   layout.size = arena.size;
   if (layout.stages.count < 3) return {};
 
-  const double bytes = t.slots() * plan.octets * kVectorBytes + plan.rows * columns * kValueBytes;
+  const double bytes = (t.slots() * plan.octets * 8 + plan.rows * columns) * size;
   // Unless it is flat, the producers take this long to find a tile and start its copies.
   const double finding = t.flat ? 0 : 5400;
   const double tile =
-      std::max(StageCycles(columns, plan.rows / 16 * plan.shape.m, bytes) + 200, finding);
+      std::max(StageCycles(columns, plan.rows * size / 32 * plan.shape.m, bytes) + 200, finding);
   const int64_t waves = CeilDiv(p.sets * plan.items() * plan.splits, plan.wave);
   plan.cycles = waves * (CeilDiv(t.tiles(), plan.splits) * tile + 20000);
   return WideGrad{plan, layout};
@@ -167,6 +166,7 @@ std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const Axi
       const Extents chunk = ChunkShape(maps, most_taps);
       const GradPlan plan = DraftGrad(p, merge, columns, chunk[0] * chunk[1] * chunk[2]);
       for (int rows : {128, 112, 96, 64, 32}) {
+        if (p.tf32 && (columns > 64 || rows > kMostTf32Rows)) continue;
         for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {
           KeepBetter(p, gpu, plan, tiling, best);
         }

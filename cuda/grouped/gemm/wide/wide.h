@@ -27,6 +27,10 @@ RR_HOST_DEVICE constexpr GradShape GradShapeOf(int columns) {
   return {columns == 64 ? 10 : 6, columns / 8};
 }
 
+// In TF32 a kernel gradient has 64 columns, which leave its producers the registers for this many
+// rows.
+constexpr int kMostTf32Rows = 64;
+
 // Of the weights of one tap and one plane.
 RR_HOST_DEVICE constexpr int WeightTileBytes(int columns) {
   return kPlaneVectors * columns * kVectorBytes;
