@@ -35,9 +35,9 @@ enum Option : unsigned {
   kCounting = 1 << 7,   // forward only, with Normalize::kCount
   kWeighing = 1 << 8,   // forward only, with Normalize::kWeight
   kQuotients = 1 << 9,  // the backward pass of that, as far as dz
-  kKeptSums = 1 << 10,
+  kKeptSums = 1 << 10,  // a forward pass that also writes the sums before its activation
   kFromRelu = 1 << 11,  // a backward pass from the output of a ReLU, or from winners
-  kFromSums = 1 << 12,  // and from the sums before another activation
+  kFromSums = 1 << 12,  // and from those sums
 };
 
 // The reason why a family with these options cannot run the problem, or null.

@@ -92,6 +92,7 @@ def test_blocks_and_tiles_of_the_cpu(path, case, normalize, dtype):
     [
         ((2, 90, 200, 3), (4, 7), "count"),
         ((2, 90, 200, 3), (4, 7), "weight"),
+        ((2, 90, 200, 3), (1, 3), "weight"),  # too small a halo for the divisors to lie over
         ((2, 90, 201, 1), (9, 13), "weight"),
         ((1, 9, 50, 104, 1), (3, 3, 3), "count"),
     ],

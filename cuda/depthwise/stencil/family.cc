@@ -28,7 +28,9 @@ void LayOutSharedMemory(Plan& plan) {
   const auto take = [&](int bytes) { return (end += bytes) - bytes; };
   const bool divides = p.normalize != Normalize::kNone, gathers = !p.sums_over_batch();
   plan.own_labels = take(TileBytes(1));
-  plan.divisors = take(divides ? tile_bytes : 0);
+  // Without labels, the zeros that stand for them must stay.
+  const bool reuses_halo = p.labelled() && plan.warps == 1 && end >= 2 * tile_bytes;
+  plan.divisors = reuses_halo ? tile_bytes : take(divides ? tile_bytes : 0);
   if (gathers && plan.warps == 1) {
     plan.own_values = 0;
   } else if (gathers && p.groups == 1 && p.labelled() && !divides) {

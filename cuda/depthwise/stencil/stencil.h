@@ -81,7 +81,8 @@ struct Plan {
   // Shared memory, in bytes. It starts with the halos, each of which has values and then labels.
   int halos, halo_rows, halo_labels, halo_bytes;
   // These are the first warp's, and the next one's lie `own_bytes` further. `own_values` has the
-  // kernel gradient's cotangents, or else the sums, which lie over whatever is used up by then.
+  // kernel gradient's cotangents, or else the sums, which like the divisors lie over whatever is
+  // used up by then.
   int own_labels, own_values, divisors, own_bytes;
   int summaries, weights, ones, shared_bytes;
 };
