@@ -109,7 +109,7 @@ def test_stride_phases_take_turns_in_scratch_that_cannot_hold_them_all(calls_of)
     (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dx" in c[0]]
     family, _, together, *_ = native.cuda.choose(*call, GPUS["H100"])
     same_family, _, apart, *_ = native.cuda.choose(*call, GPUS["H100"], together // 2)
-    assert family == same_family != "general" and apart <= together / 2
+    assert family == same_family == ("wide" if HAS_WIDE else "gemm") and apart < together / 2
 
 
 @every_gpu

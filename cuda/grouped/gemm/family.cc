@@ -66,15 +66,6 @@ const char* BackwardLimits(const Problem& p, const GradPlan& plan) {
   return nullptr;
 }
 
-size_t ScratchBytes(const Problem& p, const GemmPlans& plans) {
-  if (plans.grad) return GradScratchBytes(p, *plans.grad);
-  size_t bytes = 0;
-  for (const GatherPlan& plan : plans.gathers) {
-    bytes = std::max(bytes, GatherScratchBytes(p, plan));
-  }
-  return bytes;
-}
-
 template <bool kDivides>
 cudaError_t LaunchFloats(const GatherArgs& args, cudaStream_t stream) {
   if (args.p.type == ValueType::kF16) return LaunchGather<__half, true, kDivides>(args, stream);
@@ -131,7 +122,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
     return Launch(p, plans, b, stream);
   };
   const bool has_own_family = p.depthwise() && p.type != ValueType::kI8 && !p.pooled();
-  return {ScratchBytes(p, plans), launch,
+  return {plans.scratch_bytes(p), launch,
           has_own_family ? "is slower on depthwise convolution" : nullptr};
 }
 

@@ -50,7 +50,7 @@ double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
          OccupancyPenalty(
              gpu, shape.BlocksPerSm(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
              plan.shared.size) *
-         MaskOverhead(p, t) * ScratchPenalty(p, GatherScratchBytes(p, plan)) *
+         MaskOverhead(p, t) * ScratchPenalty(p, ScratchBytes(p, plan)) *
          (plan.merge.dst * SizeOf(p.type) % kVectorBytes ? 1.5 : 1);
 }
 

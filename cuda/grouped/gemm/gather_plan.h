@@ -89,7 +89,7 @@ struct GatherArgs {
   KeptWeights kept;  // only with Normalize::kWeight
 };
 
-size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan);
+size_t ScratchBytes(const Problem& p, const GatherPlan& plan);
 // Fills in `args`, and enqueues the kernels that write what it points to.
 cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
                           cudaStream_t stream, GatherArgs& args);

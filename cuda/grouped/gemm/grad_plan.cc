@@ -101,7 +101,7 @@ double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
   const double crowding = OccupancyPenalty(gpu, shape.BlocksPerSm(), plan.shared.size);
   return std::max<double>(blocks, 2 * gpu.multiprocessors) * block * crowding *
          (p.has_output ? crowding : 1) * MaskOverhead(p, t) *
-         ScratchPenalty(p, GradScratchBytes(p, plan));
+         ScratchPenalty(p, ScratchBytes(p, plan));
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const A
 inline size_t BiasPartialBytes(const Problem& p, const GradPlan& plan) {
   return p.has_output ? RoundUp(sizeof(float) * p.sets * plan.splits * p.out_channels(), 128) : 0;
 }
-inline size_t GradScratchBytes(const Problem& p, const GradPlan& plan) {
+inline size_t ScratchBytes(const Problem& p, const GradPlan& plan) {
   return plan.partial_bytes() + BiasPartialBytes(p, plan) + LabelMaskBytes(p, plan.tiling);
 }
 

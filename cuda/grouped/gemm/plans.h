@@ -15,6 +15,13 @@ struct Plans {
   std::optional<ForGrad> grad;
 
   bool empty() const { return gathers.empty() && !grad; }
+
+  // The launches take turns in it.
+  size_t scratch_bytes(const Problem& p) const {
+    size_t bytes = grad ? ScratchBytes(p, *grad) : 0;
+    for (const ForGather& gather : gathers) bytes = std::max(bytes, ScratchBytes(p, gather));
+    return bytes;
+  }
 };
 
 template <typename Plan>

@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kMaskThreads)
 
 }  // namespace
 
-size_t GatherScratchBytes(const Problem& p, const GatherPlan& plan) {
+size_t ScratchBytes(const Problem& p, const GatherPlan& plan) {
   return Tasks(p, plan).size + LabelMaskBytes(p, plan.tiling);
 }
 

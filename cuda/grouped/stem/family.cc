@@ -136,8 +136,7 @@ const char* BackwardLimits(const Problem& p) {
   if (!FindPoolWindow(p) || !is_plain(p.height) || !is_plain(p.width) ||
       p.out_per_group > kGradChannels) {
     return "has a fused backward pass only at stride 1, to at most 64 channels, for 3x3 or from "
-           "one "
-           "channel 5x5";
+           "one channel 5x5";
   }
   return nullptr;
 }
@@ -190,10 +189,8 @@ const char* Slower(const Problem& p) {
 template <typename Plan>
 Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t),
                 size_t scratch_bytes = 0) {
-  if constexpr (!std::is_same_v<Plan, PoolBackwardPlan>) {
-    if (plan.shared_bytes() > kPortableSharedBytes) {
-      return Offer::Cannot("has no room in shared memory for these weights and labels");
-    }
+  if (plan.shared_bytes() > kPortableSharedBytes) {
+    return Offer::Cannot("has no room in shared memory for these weights and labels");
   }
   const auto launch = [=](const Buffers& b, cudaStream_t stream) {
     return launch_plan(WithBuffers(plan, b), stream);

@@ -91,6 +91,7 @@ struct PoolBackwardPlan {
   int quads_down, band_rows, tracks_per_set;
 
   RR_HOST_DEVICE int64_t partial_size() const { return p.kernel_size() + p.out_per_group; }
+  int shared_bytes() const { return 0; }  // its kernel has only static arrays
 };
 
 cudaError_t LaunchPoolBackward(const PoolBackwardPlan& plan, cudaStream_t stream);

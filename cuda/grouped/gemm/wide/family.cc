@@ -45,15 +45,6 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
   return "is slower on narrow groups and small problems, which do not fill its tiles";
 }
 
-size_t ScratchBytes(const Problem& p, const WidePlans& plans) {
-  if (plans.grad) return GradScratchBytes(p, *plans.grad);
-  size_t bytes = 0;
-  for (const WideGather& gather : plans.gathers) {
-    bytes = std::max(bytes, GatherScratchBytes(p, gather));
-  }
-  return bytes;
-}
-
 cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, const Buffers& b,
                    cudaStream_t stream) {
   for (const WideGather& gather : plans.gathers) {
@@ -76,7 +67,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   const auto launch = [p, gpu, plans](const Buffers& b, cudaStream_t stream) {
     return Launch(p, gpu, plans, b, stream);
   };
-  return {ScratchBytes(p, plans), launch, Slower(p, gpu, plans)};
+  return {plans.scratch_bytes(p), launch, Slower(p, gpu, plans)};
 }
 
 }  // namespace

@@ -118,11 +118,6 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   return WideGrad{plan, layout};
 }
 
-size_t ScratchBytes(const Problem& p, const GatherPlan& plan) {
-  return GatherScratchBytes(p, plan);
-}
-size_t ScratchBytes(const Problem& p, const GradPlan& plan) { return GradScratchBytes(p, plan); }
-
 template <typename Plan, typename Wide>
 void KeepBetter(const Problem& p, const Gpu& gpu, const Plan& draft, Tiling t,
                 std::optional<Wide>& best) {
