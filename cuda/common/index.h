@@ -89,6 +89,11 @@ struct Arena {
   }
 };
 
+// The most that the products of one int8 result can add up to.
+RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {
+  return 128 * 128 * p.taps() * p.in_per_group;
+}
+
 // A call's scratch memory stays under one activation plus 64 MB. Partial sums may take this much,
 constexpr int64_t kPartialSumBytes = 24 << 20;
 

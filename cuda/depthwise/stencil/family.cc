@@ -24,12 +24,12 @@ void LayOutSharedMemory(Plan& plan) {
   // These then lie in different banks.
   plan.halo_bytes += (p.height.taps * pitch - plan.halo_bytes) & 127;
 
-  int end = plan.halos * plan.halo_bytes;
-  const auto take = [&](int bytes) { return (end += bytes) - bytes; };
+  Arena<int> arena = {plan.halos * plan.halo_bytes};
+  const auto take = [&](int bytes) { return arena.Take(bytes, sizeof(float)); };
   const bool divides = p.normalize != Normalize::kNone, gathers = !p.sums_over_batch();
   plan.own_labels = take(TileBytes(1));
   // Without labels, the zeros that stand for them must stay.
-  const bool reuses_halo = p.labelled() && plan.warps == 1 && end >= 2 * tile_bytes;
+  const bool reuses_halo = p.labelled() && plan.warps == 1 && arena.size >= 2 * tile_bytes;
   plan.divisors = reuses_halo ? tile_bytes : take(divides ? tile_bytes : 0);
   if (gathers && plan.warps == 1) {
     plan.own_values = 0;
@@ -38,12 +38,12 @@ void LayOutSharedMemory(Plan& plan) {
   } else {
     plan.own_values = take(tile_bytes);
   }
-  plan.own_bytes = end - plan.own_labels;
+  plan.own_bytes = arena.size - plan.own_labels;
   take((plan.warps - 1) * plan.own_bytes);
   plan.summaries = take(RoundUp(plan.halos * 2 * sizeof(int), 16));
   plan.weights = take(gathers * (plan.window_rows + 1) * plan.shape.row_weights() * sizeof(float));
   plan.ones = take(divides * kTileColumns * p.groups * sizeof(float));
-  plan.shared_bytes = end;
+  plan.shared_bytes = arena.size;
 }
 
 void ShareOutTiles(Plan& plan, const Gpu& gpu) {

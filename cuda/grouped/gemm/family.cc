@@ -103,6 +103,7 @@ cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
 cudaError_t Launch(const Problem& p, const GemmPlans& plans, const Buffers& b,
                    cudaStream_t stream) {
   if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
+  if (plans.skips_phases) RR_RETURN_IF_ERROR(ClearSkippedPhases(p, b, stream));
   for (const GatherPlan& plan : plans.gathers) {
     GatherArgs args;
     RR_RETURN_IF_ERROR(PrepareGather(p, b, plan, stream, args));

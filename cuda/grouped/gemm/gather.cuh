@@ -31,12 +31,11 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   const Slice slice(plan, kShape, set, slice_number);
   const ThreadBias<kAll> bias(args, slice, kFloats && !kDivides && !p.given_factors());
   Patch* patches = Shared<Patch>(plan.shared.patches);
-  const bool idle = p.has_pad_label && first_patch >= __ldg(args.masks.busy + slice.mask_set);
+  const WorkList list(args.masks, t, slice.mask_set);
+  const bool idle = first_patch >= list.busy;
 #pragma unroll 1
   for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) {
-    const int* order =
-        p.has_pad_label ? args.masks.order + slice.mask_set * args.masks.order_size : nullptr;
-    patches[i] = FindPatch(t, order, first_patch + i, t.set_patches, slice.stride_phase);
+    patches[i] = FindPatch(t, list.order, first_patch + i, t.set_patches, slice.stride_phase);
   }
   ClearZeros();
   PixelRef *rows = Shared<PixelRef>(plan.shared.rows),

@@ -60,11 +60,6 @@ size_t LabelMaskBytes(const Problem& p, const Tiling& tiling);
 cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& tiling, void* scratch,
                              cudaStream_t stream, LabelMasks& masks);
 
-// The most that the products of one int8 result can add up to.
-RR_HOST_DEVICE int64_t LargestInt8Sum(const Problem& p) {
-  return 128 * 128 * p.taps() * p.in_per_group;
-}
-
 inline bool UsesTensorCores(const Problem& p) { return p.type != ValueType::kF32 || p.tf32; }
 
 // Cycles that a warp's 16 x 8 x 32-byte product takes, as measured on an H100. `wide_enough` says

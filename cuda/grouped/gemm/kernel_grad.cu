@@ -40,9 +40,8 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.BlocksPerSm())
     Shared<int>(plan.shared.offsets)[row] = entry.offset;
   }
 
-  const int* order = masks.order ? masks.order + item.set * masks.order_size : nullptr;
-  const int busy = order ? __ldg(masks.busy + item.set) : t.set_patches;
-  const int all_tiles = (busy + t.tile_patches - 1) / t.tile_patches;
+  const WorkList list(masks, t, item.set);
+  const int all_tiles = (list.busy + t.tile_patches - 1) / t.tile_patches;
   const int tiles = (all_tiles - item.split + plan.splits - 1) / plan.splits;
   const T* x =
       static_cast<const T*>(args.b.x) + args.g.src.first_value(item.set, 0) * p.in_channels();
@@ -127,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.BlocksPerSm())
       const int first = (item.split + i * plan.splits) * t.tile_patches;
 #pragma unroll 1
       for (int j = kThreads - 1 - threadIdx.x; j < t.tile_patches; j += kThreads) {
-        patches(i)[j] = FindPatch(t, order, first + j, busy);
+        patches(i)[j] = FindPatch(t, list.order, first + j, list.busy);
       }
     }
   }

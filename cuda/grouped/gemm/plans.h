@@ -13,6 +13,7 @@ template <typename ForGather, typename ForGrad>
 struct Plans {
   std::vector<ForGather> gathers;  // in the order of `MapAxes`
   std::optional<ForGrad> grad;
+  bool skips_phases = false;  // which `ClearSkippedPhases` then writes
 
   bool empty() const { return gathers.empty() && !grad; }
 
@@ -55,13 +56,22 @@ double TotalCycles(const Problem& p, const Gpu& gpu, const std::vector<Plan>& pl
 template <typename ForGather, typename ForGrad>
 Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu, bool joins_phases,
                                     Planner<ForGather> plan_gather, Planner<ForGrad> plan_grad) {
-  const auto launches = MapAxes(p, joins_phases ? Joining::kEqualPhases : Joining::kNone);
+  auto launches = MapAxes(p, joins_phases ? Joining::kEqualPhases : Joining::kNone);
   if (p.sums_over_batch()) return {{}, plan_grad(p, gpu, launches[0])};
-  const auto gathers = PlanLaunches(p, gpu, launches, plan_gather);
   const auto fewer = MapAxes(p, Joining::kPaddedPhases);
-  if (!joins_phases || fewer.size() == launches.size()) return {gathers, {}};
-  const auto padded = PlanLaunches(p, gpu, fewer, plan_gather);
-  return {TotalCycles(p, gpu, padded) < TotalCycles(p, gpu, gathers) ? padded : gathers, {}};
+  const bool may_pad = joins_phases && fewer.size() < launches.size();
+  const bool skips_phases = !p.finishes_input_grad() && DropUnreachedPhases(launches);
+  const auto gathers = PlanLaunches(p, gpu, launches, plan_gather);
+  if (may_pad) {
+    const auto padded = PlanLaunches(p, gpu, fewer, plan_gather);
+    if (TotalCycles(p, gpu, padded) < TotalCycles(p, gpu, gathers)) return {padded, {}};
+  }
+  return {gathers, {}, skips_phases};
+}
+
+inline cudaError_t ClearSkippedPhases(const Problem& p, const Buffers& b, cudaStream_t stream) {
+  const size_t bytes = p.batch() * p.in_pixels() * p.in_channels() * SizeOf(p.type);
+  return cudaMemsetAsync(b.dx, 0, bytes, stream);
 }
 
 // Stride phases that share a launch fill the GPU better, but need their scratch memory all at once.

@@ -27,6 +27,13 @@ struct Slice {
     return ThreadVector(plan.dst, run, within * plan.dst.per_slot * kVectorBytes);
   }
 
+  // The first channel, in the set's first pixel.
+  template <typename T>
+  __device__ __forceinline__ T* Result(const GatherArgs& args) const {
+    return reinterpret_cast<T*>(static_cast<char*>(args.g.result) + set * args.dst_set_bytes) +
+           first_channel;
+  }
+
   // The entry of a bias or a scale for a column; `otherwise` if the column does not exist.
   template <typename V>
   __device__ __forceinline__ V Read(const Problem& p, const void* values, BatchSteps steps,

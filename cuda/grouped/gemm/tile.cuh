@@ -240,4 +240,20 @@ __device__ __forceinline__ int OrZeros(int offset, bool counts) {
   return counts ? offset : offset & 127;
 }
 
+__device__ __forceinline__ bool ListsRows(const LabelMasks& masks, const Tiling& t) {
+  return t.may_list_rows && __ldg(masks.listed);
+}
+
+// The patches, or if `listed` the rows, of one set of the label masks.
+struct WorkList {
+  const int* order;  // null without a pad label
+  int busy;
+  bool listed;
+
+  __device__ __forceinline__ WorkList(const LabelMasks& masks, const Tiling& t, int set)
+      : order(masks.order ? masks.order + set * masks.order_size : nullptr),
+        busy(order ? __ldg(masks.busy + set) : t.set_patches),
+        listed(ListsRows(masks, t)) {}
+};
+
 }  // namespace rrconv::gemm

@@ -192,6 +192,16 @@ std::vector<AxisMaps> MapAxes(const Problem& p, Joining joining) {
   return all;
 }
 
+bool DropUnreachedPhases(std::vector<AxisMaps>& launches) {
+  std::vector<AxisMaps> reached;
+  for (const AxisMaps& maps : launches) {
+    if (maps[0].src_size && maps[1].src_size && maps[2].src_size) reached.push_back(maps);
+  }
+  if (reached.empty() || reached.size() == launches.size()) return false;
+  launches = reached;
+  return true;
+}
+
 Extents ChunkShape(const AxisMaps& maps, int most) {
   Extents shape;
   for (int i = 2; i >= 0; --i) {

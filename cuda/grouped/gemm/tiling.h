@@ -55,6 +55,10 @@ enum class Joining { kNone, kEqualPhases, kPaddedPhases };
 // Maps that together visit each destination pixel once. Only a strided input gradient has several.
 std::vector<AxisMaps> MapAxes(const Problem& p, Joining joining);
 
+// Under a stride that is longer than the window, no tap reaches some phases. This removes their
+// maps unless they are all, and says whether there were any.
+bool DropUnreachedPhases(std::vector<AxisMaps>& launches);
+
 inline int StridePhases(const AxisMaps& maps) {
   return maps[0].stride_phases * maps[1].stride_phases * maps[2].stride_phases;
 }

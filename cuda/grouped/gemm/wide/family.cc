@@ -47,6 +47,7 @@ const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
 
 cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, const Buffers& b,
                    cudaStream_t stream) {
+  if (plans.skips_phases) RR_RETURN_IF_ERROR(ClearSkippedPhases(p, b, stream));
   for (const WideGather& gather : plans.gathers) {
     GatherArgs args;
     RR_RETURN_IF_ERROR(PrepareGather(p, b, gather, stream, args));

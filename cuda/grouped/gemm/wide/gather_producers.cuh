@@ -199,9 +199,7 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
   ForEachItem(args, [&](const Item& item) {
     if (!item.idle()) return;
     const Slice& slice = item.slice;
-    T* result =
-        reinterpret_cast<T*>(static_cast<char*>(args.g.result) + slice.set * args.dst_set_bytes) +
-        slice.first_channel + channel;
+    T* result = slice.Result<T>(args) + channel;
 #pragma unroll 1
     for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
       int mine;

@@ -57,7 +57,7 @@ struct GatherSums {
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
   __device__ __forceinline__ void Store(const GatherArgs& args, const Slice& slice,
                                         const int (&pixels)[kRows], uint32_t live) {
-    T* result = Result(args, slice);
+    T* result = slice.Result<T>(args);
     float vectors[kRows * kVectors][kWidth];
 #pragma unroll
     for (int i = 0; i < kRows * kValues; ++i)
@@ -80,7 +80,7 @@ struct GatherSums {
 
   __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,
                                                  const int (&pixels)[kRows], bool is_ordinary) {
-    T* result = Result(args, slice) + Channel(0);
+    T* result = slice.Result<T>(args) + Channel(0);
     WithRequantizer(args.p.activation, is_ordinary, slice.OutScale(args), [&](auto requantize) {
 #pragma unroll
       for (int first = 0; first < kValues; first += kWidth) {
@@ -107,13 +107,6 @@ struct GatherSums {
   }
 
  private:
-  // The slice's first channel, in the set's first pixel.
-  static __device__ __forceinline__ T* Result(const GatherArgs& args, const Slice& slice) {
-    return reinterpret_cast<T*>(static_cast<char*>(args.g.result) +
-                                slice.set * args.dst_set_bytes) +
-           slice.first_channel;
-  }
-
   // The epilogue's view of the sums: its vectors are numbered (row, vector).
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, kWidth>;
