@@ -11,7 +11,7 @@ import jax_rrconv as rr
 from jax_rrconv._src.backends.xla_int8 import divide_exactly
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths, wide
 from tests.support.checks import check_vmap_against_a_loop
-from tests.support.paths import GROUPED_PATHS, needs_cuda_build, on_path, run_on
+from tests.support.paths import GROUPED_PATHS, needs_cuda_build, needs_gpu, on_path, run_on
 from tests.support.reference import requantize
 from tests.support.tolerance import assert_same_bits
 
@@ -27,7 +27,11 @@ CASES = {
     "depthwise": Case((2, 9, 17, 20), (5, 5), "gemm"),
     "groups-16-to-48": wide((3, 9, 20, 32), (3, 2), 2, 96, strides=(2, 1)),
     "dense-48-to-144": wide((2, 11, 12, 48), (3, 3), 1, 144),
-    "depthwise-128": Case((2, 32, 32, 128), (3, 3), "gemm", only_tuned=True),
+    "depthwise-128": Case((2, 32, 32, 128), (3, 3), "dp4a gemm", only_tuned=True),
+    "words-of-1-stride-2": Case((2, 13, 18, 12), (3, 3), "dp4a", strides=2),
+    "words-of-2-cropped": Case((3, 9, 7, 8), (3, 3), "dp4a", 4, padding=((-1, 4), (5, -2))),
+    "words-of-4": Case((2, 11, 9, 20), (3, 3), "dp4a", 5),
+    "words-of-4-stride-2": Case((1, 8, 21, 4), (3, 3), "dp4a", 1, strides=2, padding="VALID"),
     "groups-of-24": GEOMETRY["groups-of-24"],
     "reflect": grouped((2, 5, 6, 16), (3, 3), 1, padding="REFLECT"),
 }  # fmt: skip
@@ -106,6 +110,22 @@ def test_halves_and_extreme_biases_at_any_scale(path, size):
     a |= dict(zip(SCALES, map(np.array, np.float32([size, 1, 2 * size])), strict=True))
     y = run_on(path, partial(quantized, path, case), a)
     np.testing.assert_array_equal(y, expected(case, a, None))
+
+
+@needs_gpu
+@pytest.mark.parametrize("activation", [None, "relu", "hard_swish", "gelu"])
+@pytest.mark.parametrize("size", [1, 2.0**60], ids=["ordinary", "extreme"])
+def test_long_bands_of_words_under_vmap(activation, size):
+    """Each example has its own kernel and scales, and a few biases could wrap their sums."""
+    case = Case((12, 61, 70, 256), (3, 3), groups=64)
+    a = jax.tree.map(lambda *a: np.stack(a), *(operands_of(case, salt) for salt in range(2)))
+    a["bias"][:, ::37] = 2**31 - 9
+    a["x_scale"], a["out_scale"] = (a[name] * np.float32(size) for name in ("x_scale", "out_scale"))
+    ours, wanted = (
+        run_on(path, jax.vmap(partial(quantized, path, case, activation=activation)), a)
+        for path in ("dp4a", "general")
+    )
+    assert jnp.array_equal(ours, wanted)
 
 
 def test_division_is_correctly_rounded():
@@ -199,8 +219,10 @@ def test_differentiation_is_an_error():
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("name", ["depthwise", "dense-128"])
-def test_the_automatic_choice_is_the_gemm_family(name):
+@pytest.mark.parametrize(
+    ("name", "family"), [("depthwise", "gemm"), ("dense-128", "gemm"), ("depthwise-128", "dp4a")]
+)
+def test_the_automatic_choice(name, family):
     conv = partial(quantized, None, CASES[name])
     (choice,) = rr.explain(conv, operands_of(CASES[name]), platform="cuda")
-    assert choice.kernel == "cuda:gemm"
+    assert choice.kernel == f"cuda:{family}"
