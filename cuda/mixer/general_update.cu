@@ -6,6 +6,8 @@
 namespace rrconv::mixer {
 namespace {
 
+constexpr int kGeneralThreads = 64;
+
 template <typename T>
 class Channel {
  public:
@@ -72,10 +74,10 @@ class Channel {
 
 // Blocks are numbered (item, slice). The first items are the requests' heads.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGeneralThreads)
     GeneralKernel(const __grid_constant__ Update u, FastDivisor slices) {
   int item = blockIdx.x;
-  const int index = slices.DivMod(item) * kThreads + threadIdx.x;
+  const int index = slices.DivMod(item) * kGeneralThreads + threadIdx.x;
   const Channel<T> channel(u, index);
   if (item < u.requests) {
     const Request request(u, item);
@@ -96,10 +98,11 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t LaunchGeneralUpdate(const Update& u, cudaStream_t stream) {
-  const FastDivisor slices = CeilDiv(u.channels, kThreads);
+  const FastDivisor slices = CeilDiv(u.channels, kGeneralThreads);
   const int64_t items = u.requests + (u.cumulative_lengths ? CeilDiv(u.tokens, 32) : 0);
   return WithAnyType(u.type, [&](auto zero) {
-    return Enqueue(GeneralKernel<decltype(zero)>, items * slices, kThreads, 0, stream, u, slices);
+    return Enqueue(GeneralKernel<decltype(zero)>, items * slices, kGeneralThreads, 0, stream, u,
+                   slices);
   });
 }
 

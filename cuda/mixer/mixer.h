@@ -17,7 +17,9 @@
 
 namespace rrconv::mixer {
 
-constexpr int kTaps = 4, kGroup = 4, kVectorBytes = 16, kThreads = 64;
+constexpr int kTaps = 4, kGroup = 4, kVectorBytes = 16;
+// A block is one warp, so that no warp idles at a width like 768.
+constexpr int kThreads = 32;
 
 // Why these kernels cannot run a call, or null. Of each pointer only the alignment counts.
 const char* Limits(const PackedMixer& mixer);
@@ -54,7 +56,7 @@ cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
                            cudaStream_t stream);
 
-constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 8;
+constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 16, kBackwardBlocksPerSm = 8;
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
 
 inline int Slices(int channels, ValueType type) {

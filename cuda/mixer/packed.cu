@@ -244,7 +244,7 @@ class BackwardWalk {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
     BackwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs,
                    int splits, const __grid_constant__ Columns dy,
                    const __grid_constant__ RingLayout layout) {

@@ -6,7 +6,6 @@ namespace rrconv::mixer {
 namespace {
 
 constexpr int kShortestRun = kGroup;
-constexpr int kBackwardBlocksPerSm = 4;
 
 Runs CutRows(const PackedMixer& m, int64_t length) {
   const int64_t rounded = RoundUp(std::max<int64_t>(length, 1), kGroup);
@@ -43,7 +42,7 @@ const char* Limits(const Update& u) {
 }
 
 const char* Slower(const PackedMixer& m) {
-  return m.channels * SizeOf(m.type) < kThreads * kVectorBytes / 4
+  return m.channels * SizeOf(m.type) < kThreads * kVectorBytes / 2
              ? "is slower with this few channels"
              : nullptr;
 }

@@ -129,7 +129,7 @@ __device__ __forceinline__ void ServeHead(const Update& u, int index, int channe
 // Blocks are numbered (item, slice). The first items are the requests' heads, and with kRagged the
 // rest are runs of tokens.
 template <typename T, typename P, bool kRagged>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
     UpdateKernel(const __grid_constant__ Update u, FastDivisor slices, int run_length,
                  const __grid_constant__ RingLayout layout) {
   int item = blockIdx.x;
