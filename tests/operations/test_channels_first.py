@@ -14,6 +14,7 @@ from tests.support.tolerance import assert_trees_close
 CASES = {
     "3x3": Case((2, 9, 12, 3), (3, 3), "stencil rolling pixel", pad_label=1),
     "strided": Case((3, 11, 21, 2), (5, 4), "pixel", strides=(2, 1), labels="cells"),
+    "12-channels": Case((2, 32, 36, 12), (5, 5), "stencil", labels="cells"),
     "1d": Case((2, 90, 8), (9,), "pixel", labels=None),
     "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "stencil rolling pixel"),
 }

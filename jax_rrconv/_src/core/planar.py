@@ -9,15 +9,31 @@ import jax
 import jax.numpy as jnp
 
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Arrays, Spec, channels, is_depthwise, is_quantized
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    Spec,
+    channels,
+    is_depthwise,
+    is_quantized,
+    value_dtype,
+)
+from jax_rrconv._src.core.window import Window
 
-# With more, the kernels that spread threads across channels make up for the transposes.
+# With more, the kernels that spread threads across channels make up for the transposes. That takes
+# twice as many where the stencil family is at its best.
 _MOST_PLANES = 8
+
+
+def _suits_stencil(window: Window, arrays: Arrays) -> bool:
+    is_short = max(*window.strides, *window.dilation) == 1 and set(window.shape) <= {3, 5, 7}
+    fills_tiles = window.rank > 1 and min(window.in_shape) >= 32 and window.in_shape[-1] % 4 == 0
+    return is_short and fills_tiles and value_dtype(arrays) == "float32"
 
 
 def suits_planes(spec: Spec, arrays: Arrays) -> bool:
     is_plain = spec.pool is None and not is_quantized(arrays) and not spec.replaces_lax
-    return is_plain and is_depthwise(arrays) and 1 < channels(arrays)[1] <= _MOST_PLANES
+    most = _MOST_PLANES * (2 if _suits_stencil(spec.window, arrays) else 1)
+    return is_plain and is_depthwise(arrays) and 1 < channels(arrays)[1] <= most
 
 
 def as_planes(arrays: Arrays) -> dict[str, jax.Array]:
