@@ -52,7 +52,8 @@ def for_random_data(check, salt, count):
 def draw_path(data, family, case):
     """Mostly the family, or on a CPU its counterpart in any instruction set; otherwise XLA."""
     family = "gemm" if family == "wide" and not RUNS_WIDE else family
-    native = [family] * 5 if ON_GPU else case.cpu_paths(every_set=True)
+    # XLA's programs take five times as long to compile for a GPU, and a CPU tests them too.
+    native = [family] * 24 if ON_GPU else case.cpu_paths(every_set=True)
     return data.draw(st.sampled_from([*native, "xla"]), label="path")
 
 
