@@ -226,6 +226,10 @@ LOSSES = {
     "depth-head": Workload(
         (1, 256, 256, 64), (1, 1), "bfloat16", "cells", 8, groups=1, out_channels=1
     ),
+    "filter-bank-s2": Workload(
+        (20, 256, 256, 3), (7, 7), "float32", "cells", 8, groups=3, stride=2, out_channels=12
+    ),
+    "flow-head": Workload((4, 128, 128, 128), (7, 7), "bfloat16", "cells", 8, 1, out_channels=2),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
 _UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")

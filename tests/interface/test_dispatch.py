@@ -39,7 +39,8 @@ def training(conv, argnums=(0, 1)):
 def test_the_shared_suite_covers_every_family():
     for cases in (GEOMETRY, TYPICAL):
         paths = {path for case in cases.values() for path in case.paths}
-        assert paths | {"stem", "pool"} == {"xla", *native.cuda.families()}  # those have their own
+        with_own_tests = {"stem", "pool", "dp4a"}
+        assert paths | with_own_tests == {"xla", *native.cuda.families()}
 
 
 @needs_cuda_build
@@ -55,7 +56,7 @@ def test_the_shared_suite_covers_every_family():
         (((1, 65536, 2), (3,)), "xla:taps"),
         (((8, 512, 512, 4), (3, 3)), "cuda:small"),
         (((8, 512, 512, 16), (7, 7)), "cuda:strip"),
-        (((8, 65536, 2), (9,)), "cuda:pixel"),
+        (((32, 65536, 2), (9,)), "cuda:pixel"),
         (((8, 65536, 1), (3,)), "xla:taps"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((8, 32, 32, 64), (13, 13), "bfloat16"), "cuda:banded"),
@@ -86,22 +87,23 @@ def test_automatic_choice(arguments, kernel):
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("ins", "filters", "dtype", "kernel"),
+    ("ins", "filters", "dtype", "forward", "backward"),
     [
-        (1, 2, "bfloat16", "cuda:rolling"),
-        (3, 4, "bfloat16", "cuda:small"),
-        (64, 2, "float32", "cuda:small"),
-        (64, 2, "bfloat16", "cuda:gemm"),
-        (1, 16, "bfloat16", "cuda:stem"),
+        (1, 2, "bfloat16", "cuda:rolling", "cuda:rolling"),
+        (3, 4, "bfloat16", "cuda:small", "cuda:small"),
+        (64, 2, "float32", "xla:taps", "cuda:small"),
+        (64, 2, "bfloat16", "cuda:gemm", "cuda:gemm"),
+        (1, 16, "bfloat16", "cuda:stem", "cuda:small"),
     ],
 )
-def test_a_multiplier_is_depthwise_where_tensor_cores_would_idle(ins, filters, dtype, kernel):
+def test_multipliers_leave_tensor_cores_that_would_idle(ins, filters, dtype, forward, backward):
     case = Case((32, 256, 256, ins), (3, 3), out_channels=ins * filters)
     values = [
         jax.ShapeDtypeStruct(s, dtype) for s in (case.shape, case.kernel_shape, case.out_shape)
     ]
     regions = jax.ShapeDtypeStruct(case.shape[:-1], "int32")
-    assert {c.kernel for c in rr.explain(case.step(None), *values, regions, gpu="H100")} == {kernel}
+    choices = rr.explain(case.step(None), *values, regions, gpu="H100")
+    assert [choice.kernel for choice in choices] == [forward, backward, backward]
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
@@ -109,7 +111,7 @@ def test_repeated_channels_give_a_multiplier_its_values(activation, monkeypatch)
     monkeypatch.setattr(
         plan,
         "repeats_beat_groups",
-        lambda _, spec, arrays: spec.implementation is None and channels(arrays)[2] > 1,
+        lambda _, __, spec, arrays: spec.implementation is None and channels(arrays)[2] > 1,
     )
     case = Case((2, 6, 7, 3), (3, 2), out_channels=12, pad_label=1)
     options = {"bias": case.values(12, 8, True), "residual": case.values(case.out_shape, 9, True)}

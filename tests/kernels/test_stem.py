@@ -272,7 +272,7 @@ def test_more_than_2_to_the_31_elements(shape):
         ({"out_channels": 20}, "multiple of 8"),
         ({"strides": (1, 5)}, "strides of at most 4"),
         ({"dilation": (1, 8)}, "at most 16x16"),
-        ({"out_channels": 520}, "this many weights"),
+        ({"out_channels": 552}, "this many weights"),
         ({"shape": (2, 7, 67, 3)}, "small images"),
     ],
     ids=str,

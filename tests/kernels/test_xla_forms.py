@@ -36,15 +36,15 @@ def lower(options):
 @pytest.mark.parametrize("options", CALLS.values(), ids=CALLS)
 def test_the_forms_skip_the_same_taps(options, monkeypatch):
     programs, results = set(), []
-    for form in ("taps", "loop", "products"):
+    for form in ("taps", "loop", "products", "planes"):
         monkeypatch.setattr(rules, "xla_method", lambda *_, form=form: form)
         lowered, operands = lower(options)
         programs.add(lowered.as_text())
         results.append(lowered.compile()(*operands))
-    assert len(programs) == 3
+    assert len(programs) == 4
     assert all(np.isfinite(result).mean() > 0.25 for result in results[0])
-    np.testing.assert_array_equal(results[1], results[0])
-    np.testing.assert_array_equal(results[2], results[0])
+    for other in results[1:]:
+        np.testing.assert_array_equal(other, results[0])
 
 
 @needs_cpu

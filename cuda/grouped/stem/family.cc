@@ -8,7 +8,7 @@ namespace stem {
 namespace {
 
 constexpr int kMaxStride = 4, kMaxSpan = 16, kMaxTileWidth = 16;
-constexpr int kMaxWeightBytes = 48 << 10, kMaxBoxBytes = 48 << 10;
+constexpr int kMaxWeightBytes = 52 << 10, kMaxBoxBytes = 48 << 10;
 
 // The input positions that this many quads read.
 int BoxSize(const Axis& axis, int quads) {
@@ -176,11 +176,12 @@ const char* Limits(const Problem& p) {
 const char* Slower(const Problem& p) {
   if (std::min(p.height.out, p.width.out) < 8)
     return "is slower on small images, which do not fill its tiles";
-  if (p.labelled()) return nullptr;
-  if (p.direction == Direction::kInputGrad && p.height.stride * p.width.stride == 1) {
-    return "is slower on an input gradient without strides or labels";
+  const bool is_narrow = p.out_per_group < 32;
+  if (p.direction == Direction::kInputGrad && p.height.stride * p.width.stride == 1 &&
+      (is_narrow || !p.labelled())) {
+    return "is slower on an input gradient without strides, unless it has labels and many channels";
   }
-  if (p.direction == Direction::kKernelGrad && p.out_per_group < 32) {
+  if (p.direction == Direction::kKernelGrad && is_narrow && !p.labelled()) {
     return "is slower on a kernel gradient of few channels without labels";
   }
   return nullptr;

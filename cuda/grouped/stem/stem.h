@@ -15,8 +15,8 @@
 // With labels a slot also has those of its two pixels, and a lane puts zeros in the place of a
 // pixel whose label is not its output's.
 //
-// On an H100 the L1 pipe limits it, 64 to 72% busy, in part with shared-memory bank conflicts.
-// Issue slots are half busy.
+// On an H100 the L1 pipe is 64 to 72% busy and the issue slots half. Some reads of the box have
+// bank conflicts, but padding its rows to avoid them gains under 3%.
 #pragma once
 
 #include "cuda/common/gather.h"

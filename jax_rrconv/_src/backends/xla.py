@@ -25,7 +25,7 @@ from jax_rrconv._src.core.spec import (
 
 # A sum over taps, XLA's own convolution, or one matrix product.
 Method = Form | Literal["conv", "dot"]
-TAP_METHODS: tuple[Form, ...] = ("taps", "loop", "products")
+TAP_METHODS: tuple[Form, ...] = ("taps", "loop", "products", "planes")
 
 
 def _by_lax(method: Method, direction: Direction, spec: Spec, arrays: Arrays) -> jax.Array:

@@ -3,7 +3,8 @@
 A short window is written out with static slices, as one would by hand: XLA fuses them into one pass
 and splits them over devices by itself. A long one is a loop, so that the size of the program and
 its temporary memory do not grow with the window. Where the result is as large as the source, a tap
-can also multiply first and shift its products, which needs no padded copy of the source.
+can also multiply first and shift its products, which needs no padded copy of the source. With few
+results a pixel, one matrix product gives those of all taps, in a *plane* for each.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.slices import Index, pad_axes, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Direction, Shape, Spec, accumulator
 
-Form = Literal["taps", "loop", "products"]
+Form = Literal["taps", "loop", "products", "planes"]
 
 # Taps of a loop that XLA may fuse into one pass over memory.
 _UNROLL = 9
@@ -35,11 +36,14 @@ class _Mask(NamedTuple):
     source_labels: jax.Array | None
     labels: jax.Array | None
 
+    def counts(self) -> jax.Array | None:
+        if self.source_labels is None or self.labels is None:
+            return self.allowed
+        equal = lax.eq(self.source_labels, self.labels)
+        return equal if self.allowed is None else self.allowed & equal
+
     def __call__(self, values: jax.Array) -> jax.Array:
-        counts = self.allowed
-        if self.source_labels is not None and self.labels is not None:
-            equal = lax.eq(self.source_labels, self.labels)
-            counts = equal if counts is None else counts & equal
+        counts = self.counts()
         return values if counts is None else keep_pixels(counts, values)
 
 
@@ -168,6 +172,29 @@ def _shift_products(spec: Spec, taps: _Taps, source: jax.Array, kernel: jax.Arra
     return functools.reduce(jnp.add, map(term, taps.indices, taps.starts, taps.offsets))
 
 
+def _shift_planes(spec: Spec, taps: _Taps, source: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Pixels are the planes' last axes, so that neighbouring threads read neighbouring products."""
+    batch, pixels = string.ascii_uppercase[: taps.batch_rank], "xyz"[: len(taps.shape)]
+    planes = jnp.einsum(
+        f"{batch}tigo,{batch}{pixels}gi->tgo{batch}{pixels}",
+        lax.collapse(kernel, taps.batch_rank, -3),
+        source,
+        precision=spec.precision,
+        preferred_element_type=taps.source.dtype,
+    )
+
+    def term(plane: jax.Array, start: Index, offsets: np.ndarray) -> jax.Array:
+        shifted = pad_axes(plane, 2 + taps.batch_rank, [(-n, n, 0) for n in offsets.tolist()])
+        counts = taps.at(start)[1]._replace(allowed=taps.live).counts()
+        return shifted if counts is None else jnp.where(counts[None, None], shifted, 0)
+
+    # Without the barriers XLA would choose other orders of the axes.
+    planes = lax.optimization_barrier(planes)
+    sums = functools.reduce(jnp.add, map(term, planes, taps.starts, taps.offsets))
+    sums = sums if sums.shape[:2] == (1, 1) else lax.optimization_barrier(sums)
+    return jnp.moveaxis(sums, (0, 1), (-2, -1))
+
+
 def _kernel_grad(
     spec: Spec, taps: _Taps, dy: jax.Array, kept: tuple[bool, ...], loops: bool
 ) -> jax.Array:
@@ -192,10 +219,13 @@ def _sums(
         return _kernel_grad(spec, taps, arrays["dy"], kept, loops=form == "loop")
     # (*batch, *window, source channels if several, groups, destination channels)
     kernel = arrays["kernel"] if direction == "forward" else arrays["kernel"].swapaxes(-1, -3)
+    source = arrays["x" if direction == "forward" else "dy"]
+    if form == "planes":
+        return _shift_planes(spec, taps, source, kernel)
     kernel = kernel.astype(taps.source.dtype)
     kernel = kernel.squeeze(-3) if kernel.shape[-3] == 1 else kernel
     if form == "products":
-        return _shift_products(spec, taps, arrays["x" if direction == "forward" else "dy"], kernel)
+        return _shift_products(spec, taps, source, kernel)
     return _gather(spec, taps, kernel, loops=form == "loop")
 
 

@@ -14,7 +14,13 @@ from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import constant_jvp, select, split_jvp
 from jax_rrconv._src.core.epilogue import activate, epilogue
-from jax_rrconv._src.core.primitives import bind, input_grad_p, transposed_p
+from jax_rrconv._src.core.primitives import (
+    bind,
+    forward_p,
+    input_grad_p,
+    kernel_grad_p,
+    transposed_p,
+)
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
 from jax_rrconv._src.core.window import Window
@@ -23,6 +29,24 @@ from jax_rrconv._src.core.window import Window
 def transpose_weights(kernel: jax.Array, rank: int) -> jax.Array:
     """From a convolution's kernel to its transpose's, or back."""
     return jnp.flip(kernel, range(-3 - rank, -3)).swapaxes(-1, -3)
+
+
+def mirrored(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """A gradient at stride 1, by way of the transposed convolution, where x and dy trade places."""
+    window = op.spec.window
+    padding = tuple(
+        (extent - 1 - low, extent - 1 - high)
+        for extent, (low, high) in zip(window.extent, window.padding, strict=True)
+    )
+    window = dataclasses.replace(window, in_shape=window.out_shape, padding=padding)
+    spec = dataclasses.replace(op.spec, window=window)
+    others = {"x": "dy", "dy": "x", "regions": "out_regions", "out_regions": "regions"}
+    operands = {new: arrays[old] for new, old in others.items() if old in arrays}
+    if op.results == ("dx",):
+        operands["kernel"] = transpose_weights(arrays["kernel"], window.rank)
+        return bind(forward_p, spec, operands, ("y",))
+    (gradient,) = bind(kernel_grad_p, spec, operands, op.results, op.kept)
+    return [transpose_weights(gradient, window.rank)]
 
 
 def _on_result(spec: Spec, arrays: Arrays) -> tuple[Spec, Arrays]:

@@ -39,6 +39,10 @@ class Window:
         return tuple((k - 1) * d + 1 for k, d in zip(self.shape, self.dilation, strict=True))
 
     @property
+    def keeps_size(self) -> bool:
+        return self.in_shape == self.out_shape and max(self.strides) == 1
+
+    @property
     def padded_shape(self) -> tuple[int, ...]:
         return tuple(n + sum(pair) for n, pair in zip(self.in_shape, self.padding, strict=True))
 

@@ -15,6 +15,7 @@ from jax_rrconv._src.core.spec import (
     Direction,
     Shaped,
     Spec,
+    accumulator,
     channels,
     is_depthwise,
     is_quantized,
@@ -45,6 +46,16 @@ _FEW_TAPS, _FEW_STRIDED_CHANNELS = 9, 3
 _SMALL_CALL = (2, 2_500_000)
 # A channel multiplier with at most this many channels, in and out, leaves a matrix product empty.
 _NARROW_MULTIPLIER = (4, 16)
+# Under strides a float32 multiplier has only that product, which slices beat up to this many taps.
+_STRIDED_MULTIPLIER_TAPS = 49
+# From at least this many channels to at most this many, as in a network's last layer, a product for
+# each tap leaves the tensor cores' columns empty.
+_LAST_LAYER = (32, 4)
+# Planes of products then beat the gemm family from this many bytes of x for each result: where they
+# and x fit in this much of the L2 cache, and where they do not.
+_CACHE_BYTES, _BYTES_FOR_PLANES = 32 << 20, (40, 96)
+# The most planes that are written out.
+_MOST_PLANES = 81
 
 
 def _has_own_operation(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
@@ -65,11 +76,40 @@ def _cpu_form(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) ->
     window, (ins, _, outs) = spec.window, channels(arrays)
     if direction == "kernel_grad":
         return "loop"  # it does not fuse these sums, and would keep all taps' products
-    keeps_size = window.in_shape == window.out_shape and max(window.strides) == 1
     # A matrix product cannot read a slice in place, so shifting its result saves a copy a tap.
     # Depthwise calls have no such copy, and their training steps would be up to 5 times slower.
     is_matrix_product = (ins if direction == "forward" else outs) > 1
-    return "products" if keeps_size and is_matrix_product else "taps"
+    return "products" if window.keeps_size and is_matrix_product else "taps"
+
+
+def _at_most(limit: int, *sizes: int) -> bool:
+    """Whether the product of the sizes is known to be that small."""
+    product = math.prod(sizes)
+    return not is_symbolic_dim(product) and product <= limit
+
+
+def _is_plain_forward(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    scales = spec.normalize is not None or "given_factors" in arrays
+    return direction == "forward" and spec.pool is None and not scales
+
+
+def _is_last_layer(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    window, (ins, groups, outs) = spec.window, channels(arrays)
+    if spec.replaces_lax or spec.holes or window.modes or is_quantized(arrays):
+        return False
+    has_shape = groups == 1 and ins >= _LAST_LAYER[0] and outs <= _LAST_LAYER[1]
+    return has_shape and window.keeps_size and window.taps > 1
+
+
+def _planes_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    if not _is_plain_forward(direction, spec, arrays) or not _is_last_layer(spec, arrays):
+        return False
+    window, (ins, _, outs), dtype = spec.window, channels(arrays), value_dtype(arrays)
+    pixels = (*spec.batch_shape(arrays), *window.in_shape)
+    x, planes = ins * dtype.itemsize, window.taps * outs * accumulator(dtype).itemsize  # a pixel's
+    is_faster = x >= outs * _BYTES_FOR_PLANES[not _at_most(_CACHE_BYTES, x + planes, *pixels)]
+    fits = planes <= x or _at_most(_CACHE_BYTES, planes, *pixels)
+    return is_faster and fits and window.taps <= _MOST_PLANES
 
 
 def xla_method(
@@ -83,6 +123,10 @@ def xla_method(
     window, groups = spec.window, channels(arrays)[1]
     if spec.replaces_lax:
         return "conv"
+    if platform == "cuda" and _planes_beat_cuda(direction, spec, arrays):
+        return "planes"
+    if platform == "cuda" and _slices_beat_multiplier(direction, spec, arrays):
+        return "taps"
     if not _has_own_operation(spec, arrays) or (partitioned and groups > 1):
         if window.taps > SHORT_WINDOW:
             return "loop"
@@ -112,15 +156,27 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
         return groups <= (_FEW_STRIDED_CHANNELS if direction == "forward" else 1)
     if spec.normalize or "given_factors" in arrays:
         return False
-    size = math.prod((*spec.batch_shape(arrays), *window.in_shape, groups))
-    is_small = groups <= _SMALL_CALL[0] and not is_symbolic_dim(size) and size <= _SMALL_CALL[1]
+    sizes = (*spec.batch_shape(arrays), *window.in_shape, groups)
+    is_small = groups <= _SMALL_CALL[0] and _at_most(_SMALL_CALL[1], *sizes)
+    if direction == "forward" and is_small:
+        return True
     if window.rank > 1:
-        return is_small and direction == "forward"
+        return False
     is_narrow = groups <= _NARROW_SIGNAL[0] and window.taps <= _NARROW_SIGNAL[1]
     # Our backward pass wins on several channels, unless dilation scatters its loads.
     is_spread = max(window.dilation) > 1 and "regions" not in arrays
     wins_backward = groups == 1 or is_spread or is_small
     return is_narrow and (wins_backward or direction in ("forward", "input_grad"))
+
+
+def _slices_beat_multiplier(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Going forward, they read each input once for all its filters."""
+    window, (ins, _, outs) = spec.window, channels(arrays)
+    if not ins == 1 < outs or window.modes or spec.replaces_lax:
+        return False
+    most_taps = _FEW_TAPS if max(window.strides) == 1 else _STRIDED_MULTIPLIER_TAPS
+    is_float32 = value_dtype(arrays) == "float32"
+    return is_float32 and window.taps <= most_taps and _is_plain_forward(direction, spec, arrays)
 
 
 def _cpu_convolution_is_fast(direction: Direction, spec: Spec, ins: int, outs: int) -> bool:
@@ -142,6 +198,9 @@ def xla_beats_tuned_kernels(
     if platform == "cuda" and is_depthwise(arrays):
         return _slices_beat_cuda(direction, spec, arrays)
     if platform == "cuda":
+        call = (direction, spec, arrays)
+        if _planes_beat_cuda(*call) or _slices_beat_multiplier(*call):
+            return True
         # XLA's convolution gives a float32 gradient only from float32 copies of its operands.
         needs_copies = direction == "kernel_grad" and _widens(spec, arrays)
         # Its matrix product is 1.6 to 2.5 times as fast as ours.
@@ -175,21 +234,31 @@ def labels_beat_zeros(gpu: Any, spec: Spec, arrays: Mapping[str, Shaped]) -> boo
     )
 
 
-def repeats_beat_groups(platform: str, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+def repeats_beat_groups(
+    platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+) -> bool:
     """Whether a channel multiplier is faster as a depthwise call on repeated channels."""
     ins, groups, outs = channels(arrays)
     if platform != "cuda" or spec.implementation is not None or spec.replaces_lax:
         return False
     if not ins == 1 < outs or max(spec.window.strides) > 1:
         return False
+    if _slices_beat_multiplier(direction, spec, arrays):
+        return False
     if value_dtype(arrays).itemsize > 2:
         return True  # its products would get no tensor cores
-    is_first_layer = groups == 1 and outs % 8 == 0
+    is_first_layer = direction == "forward" and groups == 1 and outs % 8 == 0
     return (
         groups <= _NARROW_MULTIPLIER[0]
         and groups * outs <= _NARROW_MULTIPLIER[1]
         and not is_first_layer
     )
+
+
+def mirror_is_faster(platform: str, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether to compute a last layer's gradients with the kernels of a first layer."""
+    is_automatic = platform == "cuda" and spec.implementation is None
+    return is_automatic and spec.window.taps >= _FEW_TAPS and _is_last_layer(spec, arrays)
 
 
 def xla_beats_untuned_kernels(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:

@@ -48,10 +48,11 @@ from jax_rrconv._src.core.spec import (
     is_depthwise,
     operand_dtype,
 )
-from jax_rrconv._src.core.transposed import expand_transposed
+from jax_rrconv._src.core.transposed import expand_transposed, mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import (
     labels_beat_zeros,
+    mirror_is_faster,
     repeats_beat_groups,
     xla_beats_tuned_kernels,
     xla_beats_untuned_kernels,
@@ -83,7 +84,8 @@ EXPANSIONS: dict[Primitive, Expansion] = {
     select_p: POOL_DEFINITIONS[select_p],
 }
 
-_PLAIN = (forward_p, input_grad_p, kernel_grad_p)
+_GRADIENTS = (input_grad_p, kernel_grad_p)
+_PLAIN = (forward_p, *_GRADIENTS)
 
 NATIVE_PLATFORMS = ("cpu", "cuda")
 
@@ -241,9 +243,13 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
     if _prefers_zeros(primitive, op, arrays, device):
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
-    if primitive in _PLAIN and repeats_beat_groups(device.platform, op.spec, arrays):
+    if primitive in _PLAIN and repeats_beat_groups(
+        device.platform, DIRECTIONS[primitive], op.spec, arrays
+    ):
         expand = partial(on_repeated_channels, primitive)
         return Plan(None, "the channels are repeated for a depthwise call", expand=expand)
+    if primitive in _GRADIENTS and mirror_is_faster(device.platform, op.spec, arrays):
+        return Plan(None, "x and dy trade places", expand=mirrored)
     chosen = _plan_fused(primitive, op, arrays, device)
     if chosen.family is not None:
         return chosen

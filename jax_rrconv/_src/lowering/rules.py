@@ -97,7 +97,7 @@ def _needs_partition_rule(
         return False
     method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
     if method in xla.TAP_METHODS:
-        return method == "loop"
+        return method in ("loop", "planes")
     is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
     return is_folded or (channels(avals)[1] > 1 and method == "conv")
 
