@@ -30,6 +30,7 @@ DEPTHWISE_FAMILIES = (
     "strip",
 )
 FAMILIES = (*DEPTHWISE_FAMILIES, "stem", "wide", "gemm", "general")
+NEED_SEVERAL_CHANNELS = ("toeplitz", "tiny", "small", "diagonal", "banded")
 CASES = int(os.environ.get("RRCONV_CASES", 110 if EXHAUSTIVE else 22))
 SEED = int(os.environ.get("RRCONV_SEED", 0))
 # Runs are short so that workers can share them, and because compiled programs pile up in one.
@@ -84,6 +85,8 @@ def check_problem(data, family):
     case = data.draw(strategies.cases(family), label="case")
     path = draw_path(data, family, case)
     numbers = data.draw(st.none() | strategies.layouts(len(case.window)), label="dimension_numbers")
+    if path in NEED_SEVERAL_CHANNELS and case.groups <= 16:
+        numbers = None  # so few would run as planes of one channel, if they came first
     masked = case.labels is None and data.draw(st.booleans(), label="masked")
     biased = data.draw(st.booleans(), label="biased")
     activation = data.draw(st.sampled_from([None, "relu"]), label="activation")
