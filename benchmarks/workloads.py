@@ -229,6 +229,9 @@ LOSSES = {
     "filter-bank-s2": Workload(
         (20, 256, 256, 3), (7, 7), "float32", "cells", 8, groups=3, stride=2, out_channels=12
     ),
+    "filter-bank-planar": Workload(
+        (34, 256, 256, 3), (3, 3), "bfloat16", groups=3, out_channels=12, channels_first=True
+    ),
     "flow-head": Workload((4, 128, 128, 128), (7, 7), "bfloat16", "cells", 8, 1, out_channels=2),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }

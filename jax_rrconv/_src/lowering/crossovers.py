@@ -46,8 +46,9 @@ _FEW_TAPS, _FEW_STRIDED_CHANNELS = 9, 3
 _SMALL_CALL = (2, 2_500_000)
 # A channel multiplier with at most this many channels, in and out, leaves a matrix product empty.
 _NARROW_MULTIPLIER = (4, 16)
-# Under strides a float32 multiplier has only that product, which slices beat up to this many taps.
-_STRIDED_MULTIPLIER_TAPS = 49
+# Slices beat our kernels on a multiplier with more than a few taps: up to this many in float32
+# under strides, and up to this many if it is narrow and has no labels.
+_MULTIPLIER_TAPS = (49, 25)
 # From at least this many channels to at most this many, as in a network's last layer, a product for
 # each tap leaves the tensor cores' columns empty.
 _LAST_LAYER = (32, 4)
@@ -140,9 +141,9 @@ def keeps_sums_apart(platform: str, direction: Direction, spec: Spec, groups: in
     """Whether to keep XLA from fusing other passes into the sums of a kernel gradient's taps.
 
     On a GPU that fusion takes 2 to 7 times as long as the passes apart, except with one channel and
-    on wide sequences, where it saves about 15%.
+    on sequences with two or very many, where it saves 10 to 30%.
     """
-    is_slow = groups > 1 and (groups <= _NARROW_SIGNAL[0] or spec.window.rank > 1)
+    is_slow = groups > 1 if spec.window.rank > 1 else 2 < groups <= _NARROW_SIGNAL[0]
     return platform == "cuda" and direction == "kernel_grad" and is_slow
 
 
@@ -169,14 +170,31 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
     return is_narrow and (wins_backward or direction in ("forward", "input_grad"))
 
 
+def _is_narrow_multiplier(arrays: Mapping[str, Shaped]) -> bool:
+    _, groups, outs = channels(arrays)
+    return groups <= _NARROW_MULTIPLIER[0] and groups * outs <= _NARROW_MULTIPLIER[1]
+
+
+def _is_stem(arrays: Mapping[str, Shaped]) -> bool:
+    """Whether a multiplier is a first layer, whose forward pass has a family of its own."""
+    _, groups, outs = channels(arrays)
+    return groups == 1 and outs % 8 == 0 and value_dtype(arrays).itemsize == 2
+
+
 def _slices_beat_multiplier(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     """Going forward, they read each input once for all its filters."""
-    window, (ins, _, outs) = spec.window, channels(arrays)
-    if not ins == 1 < outs or window.modes or spec.replaces_lax:
+    window, (ins, groups, outs) = spec.window, channels(arrays)
+    if not ins == 1 < outs or window.modes or spec.replaces_lax or is_quantized(arrays):
         return False
-    most_taps = _FEW_TAPS if max(window.strides) == 1 else _STRIDED_MULTIPLIER_TAPS
-    is_float32 = value_dtype(arrays) == "float32"
-    return is_float32 and window.taps <= most_taps and _is_plain_forward(direction, spec, arrays)
+    if not _is_plain_forward(direction, spec, arrays) or _is_stem(arrays):
+        return False
+    is_float32, is_strided = value_dtype(arrays) == "float32", max(window.strides) > 1
+    has_labels, (taps_if_strided, taps_if_narrow) = "regions" in arrays, _MULTIPLIER_TAPS
+    if is_float32 and is_strided:
+        return window.taps <= taps_if_strided
+    if not has_labels and _is_narrow_multiplier(arrays):
+        return window.taps <= (taps_if_narrow if is_float32 or groups == 1 else _FEW_TAPS)
+    return is_float32 and window.taps <= _FEW_TAPS
 
 
 def _cpu_convolution_is_fast(direction: Direction, spec: Spec, ins: int, outs: int) -> bool:
@@ -238,7 +256,7 @@ def repeats_beat_groups(
     platform: str, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
 ) -> bool:
     """Whether a channel multiplier is faster as a depthwise call on repeated channels."""
-    ins, groups, outs = channels(arrays)
+    ins, _, outs = channels(arrays)
     if platform != "cuda" or spec.implementation is not None or spec.replaces_lax:
         return False
     if not ins == 1 < outs or max(spec.window.strides) > 1:
@@ -247,12 +265,7 @@ def repeats_beat_groups(
         return False
     if value_dtype(arrays).itemsize > 2:
         return True  # its products would get no tensor cores
-    is_first_layer = direction == "forward" and groups == 1 and outs % 8 == 0
-    return (
-        groups <= _NARROW_MULTIPLIER[0]
-        and groups * outs <= _NARROW_MULTIPLIER[1]
-        and not is_first_layer
-    )
+    return _is_narrow_multiplier(arrays) and not (direction == "forward" and _is_stem(arrays))
 
 
 def mirror_is_faster(platform: str, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
