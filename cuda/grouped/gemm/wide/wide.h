@@ -9,8 +9,9 @@
 // So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
 // 128 bytes: swizzled slots, from a multiple of 1024.
 //
-// On an H100 the tensor cores limit it at 512 channels, where a 3x3 window runs at over 90% of the
-// rate of a large matrix product. At 64 channels it reaches under half of that rate.
+// On an H100 the tensor pipe limits a 3x3 window on 512 channels, 82% busy. Its kernel gradient
+// waits for the L1 pipe, 74% busy, with the tensor pipe at 63%. On 64 channels no unit is full: the
+// L1 pipe is 56% busy and the tensor pipe 42%.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
