@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
+from tests.support.checks import check_infinities
 from tests.support.paths import compile_on, run_on, skip_normalize_on
 from tests.support.reference import ACTIVATIONS
 from tests.support.tolerance import assert_same_bits
@@ -102,15 +103,7 @@ _SKIPPING = _CASES | {
 @pytest.mark.by_value
 def test_infinities_reach_only_what_their_taps_touch(path, case):
     """A skipped tap that were multiplied by zero instead would spread NaN."""
-    *values, regions = case.operands()
-    step = compile_on(path, case.step(path), *values, regions)
-    for i in range(3):
-        operands = [array.copy() for array in values]
-        operands[i].flat[[0, operands[i].size // 2 + 1]] = np.inf
-        with np.errstate(invalid="ignore"):
-            expected = case.reference.products(*operands, regions)
-        for result, wanted in zip(step(*operands, regions), expected, strict=True):
-            np.testing.assert_array_equal(np.isfinite(np.float32(result)), np.isfinite(wanted))
+    check_infinities(compile_on(path, case.step(path), *case.operands()), case)
 
 
 @pytest.mark.parametrize(

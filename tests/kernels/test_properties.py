@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import jax_rrconv as rr
 from tests.support import reference, strategies
+from tests.support.cases import only_units
 from tests.support.paths import ON_GPU, RUNS_WIDE, compile_on
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_close, assert_same_bits
@@ -100,8 +101,8 @@ def check_problem(data, family):
 
     def operands(integers):
         x, kernel, dy, _ = case.operands(integers)
-        if integers:  # partial sums then stay exact in bfloat16
-            x, kernel, dy = (np.where(abs(a) == 1, a, 0 * a) for a in (x, kernel, dy))
+        if integers:
+            x, kernel, dy = map(only_units, (x, kernel, dy))
         return x, kernel, case.values(dy.shape[-1:], 8, integers) if biased else None, dy
 
     def expected(x, kernel, bias, dy, passes):

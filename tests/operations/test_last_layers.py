@@ -7,7 +7,8 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv._src.api import explain
 from jax_rrconv._src.lowering import crossovers, plan, rules
-from tests.support.cases import Case
+from tests.support.cases import Case, only_units
+from tests.support.checks import check_infinities
 from tests.support.paths import ON_GPU, cpu_paths, needs_cpu, needs_cuda_build
 
 
@@ -39,9 +40,8 @@ def crossovers_of_a_gpu(monkeypatch):
 
 
 def small_operands(case, salt=0):
-    """Their sums are exact in any type."""
     *values, regions = case.operands(integers=True, salt=salt)
-    return *(np.where(abs(a) == 1, a, 0 * a) for a in values), regions
+    return *map(only_units, values), regions
 
 
 @every_case
@@ -60,15 +60,7 @@ def test_values_and_gradients_are_exact(case):
 
 @every_case
 def test_infinities_reach_only_what_their_taps_touch(case):
-    *values, regions = case.operands()
-    step = jax.jit(case.step(None))
-    for i in range(3):
-        operands = [array.copy() for array in values]
-        operands[i].flat[[0, operands[i].size // 2 + 1]] = np.inf
-        with np.errstate(invalid="ignore"):
-            expected = case.reference.products(*operands, regions, pad_label=case.pad_label)
-        for result, wanted in zip(step(*operands, regions), expected, strict=True):
-            np.testing.assert_array_equal(np.isfinite(np.float32(result)), np.isfinite(wanted))
+    check_infinities(jax.jit(case.step(None)), case)
 
 
 @pytest.mark.parametrize("axes", [(0, None, 0, 0), (None, 0, 0, None), (None, None, 0, 0)], ids=str)

@@ -118,6 +118,11 @@ class Case:
         return step
 
 
+def only_units(integers):
+    """Clears all but 1 and -1, so that partial sums stay exact in bfloat16."""
+    return np.where(abs(integers) == 1, integers, 0 * integers)
+
+
 def on_all_paths(cases, cpu=True, every_set=False):
     return [
         on_path(path, case.on(path), name=name)

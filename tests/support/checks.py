@@ -15,6 +15,18 @@ def check_exact(path, case):
         np.testing.assert_array_equal(result, sums)
 
 
+def check_infinities(step, case):
+    """``step`` is the case's. Each operand in turn gets two infinities."""
+    *values, regions = case.operands()
+    for i in range(3):
+        operands = [array.copy() for array in values]
+        operands[i].flat[[0, operands[i].size // 2 + 1]] = np.inf
+        with np.errstate(invalid="ignore"):
+            expected = case.reference.products(*operands, regions, pad_label=case.pad_label)
+        for result, wanted in zip(step(*operands, regions), expected, strict=True):
+            np.testing.assert_array_equal(np.isfinite(np.float32(result)), np.isfinite(wanted))
+
+
 def check_vmap_against_a_loop(path, fn, examples, mapped_sets):
     """``fn`` takes one of the ``examples``, a dict of arrays; each set names those to map over."""
     jitted = jax.jit(fn)

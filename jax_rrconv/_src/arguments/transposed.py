@@ -37,11 +37,11 @@ def parse_transposed_window(
         raise ValueError(f"x has the empty spatial shape {w.in_shape}, which cannot be spread out.")
     spread = [(size - 1) * stride + 1 for size, stride in zip(w.in_shape, w.strides, strict=True)]
     if not isinstance(padding, str):
-        around = zip(w.extent, parse_window(spread, shape, 1, padding, 1).padding, strict=True)
-        pairs = [(extent - 1 - low, extent - 1 - high) for extent, (low, high) in around]
+        around = parse_window(spread, shape, 1, padding, 1).padding
+        pairs = dataclasses.replace(w, padding=around).transposed_padding
     elif padding.upper() in ("SAME", "VALID", "CIRCULAR"):
         axes = zip(w.extent, w.strides, strict=True)
-        pairs = [_named_axis(padding.upper(), *axis, transpose_kernel) for axis in axes]
+        pairs = tuple(_named_axis(padding.upper(), *axis, transpose_kernel) for axis in axes)
     else:
         raise ValueError(f"padding={padding!r} must be SAME, VALID, CIRCULAR or numbers.")
     sizes = tuple(n + e - 1 - sum(pair) for n, e, pair in zip(spread, w.extent, pairs, strict=True))
@@ -50,7 +50,7 @@ def parse_transposed_window(
             f"strides={strides!r} and padding={padding!r} give the result the spatial shape "
             f"{sizes}; each size must be from 0 to 2^30."
         )
-    return dataclasses.replace(w, in_shape=sizes, padding=tuple(pairs))
+    return dataclasses.replace(w, in_shape=sizes, padding=pairs)
 
 
 def check_transposed_modes(window: Window) -> None:

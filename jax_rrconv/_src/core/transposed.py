@@ -34,11 +34,9 @@ def transpose_weights(kernel: jax.Array, rank: int) -> jax.Array:
 def mirrored(op: Op, arrays: Arrays) -> list[jax.Array]:
     """A gradient at stride 1, by way of the transposed convolution, where x and dy trade places."""
     window = op.spec.window
-    padding = tuple(
-        (extent - 1 - low, extent - 1 - high)
-        for extent, (low, high) in zip(window.extent, window.padding, strict=True)
+    window = dataclasses.replace(
+        window, in_shape=window.out_shape, padding=window.transposed_padding
     )
-    window = dataclasses.replace(window, in_shape=window.out_shape, padding=padding)
     spec = dataclasses.replace(op.spec, window=window)
     others = {"x": "dy", "dy": "x", "regions": "out_regions", "out_regions": "regions"}
     operands = {new: arrays[old] for new, old in others.items() if old in arrays}

@@ -39,6 +39,12 @@ class Window:
         return tuple((k - 1) * d + 1 for k, d in zip(self.shape, self.dilation, strict=True))
 
     @property
+    def transposed_padding(self) -> Pairs:
+        """That of the convolution which runs the other way, through the flipped kernel."""
+        axes = zip(self.extent, self.padding, strict=True)
+        return tuple((extent - 1 - low, extent - 1 - high) for extent, (low, high) in axes)
+
+    @property
     def keeps_size(self) -> bool:
         return self.in_shape == self.out_shape and max(self.strides) == 1
 

@@ -48,7 +48,7 @@ _SMALL_CALL = (2, 2_500_000)
 _NARROW_MULTIPLIER = (4, 16)
 # Slices beat our kernels on a multiplier with more than a few taps: up to this many in float32
 # under strides, and up to this many if it is narrow and has no labels.
-_MULTIPLIER_TAPS = (49, 25)
+_STRIDED_MULTIPLIER_TAPS, _NARROW_MULTIPLIER_TAPS = 49, 25
 # From at least this many channels to at most this many, as in a network's last layer, a product for
 # each tap leaves the tensor cores' columns empty.
 _LAST_LAYER = (32, 4)
@@ -188,12 +188,11 @@ def _slices_beat_multiplier(direction: Direction, spec: Spec, arrays: Mapping[st
         return False
     if not _is_plain_forward(direction, spec, arrays) or _is_stem(arrays):
         return False
-    is_float32, is_strided = value_dtype(arrays) == "float32", max(window.strides) > 1
-    has_labels, (taps_if_strided, taps_if_narrow) = "regions" in arrays, _MULTIPLIER_TAPS
-    if is_float32 and is_strided:
-        return window.taps <= taps_if_strided
-    if not has_labels and _is_narrow_multiplier(arrays):
-        return window.taps <= (taps_if_narrow if is_float32 or groups == 1 else _FEW_TAPS)
+    is_float32 = value_dtype(arrays) == "float32"
+    if is_float32 and max(window.strides) > 1:
+        return window.taps <= _STRIDED_MULTIPLIER_TAPS
+    if "regions" not in arrays and _is_narrow_multiplier(arrays):
+        return window.taps <= (_NARROW_MULTIPLIER_TAPS if is_float32 or groups == 1 else _FEW_TAPS)
     return is_float32 and window.taps <= _FEW_TAPS
 
 
