@@ -45,4 +45,8 @@ __device__ __forceinline__ uint32_t GreaterMask(__nv_bfloat16, uint32_t a, uint3
   return __hgt2_mask(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
 }
 
+__device__ __forceinline__ float MaxOrNan(float a, float b) {
+  return __uint_as_float(MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
+}
+
 }  // namespace rrconv

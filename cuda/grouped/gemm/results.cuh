@@ -7,10 +7,6 @@
 
 namespace rrconv::gemm {
 
-__device__ __forceinline__ float MaxOrNan(float a, float b) {
-  return __uint_as_float(rrconv::MaxOrNan(float(), __float_as_uint(a), __float_as_uint(b)));
-}
-
 // The bias of the calling thread's columns, which its sums start from unless they are scaled
 // or integers.
 template <int kAll>

@@ -148,6 +148,13 @@ bool PoolsQuads(const Pooling& pooling) {
   return pooling.depth.trivial() && halves(pooling.height) && halves(pooling.width);
 }
 
+// Whether the maximum of a quad's sums is all that the result depends on.
+bool PoolsSums(const Problem& p) {
+  const bool commutes = p.activation == Activation::kNone || p.activation == Activation::kRelu;
+  return p.pooling.kind == Pool::kMax && !p.pooling.has_winners && commutes && !p.labelled() &&
+         !p.given_factors();
+}
+
 const char* Limits(const Problem& p) {
   if (p.groups != 1 || p.in_per_group > kPixelChannels) {
     return "needs one group of at most 4 input channels";
@@ -201,7 +208,9 @@ Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaSt
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  if (p.direction == Direction::kForward) return OfferPlan(PlanForward(p, gpu), LaunchForward);
+  if (p.direction == Direction::kForward) {
+    return OfferPlan(PlanForward(p, gpu), PoolsSums(p) ? LaunchMaxima : LaunchForward);
+  }
   if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
   if (p.direction == Direction::kBackward) {
     const PoolBackwardPlan plan = PlanPoolBackward(p, gpu);

@@ -67,7 +67,7 @@ __device__ __forceinline__ void ListTaps(const ForwardPlan& plan) {
 // What lies outside the image becomes zeros, and gets any label.
 template <bool kLabelled>
 __device__ __forceinline__ void LoadBox(const ForwardPlan& plan, const QuadTile& tile) {
-  constexpr int kBatch = 3;  // slots that a thread has in flight
+  constexpr int kBatch = 5;  // slots that a thread has in flight
   const Problem& p = plan.p;
   const uint16_t* image = static_cast<const uint16_t*>(plan.b.x) +
                           plan.g.src.first_value(tile.set, tile.image) * p.in_per_group;

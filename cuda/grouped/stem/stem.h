@@ -54,5 +54,7 @@ struct ForwardPlan {
 };
 
 cudaError_t LaunchForward(const ForwardPlan& plan, cudaStream_t stream);
+// For a maximum whose winners are not wanted, and no activation but ReLU.
+cudaError_t LaunchMaxima(const ForwardPlan& plan, cudaStream_t stream);
 
 }  // namespace rrconv::stem

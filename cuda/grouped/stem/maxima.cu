@@ -1,0 +1,102 @@
+// The stem family's forward pass through a maximum. Rounding and ReLU commute with it, so they wait
+// until a quarter of the sums is left.
+//
+// On an H100 reading the box and the weights limits it: the L1 pipe is 87% busy.
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/grouped/stem/product.cuh"
+
+namespace rrconv::stem {
+namespace {
+
+// The epilogue's view of the maxima: pair i is word i / 2 of the quad in half i % 2.
+template <typename T>
+struct Outputs : BasicOutputs {
+  using Vector = Packed<T, 2>;
+  static constexpr bool kAddsBias = false, kAddsResidual = false, kReluLast = true;
+
+  Channels<T> (&results)[2];
+
+  __device__ __forceinline__ void Store(int i, const Vector& pair) const {
+    results[i % 2].words[i / 2] = pair.words[0];
+  }
+};
+
+// Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
+// so each stored NaN is computed again, tap by tap.
+template <typename T>
+__device__ __noinline__ void RecomputeNans(const ForwardPlan& plan, T* results, int quad_y,
+                                           int quad_x, int channel) {
+  const QuadTile tile(plan);
+#pragma unroll 1
+  for (int c = 0; c < kThreadChannels; ++c) {
+    if (!isnan(static_cast<float>(results[c]))) continue;
+    float maximum = -INFINITY;
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i) {
+      const T value = ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0,
+                                             2 * quad_y + i / 2, 2 * quad_x + i % 2, channel + c);
+      maximum = MaxOrNan(maximum, static_cast<float>(value));
+    }
+    results[c] = static_cast<T>(maximum);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    MaximaKernel(const __grid_constant__ ForwardPlan plan) {
+  const Problem& p = plan.p;
+  const QuadTile tile(plan);
+  LoadWeights<T>(plan, tile.set);
+  ListTaps(plan);
+  LoadBox<false>(plan, tile);
+  __syncthreads();
+
+  const Epilogue epilogue = {p.activation == Activation::kRelu ? Activation::kRelu
+                                                               : Activation::kNone};
+  const int image_top = (tile.set * p.images + tile.image) * plan.quads_down;
+  for (int first = threadIdx.x / 32 * kItemQuads; first < plan.half_quads();
+       first += kWarps * kItemQuads) {
+    const Quads quads(plan, tile, first + threadIdx.x % 32 / 4);
+#pragma unroll 1
+    for (int slice = 0; slice < plan.slices; ++slice) {
+      const int channel = slice * kSliceChannels + threadIdx.x % 4 * kThreadChannels;
+      Sums sums;
+      auto& pairs = reinterpret_cast<float (&)[32][2]>(sums);
+      ForEachBias<T>(plan, tile, channel, p.has_bias,
+                     [&](int i, int c, float bias) { pairs[i][c] = bias; });
+      // Apart from the loop, the first step reads the bias where it lies, and saves copying it.
+      AddSteps<T, false>(plan, quads, slice, {0, 1}, {}, sums);
+      if (plan.steps > 1) AddSteps<T, false>(plan, quads, slice, {1, plan.steps}, {}, sums);
+      float maxima[8][2];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const auto at = [&](int position) { return sums[position][i / 4][i % 4]; };
+        maxima[i / 2][i % 2] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
+      }
+      Channels<T> results[2];
+      const bool has_nan = Finish(epilogue, Outputs<T>{{}, results}, maxima);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int quad = (image_top + quads.y[h]) * plan.quads_across + quads.x;
+        T* address = Advance(static_cast<T*>(plan.b.y) + channel, quad, 2 * p.out_per_group);
+        const bool exists = quads.exist[h] && channel < p.out_per_group;
+        results[h].StoreIf(exists, address);
+        if (has_nan && exists) RecomputeNans(plan, address, quads.y[h], quads.x, channel);
+      }
+      __syncwarp();  // The next slice's `mma` needs the whole warp.
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchMaxima(const ForwardPlan& plan, cudaStream_t stream) {
+  const auto kernel =
+      plan.p.type == ValueType::kF16 ? MaximaKernel<__half> : MaximaKernel<__nv_bfloat16>;
+  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          kPortableSharedBytes));
+  return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+}
+
+}  // namespace rrconv::stem
