@@ -4,29 +4,19 @@ namespace rrconv {
 
 extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily,
     kTinyFamily, kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily,
-    kDp4aFamily, kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
+    kDp4aFamily, kBundleFamily, kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const Family diagonal = WithCounts(kDiagonalFamily), strip = WithCounts(kStripFamily),
                       stem = WithCounts(kStemFamily),
                       wide = WithDivisorGrad(WithCounts(kWideFamily)),
                       gemm = WithDivisorGrad(WithCounts(kGemmFamily));
-  static const std::vector<const Family*> families = {&kStencilFamily,
-                                                      &kRollingFamily,
-                                                      &kPixelFamily,
-                                                      &kSequenceFamily,
-                                                      &kToeplitzFamily,
-                                                      &kTinyFamily,
-                                                      &kSmallFamily,
-                                                      &diagonal,
-                                                      &kBandedFamily,
-                                                      &strip,
-                                                      &stem,
-                                                      &kDp4aFamily,
-                                                      &wide,
-                                                      &gemm,
-                                                      &kGeneralFamily,
-                                                      &kPoolFamily};
+  static const std::vector<const Family*> families = {
+      &kStencilFamily,  &kRollingFamily, &kPixelFamily, &kSequenceFamily,
+      &kToeplitzFamily, &kTinyFamily,    &kSmallFamily, &diagonal,
+      &kBandedFamily,   &strip,          &stem,         &kDp4aFamily,
+      &kBundleFamily,   &wide,           &gemm,         &kGeneralFamily,
+      &kPoolFamily};
   return families;
 }
 

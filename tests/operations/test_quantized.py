@@ -32,7 +32,12 @@ CASES = {
     "words-of-2-cropped": Case((3, 9, 7, 8), (3, 3), "dp4a", 4, padding=((-1, 4), (5, -2))),
     "words-of-4": Case((2, 11, 9, 20), (3, 3), "dp4a", 5),
     "words-of-4-stride-2": Case((1, 8, 21, 4), (3, 3), "dp4a", 1, strides=2, padding="VALID"),
-    "groups-of-24": GEOMETRY["groups-of-24"],
+    "bundles-of-8-cropped": Case((3, 9, 7, 56), (3, 3), "bundle", 7, padding=((-1, 4), (5, -2))),
+    "bundles-of-8-stride-2": Case((1, 8, 21, 8), (3, 3), "bundle", 1, strides=2, padding="VALID"),
+    "bundles-of-12-stride-2": Case((2, 13, 18, 48), (3, 3), "bundle", 4, strides=2),
+    "bundles-of-16": Case((3, 7, 5, 48), (3, 3), "bundle", 3),
+    "bundles-of-32": Case((1, 3, 37, 64), (3, 3), "bundle", 2),
+    "groups-of-24": GEOMETRY["groups-of-24"].but(tuned="bundle gemm"),
     "reflect": grouped((2, 5, 6, 16), (3, 3), 1, padding="REFLECT"),
 }  # fmt: skip
 SCALES = ("x_scale", "kernel_scale", "out_scale")
@@ -115,15 +120,16 @@ def test_halves_and_extreme_biases_at_any_scale(path, size):
 @needs_gpu
 @pytest.mark.parametrize("activation", [None, "relu", "hard_swish", "gelu"])
 @pytest.mark.parametrize("size", [1, 2.0**60], ids=["ordinary", "extreme"])
-def test_long_bands_of_words_under_vmap(activation, size):
+@pytest.mark.parametrize(("family", "groups"), [("dp4a", 66), ("bundle", 11)])
+def test_long_bands_under_vmap(family, groups, activation, size):
     """Each example has its own kernel and scales, and a few biases could wrap their sums."""
-    case = Case((12, 61, 70, 256), (3, 3), groups=64)
+    case = Case((12, 61, 70, 264), (3, 3), groups=groups)
     a = jax.tree.map(lambda *a: np.stack(a), *(operands_of(case, salt) for salt in range(2)))
     a["bias"][:, ::37] = 2**31 - 9
     a["x_scale"], a["out_scale"] = (a[name] * np.float32(size) for name in ("x_scale", "out_scale"))
     ours, wanted = (
         run_on(path, jax.vmap(partial(quantized, path, case, activation=activation)), a)
-        for path in ("dp4a", "general")
+        for path in (family, "general")
     )
     assert jnp.array_equal(ours, wanted)
 
@@ -220,7 +226,13 @@ def test_differentiation_is_an_error():
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("name", "family"), [("depthwise", "gemm"), ("dense-128", "gemm"), ("depthwise-128", "dp4a")]
+    ("name", "family"),
+    [
+        ("depthwise", "gemm"),
+        ("dense-128", "gemm"),
+        ("depthwise-128", "dp4a"),
+        ("groups-of-24", "bundle"),
+    ],
 )
 def test_the_automatic_choice(name, family):
     conv = partial(quantized, None, CASES[name])
