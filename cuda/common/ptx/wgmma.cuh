@@ -1,6 +1,6 @@
 // Hopper's matrix instruction, which four warps issue together and which runs beside
 // their other work. Its left operand and its sums lie in registers as those of `Mma` do, 16 rows to
-// a warp; its right operand, of 64 or 128 columns, stays in shared memory. Only sm_90a has it.
+// a warp; its right operand, of up to 128 columns, stays in shared memory. Only sm_90a has it.
 #pragma once
 
 #include "cuda/common/ptx/mma.cuh"
@@ -13,11 +13,18 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
+constexpr int kWarpgroupThreads = 128;
+
 // Describes a right operand. Adding n to the result moves it on by n 16-byte vectors.
 __device__ __forceinline__ uint64_t MatrixDescriptor(int offset, int leading_bytes,
                                                      int stride_bytes, bool swizzled) {
   return uint64_t{swizzled} << 62 | static_cast<uint64_t>(stride_bytes / 16) << 32 |
          static_cast<uint64_t>(leading_bytes / 16) << 16 | (SharedAddress(offset) & 0x3ffff) / 16;
+}
+
+// That addition in 32 bits, which saves instructions where n is not a constant.
+__device__ __forceinline__ uint64_t MovedOn(uint64_t descriptor, uint32_t vectors) {
+  return descriptor >> 32 << 32 | static_cast<uint32_t>(descriptor) + vectors;
 }
 
 // Two 16-byte vectors, each of all columns side by side.
@@ -83,6 +90,36 @@ __device__ __forceinline__ void Wgmma(Sum (&c)[16][4], const uint32_t* a, uint64
   }
 }
 #undef RR_WARPGROUP_MMA
+
+#define RR_WARPGROUP_MMA(shape_and_types, last_operands, ...)                                \
+  asm volatile(                                                                              \
+      "wgmma.mma_async.sync.aligned." shape_and_types                                        \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" last_operands \
+      ", 1, 1, 1, 0;"                                                                        \
+      : __VA_ARGS__                                                                          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define RR_NARROW_MMA(types)                                                                       \
+  if constexpr (kFragments == 4) {                                                                 \
+    RR_WARPGROUP_MMA("m64n32k16.f32." types, "}, {%16, %17, %18, %19}, %20", RR_SIXTEEN("+f", 0)); \
+  } else {                                                                                         \
+    RR_WARPGROUP_MMA("m64n48k16.f32." types,                                                       \
+                     ", %16, %17, %18, %19, %20, %21, %22, %23}, {%24, %25, %26, %27}, %28",       \
+                     RR_SIXTEEN("+f", 0), RR_FOUR("+f", 4), RR_FOUR("+f", 5));                     \
+  }
+
+// With 32 or 48 columns of half values, from KMajorDescriptor.
+template <typename T, int kFragments>
+__device__ __forceinline__ void NarrowWgmma(float (&c)[kFragments][4], const uint32_t* a,
+                                            uint64_t b) {
+  static_assert(kFragments == 4 || kFragments == 6);
+  if constexpr (std::is_same_v<T, __half>) {
+    RR_NARROW_MMA("f16.f16")
+  } else {
+    RR_NARROW_MMA("bf16.bf16")
+  }
+}
+#undef RR_NARROW_MMA
+#undef RR_WARPGROUP_MMA
 #undef RR_SIXTEEN
 #undef RR_FOUR
 
@@ -125,6 +162,13 @@ __device__ __forceinline__ void ClaimRegistersUpTo() {
 
 // The calling thread's warpgroup. The shuffle tells the compiler that all lanes have the same one;
 // without that it would wait for each wgmma in a branch on it.
-__device__ __forceinline__ int Warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+__device__ __forceinline__ int Warpgroup() {
+  return __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0);
+}
+
+// A barrier for one warpgroup alone.
+__device__ __forceinline__ void SyncWarpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
+}
 
 }  // namespace rrconv

@@ -20,9 +20,9 @@
 // The zeros of the band turn an infinity into NaN in sums that it does not belong to. Every sum
 // that comes out NaN is therefore computed again, tap by tap.
 //
-// On an H100 the rate of `mma` limits it. At 31x31 with three labels the tensor pipe is 59% busy
-// over the kernel, whose main loop takes 73% of its time. Beyond images of one tile, each tile also
-// loads a border, and a pixel of a 13x13 window costs 30% more.
+// On an H100 the rate of `mma` limits it, with the tensor pipe 59% busy at 31x31, so stack.cuh
+// gives the densest products to `wgmma`. Beyond images of one tile, each tile also loads a border,
+// and a pixel of a 13x13 window costs 30% more.
 #pragma once
 
 #include "cuda/common/gather.h"
@@ -68,10 +68,11 @@ struct alignas(4) Job {
 };
 
 struct alignas(16) LabelRecord {
-  // Up to kPlaneSize / 16 jobs, and then an empty one. The array fills whole 16-byte vectors, so
-  // that copying a record reads no unwritten padding.
-  Job jobs[8];
-  static_assert(sizeof(jobs) / sizeof(Job) > kPlaneSize / 16 && sizeof(jobs) % 16 == 0);
+  // Up to kPlaneSize / 16 jobs, and then empty ones. With the flag they fill whole 16-byte vectors,
+  // so that copying a record reads no unwritten padding.
+  Job jobs[7];
+  uint32_t stacked;  // whether the tile goes through stacks instead
+  static_assert(sizeof(jobs) / sizeof(Job) > kPlaneSize / 16 && sizeof(jobs) % 16 == 12);
   // The destination pixels with this label, a word a lane. For the kernel gradient a lane is a
   // column and a bit a row. Otherwise they are the lane's sums, by `SumBit`.
   uint32_t dst[32];
@@ -104,6 +105,30 @@ RR_HOST_DEVICE constexpr int PlanePair(int bands, int pitch, int pair) {
 constexpr int kFilterPitch = kTileWidth + 16;
 RR_HOST_DEVICE constexpr int FilterPair(int pair) { return 16 + (pair + 1) * kFilterPitch; }
 
+// Rows [top, bottom) and columns [left, right).
+struct Box {
+  int top, bottom, left, right;
+
+  RR_HOST_DEVICE bool Holds(int row, int column) const {
+    return (top <= row) & (row < bottom) & (left <= column) & (column < right);
+  }
+};
+
+// The stacks of stack.cuh, one for each warpgroup. They take the place of the records that a tile
+// with so few labels leaves unused.
+constexpr int kStacks = 2, kStackRuns = kTileWidth / 4, kMaxStackLabels = 3;
+constexpr int kStackSteps = 2;  // that start together; a filter is padded with zeros to suit
+struct StackLayout {
+  Box box;            // the source pixels
+  FastDivisor pairs;  // in it
+  int pitch;          // from one run of four columns to the next, in pairs
+  int vectors = 0;    // of 16 bytes; none if the problem does not suit stacks
+
+  RR_HOST_DEVICE int Start(int stack) const {
+    return kMaxStackLabels * sizeof(LabelRecord) + 16 * stack * vectors;
+  }
+};
+
 struct Plan {
   Problem p;
   Buffers b;
@@ -130,6 +155,8 @@ struct Plan {
 
   // A channel's shared memory, in words. Only the part of a plane inside the image is kept.
   int plane_pitch, plane_words, channel_words;
+  int record_words;  // before the channels
+  StackLayout stack;
   int shared_limit;  // the bytes that a block may have
 
   // The scratch memory.
@@ -141,24 +168,15 @@ struct Plan {
   float* partials;
 
   RR_HOST_DEVICE bool kernel_grad() const { return p.direction == Direction::kKernelGrad; }
+  RR_HOST_DEVICE int steps() const { return p.height.taps / 2 + 1; }  // the kernel's pairs
   // Whether tiles that this family could do may go to the strip family.
   RR_HOST_DEVICE bool weighs() const { return p.labelled() && !p.forced; }
   // The records, then the channels. The offsets keep a warp's transposing stores in different
   // banks.
   RR_HOST_DEVICE int ChannelStart(int channel) const {
-    return label_limit * (sizeof(LabelRecord) / 4) + channel * (channel_words + 4) +
-           channel / 8 * 16;
+    return record_words + channel * (channel_words + 4) + channel / 8 * 16;
   }
   int shared_bytes() const { return 4 * ChannelStart(rounds * kWarps); }
-};
-
-// Rows [top, bottom) and columns [left, right).
-struct Box {
-  int top, bottom, left, right;
-
-  RR_HOST_DEVICE bool Holds(int row, int column) const {
-    return (top <= row) & (row < bottom) & (left <= column) & (column < right);
-  }
 };
 
 struct OutputTile {

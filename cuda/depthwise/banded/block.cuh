@@ -82,6 +82,14 @@ class Block {
     return OutputTile(plan_, set * plan_.tiles_per_set + index);
   }
 
+  template <typename T>
+  __device__ __forceinline__ float Bias(int index, int channel) const {
+    const Problem& p = plan_.p;
+    if (!p.has_bias) return 0;
+    const int64_t row = p.steps.bias(set, TileAt(index).image);
+    return static_cast<const T*>(plan_.b.bias)[row * p.groups + first_channel + channel];
+  }
+
   // Calls `f(index, labels)` for the tiles in [begin, end) that are this family's.
   template <typename F>
   __device__ __forceinline__ void ForEachTile(int begin, int end, F f) const {

@@ -1,6 +1,7 @@
 // The banded family's sums, tap by tap, for those that the tensor cores leave NaN.
 #pragma once
 
+#include "cuda/common/element.cuh"
 #include "cuda/depthwise/banded/block.cuh"
 
 namespace rrconv::banded {
@@ -56,6 +57,14 @@ __device__ __forceinline__ float ExactGather(const Plan& plan, const OutputTile&
     }
   }
   return sum;
+}
+
+template <typename T>
+__device__ __forceinline__ T ExactResult(const Plan& plan, const OutputTile& tile, int channel,
+                                         int y, int x) {
+  const int64_t pixel = tile.FirstDestination(plan) + int64_t{y} * plan.g.dst.width + x;
+  return FinishElement<T>(plan.p, plan.b, tile.set, tile.image, pixel, channel,
+                          ExactGather<T>(plan, tile, channel, y, x));
 }
 
 template <typename T>

@@ -54,6 +54,7 @@ void LayOutShared(Plan& plan) {
   plan.rounds = 1;
   const int room = (kPortableSharedBytes - plan.shared_bytes()) / sizeof(LabelRecord);
   plan.label_limit = p.labelled() ? std::min(kMaxLabels, room) : 1;
+  plan.record_words = plan.label_limit * sizeof(LabelRecord) / 4;
 }
 
 // Gives each warp a second channel if there are registers and shared memory for it.
@@ -65,6 +66,25 @@ void CutChannels(Plan& plan, const Gpu& gpu) {
     plan.rounds = 1;
   }
   plan.slices = CeilDiv(plan.p.groups, plan.rounds * kWarps);
+}
+
+// Stacks suit an image that is one tile, and must not cost a block its second round.
+void MakeRoomForStacks(Plan& plan, const Gpu& gpu) {
+  const Problem& p = plan.p;
+  if (!gpu.runs_wgmma || !p.labelled() || p.has_pad_label || p.has_residual) return;
+  if (plan.kernel_grad() || plan.bands != 2 || plan.tiles_down * plan.tiles_across != 1) return;
+  const Box box = OutputTile(plan, 0).Source(plan);
+  if (box.top >= box.bottom || box.left >= Min(box.right, kPlaneSize - kTileWidth)) return;
+  if (box.right > box.left / 8 * 8 + kTileWidth) return;
+  const int first = box.top / 2, end = (box.bottom + 1) / 2;
+  const int steps = RoundUp(plan.steps(), kStackSteps);
+  const int read = steps + plan.tile_height / 2 - 1, pitch = std::max(end, read - first);
+  Plan roomy = plan;
+  roomy.stack = {box, end - first, pitch,
+                 ((kStackRuns - 1) * pitch + std::max(read, end)) * kMaxStackLabels};
+  roomy.channel_words = RoundUp(plan.plane_words + FilterPair(steps), 32);
+  roomy.record_words = std::max(plan.record_words, roomy.stack.Start(kStacks) / 4);
+  if (roomy.shared_bytes() <= plan.shared_limit) plan = roomy;
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
@@ -88,6 +108,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
       p.labelled() ? p.sets * plan.tiles_per_set : plan.tiles_down * plan.tiles_across;
   LayOutShared(plan);
   CutChannels(plan, gpu);
+  MakeRoomForStacks(plan, gpu);
   plan.splits = ChooseSplits(plan, gpu);
   plan.shortest_run = plan.tiles_per_set / plan.splits;
   plan.longer_runs = plan.tiles_per_set % plan.splits;

@@ -1,7 +1,5 @@
 // The banded family's forward pass and input gradient. The kernel is the filter.
-#include "cuda/common/element.cuh"
-#include "cuda/depthwise/banded/exact.cuh"
-#include "cuda/depthwise/banded/product.cuh"
+#include "cuda/depthwise/banded/stack.cuh"
 
 namespace rrconv::banded {
 namespace {
@@ -106,11 +104,7 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
                                          int channel, int labels, Results<T, kBands>& results) {
   const Problem& p = plan.p;
   const int lane = threadIdx.x % 32;
-  float bias = 0;
-  if (p.has_bias) {
-    const int64_t row = p.steps.bias(block.set, block.TileAt(index).image);
-    bias = static_cast<const T*>(plan.b.bias)[row * p.groups + block.first_channel + channel];
-  }
+  const float bias = block.Bias<T>(index, channel);
   const Operands<kBands> operands(plan, block, index, channel);
 #pragma unroll 1
   for (const LabelRecord* label = block.Records(); label < block.Records() + labels; ++label) {
@@ -134,16 +128,28 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
   Sums<kBands> sums;
   results.CopyTo(sums);
   RecomputeNans(sums, [&](int y, int x) {
-    const OutputTile tile = block.TileAt(index);
-    const int own = block.first_channel + channel;
-    const int64_t pixel = tile.FirstDestination(plan) + int64_t{y} * plan.g.dst.width + x;
-    return float(FinishElement<T>(p, plan.b, tile.set, tile.image, pixel, own,
-                                  ExactGather<T>(plan, tile, own, y, x)));
+    return float(ExactResult<T>(plan, block.TileAt(index), block.first_channel + channel, y, x));
   });
   results.Take(sums, ~0u);
 }
 
-template <typename T, int kBands>
+// Returns whether the scan chose stacks for the tile, whose results are then ready.
+template <typename T>
+__device__ __forceinline__ bool TryStacks(const Plan& plan, const Block& block, int index,
+                                          int labels) {
+  if constexpr (kHasWgmma) {
+    // The shuffle tells the compiler that all lanes take the same branch.
+    const int stacked =
+        __shfl_sync(kAllLanes, labels > 0 && block.Records()->stacked ? labels : 0, 0);
+    if (stacked == 2) ConvolveStacks<T, 2>(plan, block, index);
+    if (stacked == 3) ConvolveStacks<T, 3>(plan, block, index);
+    return stacked != 0;
+  }
+  return false;
+}
+
+// Stacks are compiled apart, since they would spill the registers of problems that have none.
+template <typename T, int kBands, bool kHasStacks>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     GatherKernel(const __grid_constant__ Plan plan) {
   const Problem& p = plan.p;
@@ -160,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   };
   block.ForEachTile(block.FirstTile(0), block.FirstTile(1), [&](int index, int labels) {
     Results<T, kBands> results;
-    if (p.has_residual) {  // With a residual, a warp has only one channel.
+    if (!kHasStacks && p.has_residual) {  // With a residual, a warp has only one channel.
       block.Load<2>(block.TileOf(static_cast<const T*>(plan.b.residual), p.steps.residual,
                                  block.TileAt(index)),
                     staged);
@@ -170,13 +176,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     block.LoadTile<5, T>(block.TileAt(index), labels);
     __syncthreads();
+    if (!kHasStacks || !TryStacks<T>(plan, block, index, labels)) {
 #pragma unroll 1
-    for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
-      if (block.first_channel + channel >= p.groups) break;
-      Convolve(plan, block, index, channel, labels, results);
-      __syncwarp();
-      results.Write(block.PlaneWords(channel));
-      results = {};
+      for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
+        if (block.first_channel + channel >= p.groups) break;
+        Convolve(plan, block, index, channel, labels, results);
+        __syncwarp();
+        results.Write(block.PlaneWords(channel));
+        results = {};
+      }
     }
     __syncthreads();
     block.Store(block.TileOf(static_cast<T*>(plan.g.result), p.dense_steps(), block.TileAt(index)),
@@ -188,8 +196,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
-  return EnqueueBlocks(plan, stream, [](auto zero, auto bands) {
-    return GatherKernel<decltype(zero), decltype(bands)::value>;
+  return EnqueueBlocks(plan, stream, [&](auto zero, auto bands) {
+    using T = decltype(zero);
+    return plan.stack.vectors > 0 ? GatherKernel<T, 2, true>
+                                  : GatherKernel<T, decltype(bands)::value, false>;
   });
 }
 

@@ -197,12 +197,18 @@ __global__ void __launch_bounds__(kScanThreads) LabelScanKernel(const __grid_con
     const Span steps = Reach(plan, extent);
     reach = extent.src_pairs ? max(0, steps.last - steps.first + 1) : 0;
   }
+  const int job_cost = __reduce_add_sync(kAllLanes, cost);
+  // A `wgmma` takes about ten cycles a label, and filling the stack the rest.
+  const int stack_cost = plan.steps() * kTileGroups * 10 * count + 400;
+  const bool stacked =
+      plan.stack.vectors > 0 && 1 < count && count <= kMaxStackLabels && stack_cost < job_cost;
+  if (lane < count) records[lane].stacked = stacked;
   // The strip family spends about a third of a cycle on each strip, tap and pair of rows in reach.
   const int strips = dst_box.bottom * CeilDiv(dst_box.right, strip::kStrip);
   const int strip_cost = strips * p.width.taps * __reduce_add_sync(kAllLanes, reach) / 3;
   // Sharing the tiles makes both families run, and each launch ends with the GPU partly idle. So a
   // single tile goes to the strip family only if it is much slower here.
-  const int own_cost = (__reduce_add_sync(kAllLanes, cost) + 300) * count;
+  const int own_cost = ((stacked ? stack_cost : job_cost) + 300) * count;
   const bool left =
       __any_sync(kAllLanes, own.present) || (plan.weighs() && 2 * own_cost > 5 * strip_cost);
   if (lane != 0) return;

@@ -11,10 +11,8 @@ namespace rrconv::wide {
 // such a kernel an error, where it would otherwise leave its results unwritten.
 __host__ __device__ constexpr int Bound(int threads) { return kHasWgmma ? threads : 32; }
 
-// A barrier for the first warpgroup alone.
-__device__ __forceinline__ void SyncProducers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-}
+// The producers are the first warpgroup.
+__device__ __forceinline__ void SyncProducers() { SyncWarpgroup(0); }
 
 // One thread's position in a circular queue of buffers.
 class Pipeline {
