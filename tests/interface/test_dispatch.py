@@ -39,7 +39,7 @@ def training(conv, argnums=(0, 1)):
 def test_the_shared_suite_covers_every_family():
     for cases in (GEOMETRY, TYPICAL):
         paths = {path for case in cases.values() for path in case.paths}
-        with_own_tests = {"stem", "pool", "dp4a"}
+        with_own_tests = {"stem", "pool", "dp4a", "bundle"}
         assert paths | with_own_tests == {"xla", *native.cuda.families()}
 
 
@@ -126,7 +126,8 @@ def test_repeated_channels_give_a_multiplier_its_values(activation, monkeypatch)
 @needs_cuda_build
 def test_native_runs_our_kernels_where_xla_is_faster():
     conv, *args = problem((8, 32, 32, 64), (3, 3), "bfloat16", 1, False, implementation="native")
-    assert {c.kernel for c in rr.explain(training(conv), *args, platform="cuda")} == {"cuda:gemm"}
+    kernels = {c.kernel for c in rr.explain(training(conv), *args, platform="cuda")}
+    assert kernels == {"cuda:gemm", "cuda:wide"}
 
 
 @needs_cuda_build

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import TYPICAL, Case, on_all_paths, wide
-from tests.support.paths import needs_gpu, needs_hopper, run_on
+from tests.support.paths import needs_gpu, needs_hopper, on_path, run_on
 
 
 @needs_gpu
@@ -45,6 +45,51 @@ def test_banded_per_example_gradients_too_large_for_partial_sums(labels):
     results = lambda path: run_on(path, jax.vmap(case.step(path), (0, None, 0, 0)), *operands)
     for result, wanted in zip(results("banded"), results("general"), strict=True):
         assert jnp.array_equal(result, wanted)
+
+
+STACKED = {
+    "full": Case((3, 32, 32, 40), (31, 31), dtype="bfloat16"),
+    "odd": Case((2, 27, 29, 6), (29, 30), dtype="float16"),
+    "lopsided": Case((2, 30, 31, 18), (21, 27), padding=((17, 4), (7, 19)), dtype="bfloat16"),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("labels", [2, 3])
+@pytest.mark.parametrize("case", STACKED.values(), ids=STACKED)
+def test_banded_tiles_with_few_scattered_labels(case, labels):
+    """Hopper takes these through stacks, except for the last image, which has many labels."""
+    x, kernel, dy, regions = case.operands(integers=True)
+    regions %= labels
+    regions[-1, 0, :20] = range(20)
+    x[0, 3, 5, 1] = kernel[2, 1, 0, 4] = np.inf
+    options = {"bias": case.values(case.shape[-1:], 9, integers=True), "activation": "relu"}
+    results = lambda path: run_on(path, case.step(path, **options), x, kernel, dy, regions)
+    for result, wanted in zip(results("banded"), results("general"), strict=True):
+        np.testing.assert_array_equal(np.float32(result), np.float32(wanted))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("images", [1, 5, 600], ids=["many-splits", "some-splits", "no-splits"])
+def test_gemm_blocks_that_share_out_a_long_sum(images, dtype):
+    case = wide((images, 13, 15, 200), (7, 5), 1, 40, labels="cells", pad_label=0, dtype=dtype)
+    operands = jax.device_put(case.operands(integers=True))
+    options = {"bias": case.values((40,), 9, integers=True), "activation": "relu"}
+    results = lambda path: run_on(path, case.step(path, **options), *operands)
+    for result, wanted in zip(results("gemm"), results("general"), strict=True):
+        assert jnp.array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
+def test_kernels_so_large_that_threads_pack_and_finish_them_in_runs(path, dtype):
+    case = wide((2, 5, 7, 520), (3, 3), 1, 1000, labels="cells", dtype=dtype)
+    x, *others = case.operands(integers=True)
+    x[1, 2, 3, 77] = np.inf
+    results = lambda path: run_on(path, case.step(path, precision="default"), x, *others)
+    for result, wanted in zip(results(path), results("general"), strict=True):
+        np.testing.assert_array_equal(np.float32(result), np.float32(wanted))
 
 
 @needs_hopper

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   constexpr GatherShape kShape = {kSupergroups, kFragments};
   constexpr int kAll = kSupergroups * kFragments,
                 kRowVectors = kShape.columns() * sizeof(T) / kVectorBytes;
-  constexpr bool kFloats = !std::is_same_v<T, int8_t>;
+  constexpr bool kFloats = !std::is_same_v<T, int8_t>, kSplits = kShape.Splits() && !kDivides;
   const Problem& p = args.p;
   const GatherPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
@@ -25,11 +25,13 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   const CoordLoader<2> row_coords(args.row_coords, kGatherRows);
   const CoordLoader<1> pool_window_coords(args.pool_window_coords, plan.pool_windows);
 
-  int set = blockIdx.x;
+  const Split split(plan, kSplits);
+  int set = split.piece;
   const int slice_number = plan.slices.DivMod(set),
             first_patch = plan.tiles.DivMod(set) * t.tile_patches;
   const Slice slice(plan, kShape, set, slice_number);
-  const ThreadBias<kAll> bias(args, slice, kFloats && !kDivides && !p.given_factors());
+  const ThreadBias<kAll> bias(args, slice,
+                              kFloats && !kDivides && !p.given_factors() && split.number == 0);
   Patch* patches = Shared<Patch>(plan.shared.patches);
   const WorkList list(args.masks, t, slice.mask_set);
   const bool idle = first_patch >= list.busy;
@@ -45,15 +47,16 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   };
   __syncthreads();
   if (idle) {
+    if (split.number > 0) return;
     find_rows();
     __syncthreads();
     return StoreRows<T, kRowVectors, kGatherRows, true>(args, slice, rows);
   }
 
   StageLoader<T> loader(args, slice, kSupergroups);
-  loader.BeginChunk(0, slot_coords);
+  loader.BeginChunk(split.chunk, slot_coords);
   LoadRun<1>(args.k_offsets, 2 * plan.steps * sizeof(KOffset), plan.shared.k_offsets);
-  loader.Load(0, 0, plan.shared.stages);
+  loader.Load(split.chunk, split.part, plan.shared.stages);
   find_rows();
   if (!kDivides && p.pooled()) {
     pool_window_coords.Find(pool_windows, patches, &Patch::pooled, Grid::Pooled(p.pooling));
@@ -61,8 +64,11 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   const bool is_ordinary = !kFloats && slice.HasOrdinaryScales(args);
   Sums<T, kAll> sums;
   bias.Fill(sums);
-  AddStages<kTensorCores, kSupergroups>(args, loader, sums);
+  AddStages<kTensorCores, kSupergroups>(args, loader, split, sums);
   __syncthreads();
+  if constexpr (kSplits) {
+    if (plan.splits > 1 && !JoinSplits(args, sums)) return;
+  }
   if constexpr (kFloats) {
     if (!kDivides && args.pools_sums) {
       StageMaxima(args, slice, sums);
@@ -72,7 +78,8 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
     }
     StageResults<kDivides>(args, slice, sums);
     if (p.has_pad_label) {
-      ZeroPadded<T, kAll>(plan, Shared<uint32_t>(loader.BitsOffset(t.chunks - 1)));
+      ZeroPadded<T, kAll>(
+          plan, Shared<uint32_t>(loader.BitsOffset(Split(plan, kSplits).LastChunk(plan))));
     }
   } else {
     StageQuantized(args, slice, is_ordinary, sums);
@@ -94,8 +101,8 @@ cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
           GatherKernel<T, kTensorCores, kDivides, kShape.supergroups, kShape.fragments>;
       RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               kPortableSharedBytes));
-      return Enqueue(kernel, int64_t{args.p.sets} * plan.tiles * plan.slices, kThreads,
-                     plan.shared.size, stream, args);
+      return Enqueue(kernel, plan.pieces(args.p) * plan.splits, kThreads, plan.shared.size, stream,
+                     args);
     } else {
       return cudaErrorInvalidValue;
     }

@@ -34,6 +34,10 @@ void Complete(const Problem& p, const Tiling& tiling, GatherPlan& plan) {
   shared.size = arena.size;
 }
 
+int BlocksPerSm(const Problem& p, const Gpu& gpu, GatherShape shape) {
+  return shape.BlocksPerSm(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90);
+}
+
 double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
   const GatherShape shape = plan.shape;
   const Tiling& t = plan.tiling;
@@ -43,15 +47,36 @@ double Cycles(const Problem& p, const Gpu& gpu, const GatherPlan& plan) {
   // Memory moves in sectors of 32 bytes.
   const double bytes = t.slots() * RoundUp(plan.src.per_slot, 2) * kVectorBytes + plan.weight_bytes;
   const double stage = plan.steps * std::max(products, shared_reads) + bytes / 64 + 150;
-  const double block = plan.stages() * stage + t.chunks * t.slots() / 2. + 300 + 40 * fragments;
-  const double blocks = static_cast<double>(p.sets) * plan.tiles * plan.slices;
-
-  return std::max<double>(blocks, gpu.multiprocessors) * block *
-         OccupancyPenalty(
-             gpu, shape.BlocksPerSm(SizeOf(p.type), UsesTensorCores(p), gpu.architecture == 90),
-             plan.shared.size) *
-         MaskOverhead(p, t) * ScratchPenalty(p, ScratchBytes(p, plan)) *
+  const double start = t.chunks * t.slots() / 2. / plan.splits + 300 + 40 * fragments;
+  const double exchange = plan.splits > 1 ? 16 * shape.columns() : 0;  // of one split's sums
+  const double block = plan.split_stages * stage + start + 2 * exchange;
+  const double blocks = 1. * plan.pieces(p) * plan.splits / gpu.multiprocessors;
+  const double crowding = OccupancyPenalty(gpu, BlocksPerSm(p, gpu, shape), plan.shared.size);
+  // With few blocks, nothing hides the latency of memory: for each stage, for the last split to
+  // find the others' sums, and for the labels of each chunk.
+  constexpr double kLatency = 800;
+  const double joining = plan.splits > 1 ? 3 * kLatency + plan.splits * (exchange + 150) : 0;
+  const double comparing = p.labelled() ? t.chunks * kLatency : 0;
+  const double alone = block + plan.split_stages * kLatency;
+  return (std::max(blocks * block * crowding, alone) + joining + comparing) * MaskOverhead(p, t) *
+         ScratchPenalty(p, ScratchBytes(p, plan)) *
          (plan.merge.dst * SizeOf(p.type) % kVectorBytes ? 1.5 : 1);
+}
+
+// Tries splits that make at most one wave of blocks.
+void TrySplits(const Problem& p, const Gpu& gpu, GatherPlan& plan,
+               std::optional<GatherPlan>& best) {
+  const int wave =
+      gpu.multiprocessors * gpu.Occupancy(BlocksPerSm(p, gpu, plan.shape), plan.shared.size);
+  const bool may_split = plan.shape.Splits() && p.normalize != Normalize::kWeight;
+  const int most = may_split ? std::clamp<int64_t>(wave / plan.pieces(p), 1, plan.stages()) : 1;
+  for (int splits = 1; splits <= most; splits += CeilDiv(splits, 3)) {
+    plan.split_stages = CeilDiv(plan.stages(), splits);
+    plan.splits = CeilDiv(plan.stages(), plan.split_stages);
+    if (plan.partial_bytes(p) > kPartialSumBytes) return;
+    plan.cycles = Cycles(p, gpu, plan);
+    if (!best || plan.cycles < best->cycles) best = plan;
+  }
 }
 
 void TryShapes(const Problem& p, const Gpu& gpu, const AxisMaps& maps, const GroupMerge& merge,
@@ -82,10 +107,7 @@ void TryShapes(const Problem& p, const Gpu& gpu, const AxisMaps& maps, const Gro
         for (const Tiling& tiling :
              Tilings(p, maps, chunk, plan.src, {kGatherRows, copies, kPixelRefBytes, bytes})) {
           Complete(p, tiling, plan);
-          plan.cycles = Cycles(p, gpu, plan) / gpu.multiprocessors;
-          if (plan.shared.size > kPortableSharedBytes || (best && plan.cycles >= best->cycles))
-            continue;
-          best = plan;
+          if (plan.shared.size <= kPortableSharedBytes) TrySplits(p, gpu, plan, best);
         }
       }
     }

@@ -31,6 +31,10 @@ struct GatherShape {
   // The kernels that divide are compiled apart, since their epilogue would spill the others' sums,
   // and in fewer shapes.
   RR_HOST_DEVICE constexpr bool Divides() const { return fragments != 2 && fragments != 3; }
+  // Whether it has the code of split.cuh, which slows a kernel by about 3%.
+  RR_HOST_DEVICE constexpr bool Splits() const {
+    return supergroups == 1 && (fragments == 1 || fragments == 4);
+  }
   // Which of the slice's channels a column computes, if a vector has `width` values.
   RR_HOST_DEVICE constexpr int Channel(int column, int width) const {
     if (!dealt) return column;
@@ -49,6 +53,8 @@ struct GatherPlan {
   GroupMerge merge;
   GatherShape shape;
   FastDivisor slices, supergroup_slices, parts, tiles;
+  FastDivisor splits;  // blocks that share out the stages; see split.cuh
+  int split_stages;
   VectorLayout src, dst;
   int channels;      // of the destination
   int steps;         // in a stage; a step multiplies two vectors
@@ -62,6 +68,10 @@ struct GatherPlan {
   } shared;
 
   RR_HOST_DEVICE int stages() const { return tiling.chunks * parts; }
+  RR_HOST_DEVICE int64_t pieces(const Problem& p) const { return int64_t{p.sets} * tiles * slices; }
+  int64_t partial_bytes(const Problem& p) const {
+    return splits > 1 ? pieces(p) * splits * kGatherRows * shape.columns() * sizeof(float) : 0;
+  }
   RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
 };
 
@@ -86,6 +96,8 @@ struct GatherArgs {
   float* biases;  // (biases, slices, columns)
   char* k_offsets;
   RelativeCoord *slot_coords, *row_coords, *pool_window_coords;
+  char* partials;    // (pieces, splits, sums of a thread, threads)
+  int* arrivals;     // for each piece, how many of its splits are done
   KeptWeights kept;  // only with Normalize::kWeight
 };
 

@@ -8,10 +8,11 @@
 namespace rrconv::gemm {
 namespace {
 
-// A thread writes one vector. `Bits` is an unsigned integer as wide as a value.
+// A thread writes `run` vectors that follow each other in one column and tap. `Bits` is an unsigned
+// integer as wide as a value.
 template <typename Bits>
 __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor stage_blocks,
-                                            int block) {
+                                            int run, int block) {
   constexpr int kValues = kVectorBytes / sizeof(Bits);
   const Problem& p = args.p;
   const GatherPlan& plan = args.plan;
@@ -19,17 +20,18 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
   const bool transposed = args.g.transposed;
 
   int stage = block;
-  const int vector = stage_blocks.DivMod(stage) * kMaskThreads + threadIdx.x;
+  const int thread = stage_blocks.DivMod(stage) * kMaskThreads + threadIdx.x;
+  int chunk_tap = thread / shape.columns() * run;
+  const int vector = chunk_tap * shape.columns() + thread % shape.columns();
   if (vector * kVectorBytes >= plan.weight_bytes) return;
   int rest = stage;
   const int part = plan.parts.DivMod(rest), chunk = rest % plan.tiling.chunks;
   rest /= plan.tiling.chunks;
   const int number = plan.slices.DivMod(rest);
   const Slice slice(plan, shape, rest, number);
-  const int column = shape.Channel(vector % shape.columns(), kValues),
+  const int column = shape.Channel(thread % shape.columns(), kValues),
             supergroup_columns = 8 * shape.fragments;
   const int supergroup = slice.run * shape.supergroups + column / supergroup_columns;
-  int chunk_tap = vector / shape.columns();
   const int first_src =
       (part * plan.src.per_supergroup + plan.src.per_supergroup.DivMod(chunk_tap)) * kValues;
   const int tap =
@@ -40,30 +42,33 @@ __device__ __forceinline__ void PackWeights(const GatherArgs& args, FastDivisor 
   const int dst_in_supergroup = slice.within * supergroup_columns + column % supergroup_columns;
   const int dst = supergroup * plan.merge.dst + dst_in_supergroup, group = dst / dst_per_group;
   const bool exists = tap >= 0 && dst_in_supergroup < plan.merge.dst && group < p.groups;
-  const int first = supergroup * plan.merge.src + first_src - group * src_per_group;
+  int first = supergroup * plan.merge.src + first_src - group * src_per_group;
   const Bits* kernel = static_cast<const Bits*>(args.b.kernel) + slice.set * p.kernel_size() +
                        int64_t{tap} * p.in_per_group * p.out_channels();
 
-  uint32_t words[4] = {};
+  const int own = dst - group * dst_per_group;  // in the group
   // Transposed, the values of a vector are neighbours in the kernel too.
-  const bool is_vector = transposed && src_per_group % kValues == 0 && !p.tf32;
-  if (is_vector && exists && InRange(first, src_per_group)) {
-    const int in = dst - group * dst_per_group, out = group * src_per_group + first;
-    const auto values = Packed<Bits, kValues>::Load(kernel + in * p.out_channels() + out);
-    memcpy(words, values.words, sizeof(words));
-  }
+  kernel += transposed ? own * p.out_channels() + group * src_per_group : dst;
+  const int step = transposed ? 1 : p.out_channels();
+  const bool is_vector = transposed && src_per_group % kValues == 0;
+  uint4* packed =
+      reinterpret_cast<uint4*>(args.weights + int64_t{stage} * plan.weight_bytes) + vector;
+#pragma unroll 1
+  for (int left = run; left > 0; --left, first += kValues, packed += shape.columns()) {
+    auto values = Packed<Bits, kValues>::LoadIf(
+        is_vector && exists && InRange(first, src_per_group), kernel + first);
+    uint32_t (&words)[4] = values.words;
 #pragma unroll
-  for (int i = 0; i < kValues && !is_vector; ++i) {
-    const int src = first + i;  // in the group
-    if (!exists || !InRange(src, src_per_group)) continue;
-    const int in = transposed ? dst - group * dst_per_group : src;
-    const int out = transposed ? group * src_per_group + src : dst;
-    uint32_t bits = __ldg(kernel + in * p.out_channels() + out);
-    if (sizeof(Bits) == 4 && p.tf32) bits = RoundToTf32(bits);
-    words[i * sizeof(Bits) / 4] |= bits << 8 * (i * sizeof(Bits) % 4);
+    for (int i = 0; i < kValues && !is_vector; ++i) {
+      const Bits* address = Advance(kernel, first + i, step * sizeof(Bits));
+      const uint32_t bits = exists && InRange(first + i, src_per_group) ? __ldg(address) : 0;
+      words[i * sizeof(Bits) / 4] |= bits << 8 * (i * sizeof(Bits) % 4);
+    }
+    if (sizeof(Bits) == 4 && p.tf32) {
+      for (uint32_t& word : words) word = RoundToTf32(word);
+    }
+    *packed = {words[0], words[1], words[2], words[3]};
   }
-  reinterpret_cast<uint4*>(args.weights + int64_t{stage} * plan.weight_bytes)[vector] = {
-      words[0], words[1], words[2], words[3]};
 }
 
 template <typename T>
@@ -89,6 +94,7 @@ __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) 
     args.row_coords[i] = entry;
   }
   if (i < plan.pool_windows) args.pool_window_coords[i] = PoolWindowCoord(t, args.p.pooling, i);
+  if (plan.splits > 1 && i < plan.pieces(args.p)) args.arrivals[i] = 0;
   if (i < 2 * plan.steps) {
     int tap = i;
     const int vector = plan.src.per_supergroup.DivMod(tap);
@@ -102,13 +108,22 @@ __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) 
 // The blocks and the scratch memory of each task.
 struct Tasks {
   FastDivisor stage_blocks;
+  int weight_run = 1;
   int64_t coord_blocks, bias_blocks, weight_blocks;
-  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, kept, size;
+  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, kept, partials,
+      arrivals, size;
 
   Tasks(const Problem& p, const GatherPlan& plan) {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
-    stage_blocks = CeilDiv(plan.weight_bytes, kMaskThreads * kVectorBytes);
-    coord_blocks = CeilDiv(std::max(plan.tiling.slots(), kGatherRows), kMaskThreads);
+    // Longer runs save arithmetic on indices, so long as this many threads are left.
+    constexpr int kEnoughThreads = 50'000;
+    while (plan.src.per_supergroup % (2 * weight_run) == 0 &&
+           slices * plan.slice_weight_bytes() >= 2 * weight_run * kEnoughThreads * kVectorBytes) {
+      weight_run *= 2;
+    }
+    stage_blocks = CeilDiv(plan.weight_bytes, weight_run * kMaskThreads * kVectorBytes);
+    const int counters = plan.splits > 1 ? plan.pieces(p) : 0;
+    coord_blocks = CeilDiv(std::max({plan.tiling.slots(), kGatherRows, counters}), kMaskThreads);
     const bool packs_bias = p.has_bias && p.type != ValueType::kI8;
     bias_blocks = packs_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
     weight_blocks = slices * plan.stages() * stage_blocks;
@@ -120,6 +135,8 @@ struct Tasks {
     row_coords = arena.Take(kGatherRows * kCoordBytes);
     pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
     kept = arena.Take(p.normalize == Normalize::kWeight ? KeptWeights::Bytes(p) : 0);
+    partials = arena.Take(plan.partial_bytes(p));
+    arrivals = arena.Take(counters * sizeof(int));
     size = arena.size;
   }
 };
@@ -135,7 +152,8 @@ __global__ void __launch_bounds__(kMaskThreads)
   block -= tasks.coord_blocks;
   if (block < tasks.bias_blocks) return PackBias<T>(args, block);
   block -= tasks.bias_blocks;
-  if (block < tasks.weight_blocks) return PackWeights<Bits>(args, tasks.stage_blocks, block);
+  if (block < tasks.weight_blocks)
+    return PackWeights<Bits>(args, tasks.stage_blocks, tasks.weight_run, block);
   CompareLabels(args.p, args.g, args.plan.tiling, comparison, block - tasks.weight_blocks);
 }
 
@@ -163,6 +181,8 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
   args.slot_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.slot_coords);
   args.row_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.row_coords);
   args.pool_window_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.pool_window_coords);
+  args.partials = bytes + tasks.partials;
+  args.arrivals = reinterpret_cast<int*>(bytes + tasks.arrivals);
   const Comparison comparison(p, plan.tiling, bytes + tasks.size);
   args.masks = comparison.masks;
   const auto launch = [&](auto zero) {

@@ -2,8 +2,8 @@
 // another.
 #pragma once
 
-#include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
+#include "cuda/grouped/gemm/split.cuh"
 
 namespace rrconv::gemm {
 
@@ -62,21 +62,21 @@ class StageLoader {
   const char* weights_;
 };
 
-// Adds up all stages, of which the first is on its way.
+// Adds up a split's stages, of which the first is on its way.
 template <bool kTensorCores, int kSupergroups, typename T, int kAll>
 __device__ __forceinline__ void AddStages(const GatherArgs& args, const StageLoader<T>& loader,
-                                          Sums<T, kAll>& sums) {
+                                          const Split& split, Sums<T, kAll>& sums) {
   constexpr bool kWarpgroup = kHasWgmma && kSupergroups == 1 && kAll == 8;
   const GatherPlan& plan = args.plan;
   int current = plan.shared.stages, next = current + plan.shared.stage_bytes;
 #pragma unroll 1
-  for (int chunk = 0, part = 0; chunk < plan.tiling.chunks;) {
+  for (int chunk = split.chunk, part = split.part, left = split.stages; left > 0;) {
     AwaitCopies();
     if constexpr (kWarpgroup) FenceAsyncProxy();
     __syncthreads();
     const uint32_t* bits = args.p.labelled() ? Shared<uint32_t>(loader.BitsOffset(chunk)) : nullptr;
     if (++part == plan.parts) part = 0, ++chunk;
-    if (chunk < plan.tiling.chunks) {
+    if (--left > 0) {
       if (part == 0)
         loader.BeginChunk(chunk, CoordLoader<1>(args.slot_coords, plan.tiling.slots()));
       loader.Load(chunk, part, next);

@@ -36,11 +36,15 @@ const char* PlanLimits(const Problem& p, const WidePlans& plans) {
 const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
   double cycles = plans.grad ? plans.grad->cycles : 0;
   for (const WideGather& gather : plans.gathers) cycles += gather.cycles;
-  // The gemm family reaches about this many multiply-adds a cycle and multiprocessor.
-  const double gemm_rate = 900 / SizeOf(p.type);
+  // The gemm family wins where this one would do fewer multiply-adds than `gemm_rate` a cycle and
+  // multiprocessor. The rates were measured on an H100.
+  const int narrower = std::min(p.in_per_group, p.out_per_group);
+  const bool is_strided = std::max({p.depth.stride, p.height.stride, p.width.stride}) > 1;
+  const bool suits_gemm = narrower <= 32 || (narrower < 64 && !is_strided);
+  const double gemm_rate = (suits_gemm ? 900. : plans.grad && p.tf32 ? 700 : 315) / SizeOf(p.type);
   const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
   const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  const bool is_wide = columns > 64 || std::min(p.in_per_group, p.out_per_group) > 32;
+  const bool is_wide = columns > 64 || narrower > 32;
   if (is_wide && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
   return "is slower on narrow groups and small problems, which do not fill its tiles";
 }
