@@ -8,7 +8,7 @@
 //   ring    [ kept ] [ at work ] [ on its way ] [ on its way ]      groups of 4 tokens
 //
 // All lanes see the same labels, so each compares those of one token, and a ballot hands everyone
-// the results for 32.
+// the results for 32. Small calls go forward without a ring, through direct.cu.
 #pragma once
 
 #include "core/mixer.h"
@@ -51,6 +51,7 @@ struct Runs {
   int length;
 };
 
+cudaError_t LaunchDirect(const PackedMixer& mixer, cudaStream_t stream);
 cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
 // Blocks take every `splits`-th run, and write partial sums of shape (splits, taps + 1, channels).
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,

@@ -5,16 +5,6 @@
 namespace rrconv::mixer {
 namespace {
 
-__device__ __forceinline__ int PastCount(const PackedMixer& m) { return m.past ? m.window - 1 : 0; }
-
-// Just after the row's inputs in `past`, or their gradients.
-template <typename T>
-__device__ __forceinline__ T* EndOfPast(const PackedMixer& m, const void* past, int row,
-                                        int channel) {
-  return static_cast<T*>(const_cast<void*>(past)) + int64_t{row + 1} * PastCount(m) * m.channels +
-         channel;
-}
-
 // Gives the masks of a row's tokens from `begin` on, 32 at a time. Those from `end` on have no
 // taps.
 class LabelReader {

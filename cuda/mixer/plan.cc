@@ -6,6 +6,9 @@ namespace rrconv::mixer {
 namespace {
 
 constexpr int kShortestRun = kGroup;
+// On an H100 the direct kernel takes down to 0.65 of the rings' time below this, and 1.25 far
+// above.
+constexpr int kMostDirectValues = 6 << 20;
 
 Runs CutRows(const PackedMixer& m, int64_t length) {
   const int64_t rounded = RoundUp(std::max<int64_t>(length, 1), kGroup);
@@ -71,8 +74,8 @@ RingLayout::RingLayout(const Mixer& m, const Columns& last_array, int groups) {
 cudaError_t LaunchPacked(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
   const int slices = Slices(m.channels, m.type);
   if (m.dy == nullptr) {
-    // Each run loads three tokens of the one before. A small call takes the shortest that make one
-    // wave.
+    if (int64_t{m.tokens} * m.channels <= kMostDirectValues) return LaunchDirect(m, stream);
+    // Each run loads three tokens of the one before. Runs are shortened to fill a wave.
     const int wave =
         gpu.multiprocessors *
         gpu.Occupancy(kForwardBlocksPerSm, RingLayout(m, m.skip, kForwardGroups).bytes);

@@ -29,12 +29,24 @@ __device__ __forceinline__ T* Row(const Columns& array, int token, int channel) 
   return Advance(static_cast<T*>(array.data) + channel, token, array.width * sizeof(T));
 }
 
-// A gated input is rounded, as it is in a pool.
+__device__ __forceinline__ int PastCount(const PackedMixer& m) { return m.past ? m.window - 1 : 0; }
+
+// Just after the row's inputs in `past`, or their gradients.
 template <typename T>
-__device__ __forceinline__ Vector<T> Product(const Vector<T>& a, const Vector<T>& b) {
-  Floats<T> products;
-  ForEachChannel<T>([&](int c) { products[c] = a[c] * b[c]; });
-  return Vector<T>::Round(products);
+__device__ __forceinline__ T* EndOfPast(const PackedMixer& m, const void* past, int row,
+                                        int channel) {
+  return static_cast<T*>(const_cast<void*>(past)) + int64_t{row + 1} * PastCount(m) * m.channels +
+         channel;
+}
+
+// A gated input is rounded, as it is in a pool.
+template <typename T, int kCount>
+__device__ __forceinline__ Packed<T, kCount> Product(const Packed<T, kCount>& a,
+                                                     const Packed<T, kCount>& b) {
+  float products[kCount];
+#pragma unroll
+  for (int c = 0; c < kCount; ++c) products[c] = a[c] * b[c];
+  return Packed<T, kCount>::Round(products);
 }
 
 template <typename T>

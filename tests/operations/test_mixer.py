@@ -92,7 +92,7 @@ def gradients_of(conv, **options):
         (3, 333, 520, 4, "bfloat16", False),
         (2, 70, 264, 3, "float32", True),
         (700, 2, 16, 4, "float16", False),
-        (40, 500, 8, 4, "float32", False),  # enough tokens for long runs
+        (40, 500, 8, 4, "float32", False),  # enough tokens for long runs backward
         (1, 41, 24, 2, "bfloat16", True),
         (2, 1, 8, 1, "float32", False),
     ],
@@ -133,6 +133,25 @@ def test_a_document_changes_no_bit_of_another(path, block):
         for result, wanted in zip(jax.tree.leaves(step(*with_value(value))), clean, strict=True):
             if result.ndim == 3:
                 assert_same_bits(result[~inside], wanted[~inside])
+
+
+@needs_gpu
+@every_block
+@pytest.mark.parametrize(("window", "dtype"), [(4, "bfloat16"), (3, "float32"), (2, "float16")])
+def test_a_large_call_gives_the_bits_of_small_ones(window, dtype, block):
+    """Over 6 million values go forward through rings, and fewer directly."""
+    options, values, _ = problem(block, 2, 1031, 264, window, dtype)
+    values = {name: a.astype(dtype) if a.ndim == 3 else a for name, a in values.items()}
+    values["regions"] = (np.random.default_rng(0).random((2, 1031)) < 0.2).cumsum(1) % 4 - 1
+    options |= {"pad_label": -1, "implementation": implementation("mixer")}
+
+    def repeated(times, values):
+        rows = {
+            n: jnp.repeat(a, times, 0) for n, a in values.items() if n not in ("kernel", "bias")
+        }
+        return rr.causal_conv1d(**values | rows, **options)[times - 1 :: times]
+
+    assert_same_bits(*(run_on("mixer", partial(repeated, times), values) for times in (1, 13)))
 
 
 @every_path
@@ -196,21 +215,25 @@ def test_a_gpu_says_why_the_mixer_is_not_fused(changes, reason):
 
 
 @needs_gpu
-@pytest.mark.parametrize("chunks", [(1, 1, 2, 15), (7, 12)], ids=str)
-def test_a_stream_hands_its_state_to_the_kernels(chunks):
+@pytest.mark.parametrize(
+    ("chunks", "copies"), [((1, 1, 2, 15), 1), ((7, 12), 1), ((2, 17), 24000)], ids=str
+)
+def test_a_stream_hands_its_state_to_the_kernels(chunks, copies):
+    """With many copies of the channels, the second chunk goes through rings."""
+
     def streamed(path, x, kernel):
-        state, outputs = rr.CausalState.empty(2, 4, 8), []
+        state, outputs = rr.CausalState.empty(2, 4, 8 * copies), []
         for part, labels in zip(
             *(jnp.split(a, np.cumsum(chunks)[:-1], 1) for a in (x, REGIONS)), strict=True
         ):
-            options = {"feature_group_count": 8, "activation": "silu", "pad_label": -1}
+            options = {"feature_group_count": 8 * copies, "activation": "silu", "pad_label": -1}
             y, state = rr.causal_conv_step(
                 state, part, kernel[:, None], labels, **options, implementation=implementation(path)
             )
             outputs.append(y)
         return jnp.concatenate(outputs, 1)
 
-    operands = X[..., :8], KERNEL, X[..., 8:16]
+    operands = [np.tile(a, copies) for a in (X[..., :8], KERNEL, X[..., 8:16])]
     wanted = jax.jit(step_of(partial(streamed, "xla")))(*operands)
     assert_trees_close(run_on("mixer", step_of(partial(streamed, "mixer")), *operands), wanted)
 
