@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.kernels import test_stem, test_values
+from tests.kernels import test_launches, test_stem, test_values
 from tests.operations import (
     test_fused_gradients,
     test_masked,
@@ -109,6 +109,21 @@ def test_gradients_of_pooled_first_layers(case):
 
 
 @needs_hopper
+@pytest.mark.parametrize("case", test_launches.STACKED.values(), ids=test_launches.STACKED)
+def test_stacks(case):
+    x, kernel, dy, regions = case.operands(integers=True)
+    regions[0] %= 2
+    check_without_jit("banded", case.step("banded"), x, kernel, dy, regions)
+
+
+@needs_gpu
+@pytest.mark.parametrize("outs", [8, 1000], ids=["split-sums", "long-runs"])
+def test_small_images_with_many_weights(outs):
+    case = Case((2, 5, 7, 520), (3, 3), "", 1, outs, pad_label=1, dtype="bfloat16")
+    check_without_jit("gemm", case.step("gemm"), *case.operands(integers=True))
+
+
+@needs_hopper
 @pytest.mark.parametrize("name", ["strided", "dense-136", "dense-3d"])
 def test_listed_rows(name):
     case = test_masked.CASES[name].on("wide")
@@ -185,6 +200,13 @@ def test_mixers(block):
         rr.causal_conv1d, **options, implementation=implementation("mixer")
     )
     assert_trees_close(step(values, dy), run_on("mixer", step, values, dy))
+
+
+@needs_gpu
+def test_a_mixer_large_enough_for_rings_going_forward():
+    options, values, _ = test_mixer.problem("slices", 3, 1001, 2120)
+    conv = partial(rr.causal_conv1d, **options, implementation=implementation("mixer"))
+    check_without_jit("mixer", lambda values: conv(**values), values)
 
 
 @needs_gpu
