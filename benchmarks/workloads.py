@@ -233,6 +233,10 @@ LOSSES = {
         (34, 256, 256, 3), (3, 3), "bfloat16", groups=3, out_channels=12, channels_first=True
     ),
     "flow-head": Workload((4, 128, 128, 128), (7, 7), "bfloat16", "cells", 8, 1, out_channels=2),
+    "frames-s2": Workload((24, 8, 14, 14, 256), (3, 1, 1), "float32", "cells", 16, 1, stride=2),
+    "small-mixer": Workload(
+        (39, 128, 768), (2,), "bfloat16", "packed", 500, padding="CAUSAL", mixer=Mixer(768, skip=0)
+    ),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
 _UP = Workload((32, 56, 56, 128), (4, 4), "bfloat16", "cells", 32, stride=2, resampling="transpose")
