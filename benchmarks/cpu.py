@@ -63,11 +63,17 @@ UNEVEN = {
     "cpu-1-to-12": _EDGE.but(shape=(1, 256, 256, 1), window=(11, 11), out_channels=12),
 }
 
+SHORT_MIXERS = {
+    f"cpu-{name}": workload.but(shape=(1, 512, workload.shape[-1]), dtype="float32")
+    for name, workload in MIXERS.items()
+    if workload.mixer
+}
+
 # Other kinds of call, small enough to check the benchmark itself.
 COMPOSED = {
     "cpu-thumbnail-weight": NORMALIZED["rgb-7-weight"].but(shape=(1, 64, 64, 3)),
     "cpu-partial": NORMALIZED["partial-mid"].but(shape=(1, 64, 64, 32), dtype="float32"),
-    "cpu-lfm2": MIXERS["lfm2"].but(shape=(1, 512, 6144), dtype="float32"),
+    "cpu-lfm2": SHORT_MIXERS["cpu-lfm2"],
     "cpu-ocean-f64": FLOAT64["ocean-f64"].but(shape=(1, 512, 512, 1)),
 }
 
@@ -84,6 +90,7 @@ SUITES = {
     "cpu": ROWS,
     "cpu-neighbours": NEIGHBOURS,
     "cpu-few-channels": FEW_CHANNELS,
+    "cpu-mixers": SHORT_MIXERS,
     "cpu-uneven": UNEVEN,
     "cpu-crossover": CROSSOVER,
 }

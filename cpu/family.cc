@@ -87,6 +87,13 @@ std::vector<std::pair<std::string, const InstructionSet*>> SupportedSets() {
   return sets;
 }
 
+std::vector<MixerFamily> OnEachSet(const char* prefix) {
+  std::vector<MixerFamily> listed;
+  for (const auto& [set, instructions] : SupportedSets())
+    listed.push_back({prefix + set, instructions});
+  return listed;
+}
+
 }  // namespace
 
 const std::vector<const Family*>& Families() {
@@ -106,14 +113,13 @@ const std::vector<const Family*>& Families() {
   return families;
 }
 
-const std::vector<UpdateFamily>& UpdateFamilies() {
-  static const std::vector<UpdateFamily> families = [] {
-    std::vector<UpdateFamily> listed;
-    for (const auto& [set, instructions] : SupportedSets()) {
-      listed.push_back({"update-" + set, instructions});
-    }
-    return listed;
-  }();
+const std::vector<MixerFamily>& MixerFamilies() {
+  static const std::vector<MixerFamily> families = OnEachSet("mixer-");
+  return families;
+}
+
+const std::vector<MixerFamily>& UpdateFamilies() {
+  static const std::vector<MixerFamily> families = OnEachSet("update-");
   return families;
 }
 

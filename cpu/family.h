@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/choice.h"
-#include "cpu/job.h"
+#include "cpu/mixer/job.h"
 
 namespace rrconv::cpu {
 
@@ -20,11 +20,13 @@ const std::vector<const Family*>& Families();
 // A nonempty `only` names the one candidate.
 Choice Choose(const Problem& problem, std::string_view only);
 
-// The kernel that updates a pool of states, on an instruction set. It takes every Update.
-struct UpdateFamily {
+// The kernels for packed mixers, or the one for pools of states, on an instruction set. They take
+// every such call.
+struct MixerFamily {
   std::string name;
   const InstructionSet* instructions;
 };
-const std::vector<UpdateFamily>& UpdateFamilies();  // fastest first
+const std::vector<MixerFamily>& MixerFamilies();  // fastest first
+const std::vector<MixerFamily>& UpdateFamilies();
 
 }  // namespace rrconv::cpu

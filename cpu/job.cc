@@ -7,14 +7,10 @@ namespace {
 
 constexpr int kVectorBytes[] = {16, 32, 64};
 constexpr size_t kCacheLine = 64;
-// A stage is split further until it has this many tasks.
-constexpr int64_t kEnoughTasks = 32;
 // A partial sum costs a pass over the weights, which this many pixels make up for.
 constexpr int64_t kPixelsPerSplit = 256;
 constexpr int64_t kPartialSumBytes = 24 << 20;
 constexpr int kSmallTileValues = 1 << 14;
-// Vector operations that take about as long as waking a thread.
-constexpr double kWorkPerThread = 3e4;
 // The pixel method's copies to and from planes take as long as this many taps.
 constexpr double kCopyingCost = 16;
 
@@ -191,21 +187,6 @@ Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
   return Planner(problem, buffers, method, instructions.vector_bytes,
                  instructions.kernels(problem.type, WidensCotangent(problem)))
       .Plan();
-}
-
-Job MakeJob(const Update& update, const InstructionSet& instructions) {
-  // Narrower ranges would give more tasks, but read each token's row in smaller pieces.
-  const int width = std::clamp<int64_t>(CeilDiv(update.channels, 4 * 64) * 64, 256, 1024);
-  const auto kernel = instructions.kernels(update.type, /*widens_cotangent=*/false).update;
-  const auto run = [=](int64_t task) {
-    kernel(update, task * width, std::min<int>(width, update.channels - task * width));
-  };
-  const int64_t tasks = CeilDiv(update.channels, width);
-  const double rows =
-      1. * update.tokens * (update.window + 8) + 4. * update.requests * update.history;
-  const double work = rows * update.channels * sizeof(float) / instructions.vector_bytes;
-  return {
-      {{run, tasks}}, 0, static_cast<int64_t>(std::min<double>(1 + work / kWorkPerThread, tasks))};
 }
 
 size_t ScratchBytes(const Problem& problem, Method method) {

@@ -10,6 +10,11 @@ namespace rrconv::cpu {
 
 enum class Method { kPixel, kDepthwise, kGrouped, kMaximum };
 
+// A stage is split further until it has this many tasks.
+constexpr int64_t kEnoughTasks = 32;
+// Vector operations that take about as long as waking a thread.
+constexpr double kWorkPerThread = 3e4;
+
 // Tasks that may run in any order and on any threads. No two write the same memory.
 struct Stage {
   std::function<void(int64_t task)> run;
@@ -25,8 +30,6 @@ struct Job {
 
 Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
             const InstructionSet& instructions);
-
-Job MakeJob(const Update& update, const InstructionSet& instructions);
 
 // Enough for every instruction set, so that a compiled program can move to another machine.
 size_t ScratchBytes(const Problem& problem, Method method);

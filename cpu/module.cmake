@@ -3,7 +3,7 @@ option(RRCONV_SANITIZE "Build the CPU kernels with AddressSanitizer and UBSan" O
 
 add_kernel_module(
   _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc cpu/family.cc
-  cpu/job.cc cpu/taps.cc cpu/pixel/halo.cc)
+  cpu/job.cc cpu/taps.cc cpu/mixer/job.cc cpu/pixel/halo.cc)
 if(RRCONV_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   target_compile_options(_cpu_kernels PRIVATE ${sanitizers})

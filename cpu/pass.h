@@ -78,6 +78,12 @@ struct Pass {
 
 using Kernel = void (*)(const Pass&, int64_t task);
 
+// A strip of a mixer's channels. On packed rows also a run of its tokens, which may cross rows.
+struct MixerTask {
+  int first_channel, channels;
+  int run = 0, begin = 0, end = 0;
+};
+
 // The comments give the axes of each kernel's tasks.
 struct Kernels {
   Kernel pack_weights;                // (sets, blocks)
@@ -86,7 +92,10 @@ struct Kernels {
   Kernel reduce;                      // (sets, blocks)
   Kernel pixel, pixel_partial_sums;   // (sets, ranges)
   Kernel scale_cotangents, maximum;   // (sets, images, tiles)
-  void (*update)(const Update&, int first_channel, int channels);
+  void (*update)(const Update&, const MixerTask&);
+  void (*mix_forward)(const PackedMixer&, const MixerTask&);
+  void (*mix_backward)(const PackedMixer&, const MixerTask&);
+  void (*add_up_runs)(const PackedMixer&, const MixerTask&, int runs);
 };
 
 // cpu/kernels/kernels.cc defines one of these each time that it is compiled.

@@ -1,7 +1,9 @@
 // jax_rrconv._cpu_kernels: the FFI handlers behind the native CPU kernels.
 #include "cpu/family.h"
+#include "ffi/attributes.h"
 #include "ffi/bindings.h"
 #include "ffi/cpu_threads.h"
+#include "ffi/mixer_call.h"
 #include "ffi/update_call.h"
 
 namespace rrconv::cpu {
@@ -20,17 +22,29 @@ Job ConvolutionJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   return job;
 }
 
+// On the family named `only`, or if that is empty the fastest.
+template <typename Call>
+Job JobOn(const std::vector<MixerFamily>& families, std::string_view only, const Call& call,
+          const char* direction) {
+  for (const MixerFamily& family : families) {
+    if (!only.empty() && only != family.name) continue;
+    Job job = MakeJob(call, *family.instructions);
+    ++LaunchCounter(family.name, direction);
+    return job;
+  }
+  throw std::invalid_argument("this processor has no family " + std::string(only));
+}
+
+Job MixerJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
+  const auto only = Attribute<std::string_view>(attributes, "family");
+  const PackedMixer mixer = ReadPackedMixer(args, rets, attributes, /*own_attributes=*/1);
+  return JobOn(MixerFamilies(), only, mixer, mixer.dy ? "backward" : "forward");
+}
+
 Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   std::string_view only;
   const Update update = ReadUpdate(args, rets, attributes, only);
-  if (update.wide_parameters)
-    throw std::invalid_argument("on a CPU, kernel must have the type of x");
-  for (const UpdateFamily& family : UpdateFamilies()) {
-    if (!only.empty() && only != family.name) continue;
-    ++LaunchCounter(family.name, "update");
-    return MakeJob(update, *family.instructions);
-  }
-  throw std::invalid_argument("this processor has no family " + std::string(only));
+  return JobOn(UpdateFamilies(), only, update, "update");
 }
 
 template <auto kMakeJob>
@@ -52,6 +66,7 @@ auto Binding() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
 XLA_FFI_DEFINE_HANDLER(kHandler, Run<ConvolutionJob>, Binding());
+XLA_FFI_DEFINE_HANDLER(kMixerHandler, Run<MixerJob>, Binding());
 XLA_FFI_DEFINE_HANDLER(kUpdateHandler, Run<UpdateJob>, Binding());
 
 }  // namespace
@@ -61,8 +76,19 @@ NB_MODULE(_cpu_kernels, m) {
   using namespace rrconv;
   DefineModule<cpu::Families>(m);
   m.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kHandler)); });
+  m.def("mixer_handler",
+        [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kMixerHandler)); });
   m.def("update_handler",
         [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kUpdateHandler)); });
+  m.def("mixer_family", [] { return cpu::MixerFamilies()[0].name; });
+  // As the CUDA module's. These kernels can run any call.
+  m.def("offer_mixer", [](const std::string& dtype, int window, int channels, int tokens) {
+    PackedMixer call;
+    call.type = ValueTypeNamed(dtype);
+    call.window = window, call.channels = channels, call.tokens = tokens;
+    const char* slower = cpu::Slower(call);
+    return std::make_tuple("", slower ? slower : "", cpu::ScratchBytes(call));
+  });
   m.def("update_family", [] { return cpu::UpdateFamilies()[0].name; });
   m.def("choose", [](const Arrays& arrays, const nanobind::dict& attributes) {
     const Call call = MakeCall(arrays, attributes);

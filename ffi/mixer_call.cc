@@ -55,13 +55,14 @@ void FindGaps(Ints offsets, char* dx, PackedMixer& m) {
 }  // namespace
 
 PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                            const ffi::Dictionary& attributes) {
+                            const ffi::Dictionary& attributes, size_t own_attributes) {
   PackedMixer m;
   NamedBuffers buffers(args, rets, attributes, /*names_results=*/true);
   const auto offsets = Attribute<Ints>(attributes, "offsets");
   m.activation =
       ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
-  Require(attributes.size() == 4, "the call", "has an attribute that this release does not know");
+  Require(attributes.size() == 4 + own_attributes, "the call",
+          "has an attribute that this release does not know");
   Require(offsets.size() == 4 && offsets[0] >= 0, "offsets", "must have 4 entries, and one for x");
 
   const ffi::AnyBuffer x = buffers.Get("x");

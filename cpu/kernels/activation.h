@@ -122,4 +122,10 @@ RR_INLINE void Differentiate(Activation activation, V (&v)[N]) {
   }
 }
 
+// As in jax.nn, nothing passes a closed ReLU, not even NaN.
+template <typename V>
+RR_INLINE V TimesSlope(Activation activation, V dy, V slope) {
+  return activation != Activation::kRelu ? slope * dy : slope > 0 ? dy : V{};
+}
+
 }  // namespace rrconv::cpu::RRCONV_ISA

@@ -99,10 +99,8 @@ class Epilogue {
       Activate(activation_, values);
     } else {
       Differentiate(activation_, values);
-      // As in jax.nn, nothing passes a closed ReLU, not even NaN.
-      const bool relu = activation_ == Activation::kRelu;
-      combine(dy_ + at, [relu](Vector<T> slope, Vector<T> dy) {
-        return !relu ? slope * dy : slope > 0 ? dy : Vector<T>{};
+      combine(dy_ + at, [activation = activation_](Vector<T> slope, Vector<T> dy) {
+        return TimesSlope(activation, dy, slope);
       });
     }
     T* const to = result_ + at;

@@ -6,18 +6,19 @@
 #include "cpu/kernels/grouped.h"
 #include "cpu/kernels/kernel_grad.h"
 #include "cpu/kernels/maximum.h"
-#include "cpu/kernels/update.h"
 #include "cpu/kernels/weights.h"
+#include "cpu/mixer/backward.h"
+#include "cpu/mixer/update.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
 namespace {
 
 // D is the type in which a backward pass keeps dy.
 template <typename T, typename D = T>
-constexpr Kernels kKernels = {PackWeights<T>, Depthwise<T, D>,     Grouped<T, D>,
-                              Folded<T, D>,   PartialSums<T, D>,   Reduce<T>,
-                              PixelGather<T>, PixelPartialSums<T>, ScaleCotangents<T, D>,
-                              Maximum<T>,     UpdateChannels<T>};
+constexpr Kernels kKernels = {
+    PackWeights<T>, Depthwise<T, D>, Grouped<T, D>,       Folded<T, D>,          PartialSums<T, D>,
+    Reduce<T>,      PixelGather<T>,  PixelPartialSums<T>, ScaleCotangents<T, D>, Maximum<T>,
+    UpdatePool<T>,  MixForward<T>,   MixBackward<T>,      AddUpRuns<T>};
 
 Kernels KernelsFor(ValueType type, bool widens_cotangent) {
   if (widens_cotangent) return kKernels<Float16, float>;

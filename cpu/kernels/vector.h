@@ -10,6 +10,7 @@
 #endif
 
 #define RR_INLINE [[gnu::always_inline]] inline
+#define RR_INLINE_LAMBDA __attribute__((always_inline))
 #define RR_UNROLL _Pragma("GCC unroll 16")
 #define RR_UNROLL_4 _Pragma("GCC unroll 4")
 
@@ -137,6 +138,16 @@ RR_INLINE void Store(Vector<T> values, T* to) {
     std::memcpy(to, &bits, sizeof bits);
   } else {
     std::memcpy(to, &values, sizeof values);
+  }
+}
+
+// What storing the values and loading them again would give.
+template <typename T>
+RR_INLINE Vector<T> Rounded(Vector<T> values) {
+  if constexpr (sizeof(T) == 2) {
+    return Widen(Narrow(values, T()), T());
+  } else {
+    return values;
   }
 }
 

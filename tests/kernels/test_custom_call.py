@@ -6,7 +6,7 @@ import pytest
 
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
-from tests.support.paths import ON_CPU, ON_GPU, cpu_paths, on_path
+from tests.support.paths import ON_CPU, ON_GPU, cpu_paths, needs_cpu, on_path
 
 pytestmark = [
     pytest.mark.skipif(not (ON_CPU or ON_GPU), reason="needs native kernels"),
@@ -126,3 +126,28 @@ def test_too_little_scratch_memory_is_never_overrun():
     else:
         with pytest.raises(jax.errors.JaxRuntimeError, match="more scratch memory"):
             call(results={"scratch": None})
+
+
+def mixer_backward(scratch_bytes, **attributes):
+    """The kernel gradient of 500 tokens of ones, which would be split into runs."""
+    x, kernel = np.ones((1, 500, 2), np.float32), np.ones((2, 2), np.float32)
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, kernel)]
+    types.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
+    attributes = {"activation": "", "family": "", "pad_label": np.zeros(0, np.int64)} | attributes
+    attributes |= {"roles": "x kernel dy dx dkernel scratch", "offsets": np.int64([0, -1, -1, -1])}
+    return np.asarray(jax.ffi.ffi_call(native.MIXER_TARGET, types)(x, kernel, x, **attributes)[1])
+
+
+@needs_cpu
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scratch_bytes": 23}, "scratch is too small"),
+        ({"family": "mixer-z80"}, "has no family mixer-z80"),
+        ({"novelty": "1"}, "an attribute that this release does not know"),
+    ],
+)
+def test_a_cpu_mixer_needs_scratch_for_one_run_and_known_attributes(changes, message):
+    assert mixer_backward(24).tolist() == [[499, 499], [500, 500]]
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        mixer_backward(**{"scratch_bytes": 24} | changes)

@@ -9,6 +9,7 @@ int main(int count, char** arguments) {
   for (int seed = 0; seed < (count > 1 ? std::atoi(arguments[1]) : 1000); ++seed) {
     generator.seed(seed);
     CheckConvolution();
+    CheckMixer();
     CheckUpdate();
     if (failures > 0) return std::printf("The seed was %d\n", seed), 1;
   }

@@ -118,6 +118,7 @@ inline void RunAndCheck(const std::string& what, const cpu::Job& job,
 
 // Each draws one problem, and runs it through every family that takes it.
 void CheckConvolution();
+void CheckMixer();
 void CheckUpdate();
 
 }  // namespace rrconv::testing

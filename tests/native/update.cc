@@ -47,7 +47,7 @@ void CheckUpdate() {
   u.in_gate = u.out_gate = {operands[1].data(), channels};
   u.kernel = operands[2].data(), u.bias = operands[3].data();
   u.slots = slots.data(), u.cumulative_lengths = bounds.data(), u.has_state = has_state.data();
-  for (const cpu::UpdateFamily& family : cpu::UpdateFamilies()) {
+  for (const cpu::MixerFamily& family : cpu::UpdateFamilies()) {
     pool.bytes = Encode(before, u.type);
     u.y = y.bytes.data(), u.pool = pool.bytes.data();
     RunAndCheck(family.name, cpu::MakeJob(u, *family.instructions), {&y, &pool});

@@ -14,6 +14,7 @@ from tests.support.paths import (
     cpu_paths,
     cuda_text,
     implementation,
+    needs_cpu,
     needs_cuda_build,
     needs_gpu,
     on_path,
@@ -41,9 +42,11 @@ def blocks(n):
 
 
 every_block = pytest.mark.parametrize("block", blocks(8))
+FUSED = ("mixer", *cpu_paths("mixer", every_set=True))
 every_path = pytest.mark.parametrize(
-    "path", [on_path(p) for p in ("xla", "mixer", "sequence", *cpu_paths("depthwise"))]
+    "path", [on_path(p) for p in ("xla", *FUSED, "sequence", *cpu_paths("depthwise"))]
 )
+on_a_cpu = pytest.mark.parametrize("path", [on_path(path) for path in FUSED[1:]])
 
 
 def formula(x, kernel, regions, channels, in_gate=1, out_gate=1, skip=0, bias=0, activation=None):
@@ -117,6 +120,19 @@ def test_values_and_gradients_with_nan_under_the_pad_label(
 
 
 @every_block
+@pytest.mark.parametrize(
+    ("batch", "length", "n", "window", "dtype"),
+    [(2, 700, 13, 9, "float64"), (1, 20, 2101, 32, "bfloat16"), (3, 5, 9, 7, "float16")],
+)
+@on_a_cpu
+def test_a_cpu_fuses_any_window_width_and_type(path, batch, length, n, window, dtype, block):
+    with jax.enable_x64(dtype == "float64"):
+        test_values_and_gradients_with_nan_under_the_pad_label(
+            path, batch, length, n, window, dtype, False, block
+        )
+
+
+@every_block
 @every_path
 def test_a_document_changes_no_bit_of_another(path, block):
     options, values, dy = problem(block, dtype="bfloat16")
@@ -164,7 +180,7 @@ def test_gradients_of_float32_parameters_are_not_rounded(path):
 
 
 @every_block
-@pytest.mark.parametrize("path", [None, on_path("mixer")])
+@pytest.mark.parametrize("path", [None, *map(on_path, ("mixer", *cpu_paths("mixer")))])
 def test_transformations_agree_with_the_xla_path(path, block):
     options, values, _ = problem(block)
 
@@ -214,12 +230,56 @@ def test_a_gpu_says_why_the_mixer_is_not_fused(changes, reason):
     assert choice.kernel != "cuda:mixer" and reason in choice.refusals["mixer"]
 
 
-@needs_gpu
+@needs_cpu
+@pytest.mark.parametrize("block", ["mamba-2", "lfm2", "canon", "slices"])
+def test_a_cpu_takes_one_call_each_way_and_cuts_nothing_out(block):
+    options, values, dy = problem(block, n=64, window=9)
+    step = gradients_of(rr.causal_conv1d, regions=REGIONS, **options)
+    run_on(cpu_paths("mixer")[0], step, values, dy)
+    text = jax.jit(step).lower(values, dy).as_text()
+    assert text.count("custom_call") == 2
+    assert not re.search(r"stablehlo\.(slice|pad|multiply|add)\b", text)
+
+
+@needs_cpu
+@pytest.mark.parametrize(("n", "dilation", "reason"), [(8, 1, "slower"), (64, 2, "no dilation")])
+def test_a_cpu_says_why_the_mixer_is_not_fused(n, dilation, reason):
+    options, values, _ = problem("lfm2", n=n)
+    conv = lambda values: rr.causal_conv1d(**values, **options, kernel_dilation=dilation)
+    (choice,) = rr.explain(conv, values)
+    assert "mixer" not in choice.kernel and reason in choice.refusals["mixer"]
+
+
+@pytest.mark.parametrize(
+    "path", [on_path(path) for path in ("xla", *cpu_paths("depthwise"), *FUSED[1:])]
+)
+def test_nothing_passes_a_closed_relu(path):
+    conv = partial(rr.causal_conv1d, activation="relu", implementation=implementation(path))
+    values = {"x": -jnp.ones((1, 5, 8)), "kernel": jnp.ones((2, 8)), "bias": jnp.zeros(8)}
+    _, gradients = run_on(path, gradients_of(conv), values, values["x"] * jnp.nan)
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@on_a_cpu
+def test_serving_gives_the_bits_of_training(path, dtype):
+    options, values, _ = problem("slices", 1, 150, 72, dtype=dtype)
+    x, kernel = values["x"][0].astype(dtype), values["kernel"] * 1.001
+    options |= {"bias": kernel[0], "activation": "silu"}
+    conv = partial(rr.causal_conv1d, **options, implementation=implementation(path))
+    pool, family = jnp.zeros((1, 3, 72), dtype), implementation(path.replace("mixer", "update"))
+    served, _ = rr.causal_conv1d_update(
+        pool, x, kernel, [0], [0, len(x)], **options, implementation=family
+    )
+    assert_same_bits(run_on(path, conv, x, kernel), served)
+
+
 @pytest.mark.parametrize(
     ("chunks", "copies"), [((1, 1, 2, 15), 1), ((7, 12), 1), ((2, 17), 24000)], ids=str
 )
-def test_a_stream_hands_its_state_to_the_kernels(chunks, copies):
-    """With many copies of the channels, the second chunk goes through rings."""
+@pytest.mark.parametrize("path", [on_path(path) for path in FUSED])
+def test_a_stream_hands_its_state_to_the_kernels(path, chunks, copies):
+    """With many copies of the channels, the second chunk goes through a GPU's rings."""
 
     def streamed(path, x, kernel):
         state, outputs = rr.CausalState.empty(2, 4, 8 * copies), []
@@ -235,7 +295,7 @@ def test_a_stream_hands_its_state_to_the_kernels(chunks, copies):
 
     operands = [np.tile(a, copies) for a in (X[..., :8], KERNEL, X[..., 8:16])]
     wanted = jax.jit(step_of(partial(streamed, "xla")))(*operands)
-    assert_trees_close(run_on("mixer", step_of(partial(streamed, "mixer")), *operands), wanted)
+    assert_trees_close(run_on(path, step_of(partial(streamed, path)), *operands), wanted)
 
 
 def test_the_result_has_the_type_of_x_and_gradients_those_of_the_parameters():

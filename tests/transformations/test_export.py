@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 import jax_rrconv as rr
-from tests.support.paths import cuda_text, needs_cuda_build
+from tests.support.paths import needs_cpu, needs_cuda_build
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_trees_close
 from tests.transformations.test_sharding import (
@@ -84,13 +84,36 @@ def test_an_export_from_real_devices():
     np.testing.assert_allclose(jax.jit(loaded)(sharded), on_one_device(conv, arrays), atol=1e-5)
 
 
-@needs_cuda_build
-def test_a_streaming_step_needs_only_the_target_of_convolutions():
+@needs_cpu
+def test_a_cpu_mixer_is_a_custom_call_only_if_asked():
+    x = np.random.default_rng(0).standard_normal((2, 8, 64), np.float32)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_mixer")]
+
+    def exported(path):
+        loss = lambda x: rr.causal_conv1d(x, x[0, :4], out_gate=x, implementation=path).sum()
+        program = jax.export.export(jax.jit(jax.value_and_grad(loss)), disabled_checks=allowed)(x)
+        return jax.export.deserialize(program.serialize())
+
+    portable, ours = exported(None), exported("native")
+    assert "@jax_rrconv" not in portable.mlir_module()
+    assert ours.mlir_module().count("@jax_rrconv_mixer") == 2
+    assert_trees_close(ours.call(x), portable.call(x))
+
+
+@pytest.mark.parametrize(
+    ("platform", "path"),
+    [
+        pytest.param("cuda", None, marks=needs_cuda_build),
+        pytest.param("cpu", "native", marks=needs_cpu),
+    ],
+)
+def test_a_streaming_step_needs_only_the_target_of_convolutions(platform, path):
     operands = rr.CausalState.empty((2,), 4, 256), np.ones((2, 8, 256), np.float32)
-    step = partial(
-        rr.causal_conv_step, kernel=np.ones((4, 1, 256), np.float32), feature_group_count=256
-    )
+    options = {"feature_group_count": 256, "implementation": path}
+    step = jax.jit(partial(rr.causal_conv_step, kernel=np.ones((4, 1, 256), np.float32), **options))
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_conv")]
-    exported = jax.export.export(jax.jit(step), platforms=["cuda"], disabled_checks=allowed)
+    exported = jax.export.export(step, platforms=[platform], disabled_checks=allowed)
     assert "@jax_rrconv_conv" in exported(*operands).mlir_module()
-    assert "@jax_rrconv_mixer" in cuda_text(step, *operands)
+    assert (
+        "@jax_rrconv_mixer" in step.trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+    )

@@ -46,8 +46,9 @@ def causal_conv1d(
         y = skip + out_gate * activation(bias + causal depthwise convolution of (in_gate * u))
 
     The other operands are cast to the type of ``x``, which ``y`` has too, as by `region_conv`'s
-    ``dtype``. On a GPU, a window of up to 4 taps takes one pass over memory in each direction, with
-    slices read in place. The arguments that are not described here are those of `region_conv`.
+    ``dtype``. A window of up to 4 taps, or on a CPU 32, takes one pass over memory in each
+    direction, with slices read in place. The arguments that are not described here are those of
+    `region_conv`.
 
     Args:
         x: ``(*batch, length, width)``.

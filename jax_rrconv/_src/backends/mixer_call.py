@@ -18,22 +18,28 @@ from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
 from jax_rrconv._src.core.update import PER_REQUEST, Update
 
 
-def offer_mixer(op: Mixer, arrays: Mapping[str, Shaped]) -> tuple[str, str, int]:
-    """Why the CUDA kernels cannot run the call, why they are slower, and their scratch bytes."""
+def offer_mixer(
+    op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
+) -> tuple[str, str, int]:
+    """Why the mixer's kernels cannot run the call, why they are slower, and their scratch bytes."""
     (*batch, length, width), kernel = arrays["x"].shape, arrays["kernel"].shape
+    rows, dtype = math.prod(batch), arrays["x"].dtype.name
     if op.dilation > 1:
         return "has no dilation", "", 0
-    if math.prod(batch) * length >= 2**30 or width >= 2**30:
+    if rows * length >= 2**30 or width >= 2**30:
         return "takes fewer than 2^30 tokens and channels", "", 0
-    slices = [(first, width) for first in op.offsets if first is not None]
-    cannot, slower, scratch_bytes = native.cuda.offer_mixer(
-        arrays["x"].dtype.name, *kernel, slices, math.prod(batch), length
-    )
+    if device.platform == "cpu":
+        offer = device.kernels.offer_mixer(dtype, *kernel, rows * length)
+    else:
+        slices = [(first, width) for first in op.offsets if first is not None]
+        offer = device.kernels.offer_mixer(dtype, *kernel, slices, rows, length)
+    cannot, slower, scratch_bytes = offer
     return cannot, slower, scratch_bytes if "dy" in arrays else 0
 
 
-def call_mixer(op: Mixer, arrays: Arrays, scratch_bytes: int) -> list[jax.Array]:
+def call_mixer(op: Mixer, arrays: Arrays, platform: str, scratch_bytes: int) -> list[jax.Array]:
     batch = arrays["x"].shape[:-2]
+    aligned = own_buffer if platform == "cuda" else lambda array: array
 
     def as_rows(role: str, array: jax.Array) -> jax.Array:
         if role in PARAMETERS:
@@ -56,14 +62,15 @@ def call_mixer(op: Mixer, arrays: Arrays, scratch_bytes: int) -> list[jax.Array]
     if scratch_bytes:
         types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
     results = jax.ffi.ffi_call(native.MIXER_TARGET, list(types.values()))(
-        *map(own_buffer, operands.values()),
+        *map(aligned, operands.values()),
         roles=" ".join([*operands, *types]),
         offsets=np.array([-1 if first is None else first for first in op.offsets], np.int64),
         activation=op.activation or "",
         pad_label=np.array([] if op.pad_label is None else [op.pad_label], np.int64),
+        **({"family": op.forced_family} if platform == "cpu" else {}),
     )
     return [
-        own_buffer(a).reshape(like.shape)
+        aligned(a).reshape(like.shape)
         for a, (_, like) in zip(results, shapes.values(), strict=False)
     ]
 
@@ -80,9 +87,8 @@ def call_update(op: Update, arrays: Arrays, platform: str) -> list[jax.Array]:
     pool, x = arrays["pool"], arrays["x"]
 
     def prepared(role: str) -> jax.Array:
-        if platform == "cpu":
-            return arrays[role].astype(x.dtype) if role in PARAMETERS else arrays[role]
-        return arrays[role] if role in PER_REQUEST else own_buffer(arrays[role])
+        is_as_given = platform == "cpu" or role in PER_REQUEST
+        return arrays[role] if is_as_given else own_buffer(arrays[role])
 
     results = [
         jax.ShapeDtypeStruct((len(x), pool.shape[-1]), x.dtype),

@@ -32,9 +32,11 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
     # Registering a handler that is newer than the runtime would break JAX's whole backend.
     if runtime_ffi_version() < module.FFI_API_VERSION:
         return None, "jax_rrconv was built against a newer jaxlib than the installed one."
-    handlers = {TARGET: module.handler(), UPDATE_TARGET: module.update_handler()}
-    if platform == "cuda":
-        handlers[MIXER_TARGET] = module.mixer_handler()
+    handlers = {
+        TARGET: module.handler(),
+        MIXER_TARGET: module.mixer_handler(),
+        UPDATE_TARGET: module.update_handler(),
+    }
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)
     return module, ""

@@ -60,6 +60,12 @@ class Mixer:
         )
 
     @property
+    def forced_family(self) -> str:
+        """The family of mixer kernels that was asked for, if one was."""
+        name = self.implementation.name if isinstance(self.implementation, ForcedFamily) else ""
+        return name if name.partition("-")[0] == "mixer" else ""
+
+    @property
     def values(self) -> tuple[str, ...]:
         """The operands that have gradients, in the order of a backward pass's results."""
         return tuple(role for role in self.operands if role in _VALUES)
@@ -101,13 +107,12 @@ def define_mixer(op: Mixer, arrays: Arrays) -> list[jax.Array]:
     length, low = inputs.shape[-2], (taps - 1) * op.dilation
     if "past" in arrays:
         inputs, low = jnp.concatenate([arrays["past"], inputs], -2), 0
-    is_forced = op.implementation == ForcedFamily("mixer")
     spec = Spec(
         Window(inputs.shape[-2:-1], (taps,), (1,), (op.dilation,), ((low, 0),)),
         op.pad_label,
         op.activation,
         (lax.Precision.HIGHEST,) * 2,
-        "native" if is_forced else op.implementation,
+        "native" if op.forced_family else op.implementation,
         wide_gradients=arrays["kernel"].dtype != inputs.dtype,
         mesh_axes=(op.mesh_axes,) if op.mesh_axes else (),
     )

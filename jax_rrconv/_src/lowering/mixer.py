@@ -28,6 +28,7 @@ from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
+from jax_rrconv._src.lowering.rules import platform_to_plan_for
 
 
 def plan_mixer(
@@ -35,19 +36,21 @@ def plan_mixer(
 ) -> Plan:
     """A plan without a family means: run the definition, and plan its convolutions in turn."""
     sizes = [size for array in arrays.values() for size in array.shape]
-    is_forced = op.implementation == ForcedFamily("mixer")
+    is_forced = bool(op.forced_family)
     if primitive is mixer_tangent_p or 0 in sizes or any(map(jax.export.is_symbolic_dim, sizes)):
         return Plan(None, "the mixer's kernels have no forward mode, and need known sizes")
-    if device.gpu is None:
-        return Plan(None, "the mixer's kernels need a GPU that runs the CUDA build")
+    if device.kernels is None:
+        return Plan(None, "no native kernels run on this device")
     if isinstance(op.implementation, ForcedFamily) and not is_forced:
         return Plan(None, "another family was asked for")
-    cannot, slower, scratch_bytes = mixer_call.offer_mixer(op, arrays)
+    cannot, slower, scratch_bytes = mixer_call.offer_mixer(op, arrays, device)
     if cannot and is_forced:
         raise ValueError(f"implementation={op.implementation!r} cannot run: mixer {cannot}")
     if cannot or (slower and not is_forced):
         return Plan(None, "", {"mixer": cannot or slower}, frozenset([] if cannot else ["mixer"]))
-    return Plan("mixer", "the fastest family that takes this call", scratch_bytes=scratch_bytes)
+    fastest = device.kernels.mixer_family() if device.platform == "cpu" else "mixer"
+    reason = "the fastest family that takes this call"
+    return Plan(op.forced_family or fastest, reason, scratch_bytes=scratch_bytes)
 
 
 def _backward_with_halo(op: Mixer, arrays: Arrays, names: MeshAxes) -> list[jax.Array]:
@@ -106,6 +109,7 @@ def _split(
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
+    platform = platform_to_plan_for(platform, ctx, op.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan_mixer(primitive, op, avals, native.find_device(platform))
     if "past" in avals and compat.is_exporting(ctx):
@@ -116,9 +120,9 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mi
         arrays = dict(zip(op.operands, values, strict=True))
         if chosen.family is None:
             return DEFINITIONS[primitive](op, arrays)
-        return mixer_call.call_mixer(op, arrays, chosen.scratch_bytes)
+        return mixer_call.call_mixer(op, arrays, platform, chosen.scratch_bytes)
 
-    # A CPU has no kernel for the whole mixer, but splits it by the same rule.
+    # A mixer that runs as its definition is split by the same rule.
     can_split = platform in NATIVE_PLATFORMS and compat.can_call_back(ctx)
     if can_split and primitive is not mixer_tangent_p and all(a.size for a in ctx.avals_in):
         ctx, devices = compat.with_device_assignment(ctx)

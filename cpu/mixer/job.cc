@@ -1,0 +1,91 @@
+#include "cpu/mixer/job.h"
+
+#include <stdexcept>
+
+namespace rrconv::cpu {
+namespace {
+
+// Narrower strips read each token in smaller pieces, and wider ones keep too much in the cache.
+constexpr int kNarrowestStrip = 256, kWidestStrip = 2048;
+// A whole number of groups on every instruction set.
+constexpr int kStripStep = 64;
+// A run starts by loading the weights and the inputs before it, which this many tokens for each tap
+// make up for.
+constexpr int kTokensPerTap = 16;
+// Strips are narrowed to give a job this many tasks.
+constexpr int kFewestTasks = 4;
+
+// Equal strips, of which there are `wanted` if their width allows.
+struct Strips {
+  int channels, width, count;
+
+  Strips(int channels, int wanted) : channels(channels) {
+    const int64_t fewest = CeilDiv(channels, kWidestStrip),
+                  most = CeilDiv(channels, kNarrowestStrip);
+    width = CeilDiv(channels, std::clamp<int64_t>(wanted, fewest, most) * kStripStep) * kStripStep;
+    count = CeilDiv(channels, width);
+  }
+
+  MixerTask operator[](int strip) const {
+    return {strip * width, std::min(width, channels - strip * width)};
+  }
+};
+
+// For a job that goes through this many rows of the channels.
+int64_t UsefulThreads(const Mixer& m, double rows, int64_t tasks, const InstructionSet& set) {
+  const double work = rows * m.channels * sizeof(float) / set.vector_bytes;
+  return std::min<double>(1 + work / kWorkPerThread, tasks);
+}
+
+size_t RunBytes(const Mixer& m) {
+  return size_t{m.type == ValueType::kF64 ? 8u : 4u} * (m.window + 1) * m.channels;
+}
+
+int Runs(const PackedMixer& m) {
+  const int64_t wanted = CeilDiv(kEnoughTasks, Strips(m.channels, 1).count);
+  return std::clamp<int64_t>(m.tokens / kTokensPerTap / m.window, 1, wanted);
+}
+
+}  // namespace
+
+Job MakeJob(const Update& update, const InstructionSet& instructions) {
+  // Strips are its only tasks.
+  const Strips strips(update.channels, std::max(kFewestTasks, update.channels / 1024));
+  const auto kernel = instructions.kernels(update.type, /*widens_cotangent=*/false).update;
+  const double rows =
+      1. * update.tokens * (update.window + 8) + 4. * update.requests * update.history;
+  const Stage stage = {[=](int64_t task) { kernel(update, strips[task]); }, strips.count};
+  return {{stage}, 0, UsefulThreads(update, rows, stage.tasks, instructions)};
+}
+
+Job MakeJob(const PackedMixer& m, const InstructionSet& instructions) {
+  const Kernels kernels = instructions.kernels(m.type, /*widens_cotangent=*/false);
+  const int runs = m.dy ? std::min<size_t>(Runs(m), m.scratch_bytes / RunBytes(m)) : Runs(m);
+  if (runs == 0) throw std::invalid_argument("scratch is too small");
+  const Strips strips(m.channels, CeilDiv(kFewestTasks, runs));
+  const auto kernel = m.dy ? kernels.mix_backward : kernels.mix_forward;
+  // Tasks that start together have different runs, or they would wait for the same page faults.
+  const auto mix = [=](int64_t index) {
+    MixerTask task = strips[index / runs];
+    task.run = index % runs;
+    task.begin = int64_t{m.tokens} * task.run / runs;
+    task.end = int64_t{m.tokens} * (task.run + 1) / runs;
+    kernel(m, task);
+  };
+  const int64_t tasks = int64_t{runs} * strips.count;
+  const double rows = (m.dy ? 2. : 1.) * m.tokens * (m.window + 8);
+  Job job = {{{mix, tasks}}, 0, UsefulThreads(m, rows, tasks, instructions)};
+  if (m.dy) {
+    const auto add_up = [=, add = kernels.add_up_runs](int64_t i) { add(m, strips[i], runs); };
+    job.stages.push_back({add_up, strips.count});
+  }
+  return job;
+}
+
+const char* Slower(const PackedMixer& m) {
+  return m.channels < kStripStep ? "is slower with so few channels" : nullptr;
+}
+
+size_t ScratchBytes(const PackedMixer& m) { return Runs(m) * RunBytes(m); }
+
+}  // namespace rrconv::cpu
