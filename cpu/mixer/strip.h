@@ -115,17 +115,19 @@ class Strip {
     }
   }
 
+  // `sums` must be zeros. The bias comes last, as in the depthwise method.
   RR_INLINE void Preactivations(const Taps& taps, int first, Group& sums) const {
-    RR_UNROLL
-    for (int v = 0; v < kTogether; ++v) sums[v] = weights_[m_.window][first + v];
     AddProducts(taps, first, sums);
+    RR_UNROLL
+    for (int v = 0; v < kTogether; ++v) sums[v] += weights_[m_.window][first + v];
   }
 
-  void WriteOutput(int64_t token, const Taps& taps) const {
+  // Not inlined, so that the compiler cannot round it differently for training and for serving.
+  [[gnu::noinline]] void WriteOutput(int64_t token, const Taps& taps) const {
     const T *gate = At(m_.out_gate, token), *skip = At(m_.skip, token);
     T* const y = At(m_.y, token);
     ForEachGroup([&](int first, auto each) RR_INLINE_LAMBDA {
-      Group sums;
+      Group sums = {};
       Preactivations(taps, first, sums);
       Activate(m_.activation, sums);
       each([&](int v, int c, int left) RR_INLINE_LAMBDA {

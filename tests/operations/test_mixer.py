@@ -262,6 +262,19 @@ def test_nothing_passes_a_closed_relu(path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @on_a_cpu
+def test_a_plain_mixer_gives_the_bits_of_the_convolution(path, dtype):
+    """So a stream equals the single call. Narrow blocks of channels are summed in another order."""
+    x = np.random.default_rng(0).standard_normal((2, 19, 256)).astype(dtype)
+    kernel = x[0, :4, None]
+    options = {"regions": REGIONS, "bias": kernel[0, 0], "activation": "silu"}
+    conv = partial(rr.causal_conv1d, **options, implementation=implementation(path))
+    options |= {"implementation": implementation(path.replace("mixer", "depthwise"))}
+    wanted = rr.region_conv(x, kernel, padding="CAUSAL", feature_group_count=256, **options)
+    assert_same_bits(run_on(path, conv, x, kernel), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@on_a_cpu
 def test_serving_gives_the_bits_of_training(path, dtype):
     options, values, _ = problem("slices", 1, 150, 72, dtype=dtype)
     x, kernel = values["x"][0].astype(dtype), values["kernel"] * 1.001

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jax_rrconv as rr
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS, Inputs
+from jax_rrconv._src.backends import native
 from tests.support.checks import value_and_gradients
 from tests.support.meshes import (
     MESH_TYPES,
@@ -27,6 +28,7 @@ from tests.support.meshes import (
     quantized,
     step_of,
 )
+from tests.support.paths import needs_cpu
 from tests.support.tolerance import assert_trees_close
 
 HALOS = ("collective-permute", "all-reduce")
@@ -273,3 +275,11 @@ def test_a_long_window_on_the_xla_path_keeps_a_split_batch():
     conv, arrays = call(rr.region_conv, implementation="xla"), sequence("regions", 40)
     specs = {name: P() if name == "kernel" else P("a") for name in arrays}
     check(step_of(conv), place(make_mesh(), arrays, specs), on_one_device(step_of(conv), arrays))
+
+
+@needs_cpu
+@pytest.mark.parametrize("types", ["auto", "explicit"])
+def test_the_kernels_of_a_mixer_read_its_halo(types):
+    conv, arrays = OPERATIONS["mixer"][0], operands("regions bias", (64,), (4,), batch=2, groups=64)
+    text = check_split(conv, arrays, types, partial(conv, implementation="xla"))
+    assert native.MIXER_TARGET in text and native.TARGET not in text
