@@ -92,8 +92,10 @@ def test_batch_and_groups_are_split(name, types, split):
     with jax.set_mesh(mesh) if types == "explicit" else contextlib.nullcontext():
         allowed = () if split == "groups" else ("all-reduce",)
         (y, gradients), text = check(step, place(mesh, arrays, specs), wanted, allowed)
-    is_native = native.TARGET in text or native.MIXER_TARGET in text
-    assert is_native == (native.cpu is not None and name != "int8")
+    # Split channels leave a shard too few for the mixer's kernels.
+    is_fused = name in ("mixer", "streamed") and split == "batch"
+    target = native.MIXER_TARGET if is_fused else native.TARGET
+    assert (target in text) == (native.cpu is not None and name != "int8")
     for role, result in (gradients | {"x": y}).items():
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, specs[role]), result.ndim)
 
