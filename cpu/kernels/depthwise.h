@@ -41,7 +41,7 @@ void DepthwiseBlock(const GatherTask<T, S>& task, const TapsByPixel& lists, cons
       continue;
     }
     Vector<T> sums[kChains][kVectors] = {};
-    const auto add = [&](Link link, int chain) __attribute__((always_inline)) {
+    const auto add = [&](Link link, int chain) RR_INLINE_LAMBDA {
       const S* values = source[link.source];
       const Vector<T>* tap = weights + link.index * row;
       RR_UNROLL

@@ -85,7 +85,7 @@ class Epilogue {
   template <int N>
   RR_INLINE void FinishVectors(const Vector<T>* sums, int channel, int64_t at, int count) const {
     Vector<T> values[N];
-    const auto combine = [&](const T* from, auto f) __attribute__((always_inline)) {
+    const auto combine = [&](const T* from, auto f) RR_INLINE_LAMBDA {
       RR_UNROLL
       for (int v = 0; v < N; ++v)
         values[v] = f(values[v], Load(from + v * kLanes<T>, count - v * kLanes<T>));

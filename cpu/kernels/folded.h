@@ -49,7 +49,7 @@ void FoldedBlock(const GatherTask<T, S>& task, const TapsByPixel& lists, int ind
   const Vector<T>* const weights = task.weights(index);
   Indices<T> last_lanes = {};
   for (int i = 0; i <= (blocking.ins - 1) % kLanes<T>; ++i) last_lanes[i] = -1;
-  const auto values = [&](int pixel, int64_t step, bool is_last) __attribute__((always_inline)) {
+  const auto values = [&](int pixel, int64_t step, bool is_last) RR_INLINE_LAMBDA {
     const S* const from = source[pixel] + step * kLanes<T>;
     return is_last ? source.Read(from, 0, 1) : Load(from);
   };

@@ -38,7 +38,7 @@ int64_t UsefulThreads(const Mixer& m, double rows, int64_t tasks, const Instruct
 }
 
 size_t RunBytes(const Mixer& m) {
-  return size_t{m.type == ValueType::kF64 ? 8u : 4u} * (m.window + 1) * m.channels;
+  return std::max<size_t>(SizeOf(m.type), sizeof(float)) * (m.window + 1) * m.channels;
 }
 
 int Runs(const PackedMixer& m) {

@@ -93,14 +93,13 @@ class TileCodes {
       const L* const next = labels + std::min(&listed + 1, &side.spans.back())->pixel;
       Code* const to = side.codes[0] + span.position;
       const L* const row = labels + span.pixel;
-      const auto copy = [&](const Labels& loaded, int at, int count)
-                            __attribute__((always_inline)) {
-                              const Signed codes = __builtin_convertvector(loaded, Signed);
-                              std::memcpy(to + at, &codes, count * sizeof(Code));
-                              differences |= loaded ^ usual;
-                              losses |= loaded ^ __builtin_convertvector(codes, Labels);
-                              clashes |= (I(codes) | 1) == kDead;
-                            };
+      const auto copy = [&](const Labels& loaded, int at, int count) RR_INLINE_LAMBDA {
+        const Signed codes = __builtin_convertvector(loaded, Signed);
+        std::memcpy(to + at, &codes, count * sizeof(Code));
+        differences |= loaded ^ usual;
+        losses |= loaded ^ __builtin_convertvector(codes, Labels);
+        clashes |= (I(codes) | 1) == kDead;
+      };
       Labels loaded;
       if (span.count < kWidth) {
         for (int i = 0; i < kWidth; ++i) loaded[i] = row[std::min(i, span.count - 1) * step];

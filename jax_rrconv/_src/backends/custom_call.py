@@ -12,12 +12,12 @@ from jax_rrconv._src.core.roles import OUTPUTS, ROLES, Axes
 from jax_rrconv._src.core.spec import (
     Arrays,
     Direction,
-    ForcedFamily,
     Op,
     Shape,
     Shaped,
     Spec,
     channels,
+    forced_name,
     value_dtype,
 )
 
@@ -48,7 +48,7 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
         "padding": [0] * missing + [low for low, _ in window.padding],
         "pad_label": [] if spec.pad_label is None else [spec.pad_label],
         "activation": spec.activation or "",
-        "family": spec.implementation.name if isinstance(spec.implementation, ForcedFamily) else "",
+        "family": forced_name(spec.implementation),
     }
     if _allows_tf32(spec, arrays):
         attributes["precision"] = "tf32"

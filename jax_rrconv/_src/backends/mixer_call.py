@@ -14,7 +14,7 @@ from jax_rrconv._src.backends import native
 from jax_rrconv._src.backends.custom_call import own_buffer
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
 from jax_rrconv._src.core.roles import PARAMETERS
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
+from jax_rrconv._src.core.spec import Arrays, Shaped, forced_name
 from jax_rrconv._src.core.update import PER_REQUEST, Update
 
 
@@ -100,6 +100,6 @@ def call_update(op: Update, arrays: Arrays, platform: str) -> list[jax.Array]:
         roles=" ".join(op.operands),
         offsets=np.array(op.offsets, np.int64),
         activation=op.activation or "",
-        family=op.implementation.name if isinstance(op.implementation, ForcedFamily) else "",
+        family=forced_name(op.implementation),
     )
     return list(outputs if platform == "cpu" else map(own_buffer, outputs))

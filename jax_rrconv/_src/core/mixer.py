@@ -24,7 +24,15 @@ from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped, Spec, accumulator, rounded
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    ForcedFamily,
+    Shaped,
+    Spec,
+    accumulator,
+    forced_name,
+    rounded,
+)
 from jax_rrconv._src.core.window import Window
 
 mixer_p = Primitive("rrconv_mixer")
@@ -62,7 +70,7 @@ class Mixer:
     @property
     def forced_family(self) -> str:
         """The family of mixer kernels that was asked for, if one was."""
-        name = self.implementation.name if isinstance(self.implementation, ForcedFamily) else ""
+        name = forced_name(self.implementation)
         return name if name.partition("-")[0] == "mixer" else ""
 
     @property

@@ -38,6 +38,11 @@ class ForcedFamily:
     name: str
 
 
+def forced_name(implementation: str | ForcedFamily | None) -> str:
+    """The family that was asked for, or "" for any, as a custom call spells it."""
+    return implementation.name if isinstance(implementation, ForcedFamily) else ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     window: Window
