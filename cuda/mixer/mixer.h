@@ -8,7 +8,7 @@
 //   ring    [ kept ] [ at work ] [ on its way ] [ on its way ]      groups of 4 tokens
 //
 // All lanes see the same labels, so each compares those of one token, and a ballot hands everyone
-// the results for 32. Small calls go forward without a ring, through direct.cu.
+// the results for 32. Small calls do without a ring: see direct.cuh.
 #pragma once
 
 #include "core/mixer.h"
@@ -51,7 +51,6 @@ struct Runs {
   int length;
 };
 
-cudaError_t LaunchDirect(const PackedMixer& mixer, cudaStream_t stream);
 cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
 // Blocks take every `splits`-th run, and write partial sums of shape (splits, taps + 1, channels).
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
@@ -59,6 +58,23 @@ cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int split
 
 constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 16, kBackwardBlocksPerSm = 8;
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
+
+constexpr int kDirectChannels = 4;                       // of a thread
+constexpr int kDirectWarps = 8, kDirectBlocksPerSm = 2;  // in a backward pass
+
+// How the blocks of a direct backward pass share out channels, and the groups of all the rows. They
+// are numbered (split, slice of the channels).
+struct Rounds {
+  FastDivisor slices, per_row;
+  int count;
+
+  RR_HOST_DEVICE int groups() const { return count * kDirectWarps - 1; }  // a block's own
+};
+
+cudaError_t LaunchDirectForward(const PackedMixer& mixer, cudaStream_t stream);
+// Writes partial sums as `LaunchBackward` does.
+cudaError_t LaunchDirectBackward(const PackedMixer& mixer, const Rounds& rounds, int splits,
+                                 cudaStream_t stream);
 
 inline int Slices(int channels, ValueType type) {
   return CeilDiv(channels * SizeOf(type), kThreads * kVectorBytes);

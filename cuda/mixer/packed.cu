@@ -1,52 +1,8 @@
 // The mixer on rows of packed documents, forward and backward.
-#include "cuda/common/gather.h"
-#include "cuda/mixer/tokens.cuh"
+#include "cuda/mixer/rows.cuh"
 
 namespace rrconv::mixer {
 namespace {
-
-// Gives the masks of a row's tokens from `begin` on, 32 at a time. Those from `end` on have no
-// taps.
-class LabelReader {
- public:
-  __device__ __forceinline__ LabelReader(const PackedMixer& m, int row, int begin, int end)
-      : m_(m),
-        first_(row * m.label_pitch + PastCount(m)),
-        token_(begin + threadIdx.x % 32),
-        end_(end),
-        earlier_(Load(token_ - 32)),
-        own_(Load(token_)) {}
-
-  __device__ __forceinline__ TokenMasks operator()() {
-    const int lane = threadIdx.x % 32;
-    const bool live = token_ < end_ && !(m_.has_pad_label && own_ == m_.pad_label);
-    TokenMasks masks;
-    masks.stored = __ballot_sync(kAllLanes, token_ < end_);
-    masks.counts[0] = __ballot_sync(kAllLanes, live);
-#pragma unroll
-    for (int back = 1; back < kTaps; ++back) {
-      const int64_t other =
-          __shfl_sync(kAllLanes, lane + back < 32 ? own_ : earlier_, (lane - back) & 31);
-      masks.counts[back] = __ballot_sync(
-          kAllLanes, live && other == own_ && back < m_.window && token_ - back >= -PastCount(m_));
-    }
-    earlier_ = own_;
-    own_ = Load(token_ += 32);
-    return masks;
-  }
-
- private:
-  __device__ __forceinline__ int64_t Load(int token) const {
-    const bool exists = m_.regions && token >= -PastCount(m_) && token < end_;
-    return exists ? LoadLabel(m_.labels, m_.regions, first_ + token) : 0;
-  }
-
-  const PackedMixer& m_;
-  const int64_t first_;
-  int token_;
-  const int end_;
-  int64_t earlier_, own_;
-};
 
 // Leaves the row in `index`.
 __device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs, int& index,
@@ -65,22 +21,6 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
   const Span span = FindSpan(m, runs, row, channel);
   WalkForward<T>(m, layout, span, active, EndOfPast<T>(m, m.past, row, channel), PastCount(m),
                  LabelReader(m, row, span.begin, span.end));
-}
-
-// The slices share out the columns that no operand reads.
-template <typename T>
-__device__ __forceinline__ void ClearGaps(const PackedMixer& m, const Runs& runs, int slice,
-                                          int token, int count) {
-#pragma unroll 1
-  for (int g = 0; g < PackedMixer::kMostGaps && m.gaps[g].channels > 0; ++g) {
-#pragma unroll 1
-    for (int channel = (slice * kThreads + threadIdx.x) * kChannels<T>;
-         channel < m.gaps[g].channels; channel += runs.slices * kThreads * kChannels<T>) {
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i)
-        Vector<T>{}.StoreIf(i < count, Row<T>(m.gaps[g].columns, token + i, channel));
-    }
-  }
 }
 
 // The gradient of an input is complete three tokens later, so a run goes that far past its end.
@@ -248,16 +188,14 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
     int row = index;
     const Span span = FindSpan(m, runs, row, channel);
     BackwardWalk<T>(m, layout, dy, parameters, span, row, active).Run(sums, [&](int token) {
-      ClearGaps<T>(m, runs, slice, span.first + token, span.end - token);
+      ClearGaps<T>(m, runs.slices, slice, span.first + token, span.end - token);
     });
   }
   if (!active) return;
-  float* partials =
-      static_cast<float*>(m.scratch) + int64_t{split} * (m.window + 1) * m.channels + channel;
 #pragma unroll
   for (int i = 0; i <= kTaps; ++i) {
     if (i < kTaps && i >= m.window) continue;
-    float* row = partials + (i == kTaps ? m.window : m.window - 1 - i) * m.channels;
+    float* row = PartialSums(m, split, i) + channel;
 #pragma unroll
     for (int c = 0; c < kChannels<T>; c += 4) Packed<float, 4>::Round(sums[i] + c).Store(row + c);
   }

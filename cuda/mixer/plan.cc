@@ -6,7 +6,7 @@ namespace rrconv::mixer {
 namespace {
 
 constexpr int kShortestRun = kGroup;
-// On an H100 the direct kernel takes down to 0.65 of the rings' time below this, and 1.25 far
+// On Hopper the direct kernels take down to 0.55 of the rings' time below this, and up to 1.25 far
 // above.
 constexpr int kMostDirectValues = 6 << 20;
 
@@ -29,6 +29,47 @@ const char* CommonLimits(const Mixer& m, std::initializer_list<const void*> more
   bits |= uintptr_t(m.kernel) | uintptr_t(m.bias) | uintptr_t(m.y);
   return bits % kVectorBytes ? "needs channels, widths and slices in aligned runs of 16 bytes"
                              : nullptr;
+}
+
+cudaError_t ForwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
+  // Each run loads three tokens of the one before. Runs are shortened to fill a wave.
+  const int wave = gpu.multiprocessors *
+                   gpu.Occupancy(kForwardBlocksPerSm, RingLayout(m, m.skip, kForwardGroups).bytes);
+  const int64_t filling = CeilDiv(int64_t{m.tokens} * Slices(m.channels, m.type), wave);
+  return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
+                       stream);
+}
+
+// The blocks of a backward pass make one wave, as far as their partial sums have room.
+int64_t MostSplits(const PackedMixer& m, int wave, int slices) {
+  return std::clamp<int64_t>(wave / slices, 1, m.scratch_bytes / SplitBytes(m.channels));
+}
+
+cudaError_t BackwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream,
+                            int& splits) {
+  const RingLayout ring(m, {const_cast<void*>(m.dy), m.channels}, kBackwardGroups);
+  const int wave = gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes);
+  const int64_t most = MostSplits(m, wave, Slices(m.channels, m.type));
+  const auto cost = [&](const Runs& runs) {
+    return CeilDiv(int64_t{m.rows} * runs.per_row, most) * (runs.length + 4 * kGroup);
+  };
+  Runs runs = CutRows(m, m.length);
+  for (int count = 2; count <= std::min<int64_t>(most, m.length / kShortestRun); ++count) {
+    const Runs shorter = CutRows(m, CeilDiv(m.length, count));
+    if (cost(shorter) < cost(runs)) runs = shorter;
+  }
+  splits = std::min(most, int64_t{m.rows} * runs.per_row);
+  return LaunchBackward(m, runs, splits, stream);
+}
+
+cudaError_t BackwardInRounds(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream,
+                             int& splits) {
+  Rounds rounds = {CeilDiv(m.channels, 32 * kDirectChannels), CeilDiv(m.length, kGroup)};
+  const int64_t groups = m.rows * rounds.per_row;
+  const int64_t most = MostSplits(m, gpu.multiprocessors * kDirectBlocksPerSm, rounds.slices);
+  rounds.count = CeilDiv(CeilDiv(groups, most) + 1, kDirectWarps);
+  splits = CeilDiv(groups, rounds.groups());
+  return LaunchDirectBackward(m, rounds, splits, stream);
 }
 
 }  // namespace
@@ -72,32 +113,11 @@ RingLayout::RingLayout(const Mixer& m, const Columns& last_array, int groups) {
 }
 
 cudaError_t LaunchPacked(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
-  const int slices = Slices(m.channels, m.type);
-  if (m.dy == nullptr) {
-    if (int64_t{m.tokens} * m.channels <= kMostDirectValues) return LaunchDirect(m, stream);
-    // Each run loads three tokens of the one before. Runs are shortened to fill a wave.
-    const int wave =
-        gpu.multiprocessors *
-        gpu.Occupancy(kForwardBlocksPerSm, RingLayout(m, m.skip, kForwardGroups).bytes);
-    const int64_t filling = CeilDiv(int64_t{m.tokens} * slices, wave);
-    return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
-                         stream);
-  }
-  // The blocks of a backward pass make one wave.
-  const RingLayout ring(m, {const_cast<void*>(m.dy), m.channels}, kBackwardGroups);
-  const int64_t wave =
-      gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes) / slices;
-  const int64_t most = std::clamp<int64_t>(wave, 1, m.scratch_bytes / SplitBytes(m.channels));
-  const auto cost = [&](const Runs& runs) {
-    return CeilDiv(int64_t{m.rows} * runs.per_row, most) * (runs.length + 4 * kGroup);
-  };
-  Runs runs = CutRows(m, m.length);
-  for (int count = 2; count <= std::min<int64_t>(most, m.length / kShortestRun); ++count) {
-    const Runs shorter = CutRows(m, CeilDiv(m.length, count));
-    if (cost(shorter) < cost(runs)) runs = shorter;
-  }
-  const int splits = std::min(most, int64_t{m.rows} * runs.per_row);
-  RR_RETURN_IF_ERROR(LaunchBackward(m, runs, splits, stream));
+  const bool is_direct = int64_t{m.tokens} * m.channels <= kMostDirectValues;
+  if (m.dy == nullptr)
+    return is_direct ? LaunchDirectForward(m, stream) : ForwardInRings(m, gpu, stream);
+  int splits;
+  RR_RETURN_IF_ERROR((is_direct ? BackwardInRounds : BackwardInRings)(m, gpu, stream, splits));
   const ValueType type = m.wide_parameters ? ValueType::kF32 : m.type;
   return ReducePartials({type, m.scratch, 1, splits, int64_t{m.window} * m.channels, m.channels},
                         m.dkernel, m.dbias, stream);

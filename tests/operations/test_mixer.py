@@ -95,7 +95,7 @@ def gradients_of(conv, **options):
         (3, 333, 520, 4, "bfloat16", False),
         (2, 70, 264, 3, "float32", True),
         (700, 2, 16, 4, "float16", False),
-        (40, 500, 8, 4, "float32", False),  # enough tokens for long runs backward
+        (40, 500, 8, 4, "float32", False),  # enough tokens for several rounds backward
         (1, 41, 24, 2, "bfloat16", True),
         (2, 1, 8, 1, "float32", False),
     ],
@@ -153,21 +153,27 @@ def test_a_document_changes_no_bit_of_another(path, block):
 
 @needs_gpu
 @every_block
+@pytest.mark.parametrize("rate", [0.2, 0.01], ids=["short documents", "long documents"])
 @pytest.mark.parametrize(("window", "dtype"), [(4, "bfloat16"), (3, "float32"), (2, "float16")])
-def test_a_large_call_gives_the_bits_of_small_ones(window, dtype, block):
-    """Over 6 million values go forward through rings, and fewer directly."""
-    options, values, _ = problem(block, 2, 1031, 264, window, dtype)
+def test_a_large_call_gives_the_bits_of_small_ones(window, dtype, rate, block):
+    """Over 6 million values go through rings, and fewer directly."""
+    options, values, dy = problem(block, 2, 1031, 264, window, dtype)
     values = {name: a.astype(dtype) if a.ndim == 3 else a for name, a in values.items()}
-    values["regions"] = (np.random.default_rng(0).random((2, 1031)) < 0.2).cumsum(1) % 4 - 1
+    regions = (np.random.default_rng(0).random((2, 1031)) < rate).cumsum(1) % 4 - 1
     options |= {"pad_label": -1, "implementation": implementation("mixer")}
 
-    def repeated(times, values):
-        rows = {
-            n: jnp.repeat(a, times, 0) for n, a in values.items() if n not in ("kernel", "bias")
-        }
-        return rr.causal_conv1d(**values | rows, **options)[times - 1 :: times]
+    def repeated(times, values, dy):
+        step = gradients_of(rr.causal_conv1d, regions=regions.repeat(times, 0), **options)
+        results = step(
+            *jax.tree.map(lambda a: a.repeat(times, 0) if a.ndim == 3 else a, (values, dy))
+        )
+        return jax.tree.map(lambda a: a[times - 1 :: times] if a.ndim == 3 else a / times, results)
 
-    assert_same_bits(*(run_on("mixer", partial(repeated, times), values) for times in (1, 13)))
+    small, large = (
+        run_on("mixer", partial(repeated, n), values, dy.astype(dtype)) for n in (1, 13)
+    )
+    for result, wanted in zip(jax.tree.leaves(large), jax.tree.leaves(small), strict=True):
+        (assert_same_bits if result.ndim == 3 else assert_trees_close)(result, wanted)
 
 
 @every_path
