@@ -40,14 +40,17 @@ struct OutputPixel {
   }
 };
 
-// The taps of an output that read inside the axis, from `origin + tap * dilation`.
+// The taps of an output that read inside the axis.
 struct InsideTaps : Range {
-  int origin;
+  int origin, dilation;
 
   __device__ __forceinline__ InsideTaps(const Axis& axis, int out)
-      : origin(out * axis.stride - axis.pad) {
-    static_cast<Range&>(*this) = Range{0, axis.taps}.Inside(origin, axis.dilation, axis.in);
+      : origin(out * axis.stride - axis.pad), dilation(axis.dilation) {
+    static_cast<Range&>(*this) = Range{0, axis.taps}.Inside(origin, dilation, axis.in);
   }
+
+  __device__ __forceinline__ int size() const { return end - begin; }
+  __device__ __forceinline__ int Source(int tap) const { return origin + tap * dilation; }
 };
 
 // Calls `f(tap, bits)` in the order of the taps, where bit i says that tap + i counts.
@@ -61,8 +64,7 @@ __device__ __forceinline__ void ForEachTap(const Problem& p, const Gather& g, co
   const InsideTaps depth(p.depth, at.z), height(p.height, at.y), width(p.width, at.x);
   for (int kz = depth.begin; kz < depth.end; ++kz) {
     for (int ky = height.begin; ky < height.end; ++ky) {
-      const int row = (depth.origin + kz * p.depth.dilation) * p.height.in + height.origin +
-                      ky * p.height.dilation;
+      const int row = depth.Source(kz) * p.height.in + height.Source(ky);
       const Label* line = labels + (row * p.width.in + int64_t{width.origin});
       const int first_tap = (kz * p.height.taps + ky) * p.width.taps;
 #pragma unroll 1
@@ -83,14 +85,46 @@ __device__ __forceinline__ void ForEachTap(const Problem& p, const Gather& g, co
   }
 }
 
-template <typename Label>
+// Goes down kColumns columns of the window at once. Those past its edge repeat the last and are
+// left out of the total, so that the loop has no conditions.
+template <typename Label, int kColumns>
+__device__ __forceinline__ int CountTaps(const Problem& p, const Gather& g, const OutputPixel& at) {
+  const InsideTaps depth(p.depth, at.z), height(p.height, at.y), width(p.width, at.x);
+  if (!p.labelled()) return depth.size() * height.size() * width.size();
+  const Label label = at.Label(p, g);
+  if (IsPad(p, label)) return 0;
+  const Label* labels =
+      static_cast<const Label*>(g.src.labels) + g.src.first_label(at.set, at.image);
+  int total = 0;
+  for (int kx = width.begin; kx < width.end; kx += kColumns) {
+    const Label* columns[kColumns];
+    int counts[kColumns] = {};
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      columns[i] = KeepInRegisters(labels + width.Source(Min(kx + i, width.end - 1)));
+    }
+    for (int kz = depth.begin; kz < depth.end; ++kz) {
+#pragma unroll 2
+      for (int ky = height.begin; ky < height.end; ++ky) {
+        const int row = (depth.Source(kz) * p.height.in + height.Source(ky)) * p.width.in;
+#pragma unroll
+        for (int i = 0; i < kColumns; ++i) {
+          if (__ldg(Advance(columns[i], row, sizeof(Label))) == label) ++counts[i];
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) total += kx + i < width.end ? counts[i] : 0;
+  }
+  return total;
+}
+
+template <typename Label, int kColumns>
 __global__ void __launch_bounds__(kThreads)
     CountKernel(Problem p, Gather g, OutputGrid grid, float* factors) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= grid.pixels) return;
-  int count = 0;
-  ForEachTap<Label>(p, g, OutputPixel(grid, index),
-                    [&](int, uint32_t bits) { count += __popc(bits); });
+  const int count = CountTaps<Label, kColumns>(p, g, OutputPixel(grid, index));
   factors[index] = count > 0 ? static_cast<float>(p.taps()) / count : 0;
 }
 
@@ -156,9 +190,12 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t LaunchCountFactors(const Problem& p, const Buffers& b, cudaStream_t stream) {
   const OutputGrid grid(p);
-  return Enqueue(p.labels == LabelType::kInt64 ? CountKernel<int64_t> : CountKernel<int32_t>,
-                 CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false), grid,
-                 static_cast<float*>(b.factors));
+  return WithConstant<3, 5, 7>(std::clamp(p.width.taps | 1, 3, 7), [&](auto columns) {
+    return Enqueue(p.labels == LabelType::kInt64 ? CountKernel<int64_t, columns.value>
+                                                 : CountKernel<int32_t, columns.value>,
+                   CeilDiv(grid.pixels, kThreads), kThreads, 0, stream, p, Gather(p, b, false),
+                   grid, static_cast<float*>(b.factors));
+  });
 }
 
 cudaError_t LaunchFillEmpty(const Problem& p, const Buffers& b, cudaStream_t stream) {
