@@ -23,7 +23,8 @@
 // In a backward pass the kernel gradient first takes each chunk's cotangents back through the
 // activation, and writes them out for the input gradient.
 //
-// On an H100 the integer pipe, which applies those masks, limits a call with labels.
+// On an H100 the integer pipe, which applies those masks, limits a call with labels. A 5x5 window
+// without them that keeps its sums, and its kernel gradient, wait for the L2 cache, about 75% busy.
 #pragma once
 
 #include "cuda/common/gather.h"

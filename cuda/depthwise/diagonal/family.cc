@@ -99,10 +99,10 @@ const char* Slower(const Plan& plan) {
     return "is slower with so few channels or so short rows";
   if (!is_labelled_image) return nullptr;
   if (gathers_floats && plan.votes) return "is slower in float32 where much can be skipped";
-  if (dst.height < (!plan.kernel_grad() ? 24 : plan.has_floats() ? 0 : 48)) {
-    return "is slower on small images with labels";
-  }
-  return nullptr;
+  // Applying a smooth activation's slope here saves two passes over the cotangents.
+  const bool saves_passes = p.has_output && p.activation != Activation::kRelu;
+  const int least_height = !plan.kernel_grad() ? 24 : plan.has_floats() || saves_passes ? 0 : 48;
+  return dst.height < least_height ? "is slower on small images with labels" : nullptr;
 }
 
 cudaError_t Launch(Plan plan, cudaStream_t stream) {

@@ -190,7 +190,9 @@ def _plan_fused(
         return chosen
     operands = select(arrays, *roles, *LABELS)
     products = Op(op.spec.linear(), tuple(operands), (result,), op.kept)
-    if _plan_whole(plain, products, operands, device).family == chosen.family:
+    alone = _plan_whole(plain, products, operands, device)
+    # A family that gives up the products alone has judged that fusing makes up for them.
+    if chosen.family == alone.family or chosen.family in alone.slower:
         return chosen
     return Plan(None, "the fastest family for these products does not fuse the rest")
 

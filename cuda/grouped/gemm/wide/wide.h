@@ -11,7 +11,8 @@
 //
 // On an H100 the tensor pipe limits a 3x3 window on 512 channels, 82% busy. Its kernel gradient
 // waits for the L1 pipe, 74% busy, with the tensor pipe at 63%. On 64 channels no unit is full: the
-// L1 pipe is 56% busy and the tensor pipe 42%.
+// L1 pipe is 56% busy and the tensor pipe 42%. Nor is one in int8 on 128 channels, with both near
+// 35%: warps wait for instructions as long as for memory.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
