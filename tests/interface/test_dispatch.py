@@ -106,6 +106,32 @@ def test_multipliers_leave_tensor_cores_that_would_idle(ins, filters, dtype, for
     assert [choice.kernel for choice in choices] == [forward, backward, backward]
 
 
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("dtype", "labels", "kernels"),
+    [
+        ("float32", "cells", ["cuda:stencil", "cuda:rolling"]),
+        ("float32", None, ["xla:taps", "cuda:rolling"]),
+        ("bfloat16", None, ["xla:taps", "cuda:stencil", "xla:taps"]),
+    ],
+)
+def test_a_channels_first_multiplier_runs_as_planes(dtype, labels, kernels):
+    case = Case((32, 256, 256, 3), (3, 3), out_channels=12)
+    shapes = (32, 3, 256, 256), case.kernel_shape, (32, 12, 256, 256)
+    regions = labels and array(case.shape[:-1], "int32")
+    step = case.step(None, dimension_numbers=("NCHW", "HWIO", "NCHW"))
+    choices = rr.explain(step, *(array(shape, dtype) for shape in shapes), regions, gpu="H100")
+    assert [choice.kernel for choice in choices] == kernels
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("activation", "kernel"), [("relu", "strip"), ("gelu", "diagonal")])
+def test_a_smooth_slope_is_fused_where_the_products_alone_go_elsewhere(activation, kernel):
+    conv, *args = problem((128, 14, 14, 384), (5, 5), "bfloat16", activation=activation)
+    choices = rr.explain(training(conv), *args, gpu="H100")
+    assert {choice.kernel for choice in choices} == {"cuda:strip", f"cuda:{kernel}"}
+
+
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_repeated_channels_give_a_multiplier_its_values(activation, monkeypatch):
     monkeypatch.setattr(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_rrconv as rr
 from tests.support.cases import Case
 from tests.support.paths import ELEMENTWISE, cpu_paths, on_path, run_on
 from tests.support.tolerance import assert_trees_close
@@ -46,7 +47,7 @@ def make_step(path, case, channels_first, **options):
 
 def operands_of(case):
     x, kernel, dy, regions = case.operands()
-    return (x, dy[::-1], dy), (abs(kernel), case.values(case.shape[-1:], 8), regions)
+    return (x, dy[::-1], dy), (abs(kernel), case.values(case.out_shape[-1:], 8), regions)
 
 
 def to_first(arrays):
@@ -62,6 +63,26 @@ def test_values_and_gradients(path, case, normalize):
     helpers = bool(normalize) and path not in ELEMENTWISE
     results = run_on(path, step, *to_first(values), *others, helpers=helpers)
     assert_trees_close(results, (to_first(wanted), parameters))
+
+
+@pytest.mark.parametrize("normalize", [None, "count", "weight"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 32, 36, 3), (5, 5), out_channels=12, pad_label=1),
+        Case((2, 33, 35, 3), (3, 3), out_channels=6, labels=None, dtype="bfloat16"),
+        Case((3, 41, 32, 1), (2, 4), out_channels=5, strides=(2, 1), labels="cells"),
+        Case((2, 90, 2), (9,), out_channels=4),
+    ],
+    ids=["5x5", "bfloat16", "one-channel", "1d"],
+)
+def test_each_filter_of_a_multiplier_is_a_plane(case, normalize):
+    (values, others), options = operands_of(case), {"normalize": normalize, "activation": "silu"}
+    wide = jax.tree.map(lambda a: a if a.dtype == "int32" else a.astype("float32"), values + others)
+    wanted, parameters = jax.jit(make_step("xla", case, False, **options))(*wide)
+    step, operands = make_step(None, case, True, **options), (*to_first(values), *others)
+    assert all("depthwise" in choice.problem for choice in rr.explain(step, *operands))
+    assert_trees_close(jax.jit(step)(*operands), (to_first(wanted), parameters))
 
 
 @every_case

@@ -147,6 +147,13 @@ def keeps_sums_apart(platform: str, direction: Direction, spec: Spec, groups: in
     return platform == "cuda" and direction == "kernel_grad" and is_slow
 
 
+def _filters_share_x(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
+    """Whether x is shared along the last batch axis, as for a channels-first multiplier."""
+    if "x" not in arrays or channels(arrays)[1] > 1:
+        return False
+    return spec.batch_of("x", arrays["x"])[-1] == 1 != spec.batch_shape(arrays)[-1]
+
+
 def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     window, groups = spec.window, channels(arrays)[1]
     if spec.replaces_lax or spec.pool or spec.maximum or window.modes or is_quantized(arrays):
@@ -157,6 +164,10 @@ def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Sha
         return groups <= (_FEW_STRIDED_CHANNELS if direction == "forward" else 1)
     if spec.normalize or "given_factors" in arrays:
         return False
+    # Slices read a shared x once for all its filters. Our backward pass catches up in wide types.
+    is_ahead = direction == "forward" or value_dtype(arrays).itemsize == 2
+    if is_ahead and "regions" not in arrays and _filters_share_x(spec, arrays):
+        return True
     sizes = (*spec.batch_shape(arrays), *window.in_shape, groups)
     is_small = groups <= _SMALL_CALL[0] and _at_most(_SMALL_CALL[1], *sizes)
     if direction == "forward" and is_small:
