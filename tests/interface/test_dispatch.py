@@ -77,6 +77,7 @@ def test_the_shared_suite_covers_every_family():
         (((8, 32, 32, 64), (3, 3), "float32", 1, False), "xla:conv"),
         (((8, 32, 32, 64), (1, 1), "float32", 1, False), "xla:dot"),
         (((8, 32, 32, 1), (7, 7), "float32", 1, False), "cuda:stencil"),
+        (((65536, 1), (3,), "float32", 1, False), "xla:taps"),  # no batch
     ],
 )
 def test_automatic_choice(arguments, kernel):

@@ -151,7 +151,7 @@ def _filters_share_x(spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
     """Whether x is shared along the last batch axis, as for a channels-first multiplier."""
     if "x" not in arrays or channels(arrays)[1] > 1:
         return False
-    return spec.batch_of("x", arrays["x"])[-1] == 1 != spec.batch_shape(arrays)[-1]
+    return spec.batch_of("x", arrays["x"])[-1:] == (1,) != spec.batch_shape(arrays)[-1:]
 
 
 def _slices_beat_cuda(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> bool:
