@@ -205,9 +205,9 @@ def test_mixers(block):
 @needs_gpu
 def test_a_mixer_large_enough_for_rings():
     options, values, dy = test_mixer.problem("slices", 3, 1001, 2120)
-    step = test_mixer.gradients_of(
-        rr.causal_conv1d, **options, implementation=implementation("mixer")
-    )
+    conv = partial(rr.causal_conv1d, **options, implementation=implementation("mixer"))
+    check_without_jit("mixer", lambda values: conv(**values), values)
+    step = test_mixer.gradients_of(conv)
     assert_trees_close(step(values, dy), run_on("mixer", step, values, dy))
 
 
