@@ -229,6 +229,12 @@ LOSSES = {
     "filter-bank-s2": Workload(
         (20, 256, 256, 3), (7, 7), "float32", "cells", 8, groups=3, stride=2, out_channels=12
     ),
+    "filter-bank-24": Workload(
+        (16, 256, 256, 3), (7, 7), "float32", "cells", 8, groups=3, stride=2, out_channels=24
+    ),
+    "mobile-planar": Workload(
+        (22, 14, 14, 384), (3, 3), "float32", activation="gelu", residual=True, channels_first=True
+    ),
     "filter-bank-planar": Workload(
         (34, 256, 256, 3), (3, 3), "bfloat16", groups=3, out_channels=12, channels_first=True
     ),
@@ -236,6 +242,15 @@ LOSSES = {
     "frames-s2": Workload((24, 8, 14, 14, 256), (3, 1, 1), "float32", "cells", 16, 1, stride=2),
     "small-mixer": Workload(
         (39, 128, 768), (2,), "bfloat16", "packed", 500, padding="CAUSAL", mixer=Mixer(768, skip=0)
+    ),
+    "skip-mixer": Workload(
+        (1, 8192, 2048),
+        (2,),
+        "bfloat16",
+        "packed",
+        500,
+        padding="CAUSAL",
+        mixer=Mixer(2048, skip=0),
     ),
     "vol-3": Workload((3, 96, 96, 96, 1), (3, 3, 3), "float32"),
 }
