@@ -113,16 +113,11 @@ def test_stride_phases_take_turns_in_scratch_that_cannot_hold_them_all(calls_of)
 
 
 @every_gpu
-def test_programs_of_the_first_release_run_on_tuned_kernels_in_their_scratch(gpu, calls_of):
-    for name, (step, types) in stored.programs("cuda").items():
-        file = stored.FOLDER / "format-1" / f"cuda-{name}.export"
-        reserved = stored.reserved_scratch(jax.export.deserialize(bytearray(file.read_bytes())))
-        with jax.default_matmul_precision("default"):
-            calls = calls_of(lambda *a, step=step: step("native", *a), *types)
-        assert sorted(attributes["direction"] for _, attributes in calls) == sorted(reserved)
-        for call in calls:
-            family, tuned, *_ = native.cuda.choose(*call, GPUS[gpu], reserved[call[1]["direction"]])
-            assert family and tuned, name
+def test_stored_programs_run_on_tuned_kernels_in_their_scratch(gpu):
+    for file in stored.FOLDER.glob("format-*/cuda-*.export"):
+        for *call, scratch_bytes in stored.convolutions_of(stored.load(file)):
+            family, tuned, *_ = native.cuda.choose(*call, GPUS[gpu], scratch_bytes)
+            assert family and tuned, file
 
 
 @needs_gpu

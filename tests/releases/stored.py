@@ -14,92 +14,25 @@ import sys
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
 import jax_rrconv as rr
+from tests.releases.programs import operands, pattern, programs
 
 FOLDER = pathlib.Path(__file__).parent
 MODULES = ("jax_rrconv", "jax_rrconv.nnx", "jax_rrconv.linen", "jax_rrconv.megengine")
 
 
-def pattern(shape, dtype, salt=0):
-    """-1, 0 and 1 from a hash of the index. Unlike a random stream, it is the same everywhere."""
-    state = (np.arange(np.prod(shape), dtype=np.uint32) + np.uint32(salt)) * np.uint32(0x9E3779B1)
-    state = (state ^ state >> 15) * np.uint32(0x85EBCA6B)
-    return ((state >> 16) % 3 - 1.0).reshape(shape).astype(jnp.dtype(dtype))
-
-
-def operands(types):
-    return [pattern(t.shape, t.dtype, 1000 * i) for i, t in enumerate(types)]
-
-
 def sample(result):
-    """At most 256 elements, spread over the array."""
-    values = np.asarray(result, np.float32).ravel()
+    """At most 256 elements, spread over the array, or over the first of several."""
+    values = np.asarray(jax.tree.leaves(result)[0], np.float32).ravel()
     return values[np.linspace(0, len(values) - 1, min(len(values), 256)).astype(int)]
 
 
-def _program(conv, shape, kernel, dtype="float32", wanted=(0, 1, 2), **options):
-    """A function of an implementation that gives y and the wanted gradients, and operand types."""
-    options["feature_group_count"] = shape[-1] // kernel[-2]
-
-    def step(implementation, x, kernel, bias, regions):
-        def f(x, kernel, bias):
-            labels = () if conv in (rr.grouped_conv, rr.conv_pool) else (regions,)
-            return conv(x, kernel, *labels, bias=bias, implementation=implementation, **options)
-
-        y, pull = jax.vjp(f, x, kernel, bias)
-        by_channel = jnp.asarray(np.resize([1, -1, 0, 1, -1], y.shape[-1:]), y.dtype)
-        gradients = pull(jnp.broadcast_to(by_channel, y.shape))
-        return [y, *(gradients[i] for i in wanted)]
-
-    values = [jax.ShapeDtypeStruct(s, dtype) for s in (shape, kernel, kernel[-1:])]
-    return step, [*values, jax.ShapeDtypeStruct(shape[:-1], "int32")]
-
-
-def _with_residual(x, kernel, regions, **options):
-    return rr.region_conv(x, kernel, regions, residual=x, **options)
-
-
-def _int8(implementation, x, kernel, bias):
-    scales = {"x_scale": 0.5, "kernel_scale": np.linspace(1, 9, 16), "out_scale": 0.3}
-    options = {"bias": bias, "activation": "hard_swish", "implementation": implementation}
-    return [rr.quantized_conv(x, kernel, **scales, **options)]
-
-
-def programs(platform):
-    """Every direction, role and attribute of the custom call."""
-    region, image, depthwise = partial(_program, rr.region_conv), (2, 9, 10, 8), (3, 3, 1, 8)
-    found = {
-        "forward": _program(_with_residual, image, depthwise, wanted=(), activation="gelu"),
-        "input-grad": region(image, (2, 3, 4, 6), wanted=(0,), strides=(2, 1), pad_label=-1),
-        "kernel-grad": region((1, 4, 5, 6, 4), (2, 3, 2, 1, 4), wanted=(1,), kernel_dilation=2),
-        "backward": region(image, depthwise, "bfloat16"),
-        "backward-1d": region((2, 40, 8), (4, 1, 8), padding="CAUSAL", activation="silu"),
-        "backward-relu": region(image, (3, 3, 8, 16), activation="relu", precision="default"),
-        "mask": _program(rr.masked_conv, image, (3, 3, 4, 8), "float16"),
-        "max-pool": _program(rr.conv_pool, image, (3, 3, 8, 16), pool_window=2, activation="relu"),
-        "avg-pool": _program(rr.conv_pool, image, (3, 3, 4, 8), pool_window=2, pool="avg"),
-    }
-    if platform == "cpu":
-        return found
-    shapes = {(2, 9, 10, 8): "int8", (3, 3, 8, 16): "int8", (16,): "int32"}
-    # These fill a GPU, so the scratch memory that they reserved depends on its size.
-    large = (16, 56, 56, 128)
-    return found | {
-        "int8": (_int8, [jax.ShapeDtypeStruct(*entry) for entry in shapes.items()]),
-        "large-3x3": region(large, (3, 3, 1, 128)),
-        "large-7x7": region(large, (7, 7, 1, 128)),
-        "large-13x13": region(large, (13, 13, 1, 128), "bfloat16"),
-        "large-dense": region(large, (3, 3, 128, 128), "bfloat16"),
-        "large-groups": region(large, (3, 3, 8, 128), "bfloat16", activation="relu"),
-    }
-
-
 def write_programs(folder):
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_conv")]
+    targets = ("jax_rrconv_conv", "jax_rrconv_mixer", "jax_rrconv_update")
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
     results = {}
     for platform in ("cpu", "cuda"):
         for name, (step, types) in programs(platform).items():
@@ -111,14 +44,26 @@ def write_programs(folder):
     return results
 
 
-def reserved_scratch(program):
-    """The bytes of scratch memory that an exported program has for its call in each direction."""
-    found = {}
-    for line in program.mlir_module().splitlines():
-        if "@jax_rrconv_conv" in line:
-            size = re.search(r"tensor<(\d+)xui8>\)", line) if " scratch" in line else None
-            found[re.search(r'direction = "(\w+)"', line)[1]] = int(size[1]) if size else 0
-    return found
+def convolutions_of(program):
+    """Each convolution's custom call as a module's ``choose`` takes it, and its scratch bytes."""
+    names = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "ui8": "uint8"}
+    for line in re.findall("@jax_rrconv_conv.*", program.mlir_module()):
+        config, types = re.search(r"backend_config = {(.*?)}.* : (\(.*)", line).groups()
+        attributes = dict(re.findall(r'(\w+) = "(.*?)"', config))
+        for name, values, size in re.findall(r"(\w+) = dense<(.*?)> : tensor<(\d)x", config):
+            numbers = re.findall(r"-?\d+", values)
+            attributes[name] = np.resize(np.int64(numbers), int(size)).tolist()
+        tensors = [text.split("x") for text in re.findall(r"tensor<(\w+)>", types)]
+        arrays = {
+            role: (names.get(dtype, dtype.replace("i", "int")), [int(size) for size in shape])
+            for role, (*shape, dtype) in zip(attributes.pop("roles").split(), tensors, strict=True)
+        }
+        _, (scratch_bytes,) = arrays.pop("scratch", ("uint8", [0]))
+        yield arrays, attributes, scratch_bytes
+
+
+def load(file):
+    return jax.export.deserialize(bytearray(file.read_bytes()))
 
 
 def stream(state, chunk):
@@ -141,6 +86,11 @@ LAYERS = {
     "GroupedConv": ({"feature_group_count": 2, "activation": "relu"}, []),
     "MaskedConv": ({"use_bias": False}, [pattern((6, 6), "bool", 2)]),
     "ConvPool": ({"pool_window": 2}, []),
+    "PartialConv": ({"padding_mode": "reflect"}, [pattern((2, 6, 6), "bool", 3)]),
+    "RegionConvTranspose": (
+        {"strides": (2, 2), "activation": "relu"},
+        [pattern((2, 6, 6), "int32", 4), pattern((2, 12, 12), "int32", 5)],
+    ),
 }
 
 

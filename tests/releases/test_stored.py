@@ -41,7 +41,7 @@ def import_module(name):
     ],
 )
 def test_an_exported_program_gives_its_results_on_tuned_kernels(file):
-    program, before = jax.export.deserialize(bytearray(file.read_bytes())), launch_counts()
+    program, before = stored.load(file), launch_counts()
     results = jax.block_until_ready(jax.jit(program.call)(*stored.operands(program.in_avals)))
     families = {key[0] for key, count in launch_counts().items() if count > before.get(key, 0)}
     assert families and "general" not in families
@@ -76,13 +76,14 @@ def test_a_new_pickle_names_no_private_module():
 
 @every_format
 @pytest.mark.parametrize("library", ["nnx", "linen"])
-@pytest.mark.parametrize("name", stored.LAYERS)
-def test_a_checkpoint_restores_its_layer(folder, library, name):
+def test_a_checkpoint_restores_its_layers(folder, library):
     import_module(f"jax_rrconv.{library}")
-    fresh, apply = stored.layer(library, name, seed=2)
-    saved = serialization.msgpack_restore((folder / f"{library}.msgpack").read_bytes())[name]
-    assert jax.tree.map(np.shape, saved) == jax.tree.map(np.shape, fresh)
-    check(folder, f"{library}/{name}", apply(saved))
+    checkpoint = serialization.msgpack_restore((folder / f"{library}.msgpack").read_bytes())
+    assert len(checkpoint) >= 4
+    for name, saved in checkpoint.items():
+        fresh, apply = stored.layer(library, name, seed=2)
+        assert jax.tree.map(np.shape, saved) == jax.tree.map(np.shape, fresh)
+        check(folder, f"{library}/{name}", apply(saved))
 
 
 @every_format
