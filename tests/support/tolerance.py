@@ -11,20 +11,20 @@ def assert_close(actual, expected, magnitude, terms, roundings=1, tf32=False):
     ``magnitude`` is the same sum over absolute values and ``terms`` its length: accumulation errors
     grow like the root of the length. One rounding to the result's type is relative to the result.
     Further ``roundings``, of intermediate values, are relative to the magnitude. So is
-    the error of ``tf32``, which may cut both factors to 10 fraction bits.
+    the error of ``tf32``, which may cut both factors to 10 fraction bits. A value that is not
+    finite must be matched exactly, and widens no bound.
     """
     info = jnp.finfo(actual.dtype)
     unit = float(info.eps) / 2
     accumulator_unit = min(unit, 2.0**-24)
-    bound = (
-        unit * (np.abs(expected) + (roundings - 1) * magnitude)
-        + accumulator_unit * (4 + 2 * np.sqrt(terms)) * magnitude
-        + tf32 * 2 * 2.0**-10 * magnitude
-        + float(info.smallest_subnormal)
-    )
+    units = unit * (roundings - 1) + accumulator_unit * (4 + 2 * np.sqrt(terms)) + tf32 * 2.0**-9
+    magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
+    bound = unit * np.abs(expected) + units * magnitude + float(info.smallest_subnormal)
     assert actual.shape == expected.shape
-    error = np.abs(np.asarray(actual, np.float64) - expected)
-    bad = ~(error <= bound)
+    actual, is_finite = np.asarray(actual, np.float64), np.isfinite(expected)
+    error = np.abs(actual - np.where(is_finite, expected, 0))
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    bad = ~np.where(is_finite, error <= bound, is_same)
     assert not bad.any(), (
         f"{bad.sum()} of {bad.size} elements are off, the first at {np.argwhere(bad)[0]} by "
         f"{error[bad][0]:.3g} (allowed: {bound[bad][0]:.3g})"
@@ -32,7 +32,7 @@ def assert_close(actual, expected, magnitude, terms, roundings=1, tf32=False):
 
 
 def coarse_tolerance(result):
-    """For a chain of operations, relative to the largest element."""
+    """For a chain of operations, relative to the largest finite element."""
     return max(2e-5, 8 * float(jnp.finfo(result.dtype).eps))
 
 
@@ -40,7 +40,8 @@ def assert_trees_close(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert a.shape == b.shape
         if jnp.issubdtype(a.dtype, jnp.floating):
-            np.testing.assert_allclose(a, b, atol=coarse_tolerance(a) * max(np.abs(b).max(), 1))
+            a, b, unit = np.asarray(a, np.float64), np.asarray(b, np.float64), coarse_tolerance(a)
+            np.testing.assert_allclose(a, b, atol=unit * np.abs(b[np.isfinite(b)]).max(initial=1))
         else:
             np.testing.assert_array_equal(a, b, strict=True)
 
