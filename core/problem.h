@@ -173,6 +173,8 @@ struct Buffers {
   void *dz = nullptr, *sums = nullptr;
   void* factors = nullptr;
   const void *quotients = nullptr, *empty_value = nullptr;
+  // On a GPU, where the kernels say that they met a NaN. No caller sets this.
+  unsigned long long* nan_reports = nullptr;
 };
 
 }  // namespace rrconv

@@ -13,6 +13,10 @@ using Family = BasicFamily<Gpu, Launcher>;
 using Offer = Family::Offer;
 using Choice = BasicChoice<Family>;
 
+// For kernels that multiply by zero where they should skip, and call `ReportNan`. Their results are
+// then right for values that are not finite too; cuda/repair/repair.h says how.
+Offer WithRepair(const Problem& p, const Gpu& gpu, Offer offer);
+
 // A family with `kPixelFactors`, which then also finds those of Normalize::kCount itself.
 Family WithCounts(const Family& family);
 

@@ -1,5 +1,4 @@
-// One element of a result, straight from the definition and with 64-bit indices. Only the pairs of
-// pixels that belong in a sum are read, so NaN and infinity go exactly where they should.
+// What kernels share that compute one element of a result at a time, straight from the definition.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -30,46 +29,6 @@ __device__ __forceinline__ int SourcePosition(const Axis& axis, int dst, int tap
   }
 }
 
-// The sum of products, in type A, for a destination element whose pixel has the given label.
-template <typename T, typename A, bool kTransposed>
-__device__ __forceinline__ A ElementSum(const Problem& p, const Buffers& b, const Gather& g,
-                                        int set, int image, int z, int y, int x, int channel,
-                                        int64_t label) {
-  const int src_per_group = kTransposed ? p.out_per_group : p.in_per_group;
-  const int dst_per_group = kTransposed ? p.in_per_group : p.out_per_group;
-  const int src_channels = p.groups * src_per_group, group = channel / dst_per_group;
-  const T* src = static_cast<const T*>(g.src.values) +
-                 g.src.first_value(set, image) * src_channels + group * src_per_group;
-  const int64_t first_label = g.src.first_label(set, image);
-  const int64_t first_weight =
-      kTransposed ? int64_t{channel % dst_per_group} * src_channels + group * src_per_group
-                  : channel;
-  const T* kernel =
-      static_cast<const T*>(b.kernel) + p.steps.kernel(set, 0) * p.kernel_size() + first_weight;
-  const int64_t weight_step = kTransposed ? 1 : p.out_channels();
-
-  A sum = 0;
-  for (int kz = 0; kz < p.depth.taps; ++kz) {
-    const int sz = SourcePosition<kTransposed>(p.depth, z, kz);
-    for (int ky = 0; sz >= 0 && ky < p.height.taps; ++ky) {
-      const int sy = SourcePosition<kTransposed>(p.height, y, ky);
-      for (int kx = 0; sy >= 0 && kx < p.width.taps; ++kx) {
-        const int sx = SourcePosition<kTransposed>(p.width, x, kx);
-        if (sx < 0) continue;
-        const int64_t from = (int64_t{sz} * g.src.height + sy) * g.src.width + sx;
-        if (p.labelled() && LoadLabel(p.labels, g.src.labels, first_label + from) != label)
-          continue;
-        const int64_t tap = (int64_t{kz} * p.height.taps + ky) * p.width.taps + kx;
-        const T* values = src + from * src_channels;
-        const T* weights = kernel + tap * p.in_per_group * p.out_channels();
-        for (int c = 0; c < src_per_group; ++c) sum += A(values[c]) * A(weights[c * weight_step]);
-        if (sum != sum) return sum;
-      }
-    }
-  }
-  return sum;
-}
-
 // The epilogue's view of one element of y.
 template <typename T>
 struct ElementOutput : BasicOutputs {
@@ -79,11 +38,12 @@ struct ElementOutput : BasicOutputs {
     static __device__ __forceinline__ Vector Round(const Accumulator<T>* sum) { return {T(*sum)}; }
   };
 
-  static constexpr bool kScales = true;
+  static constexpr bool kScales = true, kKeepsSums = true;
 
   const Problem& p;
   int set, image, channel;
   int64_t pixel;
+  bool keeps;
   T& result;
 
   template <typename F>
@@ -100,6 +60,10 @@ struct ElementOutput : BasicOutputs {
     const int64_t index = p.factors == Factors::kByPixel ? row : row * p.out_channels() + channel;
     f(0, 0, static_cast<const Accumulator<T>*>(factors.data)[index]);
   }
+  __device__ __forceinline__ void Keep(void* kept, const Accumulator<T> (&sums)[1][1]) const {
+    const int64_t row = p.dense_steps()(set, image) * p.out_pixels() + pixel;
+    if (keeps) static_cast<T*>(kept)[row * p.out_channels() + channel] = T(sums[0][0]);
+  }
   __device__ __forceinline__ void Store(int, const Vector& vector) const { result = vector.value; }
 
   __device__ __forceinline__ Accumulator<T> Read(const Operand& operand, int64_t row) const {
@@ -107,105 +71,55 @@ struct ElementOutput : BasicOutputs {
   }
 };
 
-// The result of an element's sum, given that its label is not the pad label.
+// The result of an element's sum, given that its label is not the pad label. `keeps` lets it write
+// the sum where the call keeps those.
 template <typename T>
 __device__ __forceinline__ T FinishElement(const Problem& p, const Buffers& b, int set, int image,
-                                           int64_t pixel, int channel, Accumulator<T> sum) {
+                                           int64_t pixel, int channel, Accumulator<T> sum,
+                                           bool keeps = false) {
   Accumulator<T> sums[1][1] = {{sum}};
   T result;
-  Finish(Epilogue::Of(p, b), ElementOutput<T>{{}, p, set, image, channel, pixel, result}, sums);
+  Finish(Epilogue::Of(p, b), ElementOutput<T>{{}, p, set, image, channel, pixel, keeps, result},
+         sums);
   return result;
 }
 
-struct Undivided {
-  template <typename A>
-  __device__ __forceinline__ A operator()(A sum) const {
-    return sum;
-  }
+// A pool window on one axis. It starts at `start`, and [begin, end) is its part that is not
+// padding.
+struct PoolSpan {
+  int start, begin, end;
+
+  __device__ __forceinline__ PoolSpan(const Axis& axis, int out)
+      : start(out * axis.stride - axis.pad),
+        begin(Max(start, 0)),
+        end(Min(start + axis.taps, axis.in)) {}
 };
 
-// An element of y, or of dx if kTransposed. `divide` normalises its sum.
-template <typename T, bool kTransposed, typename Divider = Undivided>
-__device__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g, int set, int image,
-                          int z, int y, int x, int channel, Divider divide = {}) {
+// A pooled element and its winner, from `value(z, y, x)` of each position in its window.
+template <typename T, typename Value>
+__device__ __forceinline__ T Pooled(const Pooling& pool, int out_z, int out_y, int out_x,
+                                    int& winner, Value value) {
   using A = Accumulator<T>;
-  const int64_t pixel = (int64_t{z} * g.dst.height + y) * g.dst.width + x;
-  int64_t label = 0;
-  if (p.labelled())
-    label = LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + pixel);
-  if (IsPad(p, label)) return T(0.f);
-
-  const A sum = ElementSum<T, A, kTransposed>(p, b, g, set, image, z, y, x, channel, label);
-  return FinishElement<T>(p, b, set, image, pixel, channel, divide(sum));
-}
-
-// The same, for a pixel that is counted from the first of its set.
-template <typename T, typename Divider = Undivided>
-__device__ __forceinline__ T ElementValue(const Problem& p, const Buffers& b, const Gather& g,
-                                          int set, int pixel, int channel, Divider divide = {}) {
-  const int line = pixel / g.dst.width, plane = line / g.dst.height;
-  const auto value = [&](auto transposed) {
-    return ElementValue<T, transposed>(p, b, g, set, plane / g.dst.depth, plane % g.dst.depth,
-                                       line % g.dst.height, pixel % g.dst.width, channel, divide);
-  };
-  return g.transposed ? value(std::true_type()) : value(std::false_type());
-}
-
-// The cotangent of a sum, where that is dy.
-template <typename T>
-struct StoredCotangent {
-  __device__ __forceinline__ T operator()(const Problem& p, const Buffers& b, const Gather& g,
-                                          int set, int image, int64_t pixel, int channel) const {
-    const int64_t row = g.dst.first_value(set, image) + pixel;
-    return static_cast<const T*>(b.dy)[row * p.out_channels() + channel];
-  }
-};
-
-// The gradient of one weight, given by its flat index in a set's kernel, over the set's output
-// pixels [begin, end), which are numbered (image, z, y, x). `g` is not transposed.
-template <typename T, typename Cotangent = StoredCotangent<T>>
-__device__ Accumulator<T> WeightGradient(const Problem& p, const Buffers& b, const Gather& g,
-                                         int set, int64_t weight, int64_t begin, int64_t end) {
-  using A = Accumulator<T>;
-  const int out_channel = DivMod(weight, p.out_channels());
-  const int in_channel =
-      out_channel / p.out_per_group * p.in_per_group + DivMod(weight, p.in_per_group);
-  const int kx = DivMod(weight, p.width.taps), ky = DivMod(weight, p.height.taps);
-  const int kz = static_cast<int>(weight);
-
-  A sum = 0;
-  for (int64_t next = begin; next < end && sum == sum;) {
-    int64_t rest = next;
-    const int first = DivMod(rest, g.dst.width);
-    const int y = DivMod(rest, g.dst.height), z = DivMod(rest, g.dst.depth);
-    const int image = static_cast<int>(rest);
-    const int last = static_cast<int>(min(int64_t{g.dst.width}, first + end - next));
-    next += last - first;
-    const int sz = SourcePosition<false>(p.depth, z, kz);
-    const int sy = SourcePosition<false>(p.height, y, ky);
-    if (sz < 0 || sy < 0) continue;
-
-    const int64_t src_row = (int64_t{sz} * g.src.height + sy) * g.src.width;
-    const int64_t dst_row = (int64_t{z} * g.dst.height + y) * g.dst.width;
-    A row_sum = 0;  // two levels of sums keep rounding errors small over long runs
-    for (int x = first; x < last; ++x) {
-      const int sx = SourcePosition<false>(p.width, x, kx);
-      if (sx < 0) continue;
-      const int64_t from = src_row + sx, to = dst_row + x;
-      if (p.labelled()) {
-        const int64_t label = LoadLabel(p.labels, g.dst.labels, g.dst.first_label(set, image) + to);
-        if (IsPad(p, label) ||
-            label != LoadLabel(p.labels, g.src.labels, g.src.first_label(set, image) + from)) {
-          continue;
+  const PoolSpan depth(pool.depth, out_z), height(pool.height, out_y), width(pool.width, out_x);
+  A sum = 0, best = -INFINITY;
+  winner = -1;
+  for (int z = depth.begin; z < depth.end; ++z) {
+    for (int y = height.begin; y < height.end; ++y) {
+#pragma unroll 1
+      for (int x = width.begin; x < width.end; ++x) {
+        const A found = A(value(z, y, x));
+        sum += found;
+        // The first NaN wins, and nothing replaces it.
+        if (winner < 0 || (best == best && !(found <= best))) {
+          best = found;
+          winner = ((z - depth.start) * pool.height.taps + (y - height.start)) * pool.width.taps +
+                   (x - width.start);
         }
       }
-      const int64_t in = (g.src.first_value(set, image) + from) * p.in_channels() + in_channel;
-      row_sum +=
-          A(static_cast<const T*>(b.x)[in]) * A(Cotangent()(p, b, g, set, image, to, out_channel));
     }
-    sum += row_sum;
   }
-  return sum;
+  winner = Max(winner, 0);
+  return static_cast<T>(pool.kind == Pool::kAvg ? sum / static_cast<A>(pool.taps()) : best);
 }
 
 }  // namespace rrconv

@@ -12,6 +12,7 @@
 #include "cuda/common/activation.cuh"
 #include "cuda/common/epilogue.h"
 #include "cuda/common/ptx/packed_math.cuh"
+#include "cuda/common/report_nan.cuh"
 #include "cuda/common/vector.cuh"
 
 namespace rrconv {
@@ -46,8 +47,8 @@ struct BasicOutputs {
   __device__ __forceinline__ bool Live(int) const { return true; }
 };
 
-// Returns true if any result is NaN, and rarely otherwise. Tensor-core kernels
-// multiply some values by zero, and must then compute those sums again.
+// Returns true if any result is NaN, and rarely otherwise. A kernel that multiplies by zero where
+// it should skip must then call `ReportNan`.
 template <typename Outputs, typename A, int kCount, int kWidth>
 __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
                                        A (&sums)[kCount][kWidth]) {

@@ -4,10 +4,10 @@
 //
 // It can do without scratch memory, so it can stand in for any other family.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
 #include "cuda/common/quantize.cuh"
 #include "cuda/common/reduce.h"
 #include "cuda/family.h"
+#include "cuda/general/sums.cuh"
 
 namespace rrconv {
 namespace {
@@ -56,44 +56,17 @@ __global__ void __launch_bounds__(kThreads) QuantizedKernel(Problem p, Buffers b
   static_cast<int8_t*>(b.y)[e.index] = Requantize(p.activation, scales, sum);
 }
 
-// A pool window on one axis. It starts at `start`, and [begin, end) is its part that is not
-// padding.
-struct Span {
-  int start, begin, end;
-
-  __device__ __forceinline__ Span(const Axis& axis, int out)
-      : start(out * axis.stride - axis.pad),
-        begin(Max(start, 0)),
-        end(Min(start + axis.taps, axis.in)) {}
-};
-
 // A thread computes every convolution output in its window, so overlapping windows repeat work.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) PoolKernel(Problem p, Buffers b, Gather g) {
-  using A = Accumulator<T>;
   const Pooling& pool = p.pooling;
   const Element e(p, pool.depth.out, pool.height.out, pool.width.out, p.out_channels());
   if (!e.exists) return;
-  const Span depth(pool.depth, e.z), height(pool.height, e.y), width(pool.width, e.x);
-  A sum = 0, best = -INFINITY;
-  int winner = -1;
-  for (int z = depth.begin; z < depth.end; ++z) {
-    for (int y = height.begin; y < height.end; ++y) {
-      for (int x = width.begin; x < width.end; ++x) {
-        const A value = A(ElementValue<T, false>(p, b, g, e.set, e.image, z, y, x, e.channel));
-        sum += value;
-        // The first NaN wins, and nothing replaces it.
-        if (winner < 0 || (best == best && !(value <= best))) {
-          best = value;
-          winner = ((z - depth.start) * pool.height.taps + (y - height.start)) * pool.width.taps +
-                   (x - width.start);
-        }
-      }
-    }
-  }
-  static_cast<T*>(b.y)[e.index] =
-      static_cast<T>(pool.kind == Pool::kMax ? best : sum / static_cast<A>(pool.taps()));
-  if (pool.has_winners) b.winners[e.index] = Max(winner, 0);
+  int winner;
+  static_cast<T*>(b.y)[e.index] = Pooled<T>(pool, e.z, e.y, e.x, winner, [&](int z, int y, int x) {
+    return ElementValue<T, false>(p, b, g, e.set, e.image, z, y, x, e.channel);
+  });
+  if (pool.has_winners) b.winners[e.index] = winner;
 }
 
 // A thread sums one weight's gradient over one of `splits` runs of its set's output pixels.

@@ -17,9 +17,6 @@
 // the parts of the product that can be nonzero. It leaves tiles with too many labels to the strip
 // family, and all tiles if that family would be faster on most.
 //
-// The zeros of the band turn an infinity into NaN in sums that it does not belong to. Every sum
-// that comes out NaN is therefore computed again, tap by tap.
-//
 // On an H100 the rate of `mma` limits it, with the tensor pipe 59% busy at 31x31, so stack.cuh
 // gives the densest products to `wgmma`. Beyond images of one tile, each tile also loads a border,
 // and a pixel of a 13x13 window costs 30% more.

@@ -209,7 +209,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [plan, fallback](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), fallback, stream);
   };
-  return {bytes + fallback.scratch_bytes, launch, Slower(plan)};
+  return WithRepair(p, gpu, {bytes + fallback.scratch_bytes, launch, Slower(plan)});
 }
 
 }  // namespace

@@ -4,6 +4,18 @@
 namespace rrconv::banded {
 namespace {
 
+// The kernel from a channel on, as a filter: the input gradient sees it turned by half a circle.
+template <typename T>
+__device__ __forceinline__ Pixels<const T> KernelAsFilter(const Plan& plan, int set, int channel) {
+  const Problem& p = plan.p;
+  const int step = plan.g.transposed ? -p.groups : p.groups;
+  const int64_t first_tap = p.steps.kernel(set, 0) * p.taps() + plan.g.transposed * (p.taps() - 1);
+  return {static_cast<const T*>(plan.b.kernel) + first_tap * p.groups + channel - plan.shift * step,
+          step * p.width.taps,
+          step,
+          {0, p.height.taps, plan.shift, plan.shift + p.width.taps}};
+}
+
 // A lane's results, rounded, as pairs of rows: elements i and i + 2 of its sums share a word. They
 // start as the residual.
 template <typename T, int kBands>
@@ -30,13 +42,6 @@ class Results {
   __device__ __forceinline__ void Write(uint32_t* staged) {
     ForEachPair([&](Pair& pair, int band, int group, int i) {
       staged[Offset(band, group, i)] = pair.words[0];
-    });
-  }
-
-  __device__ __forceinline__ void CopyTo(Sums<kBands>& sums) {
-    ForEachPair([&](Pair& pair, int band, int group, int i) {
-      sums[band][group][i] = pair[0];
-      sums[band][group][i + 2] = pair[1];
     });
   }
 
@@ -124,25 +129,18 @@ __device__ __forceinline__ void Convolve(const Plan& plan, const Block& block, i
     for (int i = 0; i < labels; ++i) live |= block.Records()[i].dst[lane];
     results.Take({}, ~live);
   }
-  if (!results.HasNan()) return;
-  Sums<kBands> sums;
-  results.CopyTo(sums);
-  RecomputeNans(sums, [&](int y, int x) {
-    return float(ExactResult<T>(plan, block.TileAt(index), block.first_channel + channel, y, x));
-  });
-  results.Take(sums, ~0u);
 }
 
 // Returns whether the scan chose stacks for the tile, whose results are then ready.
 template <typename T>
 __device__ __forceinline__ bool TryStacks(const Plan& plan, const Block& block, int index,
-                                          int labels) {
+                                          int labels, bool& has_nan) {
   if constexpr (kHasWgmma) {
     // The shuffle tells the compiler that all lanes take the same branch.
     const int stacked =
         __shfl_sync(kAllLanes, labels > 0 && block.Records()->stacked ? labels : 0, 0);
-    if (stacked == 2) ConvolveStacks<T, 2>(plan, block, index);
-    if (stacked == 3) ConvolveStacks<T, 3>(plan, block, index);
+    if (stacked == 2) has_nan |= ConvolveStacks<T, 2>(plan, block, index);
+    if (stacked == 3) has_nan |= ConvolveStacks<T, 3>(plan, block, index);
     return stacked != 0;
   }
   return false;
@@ -164,6 +162,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const auto staged = [&](int channel, int pair, int column) {
     return block.PlaneWords(channel) + PlanePair(kBands, kTileWidth, pair) + column;
   };
+  bool has_nan = false;
   block.ForEachTile(block.FirstTile(0), block.FirstTile(1), [&](int index, int labels) {
     Results<T, kBands> results;
     if (!kHasStacks && p.has_residual) {  // With a residual, a warp has only one channel.
@@ -176,11 +175,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     block.LoadTile<5, T>(block.TileAt(index), labels);
     __syncthreads();
-    if (!kHasStacks || !TryStacks<T>(plan, block, index, labels)) {
+    if (!kHasStacks || !TryStacks<T>(plan, block, index, labels, has_nan)) {
 #pragma unroll 1
       for (int channel = threadIdx.x / 32; channel < plan.rounds * kWarps; channel += kWarps) {
         if (block.first_channel + channel >= p.groups) break;
         Convolve(plan, block, index, channel, labels, results);
+        has_nan |= results.HasNan();
         __syncwarp();
         results.Write(block.PlaneWords(channel));
         results = {};
@@ -191,6 +191,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                 staged);
     __syncthreads();
   });
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

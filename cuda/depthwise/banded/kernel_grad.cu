@@ -1,5 +1,5 @@
 // The banded family's kernel gradient. The filter is a tile of the cotangent; the sums are taps.
-#include "cuda/depthwise/banded/exact.cuh"
+#include "cuda/common/report_nan.cuh"
 #include "cuda/depthwise/banded/product.cuh"
 
 namespace rrconv::banded {
@@ -35,11 +35,13 @@ __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, b
   const float* sums = reinterpret_cast<const float*>(block.PlaneWords(channel)) + plan.shift;
   const int64_t first = (int64_t{block.set} * plan.splits + block.split) * p.kernel_size() +
                         block.first_channel + channel;
+  bool has_nan = false;
   for (int column = threadIdx.x / kWarps; column < p.width.taps; column += kThreads / kWarps) {
 #pragma unroll 4
     for (int row = 0; row < p.height.taps; ++row) {
       const int64_t at = first + (row * p.width.taps + column) * p.groups;
       const float sum = sums[row * kTileWidth + column];
+      has_nan |= isnan(sum);
       if (plan.direct) {
         StoreGradient<T>(plan.b.dkernel, at, sum, p.wide_gradients);
       } else {
@@ -47,6 +49,7 @@ __device__ __forceinline__ void StoreRun(const Plan& plan, const Block& block, b
       }
     }
   }
+  if (has_nan) ReportNan(plan.b);
 }
 
 template <typename T, int kBands>
@@ -77,16 +80,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     });
 
     if (has_channel) {
-      RecomputeNans(sums, [&](int row, int column) {
-        float sum = 0;
-        if (row >= plan.p.height.taps || !InRange(column - plan.shift, plan.p.width.taps))
-          return sum;
-        block.ForEachTile(run, end, [&](int index, int) {
-          AddExactKernelGrad<T>(plan, block.TileAt(index), block.first_channel + channel, row,
-                                column, sum);
-        });
-        return sum;
-      });
       ForEachSum<kBands>([&](int band, int group, int i) {
         const SumPosition at(kBands, band, group, i);
         block.PlaneWords(channel)[at.row * kTileWidth + at.column] =

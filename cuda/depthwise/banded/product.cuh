@@ -166,22 +166,4 @@ __device__ __forceinline__ void AddProduct(const Operands<kBands>& operands,
   }
 }
 
-// Replaces each sum that is NaN with `exact(row, column)`.
-template <int kBands, typename Exact>
-__device__ __forceinline__ void RecomputeNans(Sums<kBands>& sums, Exact exact) {
-  constexpr int kCount = kBands * kTileGroups * 4;
-  float* flat = &sums[0][0][0];
-  uint32_t broken = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) broken |= uint32_t{isnan(flat[i])} << i;
-#pragma unroll 1
-  for (; broken != 0; broken &= broken - 1) {
-    const int index = __ffs(broken) - 1;
-    const SumPosition at(kBands, index / 4 / kTileGroups, index / 4 % kTileGroups, index % 4);
-    const float sum = exact(at.row, at.column);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) flat[i] = i == index ? sum : flat[i];
-  }
-}
-
 }  // namespace rrconv::banded

@@ -15,8 +15,8 @@
 // loop takes under three fifths of the time.
 #pragma once
 
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/ptx/wgmma.cuh"
-#include "cuda/depthwise/banded/exact.cuh"
 #include "cuda/depthwise/banded/product.cuh"
 
 namespace rrconv::banded {
@@ -160,9 +160,10 @@ __device__ __forceinline__ void AddStack(const Plan& plan, const uint32_t* filte
   }
 }
 
-// Replaces the block's planes with their results. The whole block must call this.
+// Replaces the block's planes with their results, and returns whether any may be NaN. The whole
+// block must call this.
 template <typename T, int kLabels>
-__device__ __forceinline__ void ConvolveStacks(const Plan& plan, const Block& block, int index) {
+__device__ __forceinline__ bool ConvolveStacks(const Plan& plan, const Block& block, int index) {
   const int warpgroup = Warpgroup(), stack = plan.stack.Start(warpgroup);
   for (int i = FreshThreadIndex() % kWarpgroupThreads; i < plan.stack.vectors;
        i += kWarpgroupThreads) {
@@ -170,6 +171,7 @@ __device__ __forceinline__ void ConvolveStacks(const Plan& plan, const Block& bl
   }
   const uint32_t taken = Entries<kLabels>().Taken(block.Records());
   const int channels = Min(plan.rounds * kWarps, plan.p.groups - block.first_channel);
+  bool has_nan = false;
 #pragma unroll 1
   for (int channel = warpgroup; channel < channels; channel += kStacks) {
     const float bias = block.Bias<T>(index, channel);
@@ -184,18 +186,10 @@ __device__ __forceinline__ void ConvolveStacks(const Plan& plan, const Block& bl
     for (int i = 0; i < 2 * Entries<kLabels>::kCount; ++i) {
       rows[i / 2][i % 2] = sums[0][i / 4][i % 2 * 2 + i / 2 % 2];
     }
-    uint32_t* plane = block.PlaneWords(channel);
-    const StackOutputs<T, kLabels> outputs = {{}, plane, taken, bias};
-    const bool has_nan = Finish(Epilogue::Of(plan.p, plan.b), outputs, rows);
-#pragma unroll 1
-    for (uint32_t rest = has_nan ? taken : 0; rest != 0; rest &= rest - 1) {
-      const int bit = __ffs(rest) - 1, y = 2 * outputs.entries.Pair(bit / 2) + bit % 2;
-      T& result = outputs.entries.template Results<T>(plane, bit / 2)[bit % 2];
-      if (!isnan(static_cast<float>(result))) continue;
-      result = ExactResult<T>(plan, block.TileAt(index), block.first_channel + channel, y,
-                              outputs.entries.Column());
-    }
+    const StackOutputs<T, kLabels> outputs = {{}, block.PlaneWords(channel), taken, bias};
+    has_nan |= Finish(Epilogue::Of(plan.p, plan.b), outputs, rows);
   }
+  return has_nan;
 }
 
 }  // namespace rrconv::banded

@@ -15,8 +15,7 @@
 // registers. The taps of a step that go to one result row are its *columns*.
 //
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
-// does not count reads zeros. But a zero turns an infinity into NaN in sums that it does not belong
-// to, so every sum that comes out NaN is computed again, tap by tap. Inside a large region, and
+// does not count reads zeros. Inside a large region, and
 // everywhere under a mask, all live result rows of a step want the same sources. Those are then
 // masked once and not for each row, and a step in which no pair counts is skipped.
 //

@@ -105,10 +105,8 @@ const char* Slower(const Plan& plan) {
   return dst.height < least_height ? "is slower on small images with labels" : nullptr;
 }
 
-cudaError_t Launch(Plan plan, cudaStream_t stream) {
+cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
-  // The ring reads dy through `g`, and sums that are computed again read this.
-  if (p.has_output) plan.b.dy = plan.b.dz;
   if (p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
   const auto launch = plan.has_floats()    ? LaunchFloats
                       : plan.kernel_grad() ? LaunchKernelGrad
@@ -131,7 +129,9 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);
   };
-  return {mask_bytes + sums * sizeof(float), launch, Slower(plan)};
+  const Offer offer = {mask_bytes + sums * sizeof(float), launch, Slower(plan)};
+  const bool skips = plan.has_floats() && p.labelled() && !plan.kernel_grad();
+  return skips ? offer : WithRepair(p, gpu, offer);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 // track, and a lane one channel, with all its weights and its sums in registers. Masks predicate
 // the multiply-adds.
 #include "cuda/depthwise/diagonal/float_walk.cuh"
-#include "cuda/depthwise/diagonal/mend.cuh"
 #include "cuda/depthwise/outputs.cuh"
 
 namespace rrconv::diagonal {
@@ -60,10 +59,7 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
         sums[kSide - 1]);
   }
   AwaitCopies();
-  if (!kLabelled && has_nan) {
-    MendResults<float>(plan, block.set, run.image * dst.pixels() + corner, channel, track.rows,
-                       width, 1);
-  }
+  if (!kLabelled && has_nan) ReportNan(plan.b);
 }
 
 template <int kDepth, int kSide, bool kLabelled, bool kFromOutput>
@@ -130,7 +126,7 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
         sums[tap] + of_second_run[tap][lane];
     has_nan |= isnan(sum);
   }
-  if (__syncthreads_or(has_nan)) MendPartials<float>(plan, partials);
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

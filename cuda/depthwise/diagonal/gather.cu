@@ -1,5 +1,5 @@
 // The diagonal family's forward pass and input gradient.
-#include "cuda/depthwise/diagonal/mend.cuh"
+#include "cuda/depthwise/diagonal/track.cuh"
 #include "cuda/depthwise/outputs.cuh"
 
 namespace rrconv::diagonal {
@@ -266,10 +266,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
     ForEachStep(end - step, -row, sources_end, add(MaskingConstant<kMasking>()));
   }
   AwaitCopies();
-  if (!has_nan) return;
-  const ThreadResults spoiled(plan);
-  MendResults<T>(plan, spoiled.set, spoiled.image * plan.g.dst.pixels() + spoiled.first_pixel,
-                 spoiled.channel, spoiled.rows, 1, kThreadChannels);
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

@@ -3,8 +3,10 @@
 // Here an `mma` sums over the 16 pixels. It gives the products of each channel of two columns with
 // each channel of a row of the cotangent, of which the diagonals are two taps' gradients. The
 // columns are odd in number, and ones in the place of a further one give the bias gradient.
+#include "cuda/common/activation.cuh"
 #include "cuda/common/ptx/packed_math.cuh"
-#include "cuda/depthwise/diagonal/mend.cuh"
+#include "cuda/common/report_nan.cuh"
+#include "cuda/depthwise/diagonal/track.cuh"
 
 namespace rrconv::diagonal {
 namespace {
@@ -181,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
       has_nan |= isnan(sum);
     });
   }
-  if (__syncthreads_or(has_nan)) MendPartials<T>(plan, partials);
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

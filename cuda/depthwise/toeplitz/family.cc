@@ -101,7 +101,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), stream);
   };
-  return {plan.pass_bytes() + sums * sizeof(float), launch, Slower(plan)};
+  return WithRepair(p, gpu, {plan.pass_bytes() + sums * sizeof(float), launch, Slower(plan)});
 }
 
 }  // namespace

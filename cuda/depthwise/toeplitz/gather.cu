@@ -1,5 +1,5 @@
 // The toeplitz family's forward pass and input gradient.
-#include "cuda/common/element.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/depthwise/toeplitz/tile.cuh"
 
 namespace rrconv::toeplitz {
@@ -135,24 +135,6 @@ __device__ __forceinline__ bool ConvolvePlane(const Plan& plan, const Block& blo
 }
 
 template <typename T>
-__device__ __noinline__ void MendNans(const Plan& plan, int index) {
-  const Block block(plan);
-  const Tile tile(plan, 0, index);
-  for (int i = threadIdx.x; i < 2 * kPairs * Min(plan.dst.tokens(), plan.g.dst.width - tile.first);
-       i += kThreads) {
-    const int c = i % (2 * kPairs), token = i / (2 * kPairs), channel = block.channel + c,
-              x = tile.first + token;
-    T& result = reinterpret_cast<T*>(Words(ResultPlane(plan, c / 2) + InPlane(token)))[c % 2];
-    if (channel >= plan.p.groups || !__hisnan(result)) continue;
-    result = plan.g.transposed ? ElementValue<T, true>(plan.p, plan.b, plan.g, block.set,
-                                                       tile.image, 0, 0, x, channel)
-                               : ElementValue<T, false>(plan.p, plan.b, plan.g, block.set,
-                                                        tile.image, 0, 0, x, channel);
-  }
-  __syncthreads();
-}
-
-template <typename T>
 __device__ __forceinline__ void StoreResults(const Plan& plan, const Block& block,
                                              const Tile& tile) {
   const Mover mover;
@@ -184,6 +166,7 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
     GatherKernel(const __grid_constant__ Plan plan) {
   const Block block(plan);
   LoadWeights(plan, block);
+  bool has_nan = false;
 #pragma unroll 1
   for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
     const Tile tile(plan, 0, index);
@@ -193,7 +176,6 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
     __syncthreads();  // the last tile's results have been read
     first_pass.Store(0);
     source.Store();
-    bool has_nan = false;
     ForEachPass(plan, block, index, [&](const Pass& pass) {
 #pragma unroll 1
       for (int pair = threadIdx.x / 32; pair < kPairs && block.channel + 2 * pair < plan.p.groups;
@@ -201,9 +183,10 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
         has_nan |= ConvolvePlane<T>(plan, block, tile, pass, pair);
       }
     });
-    if (__syncthreads_or(has_nan)) MendNans<T>(plan, index);
+    __syncthreads();
     StoreResults<T>(plan, block, tile);
   }
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

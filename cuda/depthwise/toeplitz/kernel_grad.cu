@@ -3,6 +3,7 @@
 // Here an `mma` sums over the 16 jobs. It gives the products of 8 source tokens with 4 tokens of
 // the cotangent, for each channel with each, and a lane keeps the two that stay within a channel.
 #include "cuda/common/ptx/packed_math.cuh"
+#include "cuda/common/report_nan.cuh"
 #include "cuda/depthwise/toeplitz/tile.cuh"
 
 namespace rrconv::toeplitz {
@@ -76,36 +77,7 @@ __device__ __forceinline__ void AddPlane(const Plan& plan, const Pass& pass, int
   AddSegments<T>(plan.reach, pass, RowAddress<true>(pass, plan.src.Plane(pair)), dy, sums);
 }
 
-// The block's sum for one weight, from the pairs of tokens that belong in it.
-template <typename T>
-__device__ __noinline__ float ExactSum(const Plan& plan, Block block, int tap, int channel) {
-  const Problem& p = plan.p;
-  const Side &src = plan.g.src, &dst = plan.g.dst;
-  float sum = 0;
-  for (int index = block.split; index < plan.tiles_per_set; index += plan.splits) {
-    const Tile tile(plan, block.part, index);
-    const auto label = [&](const Side& side, int token) {
-      return p.labelled()
-                 ? LoadLabel(p.labels, side.labels, side.first_label(block.set, tile.image) + token)
-                 : 0;
-    };
-    const auto value = [&](const Side& side, int token) -> float {
-      return static_cast<const T*>(
-          side.values)[(side.first_value(block.set, tile.image) + token) * p.groups + channel];
-    };
-    for (int out = tile.first; out < Min(tile.first + plan.dst.tokens(), dst.width); ++out) {
-      const int in = out + tap - plan.before;
-      if (!InRange(in, src.width) || label(src, in) != label(dst, out) || IsPad(p, label(dst, out)))
-        continue;
-      sum += value(src, in) * value(dst, out);
-      if (isnan(sum)) return sum;
-    }
-  }
-  return sum;
-}
-
 // Adds up the four lanes that hold each weight, through the planes' memory.
-template <typename T>
 __device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, int pair,
                                           const Sums& sums) {
   const Problem& p = plan.p;
@@ -122,8 +94,8 @@ __device__ __forceinline__ void StoreSums(const Plan& plan, const Block& block, 
   for (int tap = lane / 2; tap < taps && channel < p.groups; tap += 16) {
     float sum = 0;
     for (int t = 0; t < 4; ++t) sum += lanes[(tap + t) * 8 + lane % 2 * 4 + t];
-    partials[int64_t{first + tap} * p.groups + channel] =
-        isnan(sum) ? ExactSum<T>(plan, block, first + tap, channel) : sum;
+    partials[int64_t{first + tap} * p.groups + channel] = sum;
+    if (isnan(sum)) ReportNan(plan.b);
   }
 }
 
@@ -149,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, kKernelGradBlocksPerSm)
   }
 #pragma unroll
   for (int i = 0; i < kWarpPairs; ++i)
-    StoreSums<T>(plan, block, i * kWarps + threadIdx.x / 32, sums[i]);
+    StoreSums(plan, block, i * kWarps + threadIdx.x / 32, sums[i]);
 }
 
 }  // namespace

@@ -95,17 +95,18 @@ constexpr int kSourceSteps = (kRows + kMaxReach) * kSegmentTokens / kThreads,
 class PassCopy {
  public:
   __device__ __forceinline__ explicit PassCopy(const Pass* pass) {
-    if (threadIdx.x < kVectors) bits_ = __ldg(reinterpret_cast<const uint4*>(pass) + threadIdx.x);
+    if (thread_ < kVectors) bits_ = __ldg(reinterpret_cast<const uint4*>(pass) + thread_);
   }
 
   // Passes take turns with two places, so that one is written while slower warps read the other.
   __device__ __forceinline__ void Store(int number) const {
-    if (threadIdx.x < kVectors) Shared<uint4>(number % 2 * sizeof(Pass))[threadIdx.x] = bits_;
+    if (thread_ < kVectors) Shared<uint4>(number % 2 * sizeof(Pass))[thread_] = bits_;
   }
 
  private:
   static constexpr int kVectors = sizeof(Pass) / sizeof(uint4);
 
+  const int thread_ = FreshThreadIndex();
   uint4 bits_ = {};
 };
 

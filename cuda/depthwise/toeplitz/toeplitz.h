@@ -13,9 +13,6 @@
 // cleared. One `mma` maps 8 tokens to 4, for both channels of the pair: the matrix has zeros
 // between the two. With labels a tile has fewer than 16 segments, so that one with a few boundaries
 // still takes a single pass. A first kernel finds the passes, so the others read no labels.
-//
-// The matrix's zeros turn an infinity into NaN in sums that it does not belong to. Every sum that
-// comes out NaN is therefore computed again, tap by tap.
 #pragma once
 
 #include "cuda/common/gather.h"

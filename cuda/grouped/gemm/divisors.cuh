@@ -1,7 +1,6 @@
 // The divisors of Normalize::kWeight, which a thread adds up from `KeptWeights` beside its sums.
 #pragma once
 
-#include "cuda/common/element.cuh"
 #include "cuda/common/normalize.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
@@ -79,21 +78,6 @@ __device__ __forceinline__ void DivideSums(const GatherArgs& args, const Slice& 
       }
     }
   }
-}
-
-// `ElementValue`, for a column of the slice.
-template <typename T, bool kDivides>
-__device__ __forceinline__ T SliceElement(const GatherArgs& args, const Slice& slice, int pixel,
-                                          int column) {
-  const auto divide = [&](float sum) {
-    if (!kDivides) return sum;
-    float divisor[1][1] = {};
-    AddKeptWeights(args, slice, {pixel}, column, divisor);
-    NormalizeSum(1.f, sum, divisor[0][0], EmptyValue(args, slice, column));
-    return sum;
-  };
-  return ElementValue<T>(args.p, args.b, args.g, slice.set, pixel, slice.first_channel + column,
-                         divide);
 }
 
 }  // namespace rrconv::gemm

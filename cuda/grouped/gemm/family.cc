@@ -123,8 +123,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
     return Launch(p, plans, b, stream);
   };
   const bool has_own_family = p.depthwise() && p.type != ValueType::kI8 && !p.pooled();
-  return {plans.scratch_bytes(p), launch,
-          has_own_family ? "is slower on depthwise convolution" : nullptr};
+  const char* slower = has_own_family ? "is slower on depthwise convolution" : nullptr;
+  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, slower});
 }
 
 }  // namespace

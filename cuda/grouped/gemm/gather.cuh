@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   }
   if constexpr (kFloats) {
     if (!kDivides && args.pools_sums) {
-      StageMaxima(args, slice, sums);
+      StageMaxima(args, sums);
       __syncthreads();
       return StoreRows<T, kRowVectors, kGatherRows / 4>(args, slice, pool_windows,
                                                         plan.pool_windows);

@@ -8,8 +8,7 @@
 //            +------------------------+     +-------------+       +-------------+
 //
 // tiling.h says how those axes are cut up. A tap that does not count reads zeros in place of its
-// input, so labels cost no arithmetic. Zeros times an infinity or a NaN would spoil sums that
-// should not have seen it, so every NaN result is computed again, tap by tap.
+// input, so labels cost no arithmetic.
 //
 // gather.cuh has the forward pass and the input gradient, and kernel_grad.cu the kernel gradient.
 // wide/ has both again for wide groups on Hopper.

@@ -1,6 +1,7 @@
 // Turns the partial sums of a wave of blocks into kernel gradients.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
+#include "cuda/common/report_nan.cuh"
+#include "cuda/common/vector.cuh"
 #include "cuda/grouped/gemm/grad_product.cuh"
 #include "cuda/grouped/gemm/work_item.cuh"
 
@@ -36,8 +37,7 @@ struct WeightRow {
 };
 
 // A *team* of warps adds up a run of fragments of one warp of a work item, sharing out its splits.
-// It keeps the sums whose input and output channels are in the same group. A NaN is computed again,
-// without the products that do not count.
+// It keeps the sums whose input and output channels are in the same group.
 template <typename T, int kRun>
 __global__ void __launch_bounds__(32 * (kRun == 1 ? kMaxFinishWarps : kWarps))
     FinishKernel(const __grid_constant__ GradArgs args, int first_block, int team_warps) {
@@ -78,25 +78,18 @@ __global__ void __launch_bounds__(32 * (kRun == 1 ? kMaxFinishWarps : kWarps))
     for (int i = thread + 32; i < blockDim.x; i += 32) add(0, shares[i]);
   }
 
-  const auto store = [&](int weight, float sum) {
-    StoreGradient<T>(args.b.dkernel, item.set * p.kernel_size() + weight, sum, p.wide_gradients);
-  };
   const WeightRow<T> rows[2] = {{args, item, fragment, 0}, {args, item, fragment, 1}};
-  const auto column = [](int i) { return i / 4 * 8 + i % 2; };
-  uint32_t broken = 0;
+  bool has_nan = false;
 #pragma unroll
   for (int i = 0; i < 4 * kRun; ++i) {
     const WeightRow<T>& row = rows[i / 2 % 2];
-    if (!InRange(row.out + column(i), p.out_per_group)) continue;
-    broken |= uint32_t{isnan(sums[i / 4][i % 4])} << i;
-    store(row.weight + column(i), sums[i / 4][i % 4]);
+    const int column = i / 4 * 8 + i % 2;
+    if (!InRange(row.out + column, p.out_per_group)) continue;
+    has_nan |= isnan(sums[i / 4][i % 4]);
+    StoreGradient<T>(args.b.dkernel, item.set * p.kernel_size() + row.weight + column,
+                     sums[i / 4][i % 4], p.wide_gradients);
   }
-#pragma unroll 1
-  for (; broken != 0; broken &= broken - 1) {
-    const int i = __ffs(broken) - 1, weight = (i & 2 ? rows[1].weight : rows[0].weight) + column(i);
-    store(weight,
-          WeightGradient<T>(p, args.b, args.g, item.set, weight, 0, p.images * p.out_pixels()));
-  }
+  if (has_nan) ReportNan(args.b);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Turns a block's sums into finished values, laid out row by row in shared memory.
 #pragma once
 
+#include "cuda/common/epilogue.cuh"
 #include "cuda/grouped/gemm/divisors.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
@@ -145,30 +146,10 @@ struct MaximumOutputs : BasicOutputs {
   }
 };
 
-// Computes the calling thread's NaN results in one staged row again, without the products that do
-// not count. Each is the maximum over `count` of the tile's rows, the i-th of which is `row(i)`.
-template <typename T, bool kDivides = false, typename RowOf>
-__device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slice& slice,
-                                              int staged, int count, RowOf row) {
-  T* results = Shared<T>(args.plan.shared.stages + staged * args.plan.dst.pitch);
-  for (int c = 0, column; (column = SumColumn(c / 2, c % 2)) < slice.channels; ++c) {
-    if (!isnan(static_cast<float>(results[column]))) continue;
-    float maximum = -INFINITY;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const int pixel = Shared<PixelRef>(args.plan.shared.rows)[row(i)].pixel;
-      if (pixel < 0) return;
-      maximum = MaxOrNan(maximum, float(SliceElement<T, kDivides>(args, slice, pixel, column)));
-    }
-    results[column] = static_cast<T>(maximum);
-  }
-}
-
 // Stages a row for each pooling window. Rounding and ReLU commute with the maximum, so they wait
 // for it.
 template <typename T, int kAll>
-__device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice& slice,
-                                            const Sums<T, kAll>& sums) {
+__device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Sums<T, kAll>& sums) {
   const GatherPlan& plan = args.plan;
   const int first_pool_window = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   float maxima[2 * kAll][2];
@@ -179,27 +160,16 @@ __device__ __forceinline__ void StageMaxima(const GatherArgs& args, const Slice&
   }
   const bool relu = args.p.activation == Activation::kRelu;
   const Epilogue epilogue = {relu ? Activation::kRelu : Activation::kNone};
-  if (!Finish(epilogue, MaximumOutputs<T, kAll>{{}, plan, first_pool_window}, maxima)) return;
-#pragma unroll 1
-  for (int pool_window = first_pool_window;
-       pool_window < min(first_pool_window + 16, plan.pool_windows); pool_window += 8) {
-    const int corner = Shared<PixelRef>(plan.shared.pool_windows)[pool_window].offset;
-    RecomputeNans<T>(args, slice, pool_window, 4,
-                     [&](int i) { return corner + plan.pool_rows[i]; });
-  }
+  if (Finish(epilogue, MaximumOutputs<T, kAll>{{}, plan, first_pool_window}, maxima))
+    ReportNan(args.b);
 }
 
 template <bool kDivides, typename T, int kAll>
 __device__ __forceinline__ void StageResults(const GatherArgs& args, const Slice& slice,
                                              Sums<T, kAll>& sums) {
   auto& pairs = reinterpret_cast<float (&)[8 * kAll][2]>(sums.values);
-  if (!Finish(Epilogue::Of(args.p, args.b), RowOutputs<T, kAll, kDivides>{{}, args, slice}, pairs))
-    return;
-#pragma unroll 1
-  for (int r = 0; r < 8; ++r) {
-    const int row = SumRow(r / 2, r % 2);
-    RecomputeNans<T, kDivides>(args, slice, row, 1, [&](int) { return row; });
-  }
+  if (Finish(Epilogue::Of(args.p, args.b), RowOutputs<T, kAll, kDivides>{{}, args, slice}, pairs))
+    ReportNan(args.b);
 }
 
 // Replaces the calling thread's results under the pad label.

@@ -206,12 +206,10 @@ Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaSt
   return {scratch_bytes, launch, Slower(plan.p)};
 }
 
-Offer MakeOffer(const Problem& p, const Gpu& gpu) {
-  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+Offer OfferProducts(const Problem& p, const Gpu& gpu) {
   if (p.direction == Direction::kForward) {
     return OfferPlan(PlanForward(p, gpu), PoolsSums(p) ? LaunchMaxima : LaunchForward);
   }
-  if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
   if (p.direction == Direction::kBackward) {
     const PoolBackwardPlan plan = PlanPoolBackward(p, gpu);
     return OfferPlan(plan, LaunchPoolBackward,
@@ -220,6 +218,12 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const KernelGradPlan plan = PlanKernelGrad(p, gpu);
   return OfferPlan(plan, LaunchKernelGrad,
                    p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
+}
+
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
+  return WithRepair(p, gpu, OfferProducts(p, gpu));
 }
 
 }  // namespace

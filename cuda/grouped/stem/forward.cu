@@ -1,6 +1,6 @@
 // The stem family's forward pass, with any epilogue.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/grouped/pooling.cuh"
 #include "cuda/grouped/stem/product.cuh"
 
@@ -22,25 +22,6 @@ __device__ __forceinline__ void ReadPixels(const ForwardPlan& plan, const QuadTi
     const int x = Min(2 * quads.x + i / 2 % 2, p.width.out - 1);
     values[i / 2][i % 2] = __ldg(image + y * p.width.out + x);
   }
-}
-
-// Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
-// so each NaN is computed again, tap by tap.
-template <typename T>
-__device__ __noinline__ Channels<T> WithNansRecomputed(const ForwardPlan& plan, Channels<T> run,
-                                                       int y, int x, int channel) {
-  if (y >= plan.p.height.out || x >= plan.p.width.out) return run;
-  const QuadTile tile(plan);
-  T values[kThreadChannels];
-  memcpy(values, &run, sizeof(run));
-#pragma unroll 1
-  for (int c = 0; c < kThreadChannels; ++c) {
-    if (!isnan(static_cast<float>(values[c]))) continue;
-    values[c] =
-        ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0, y, x, channel + c);
-  }
-  memcpy(&run, values, sizeof(run));
-  return run;
 }
 
 // The epilogue's view of the sums. Its results stay in registers, to be pooled.
@@ -73,19 +54,6 @@ struct Outputs : BasicOutputs {
     results[i % 2][i / 8].words[i / 2 % 4] = pair.words[0];
   }
 };
-
-template <typename T>
-__device__ __forceinline__ void FinishQuads(const Outputs<T>& outputs, float (&pairs)[32][2]) {
-  const ForwardPlan& plan = outputs.plan;
-  const Quads& quads = outputs.quads;
-  if (!Finish(Epilogue::Of(plan.p, plan.b), outputs, pairs)) return;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    Channels<T>& run = outputs.results[i / 4][i % 4];
-    run = WithNansRecomputed<T>(plan, run, 2 * quads.y[i / 4] + i / 2 % 2, 2 * quads.x + i % 2,
-                                outputs.channel);
-  }
-}
 
 template <typename T>
 __device__ __forceinline__ void StoreQuad(const ForwardPlan& plan, const QuadTile& tile, int quad_y,
@@ -124,6 +92,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   __syncthreads();
 
   const int items = (plan.half_quads() + kItemQuads - 1) / kItemQuads * plan.slices;
+  bool has_nan = false;
   for (int item = threadIdx.x / 32; item < items; item += kWarps) {
     int run = item;
     const int slice = plan.slices.DivMod(run);
@@ -145,7 +114,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     if (channel < p.out_per_group) {
       Channels<T> results[2][4];
-      FinishQuads(Outputs<T>{{}, plan, tile, quads, channel, dead, results}, pairs);
+      const Outputs<T> outputs = {{}, plan, tile, quads, channel, dead, results};
+      has_nan |= Finish(Epilogue::Of(p, plan.b), outputs, pairs);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if (quads.exist[h]) StoreQuad<T>(plan, tile, quads.y[h], quads.x, channel, results[h]);
@@ -153,6 +123,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     __syncwarp();  // The next work item's `mma` needs the whole warp.
   }
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

@@ -3,7 +3,10 @@
 #include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/ptx/mma.cuh"
 #include "cuda/common/ptx/prefetch.cuh"
-#include "cuda/grouped/stem/repair.cuh"
+#include "cuda/common/reduce.h"
+#include "cuda/common/report_nan.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/grouped/stem/gradients.h"
 
 namespace rrconv::stem {
 namespace {
@@ -188,6 +191,7 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   float* partials =
       static_cast<float*>(plan.b.scratch) +
       ((int64_t{set} * plan.splits + split) * plan.row_warps() + row_warp) * p.kernel_size();
+  bool has_nan = false;
 #pragma unroll
   for (int i = 0; i < sizeof(sums) / sizeof(float); ++i) {
     const int e = i % 2, h = i / 2 % 2, m = i / 4 % 4, c = i / 16 % kChannels,
@@ -197,8 +201,10 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
     if (tap < all_taps && c < p.in_per_group && channel < p.out_per_group) {
       partials[(tap * p.in_per_group + c) * p.out_per_group + channel] =
           sums[group][c][m][2 * h + e];
+      has_nan |= isnan(sums[group][c][m][2 * h + e]);
     }
   }
+  if (has_nan) ReportNan(plan.b);
 }
 
 template <typename T>
@@ -209,7 +215,9 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
                                           kPortableSharedBytes));
   const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
   RR_RETURN_IF_ERROR(Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan));
-  return FinishKernelGrad<T>(p, plan.b, plan.partial_splits(), stream);
+  return ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.partial_splits(), p.kernel_size()},
+      plan.b.dkernel, nullptr, stream);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 //
 // On an H100 reading the box and the weights limits it: the L1 pipe is 87% busy.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/element.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/grouped/stem/product.cuh"
 
 namespace rrconv::stem {
@@ -22,26 +22,6 @@ struct Outputs : BasicOutputs {
   }
 };
 
-// Zeros in the box and in the weights turn an infinity into NaN in sums that it does not belong to,
-// so each stored NaN is computed again, tap by tap.
-template <typename T>
-__device__ __noinline__ void RecomputeNans(const ForwardPlan& plan, T* results, int quad_y,
-                                           int quad_x, int channel) {
-  const QuadTile tile(plan);
-#pragma unroll 1
-  for (int c = 0; c < kThreadChannels; ++c) {
-    if (!isnan(static_cast<float>(results[c]))) continue;
-    float maximum = -INFINITY;
-#pragma unroll 1
-    for (int i = 0; i < 4; ++i) {
-      const T value = ElementValue<T, false>(plan.p, plan.b, plan.g, tile.set, tile.image, 0,
-                                             2 * quad_y + i / 2, 2 * quad_x + i % 2, channel + c);
-      maximum = MaxOrNan(maximum, static_cast<float>(value));
-    }
-    results[c] = static_cast<T>(maximum);
-  }
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     MaximaKernel(const __grid_constant__ ForwardPlan plan) {
@@ -55,6 +35,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Epilogue epilogue = {p.activation == Activation::kRelu ? Activation::kRelu
                                                                : Activation::kNone};
   const int image_top = (tile.set * p.images + tile.image) * plan.quads_down;
+  bool has_nan = false;
   for (int first = threadIdx.x / 32 * kItemQuads; first < plan.half_quads();
        first += kWarps * kItemQuads) {
     const Quads quads(plan, tile, first + threadIdx.x % 32 / 4);
@@ -75,18 +56,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         maxima[i / 2][i % 2] = MaxOrNan(MaxOrNan(at(0), at(1)), MaxOrNan(at(2), at(3)));
       }
       Channels<T> results[2];
-      const bool has_nan = Finish(epilogue, Outputs<T>{{}, results}, maxima);
+      has_nan |= Finish(epilogue, Outputs<T>{{}, results}, maxima);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int quad = (image_top + quads.y[h]) * plan.quads_across + quads.x;
         T* address = Advance(static_cast<T*>(plan.b.y) + channel, quad, 2 * p.out_per_group);
-        const bool exists = quads.exist[h] && channel < p.out_per_group;
-        results[h].StoreIf(exists, address);
-        if (has_nan && exists) RecomputeNans(plan, address, quads.y[h], quads.x, channel);
+        results[h].StoreIf(quads.exist[h] && channel < p.out_per_group, address);
       }
       __syncwarp();  // The next slice's `mma` needs the whole warp.
     }
   }
+  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // The stem family's backward pass through a 2x2 maximum.
 #include "cuda/common/dispatch.cuh"
+#include "cuda/common/reduce.h"
+#include "cuda/common/report_nan.cuh"
 #include "cuda/grouped/stem/pool_sums.cuh"
-#include "cuda/grouped/stem/repair.cuh"
 
 namespace rrconv::stem {
 namespace {
@@ -41,28 +42,9 @@ __global__ void __launch_bounds__(32, PoolBackwardPlan::kBlocksPerSm)
       if (row >= track.top + kHalo) of_kernel.Add(dz.Transposed(kHalo), inputs);
     }
   }
-  of_kernel.Store(p, static_cast<float*>(plan.b.scratch) + blockIdx.x * plan.partial_size());
+  float* partials = static_cast<float*>(plan.b.scratch) + blockIdx.x * plan.partial_size();
+  if (of_kernel.Store(p, partials)) ReportNan(plan.b);
 }
-
-// The cotangent of one sum, for `RepairKernel`.
-template <typename T>
-struct PooledCotangent {
-  __device__ __forceinline__ float operator()(const Problem& p, const Buffers& b, const Gather&,
-                                              int set, int image, int64_t pixel,
-                                              int channel) const {
-    const int y = pixel / p.width.out, x = pixel % p.width.out;
-    if (y / 2 >= p.pooling.height.out || x / 2 >= p.pooling.width.out) return 0;
-    const auto read = [&](const auto* values, BatchSteps steps) {
-      const int64_t quad =
-          steps(set, image) * p.pooling.pixels() + y / 2 * p.pooling.width.out + x / 2;
-      return values[quad * p.out_per_group + channel];
-    };
-    const bool is_closed = p.activation == Activation::kRelu &&
-                           !(float(read(static_cast<const T*>(b.output), p.steps.output)) > 0);
-    if (is_closed || read(b.winners, p.steps.winners) != y % 2 * 2 + x % 2) return 0;
-    return read(static_cast<const T*>(b.dy), p.steps.dy);
-  }
-};
 
 template <typename T>
 cudaError_t Launch(const PoolBackwardPlan& plan, cudaStream_t stream) {
@@ -73,7 +55,10 @@ cudaError_t Launch(const PoolBackwardPlan& plan, cudaStream_t stream) {
                    plan);
   };
   RR_RETURN_IF_ERROR((WithConstant<0, 1, 2>(IndexOf(kPoolWindows, plan.window), launch)));
-  return FinishKernelGrad<T, PooledCotangent<T>>(plan.p, plan.b, plan.splits, stream);
+  const Problem& p = plan.p;
+  return ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.out_per_group},
+      plan.b.dkernel, plan.b.dbias, stream);
 }
 
 }  // namespace

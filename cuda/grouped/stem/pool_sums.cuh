@@ -81,7 +81,9 @@ class KernelSums {
   }
 
   // The bias gradient follows the kernel's.
-  __device__ __forceinline__ void Store(const Problem& p, float* partials) const {
+  // Returns whether any sum is NaN.
+  __device__ __forceinline__ bool Store(const Problem& p, float* partials) const {
+    bool has_nan = false;
     const int g = threadIdx.x / 4, t = threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < kFragments * 2; ++i) {
@@ -92,9 +94,11 @@ class KernelSums {
 #pragma unroll
       for (int j = 0; j < kWords; ++j) {
         const int channel = Channel(j, g / 2, g % 2);
-        if (channel < p.out_per_group) line[channel] = sums_[j / 2][i / 2][j % 2 * 2 + i % 2];
+        if (channel >= p.out_per_group) continue;
+        has_nan |= isnan(line[channel] = sums_[j / 2][i / 2][j % 2 * 2 + i % 2]);
       }
     }
+    return has_nan;
   }
 
  private:

@@ -72,7 +72,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   const auto launch = [p, gpu, plans](const Buffers& b, cudaStream_t stream) {
     return Launch(p, gpu, plans, b, stream);
   };
-  return {plans.scratch_bytes(p), launch, Slower(p, gpu, plans)};
+  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, Slower(p, gpu, plans)});
 }
 
 }  // namespace

@@ -24,6 +24,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
   const auto bits_of = [&](int row) {
     return args.p.labelled() ? Shared<uint32_t>(boxes.buffer() + layout.bits)[row] : ~0u;
   };
+  bool has_nan = false;
   ForEachItem(args, [&](const Item& item) {
     if (item.idle()) return;
     const Slice& slice = item.slice;
@@ -95,9 +96,10 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     if constexpr (std::is_same_v<T, int8_t>) {
       sums.StoreQuantized(args, slice, pixels, is_ordinary);
     } else {
-      sums.Store(args, slice, pixels, live);
+      has_nan |= sums.Store(args, slice, pixels, live);
     }
   });
+  if (has_nan) ReportNan(args.b);
 }
 
 template <typename T, int kColumns>

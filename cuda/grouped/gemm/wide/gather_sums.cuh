@@ -2,7 +2,7 @@
 // memory.
 #pragma once
 
-#include "cuda/common/element.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/grouped/gemm/slice.cuh"
 #include "cuda/grouped/gemm/wide/wide.h"
 
@@ -55,7 +55,8 @@ struct GatherSums {
   }
 
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
-  __device__ __forceinline__ void Store(const GatherArgs& args, const Slice& slice,
+  // Returns whether any result may be NaN.
+  __device__ __forceinline__ bool Store(const GatherArgs& args, const Slice& slice,
                                         const int (&pixels)[kRows], uint32_t live) {
     T* result = slice.Result<T>(args);
     float vectors[kRows * kVectors][kWidth];
@@ -67,15 +68,7 @@ struct GatherSums {
     for (int r = 0; r < kRows; ++r) {
       outputs.rows[r] = Advance(result + Channel(0), pixels[r], args.plan.dst.pixel_bytes);
     }
-    if (!Finish(Epilogue::Of(args.p, args.b), outputs, vectors)) return;
-#pragma unroll 1
-    for (; live != 0; live &= live - 1) {
-      int pixel = 0;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) pixel = r == __ffs(live) - 1 ? pixels[r] : pixel;
-      if (pixel >= 0)
-        RecomputeNans(args, slice, pixel, result + int64_t{pixel} * args.plan.channels);
-    }
+    return Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
   }
 
   __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,
@@ -167,20 +160,6 @@ struct GatherSums {
       values.StoreIf(Exists(i), rows[i / kVectors] + 4 * kWidth * (i % kVectors));
     }
   };
-
-  // Computes the calling thread's NaN results in a stored row again, without the products that do
-  // not count.
-  static __device__ __forceinline__ void RecomputeNans(const GatherArgs& args, const Slice& slice,
-                                                       int pixel, T* row) {
-#pragma unroll 1
-    for (int i = 0; Channel(i) < slice.channels; ++i) {
-      T& result = row[Channel(i)];
-      asm volatile("" ::: "memory");  // it was stored as another type
-      if (!isnan(static_cast<float>(result))) continue;
-      result = ElementValue<T>(args.p, args.b, args.g, slice.set, pixel,
-                               slice.first_channel + Channel(i));
-    }
-  }
 };
 
 }  // namespace rrconv::wide
