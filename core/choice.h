@@ -92,7 +92,7 @@ struct Refusal {
 
 template <typename Family>
 struct BasicChoice {
-  const Family* family = nullptr;  // null if every candidate refused
+  const Family* family = nullptr;  // null if no candidate can run the problem
   typename Family::Offer offer;
   std::vector<Refusal> refusals;  // of the candidates before it
 };
@@ -100,25 +100,32 @@ struct BasicChoice {
 // The first family, of a list with the fastest first, that can run the problem in its scratch
 // memory and is not slower than a later one. A nonempty `only` names the one candidate, whose
 // speed then does not count.
+//
+// If only slower ones can, it is the first of those, and its refusal stays in the list. A lowering
+// then splits the call into simpler ones. A program that was lowered for another device cannot.
 template <typename Family, typename Device>
 BasicChoice<Family> ChooseAmong(const std::vector<const Family*>& families, const Problem& problem,
                                 const Device& device, std::string_view only) {
-  std::vector<Refusal> refusals;
+  BasicChoice<Family> choice;
   for (const Family* family : families) {
     if (!only.empty() && only != family->name) continue;
     auto offer = family->offer(problem, device);
+    const auto refuse = [&](const char* reason, Refusal::Kind kind) {
+      choice.refusals.push_back({family->name, reason, kind});
+    };
+    const bool fits = offer.scratch_bytes <= problem.scratch_limit;
     if (offer.cannot) {
-      refusals.push_back({family->name, offer.cannot, Refusal::kCannot});
+      refuse(offer.cannot, Refusal::kCannot);
     } else if (offer.slower && only.empty()) {
-      refusals.push_back({family->name, offer.slower, Refusal::kSlower});
-    } else if (offer.scratch_bytes > problem.scratch_limit) {
-      refusals.push_back({family->name, "needs more scratch memory than the program reserved",
-                          Refusal::kNoScratch});
+      refuse(offer.slower, Refusal::kSlower);
+      if (fits && choice.family == nullptr) choice.family = family, choice.offer = std::move(offer);
+    } else if (!fits) {
+      refuse("needs more scratch memory than the program reserved", Refusal::kNoScratch);
     } else {
-      return {family, std::move(offer), refusals};
+      return {family, std::move(offer), choice.refusals};
     }
   }
-  return {nullptr, {}, refusals};
+  return choice;
 }
 
 }  // namespace rrconv

@@ -23,7 +23,8 @@ const std::vector<const Family*>& Families() {
 Choice Choose(const Problem& problem, const Gpu& gpu, std::string_view only) {
   Choice choice = ChooseAmong(Families(), problem, gpu, only);
   const auto lacks_scratch = [](const Refusal& r) { return r.kind == Refusal::kNoScratch; };
-  if (std::none_of(choice.refusals.begin(), choice.refusals.end(), lacks_scratch)) return choice;
+  const auto& refusals = choice.refusals;
+  if (choice.family && std::none_of(refusals.begin(), refusals.end(), lacks_scratch)) return choice;
   // The program was exported before this GPU was known. Every release reserves what a plan for the
   // H100 needs, and such a plan is right here too.
   return ChooseAmong(Families(), problem, kH100.Within(gpu), only);

@@ -105,11 +105,13 @@ def choose(
         family, tuned, scratch_bytes, refusals = module.choose(*described, *facts)
     except ValueError as limit:
         return Choice(None, False, 0, {"every family": f"has this limit: {limit}"}, frozenset())
+    reasons = {name: reason for name, reason, _ in refusals}
+    slower = frozenset(name for name, _, is_slower in refusals if is_slower)
+    if family in slower:  # the handler's last resort
+        return Choice(None, False, 0, reasons, slower)
     if family is not None and device.gpu is not None:
         # The program may be exported, and then run on another GPU.
         scratch_bytes = max(scratch_bytes, module.worst_scratch_bytes(*described))
-    reasons = {name: reason for name, reason, _ in refusals}
-    slower = frozenset(name for name, _, is_slower in refusals if is_slower)
     return Choice(family, tuned, scratch_bytes, reasons, slower)
 
 
