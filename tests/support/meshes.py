@@ -1,5 +1,6 @@
 """Operands on a mesh of 8 CPU devices, and checks of a sharded program."""
 
+import contextlib
 import re
 
 import jax
@@ -17,6 +18,16 @@ MESH_TYPES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (
 
 def make_mesh(types=(AUTO, AUTO), shape=(2, 4)):
     return jax.make_mesh(shape, ("a", "b"), types, devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+@contextlib.contextmanager
+def partitioner(shardy):
+    before = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", shardy)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", before)
 
 
 def operands(names, spatial=(6, 5), window=(3, 3), width=1, batch=8, groups=80):

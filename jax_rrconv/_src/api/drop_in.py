@@ -6,14 +6,45 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import ClosedJaxpr, primitives
 from jax.lax import conv_general_dilated as lax_conv  # a user may put the drop-in in its place
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.backends import native
+from jax_rrconv._src.core.unsplit import unsplit
+from jax_rrconv._src.core.window import Window
+from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS
 from jax_rrconv._src.lowering.survey import planned_calls
+
+
+def _on_mesh(traced: ClosedJaxpr) -> Callable[..., jax.Array]:
+    """``lax``'s call, with none of the spatial axes split that XLA would get wrong."""
+    (options,) = (
+        eqn.params for eqn in traced.eqns if eqn.primitive is primitives.conv_general_dilated_p
+    )
+    ins, taps, outs = (spec[2:] for spec in options["dimension_numbers"])
+    (x, kernel), (y,) = traced.in_avals, traced.out_avals
+    window = Window(
+        tuple(x.shape[axis] for axis in ins), tuple(kernel.shape[axis] for axis in taps),
+        options["window_strides"], options["rhs_dilation"], options["padding"],
+    )  # fmt: skip
+    axes = convolution_axes_at_risk(window, True, [x, kernel])
+    axes |= {axis for axis, step in enumerate(options["lhs_dilation"]) if step > 1}
+
+    def call(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        lhs = unsplit(lhs, (ins[axis] for axis in sorted(axes)))
+        y = lax_conv(lhs, unsplit(rhs, taps), **options | {"out_sharding": None})
+        return unsplit(y, (outs[axis] for axis in sorted(axes)))
+
+    return _with_auto_axes(call, y)
+
+
+def _with_auto_axes(call: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+    axes = result.sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(call, axes=axes, out_sharding=result.sharding) if axes else call
 
 
 @compiled_when_eager("lhs", "rhs")
@@ -56,12 +87,15 @@ def conv_general_dilated(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    wanted = jax.make_jaxpr(theirs)(lhs, rhs).out_avals[0]
+    traced = jax.make_jaxpr(theirs)(lhs, rhs)
+    wanted = traced.out_avals[0]
+    has_mesh = any(not aval.sharding.mesh.empty for aval in (*traced.in_avals, wanted))
+    handed_back = _on_mesh(traced) if has_mesh else theirs
     is_transposed = lhs_dilation is not None and any(step != 1 for step in lhs_dilation)
     same_type = wanted.dtype == jax.typeof(lhs).dtype == jax.typeof(rhs).dtype
     has_both_strides = is_transposed and any(step != 1 for step in window_strides)
     if has_both_strides or batch_group_count != 1 or wanted.weak_type or not same_type:
-        return theirs(lhs, rhs)
+        return handed_back(lhs, rhs)
 
     def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
@@ -73,15 +107,16 @@ def conv_general_dilated(
         )  # fmt: skip
         return conv.replacing_lax().run()
 
-    call: Callable[..., jax.Array] = ours
-    if explicit_axes := wanted.sharding.mesh.explicit_axes:
-        call = jax.sharding.auto_axes(ours, axes=explicit_axes, out_sharding=wanted.sharding)
+    call = _with_auto_axes(ours, wanted)
     try:
         jaxpr = jax.make_jaxpr(call)(lhs, rhs).jaxpr
     except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
-        return theirs(lhs, rhs)
+        return handed_back(lhs, rhs)
     # The platform is not known yet. If any may run a kernel, the lowering chooses.
     devices = map(native.find_device, NATIVE_PLATFORMS)
     plans = (next(planned_calls(jaxpr, device)).plan for device in devices)
     is_taken = any(plan.family is not None or plan.lacks_kernels for plan in plans)
-    return (call if is_taken else theirs)(lhs, rhs)
+    if is_taken:
+        return call(lhs, rhs)
+    # A mesh that is only given to jit does not show in the types.
+    return (_on_mesh(traced) if has_mesh or jax.device_count() > 1 else theirs)(lhs, rhs)

@@ -13,6 +13,7 @@ from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
 from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.pooling import largest_tap
+from jax_rrconv._src.core.unsplit import over_whole_axes
 
 
 @names_errors
@@ -88,5 +89,7 @@ def propagate_mask(
     check_no_channel_axis("mask", mask.shape, window.shape)
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
     border = Border(with_modes(window, padding, padding_mode))
-    reached = border.fill(jnp.asarray(mask != 0, jnp.uint8), len(batch))
-    return largest_tap(border.remaining, reached, len(batch)).astype(dtype)
+    grow = lambda mask: largest_tap(border.remaining, border.fill(mask, len(batch)), len(batch))
+    return over_whole_axes(grow, jnp.asarray(mask != 0, jnp.uint8), window, len(batch)).astype(
+        dtype
+    )

@@ -1,5 +1,6 @@
 """Labels and masks: their checks, the labels of outputs, and one integer type for both maps."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 
 from jax_rrconv._src.arguments.checks import as_array
 from jax_rrconv._src.arguments.geometry import parse_int
+from jax_rrconv._src.core.unsplit import over_whole_axes
 from jax_rrconv._src.core.window import Window
 
 # Labels from the host stay NumPy arrays until it is clear that JAX will not narrow them.
@@ -108,6 +110,12 @@ def unify(
 
 def propagate(regions: Labels, window: Window) -> Labels:
     """The label of each output, for ``regions`` whose last axes are the window's input."""
+    if isinstance(regions, np.ndarray):
+        return _take_labels(window, regions)
+    return over_whole_axes(partial(_take_labels, window), regions, window, -window.rank)
+
+
+def _take_labels(window: Window, regions: Any) -> Any:
     xp = np if isinstance(regions, np.ndarray) else jnp
     for axis in range(-window.rank, 0):
         size, count, stride = window.in_shape[axis], window.out_shape[axis], window.strides[axis]

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir, partial_eval
 
 # On a CPU, a maximum that XLA fuses into a reduction ignores NaN. This can go once JAX 0.12.1 is
@@ -43,20 +45,38 @@ def is_exporting(ctx: Any) -> bool:
 
 
 def will_be_partitioned(ctx: Any) -> bool:
-    """Whether XLA will split what is being lowered, which it does not inside shard_map."""
+    """Whether XLA will split what is being lowered. Inside shard_map that needs an Auto axis."""
     context = ctx.module_context.axis_context
-    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+    if isinstance(context, mlir.ShardingContext):
+        return bool(context.num_devices > 1)
+    return hasattr(context, "mesh") and set(context.mesh.axis_names) != set(context.manual_axes)
 
 
 def can_call_back(ctx: Any) -> bool:
     """Whether it will do so in this process, where ``custom_partitioning`` can reach Python."""
     module = ctx.module_context
     return (
-        will_be_partitioned(ctx)
+        isinstance(module.axis_context, mlir.ShardingContext)
         and not is_exporting(ctx)
         and module.backend is not None
-        and module.axis_context.num_devices <= module.backend.device_count()
+        and 1 < module.axis_context.num_devices <= module.backend.device_count()
     )
+
+
+def constrain_to_whole(value: Any, rank: int, axes: tuple[int, ...]) -> list[Any]:
+    """Replicates these axes, and leaves the others to propagation.
+
+    This can go when ``with_sharding_constraint`` can do so without knowing the mesh.
+    """
+    if jax.config.jax_use_shardy_partitioner:
+        entries = ", ".join("{}" if axis in axes else "{?}" for axis in range(rank))
+        sharding = ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{entries}]>")
+        return list(sdy.ShardingConstraintOp(value, sharding).results)
+    others = ",".join(str(axis) for axis in range(rank) if axis not in axes)
+    config = ir.StringAttr.get(f"unspecified_dims=[{others}]")
+    call = stablehlo.CustomCallOp([value.type], [value], "Sharding", backend_config=config)
+    call.attributes["mhlo.sharding"] = ir.StringAttr.get("{replicated}")
+    return list(call.results)
 
 
 def with_device_assignment(ctx: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -9,6 +9,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core.window import Window
@@ -29,6 +30,14 @@ def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.A
     return jnp.concatenate([low, array, high], axis)
 
 
+def _send(piece: jax.Array, names: MeshAxes, pairs: list[tuple[int, int]]) -> jax.Array:
+    """``lax.ppermute``, which numbers the shards in the mesh's order of the names, not in ours."""
+    order = np.argsort([jax.sharding.get_abstract_mesh().axis_names.index(name) for name in names])
+    sizes = [lax.axis_size(names[i]) for i in order]
+    numbers = np.arange(lax.axis_size(names)).reshape(sizes).transpose(np.argsort(order)).ravel()
+    return lax.ppermute(piece, tuple(names[i] for i in order), numbers[np.array(pairs)].tolist())
+
+
 def neighbours(
     shard: jax.Array, axis: int, width: int, side: int, wraps: bool, names: MeshAxes
 ) -> list[jax.Array]:
@@ -43,7 +52,7 @@ def neighbours(
         senders = [(i + side * hops, i) for i in range(count)]
         pairs = [(i % count, to) for i, to in senders if wraps or 0 <= i < count]
         piece = lax.slice_in_dim(shard, start, start + length, axis=axis)
-        pieces.append(lax.ppermute(piece, names, pairs) if pairs else jnp.zeros_like(piece))
+        pieces.append(_send(piece, names, pairs) if pairs else jnp.zeros_like(piece))
     return pieces[::side]
 
 

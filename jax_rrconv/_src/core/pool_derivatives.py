@@ -11,6 +11,7 @@ from jax_rrconv._src.core.derivatives import constant_jvp, convolve, split_jvp, 
 from jax_rrconv._src.core.pooling import DisjointWindows, reduce_windows
 from jax_rrconv._src.core.primitives import bind, pool_p
 from jax_rrconv._src.core.spec import Arrays, Op, Spec
+from jax_rrconv._src.core.unsplit import over_whole_axes
 
 
 def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
@@ -19,7 +20,8 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     z = convolve(op.spec.unpooled(), arrays)
     if "winners" in op.results:
         return list(DisjointWindows(op.spec.pool.window).maxima(z))
-    return [reduce_windows(op.spec.pool, z)]
+    pool, first_axis = op.spec.pool, len(op.spec.batch_of("y", z))
+    return [over_whole_axes(partial(reduce_windows, pool), z, pool.window, first_axis)]
 
 
 def _recomputed_tangent(

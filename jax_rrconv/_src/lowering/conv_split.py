@@ -20,6 +20,8 @@ from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
 from jax_rrconv._src.lowering.plan import EXPANSIONS
 
+_WITHIN_GROUPS = {"x": {-1: "ins"}, "dy": {-1: "outs"}, "dkernel": {-3: "ins", -1: "outs"}}
+
 
 def _factors(op: Op, role: str, array: Any) -> Factors:
     batch = op.spec.batch_of(role, array)
@@ -31,6 +33,10 @@ def _factors(op: Op, role: str, array: Any) -> Factors:
     is_shared = ROLES[role] is Axes.FACTORS and array.shape[-2] == 1
     if role not in LABELS and not is_shared:
         factors[-2] = "groups"
+    if op.results == ("dkernel",) and set(op.operands) <= {"x", "dy", *LABELS}:
+        # No channel is summed over, so a group may be split too.
+        for axis, name in _WITHIN_GROUPS.get(role, {}).items():
+            factors[axis] = name
     return factors
 
 

@@ -22,6 +22,7 @@ from jax_rrconv._src.version import __version__
 # For each axis of an array: the independent axis of the problem that it runs along, if any.
 Factors = list[str | None]
 MeshAxes = tuple[str, ...]
+_CHANNELS = ("groups", "ins", "outs")
 
 
 class Split(NamedTuple):
@@ -95,7 +96,7 @@ def _common_mesh(devices: Sequence[Any], arrays: Sequence[Any]) -> Mesh:
 
 
 def _assign(split: Split, mesh: Mesh, arrays: Sequence[Any]) -> dict[str, MeshAxes]:
-    """Gives each factor the widest split that an array has for it. Groups choose last."""
+    """Gives each factor the widest split that an array has for it. Channels choose last."""
     parts, factors = split.parts, split.factors
     offers = [
         (factor, axes, parts.get(factor, size))
@@ -106,7 +107,7 @@ def _assign(split: Split, mesh: Mesh, arrays: Sequence[Any]) -> dict[str, MeshAx
     ]
     ways = partial(_ways, mesh)
     assigned: dict[str, MeshAxes] = {}
-    for factor, axes, size in sorted(offers, key=lambda o: (o[0] == "groups", -ways(o[1]))):
+    for factor, axes, size in sorted(offers, key=lambda o: (o[0] in _CHANNELS, -ways(o[1]))):
         is_free = factor not in assigned and set(axes).isdisjoint(sum(assigned.values(), ()))
         # XLA fills an uneven split with garbage, which a sum over the batch would take in.
         if is_free and size % ways(axes) == 0:
@@ -149,10 +150,12 @@ def call(split: Split, devices: Sequence[Any], *operands: jax.Array) -> list[jax
     whole = partial(split.run, {})
     arrays = [*operands, *jax.eval_shape(whole, *operands)]
     partition = partial(_partition, split, devices)
+    unplaced = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays[len(operands) :]]
     partitioned = custom_partitioning(lambda *arrays: whole(*arrays))
     partitioned.def_partition(
         partition,
-        infer_sharding_from_operands=lambda *args: partition(*args)[2],  # without Shardy
+        # Without Shardy. The results that it is given have no shardings yet.
+        infer_sharding_from_operands=lambda mesh, given, _: partition(mesh, given, unplaced)[2],
         decode_shardings=False,
         **_rule(split, arrays, len(operands)),
     )

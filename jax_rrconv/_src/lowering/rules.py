@@ -11,13 +11,16 @@ from jax.interpreters import mlir
 
 from jax_rrconv._src.backends import custom_call, native, xla
 from jax_rrconv._src.core import compat
-from jax_rrconv._src.core.primitives import PRIMITIVES
+from jax_rrconv._src.core.primitives import PRIMITIVES, kernel_grad_p
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
-from jax_rrconv._src.core.spec import Op, Shaped, channels, operand_dtype, rounded
+from jax_rrconv._src.core.slices import SHORT_WINDOW
+from jax_rrconv._src.core.spec import Arrays, Op, Shaped, channels, operand_dtype, rounded
+from jax_rrconv._src.core.unsplit import axes_at_risk
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_split import split_conv
 from jax_rrconv._src.lowering.crossovers import keeps_sums_apart, xla_method
+from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk, keep_whole
 from jax_rrconv._src.lowering.plan import (
     DIRECTIONS,
     NATIVE_PLATFORMS,
@@ -50,10 +53,9 @@ def _run(
     platform: str,
     op: Op,
     chosen: Plan,
-    partitioned: bool,
-    *operands: jax.Array,
+    method: xla.Method | None,
+    arrays: Arrays,
 ) -> list[jax.Array]:
-    arrays = dict(zip(op.operands, operands, strict=True))
     arrays = {role: rounded(a, operand_dtype(role, arrays)) for role, a in arrays.items()}
     if chosen.expand is not None:
         return chosen.expand(op, arrays)
@@ -61,9 +63,6 @@ def _run(
         return POOL_DEFINITIONS[primitive](op, arrays)
     op = with_images_first(op, chosen.images_first)
     direction, shapes = DIRECTIONS[primitive], op.result_shapes(arrays)
-    method = (
-        None if chosen.family else xla_method(platform, direction, op.spec, arrays, partitioned)
-    )
     if method == "taps" and keeps_sums_apart(platform, direction, op.spec, channels(arrays)[1]):
         arrays |= {role: jax.lax.optimization_barrier(arrays[role]) for role in ("x", "dy")}
     if method in xla.TAP_METHODS:
@@ -93,13 +92,44 @@ def _needs_partition_rule(
         # A pool that reaches across shards is XLA's to split, and its convolution comes back here.
         pool = op.spec.pool
         return pool is None or all(map(pool.stays_in_shards, range(pool.window.rank)))
-    if op.spec.replaces_lax or chosen.expand is not None:
+    if chosen.expand is not None:
         return False
     method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
+    if method == "conv":
+        at_risk = convolution_axes_at_risk(
+            op.spec.window, primitive is kernel_grad_p, avals.values()
+        )
+        if at_risk != axes_at_risk(op.spec.window):
+            return True
+    if op.spec.replaces_lax:
+        return False
     if method in xla.TAP_METHODS:
         return method in ("loop", "planes")
     is_folded = sum(size != 1 for size in op.spec.batch_shape(avals)) > 1
     return is_folded or (channels(avals)[1] > 1 and method == "conv")
+
+
+def _method_and_whole_axes(
+    primitive: Primitive,
+    platform: str,
+    op: Op,
+    avals: Mapping[str, Any],
+    chosen: Plan,
+    partitioned: bool,
+) -> tuple[xla.Method | None, set[int]]:
+    """The form of a call on the XLA path, and the spatial axes that XLA must not split."""
+    spec, window, method = op.spec, op.spec.window, None
+    if chosen.family is None and chosen.expand is None:
+        method = xla_method(platform, DIRECTIONS[primitive], spec, avals, partitioned)
+    if not partitioned:
+        return method, set()
+    axes = axes_at_risk(window) | (axes_at_risk(spec.pool.window) if spec.pool else set())
+    if method != "conv":
+        return method, axes
+    at_risk = convolution_axes_at_risk(window, primitive is kernel_grad_p, avals.values())
+    if at_risk == axes or spec.replaces_lax or window.taps > SHORT_WINDOW:
+        return method, at_risk
+    return "taps", axes
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
@@ -115,7 +145,14 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
         split = split_conv(primitive, op, chosen.family, [*ctx.avals_in, *ctx.avals_out])
         split_call = functools.partial(partitioning.call, split, devices)
         return mlir.lower_fun(split_call, multiple_results=True)(ctx, *operands)
-    run = functools.partial(_run, primitive, platform, op, chosen, compat.will_be_partitioned(ctx))
+    partitioned = compat.will_be_partitioned(ctx)
+    method, axes = _method_and_whole_axes(primitive, platform, op, avals, chosen, partitioned)
+
+    def run(*values: jax.Array) -> list[jax.Array]:
+        whole = functools.partial(keep_whole, op.spec, axes=axes)
+        arrays = dict(zip(op.operands, map(whole, op.operands, values), strict=True))
+        return list(map(whole, op.results, _run(primitive, platform, op, chosen, method, arrays)))
+
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
