@@ -13,9 +13,9 @@ __device__ __forceinline__ unsigned long long CallId(const Buffers& b) {
   return reinterpret_cast<unsigned long long>(b.dkernel ? b.dkernel : b.dx ? b.dx : b.y);
 }
 
-// Says that some result of the call may be NaN. Any number of threads may do so. It belongs at a
-// kernel's end, where it disturbs the rest least.
-__device__ __forceinline__ void ReportNan(const Buffers& b) {
+// Says that some result of the call may be NaN. Any number of threads may do so. It is out of
+// line, where it disturbs the allocation of registers least.
+inline __device__ __noinline__ void ReportNan(const Buffers& b) {
 #pragma unroll 1
   for (int slot = 0;; slot = (slot + 1) % kReportSlots) {
     unsigned long long owner = static_cast<volatile unsigned long long*>(b.nan_reports)[slot];

@@ -29,7 +29,7 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, const Block& block
 template <typename T, int kLowest, int kHighest>
 __device__ __forceinline__ void AddSegment(const Pass& pass, uint32_t rows, const uint32_t* weights,
                                            int segment, Sums& sums) {
-  const int lane = threadIdx.x % 32;
+  const int lane = FreshThreadIndex() % 32;
   const uint32_t channel = lane & 4 ? 0xffff0000 : 0xffff;
   const uint32_t kept =
       *reinterpret_cast<const uint16_t*>(pass.sources[segment][lane % 4][lane / 4]);
@@ -64,7 +64,7 @@ struct PassOutputs : BasicOutputs {
   const Plan& plan;
   const Pass& pass;
   int set, image, first, channel, plane;
-  int r = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  int r = FreshThreadIndex() % 32 / 4, t = FreshThreadIndex() % 4;
   uint32_t taken = *reinterpret_cast<const uint16_t*>(pass.results[t][r]);
   uint32_t segments[2] = {pass.segments[r][0], pass.segments[r][1]};
   uint32_t live = *reinterpret_cast<const uint16_t*>(pass.is_live[r]);
@@ -111,7 +111,7 @@ template <typename T>
 __device__ __forceinline__ bool ConvolvePlane(const Plan& plan, const Block& block,
                                               const Tile& tile, const Pass& pass, int pair) {
   // Lane 4 * r + t has the weight from token t of a source quad to channel r % 2 of token r / 2.
-  const int lane = threadIdx.x % 32;
+  const int lane = FreshThreadIndex() % 32;
   const uint32_t* weights =
       Words(plan.dst.start + pair * plan.weight_pitch() + kLeadingZeros + lane % 4 - lane / 8);
   const uint32_t rows = RowAddress(pass, plan.src.Plane(pair));
@@ -178,8 +178,8 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
     source.Store();
     ForEachPass(plan, block, index, [&](const Pass& pass) {
 #pragma unroll 1
-      for (int pair = threadIdx.x / 32; pair < kPairs && block.channel + 2 * pair < plan.p.groups;
-           pair += kWarps) {
+      for (int pair = FreshThreadIndex() / 32;
+           pair < kPairs && block.channel + 2 * pair < plan.p.groups; pair += kWarps) {
         has_nan |= ConvolvePlane<T>(plan, block, tile, pass, pair);
       }
     });

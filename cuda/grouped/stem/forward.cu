@@ -92,7 +92,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   __syncthreads();
 
   const int items = (plan.half_quads() + kItemQuads - 1) / kItemQuads * plan.slices;
-  bool has_nan = false;
   for (int item = threadIdx.x / 32; item < items; item += kWarps) {
     int run = item;
     const int slice = plan.slices.DivMod(run);
@@ -115,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     if (channel < p.out_per_group) {
       Channels<T> results[2][4];
       const Outputs<T> outputs = {{}, plan, tile, quads, channel, dead, results};
-      has_nan |= Finish(Epilogue::Of(p, plan.b), outputs, pairs);
+      if (Finish(Epilogue::Of(p, plan.b), outputs, pairs)) ReportNan(plan.b);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if (quads.exist[h]) StoreQuad<T>(plan, tile, quads.y[h], quads.x, channel, results[h]);
@@ -123,7 +122,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     __syncwarp();  // The next work item's `mma` needs the whole warp.
   }
-  if (has_nan) ReportNan(plan.b);
 }
 
 }  // namespace
