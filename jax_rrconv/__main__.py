@@ -43,7 +43,7 @@ def _why_jax_sees_no_gpu(driver: cuda_support.Version) -> str:
         return "Look at CUDA_VISIBLE_DEVICES and JAX_PLATFORMS, and at any warning above."
     if driver[0] < 12:
         return "It needs a driver for CUDA 12 or later."
-    return f"Run: pip install 'jax[cuda{min(driver[0], 13)}]'"
+    return f"Run: {cuda_support.install_command()} 'jax[cuda{min(driver[0], 13)}]'"
 
 
 def _check(device: Any) -> tuple[bool, str]:

@@ -16,15 +16,21 @@ OLDEST_ARCHITECTURE = 80
 OLDEST_CUDA = 12
 # The only major version whose compiler is on PyPI.
 PYPI_CUDA = 13
+# Before 13.2, rsqrt clashes with that of glibc 2.42. Machine code runs on any driver of CUDA 13.
+FROM_PYPI = (f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={PYPI_CUDA}.*,>={PYPI_CUDA}.2",)
+
+
+def _run(tool: str, *arguments: str) -> str | None:
+    """What a tool prints, or None if it is missing or fails. As in CMake, it may have flags."""
+    command = [*([tool] if os.path.exists(tool) else shlex.split(tool)), *arguments]
+    if shutil.which(command[0]) is None:
+        return None
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    return finished.stdout if finished.returncode == 0 else None
 
 
 def _output(tool: str, *arguments: str) -> str:
-    """What a tool prints, or nothing if it is missing or fails. As in CMake, it may have flags."""
-    command = [*([tool] if os.path.exists(tool) else shlex.split(tool)), *arguments]
-    if shutil.which(command[0]) is None:
-        return ""
-    finished = subprocess.run(command, capture_output=True, text=True, check=False)
-    return finished.stdout if finished.returncode == 0 else ""
+    return _run(tool, *arguments) or ""
 
 
 def gpu_architectures() -> list[int]:
@@ -70,10 +76,10 @@ class CudaBuild:
         return ";".join(f"{n}-{'real' if n == gpu else 'virtual'}" for n, gpu in pairs)
 
 
-def _from_pypi() -> tuple[str, ...]:
-    # A newer compiler knows newer GPUs, GCCs and C libraries, but its PTX needs as new a driver.
-    major, minor = max(driver_cuda() or (0, 0), (PYPI_CUDA, 0))
-    return (f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={PYPI_CUDA}.*,<{major}.{minor + 1}",)
+def _compiles(nvcc: str) -> bool:
+    """Whether its headers agree with this machine's C library and compiler."""
+    host = ["-ccbin", os.environ["CUDAHOSTCXX"]] if os.environ.get("CUDAHOSTCXX") else []
+    return _run(nvcc, *host, "-x", "cu", "-c", os.devnull, "-o", os.devnull) is not None
 
 
 def choose() -> CudaBuild | str:
@@ -83,7 +89,8 @@ def choose() -> CudaBuild | str:
         return "RRCONV_CUDA is OFF"
     if mode in ("ON", "1", "TRUE", "YES"):
         nvcc, major = _system_nvcc()
-        return CudaBuild(nvcc) if major >= OLDEST_CUDA else CudaBuild(None, _from_pypi())
+        is_usable = major >= OLDEST_CUDA and _compiles(nvcc)
+        return CudaBuild(nvcc) if is_usable else CudaBuild(None, FROM_PYPI)
     if mode != "AUTO":
         raise SystemExit(f"RRCONV_CUDA={mode} must be AUTO, ON or OFF.")
 
@@ -91,11 +98,11 @@ def choose() -> CudaBuild | str:
     if sys.platform != "linux" or not gpus:
         return f"they need Linux and an NVIDIA GPU of sm_{OLDEST_ARCHITECTURE} or later"
     (nvcc, major), driver = _system_nvcc(), driver_cuda() or (PYPI_CUDA, 0)
-    if OLDEST_CUDA <= major <= driver[0]:
+    if OLDEST_CUDA <= major <= driver[0] and _compiles(nvcc):
         return CudaBuild(nvcc, gpus=gpus)
     if driver[0] < PYPI_CUDA:
         return f"the driver runs only CUDA {driver[0]}, for which there is no usable nvcc"
-    return CudaBuild(None, _from_pypi(), gpus)
+    return CudaBuild(None, FROM_PYPI, gpus)
 
 
 def requirements() -> list[str]:

@@ -140,12 +140,15 @@ def test_the_module_says_what_it_was_built_for():
         ('{"url": "file:///a", "vcs_info": {"vcs": "git", "commit_id": "1f"}}', "git+file:///a@1f"),
     ],
 )
-def test_the_mending_command_names_the_source(tmp_path, monkeypatch, origin, source):
+@pytest.mark.parametrize(("installer", "tool"), [("pip\n", "pip"), ("uv", "uv pip")])
+def test_the_mending_command(tmp_path, monkeypatch, origin, source, installer, tool):
     (info := tmp_path / "jax_rrconv-1.dist-info").mkdir()
+    (info / "INSTALLER").write_text(installer)
     if origin:
         (info / "direct_url.json").write_text(origin)
     monkeypatch.syspath_prepend(tmp_path)
-    assert cuda_support.reinstall_command.__wrapped__().endswith(f"--no-cache-dir {source}")
+    command = cuda_support.reinstall_command.__wrapped__()
+    assert command.startswith(f"{tool} install") and command.endswith(f"--no-cache-dir {source}")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA builds need Linux")
-PYPI = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.*,"
+PYPI = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.*,>=13.2"
 
 
 @pytest.fixture
@@ -32,13 +32,18 @@ def machine(tmp_path, monkeypatch):
         (folder / name).write_text(f"#!/bin/sh\n{script}\nexit {status}\n")
         (folder / name).chmod(0o755)
 
-    def equip(gpus="", driver="CUDA Version: 13.0", nvcc=None, mode=None, status=0):
+    def equip(gpus="", driver="CUDA Version: 13.0", nvcc=None, mode=None, status=0, clashes=False):
         if gpus:
             header = f"| NVIDIA-SMI 580.65.06  Driver Version: 580.65.06  {driver}  |"
             tool("nvidia-smi", "--query-gpu", "\n".join(gpus.split()), header, status)
         if nvcc:
             version = f"Cuda compilation tools, release {nvcc}, V{nvcc}.88"
             tool("nvcc", "--list-gpu-code", "sm_75\nsm_80\nsm_86\nsm_89\nsm_90", version)
+        if clashes:
+            script = folder / "nvcc"
+            script.write_text(
+                script.read_text().replace("case", '[ "$1" = -x ] && exit 1\ncase', 1)
+            )
         if mode:
             monkeypatch.setenv("RRCONV_CUDA", mode)
         return str(folder / "nvcc")
@@ -64,17 +69,19 @@ def test_a_machine_that_cannot_run_the_kernels_downloads_nothing(toolchain, mach
 
 
 @pytest.mark.parametrize(
-    ("facts", "newest"),
+    "facts",
     [
-        ({"gpus": "9.0"}, "<13.1"),
-        ({"gpus": "8.9", "driver": "CUDA UMD Version: 13.3"}, "<13.4"),
-        ({"gpus": "9.0", "nvcc": "11.5"}, "<13.1"),
-        ({"mode": "ON"}, "<13.1"),
+        {"gpus": "9.0"},
+        {"gpus": "8.9", "driver": "CUDA UMD Version: 13.3"},
+        {"gpus": "9.0", "nvcc": "11.5"},
+        {"gpus": "9.0", "nvcc": "13.0", "clashes": True},
+        {"mode": "ON"},
+        {"mode": "ON", "nvcc": "13.0", "clashes": True},
     ],
 )
-def test_nvcc_comes_from_pypi_and_is_no_newer_than_the_driver(toolchain, machine, facts, newest):
+def test_without_a_usable_nvcc_a_new_one_comes_from_pypi(toolchain, machine, facts):
     machine(**facts)
-    assert toolchain.requirements() == [PYPI + newest]
+    assert toolchain.requirements() == [PYPI]
 
 
 @pytest.mark.parametrize(

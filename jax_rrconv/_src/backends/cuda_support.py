@@ -45,16 +45,26 @@ def this_machine() -> Machine:
     return Machine(tuple(gpus), driver_version() if gpus else None)
 
 
+def _installation_record(name: str) -> str:
+    installed = next(iter(importlib.metadata.distributions(name="jax_rrconv")), None)
+    return (installed and installed.read_text(name)) or ""
+
+
+def install_command() -> str:
+    """That of the installer which put this package here. An environment of uv's has no pip."""
+    return "uv pip install" if _installation_record("INSTALLER").strip() == "uv" else "pip install"
+
+
 @functools.cache
 def reinstall_command() -> str:
-    """Builds the package again, from where pip took it or else from the current folder."""
-    installed = next(iter(importlib.metadata.distributions(name="jax_rrconv")), None)
-    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    """Builds the package again, from where it was taken or else from the current folder."""
+    origin = json.loads(_installation_record("direct_url.json") or "{}")
     source = origin["url"] if "dir_info" in origin else "."
     if vcs := origin.get("vcs_info"):
         source = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
     editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-    return f"pip install --force-reinstall --no-deps --no-cache-dir {editable}{shlex.quote(source)}"
+    options = "--force-reinstall --no-deps --no-cache-dir"  # uv knows them too
+    return f"{install_command()} {options} {editable}{shlex.quote(source)}"
 
 
 def _rebuild(machine: Machine) -> str:
