@@ -1,6 +1,7 @@
 #include "ffi/call.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <sstream>
 #include <stdexcept>
 
@@ -11,6 +12,12 @@ namespace {
 
 void Require(bool holds, const std::string& rule) {
   if (!holds) throw std::invalid_argument(rule);
+}
+
+// NVIDIA's libraries obey this variable, and so lax does.
+bool EnvironmentForbidsTf32() {
+  const char* value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  return value != nullptr && std::string_view(value) == "0";
 }
 
 template <typename T>
@@ -180,7 +187,8 @@ class Describer {
     const ArrayType &in = Either("x", "dx"), &out = Either("y", "dy");
     const ArrayType& kernel = Either("dkernel", "kernel");
     p_.type = ValueTypeNamed(in.dtype);
-    p_.tf32 = Lookup(kAllowsTf32, call_.precision, "precision") && p_.type == ValueType::kF32;
+    p_.tf32 = Lookup(kAllowsTf32, call_.precision, "precision") && p_.type == ValueType::kF32 &&
+              !EnvironmentForbidsTf32();
     for (const char* role : {"dkernel", "dbias"}) {
       if (!Has(role) || SizeOf(p_.type) != 2) continue;
       p_.wide_gradients |= call_.arrays.at(role).dtype == "float32";
