@@ -108,3 +108,12 @@ def test_every_function_takes_it(mode):
 
     padded = (pad(a, padding, [mode] * 2, 0) for a in (x, mask))
     assert_trees_close(results(x, mask, padding_mode=mode), results(*padded, padding="VALID"))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_a_window_of_many_periods_makes_a_short_program(mode, size):
+    x, kernel = np.float32([1, 2, 4][:size]), np.arange(1001, dtype=np.float32) % 7
+    conv = jax.jit(lambda x: rr.grouped_conv(x[:, None], kernel[:, None, None], padding_mode=mode))
+    assert jax.jit(jax.grad(lambda x: conv(x).sum())).lower(x).as_text().count("\n") < 200
+    np.testing.assert_array_equal(conv(x)[:, 0], np.correlate(np.pad(x, 500, mode), kernel))

@@ -53,6 +53,7 @@ def alone(x, kernel, bias, activation):
         (3, 1, 16, "float16", "float16", None, False),
         (1, 3, 8, "float32", "float32", None, True),
         (19, 2, 16, "float32", "float64", "gelu", True),
+        (40, 1, 8, "float32", "float32", None, True),
         (1, 2, 9, "float64", "float64", None, True),
     ],
 )
@@ -296,3 +297,14 @@ def test_the_handler_refuses_a_malformed_call(changes, message):
     else:
         with pytest.raises(Exception, match=message):
             run()
+
+
+@pytest.mark.parametrize("bounds", [None, [0, 1, 2]])
+def test_the_gradient_of_a_long_window_makes_a_short_program(bounds):
+    rng = np.random.default_rng(0)
+    values = [rng.standard_normal(s, np.float32) for s in [(2, 129, 4), (2, 4), (130, 4)]]
+    served = lambda *values: rr.causal_conv1d_update(*values, [0, 1], bounds)[0].sum()
+    defined = lambda pool, x, kernel: (jnp.concatenate([pool, x[:, None]], 1) * kernel[None]).sum()
+    gradients = jax.jit(jax.grad(served, (0, 1, 2)))
+    assert gradients.lower(*values).as_text().count("\n") < 1000
+    assert_trees_close(gradients(*values), jax.grad(defined, (0, 1, 2))(*values))

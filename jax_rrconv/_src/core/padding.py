@@ -19,6 +19,17 @@ MeshAxes = tuple[Hashable, ...]
 
 
 def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
+    size = array.shape[axis]
+    if mode != "edge" and max(pair) >= size:
+        # jnp.pad would write out one operation for each period.
+        inner = (
+            array if mode != "reflect" else lax.slice_in_dim(array, 1, max(size - 1, 1), 1, axis)
+        )
+        period = array if mode == "wrap" else jnp.concatenate([array, jnp.flip(inner, axis)], axis)
+        start, length = -pair[0] % period.shape[axis], sum(pair) + size
+        count = -(-(start + length) // period.shape[axis])
+        periods = jnp.tile(period, [count if i == axis else 1 for i in range(array.ndim)])
+        return lax.slice_in_dim(periods, start, start + length, axis=axis)
     if mode != "edge":
         widths = [pair if i == axis else (0, 0) for i in range(array.ndim)]
         return jnp.pad(array, widths, mode)
@@ -34,7 +45,7 @@ def _send(piece: jax.Array, names: MeshAxes, pairs: list[tuple[int, int]]) -> ja
     """``lax.ppermute``, which numbers the shards in the mesh's order of the names, not in ours."""
     order = np.argsort([jax.sharding.get_abstract_mesh().axis_names.index(name) for name in names])
     sizes = [lax.axis_size(names[i]) for i in order]
-    numbers = np.arange(lax.axis_size(names)).reshape(sizes).transpose(np.argsort(order)).ravel()
+    numbers = np.arange(lax.axis_size(names)).reshape(sizes).transpose(*np.argsort(order)).ravel()
     return lax.ppermute(piece, tuple(names[i] for i in order), numbers[np.array(pairs)].tolist())
 
 
@@ -91,7 +102,8 @@ class Border:
     def _names(self, axis: int) -> MeshAxes:
         return self.mesh_axes[axis] if self.mesh_axes else ()
 
-    def _amounts(self, axis: int) -> tuple[int, int]:
+    def amounts(self, axis: int) -> tuple[int, int]:
+        """How many positions it joins to each end."""
         w = self.window
         low, high = w.padding[axis]
         if self._names(axis):
@@ -103,7 +115,7 @@ class Border:
     def fill(self, array: jax.Array, first_axis: int) -> jax.Array:
         """Joins the border to an array whose spatial axes start at ``first_axis``."""
         for axis in range(self.window.rank):
-            pair, mode, names = self._amounts(axis), self.window.mode(axis), self._names(axis)
+            pair, mode, names = self.amounts(axis), self.window.mode(axis), self._names(axis)
             if any(pair) and names:
                 array = _exchange(array, first_axis + axis, pair, mode, names)
             elif any(pair):
@@ -114,7 +126,7 @@ class Border:
     def remaining(self) -> Window:
         """The same window on a filled array."""
         w = self.window
-        axes = list(zip(w.in_shape, w.padding, map(self._amounts, range(w.rank)), strict=True))
+        axes = list(zip(w.in_shape, w.padding, map(self.amounts, range(w.rank)), strict=True))
         return dataclasses.replace(
             w,
             in_shape=tuple(size + sum(filled) for size, _, filled in axes),

@@ -6,7 +6,7 @@ channels)``, the indices are int32, and ``x``, the gates and ``skip`` are ``(tok
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, xla
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
 from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
 
 update_p = Primitive("rrconv_update")
@@ -62,6 +63,33 @@ def _advance(states: jax.Array, steps: jax.Array) -> jax.Array:
     )
 
 
+def _add_earlier_taps(
+    sums: jax.Array,
+    inputs: jax.Array,
+    past: jax.Array,
+    kernel: jax.Array,
+    request: jax.Array,
+    position: jax.Array,
+) -> jax.Array:
+    """Each token has a ``position`` in its ``request``, before which lies that one's ``past``."""
+    reach, count = past.shape[1], inputs.shape[0]
+    inputs = jnp.pad(inputs, [(reach, 0), (0, 0)])
+    past = jnp.pad(past, [(0, 0), (0, reach), (0, 0)])
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def add_tap(tap: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shifted = lax.dynamic_slice_in_dim(inputs, tap, count).astype(kernel.dtype)
+        own = jnp.where((position >= reach - tap)[:, None], shifted, 0) * kernel[None, tap]
+        stored = lax.dynamic_slice_in_dim(past, tap, reach, 1) * kernel[None, None, tap]
+        return totals[0] + own, totals[1] + stored
+
+    # The heads are what the state adds to a request's first outputs.
+    start = tuple(vary_alike([sums, jnp.zeros_like(past[:, :reach]), kernel])[:2])
+    sums, heads = lax.fori_loop(0, reach, add_tap, start, unroll=reach < SHORT_WINDOW)
+    head = heads.at[request, position].get(mode="clip")
+    return sums + jnp.where((position < reach)[:, None], head, 0)
+
+
 def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     _, a = cut_channels(op, arrays)
     pool, x, slots = a["pool"], a["x"], a["slots"]
@@ -91,19 +119,11 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     kernel = rounded(a["kernel"], x.dtype).astype(wide)
     z = inputs.astype(wide) * kernel[-1:]
     if window > 1:
-        # What the state adds to a request's first outputs.
         past = states[:, 1 - window :].astype(wide)
-        terms = (past[:, k:] * kernel[None, None, k] for k in range(window - 1))
-        heads = reduce(jnp.add, (jnp.pad(t, [(0, 0), (0, k), (0, 0)]) for k, t in enumerate(terms)))
-        position = token - _rows(starts, request)
-        head = heads.at[request, position].get(mode="clip") if is_ragged else heads[:, 0]
-        z += jnp.where((position < window - 1)[:, None], head, 0)
-        for back in range(1, window if is_ragged else 0):
-            shifted = lax.pad(inputs, jnp.zeros((), x.dtype), [(back, -back, 0), (0, 0, 0)])
-            z += (
-                jnp.where((position >= back)[:, None], shifted.astype(wide), 0)
-                * kernel[None, -1 - back]
-            )
+        if is_ragged:
+            z = _add_earlier_taps(z, inputs, past, kernel, request, token - _rows(starts, request))
+        else:
+            z += (past * kernel[None, :-1]).sum(1)
     y = served(z + rounded(a["bias"], x.dtype).astype(wide)[None] if "bias" in a else z)
     y = y if op.activation is None else ACTIVATIONS[op.activation](y)
     y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
