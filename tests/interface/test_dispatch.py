@@ -113,7 +113,7 @@ def test_multipliers_leave_tensor_cores_that_would_idle(ins, filters, dtype, for
     [
         ("float32", "cells", ["cuda:stencil", "cuda:rolling"]),
         ("float32", None, ["xla:taps", "cuda:rolling"]),
-        ("bfloat16", None, ["xla:taps", "cuda:stencil", "xla:taps"]),
+        ("bfloat16", None, ["xla:taps", "cuda:rolling", "cuda:stencil"]),
     ],
 )
 def test_a_channels_first_multiplier_runs_as_planes(dtype, labels, kernels):

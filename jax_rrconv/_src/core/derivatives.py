@@ -27,11 +27,13 @@ from jax_rrconv._src.core.spec import (
     Arrays,
     Op,
     Shape,
+    Shaped,
     Spec,
     accumulator,
     has_outputs,
     is_depthwise,
 )
+from jax_rrconv._src.core.summed_gradients import needs_wide_parts, widened
 
 # Up to this many taps along one axis, computing a depthwise sum again in the backward pass costs
 # less than writing it to memory and reading it back: a GPU does about 10 multiply-adds in the time
@@ -318,6 +320,10 @@ def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[
     return {role: a for role, a in named.items() if role not in linear}, linear
 
 
+def _is_shared(spec: Spec, x: Shaped, others: Mapping[str, Shaped]) -> bool:
+    return spec.batch_of("x", x) != spec.batch_shape({**others, "x": x})
+
+
 def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
     spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
     if spec.activation is not None or len(select(linear, *_SIDES)) > 1:
@@ -335,11 +341,12 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
             return _bias_grad(spec, known, cotangent, kept)
         if role == "residual":
             return zero_padding(spec, known, cotangent)
+        if role == "x" and _is_shared(spec, linear["x"], known):
+            return _side(role, spec, widened(spec, known))
         return _side(role, spec, known, kept)
 
-    return [
-        fit_gradient(gradient(r), linear[r].shape) if r in linear else None for r in op.operands
-    ]
+    gradients = {r: fit_gradient(gradient(r), a.shape).astype(a.dtype) for r, a in linear.items()}
+    return [gradients.get(role) for role in op.operands]
 
 
 def _expanded_transpose(
@@ -359,7 +366,9 @@ def transpose_tangent(
     (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)
-    if not linear.keys() <= {"dx", "dkernel", "dbias"}:
+    is_summed = "dx" in linear and _is_shared(op.spec, linear["dx"], {"dy": cotangent})
+    is_fusible = not (is_summed and needs_wide_parts(op.spec, cotangent))
+    if not (is_fusible and linear.keys() <= {"dx", "dkernel", "dbias"}):
         return _expanded_transpose(tangent, cotangents, *args, op=op)
     primals = "x", "kernel", "bias", *LABELS, *OUTPUTS, "given_factors", "quotients"
     operands = select(known, *primals) | {"dy": cotangent}

@@ -6,7 +6,8 @@ from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.primitives import bind
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Arrays, Op, accumulator, channels
+from jax_rrconv._src.core.spec import Arrays, Op, channels
+from jax_rrconv._src.core.summed_gradients import widened
 
 
 def on_repeated_channels(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:
@@ -17,9 +18,9 @@ def on_repeated_channels(primitive: Primitive, op: Op, arrays: Arrays) -> list[j
         rest = array.shape[:-2]
         return jnp.broadcast_to(array, (*rest, groups, outs)).reshape(*rest, groups * outs, 1)
 
-    operands = {role: a if role in LABELS else as_depthwise(a) for role, a in arrays.items()}
+    is_summed = op.results == ("dx",)
+    values = widened(op.spec, arrays) if is_summed else arrays
+    operands = {role: a if role in LABELS else as_depthwise(a) for role, a in values.items()}
     (result,) = bind(primitive, op.spec, operands, op.results, op.kept)
     result = result.reshape(*result.shape[:-2], groups, outs)
-    if op.results != ("dx",):
-        return [result]
-    return [result.sum(-1, accumulator(result.dtype), keepdims=True).astype(result.dtype)]
+    return [result.sum(-1, keepdims=True).astype(arrays["dy"].dtype) if is_summed else result]

@@ -48,6 +48,7 @@ from jax_rrconv._src.core.spec import (
     is_depthwise,
     operand_dtype,
 )
+from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
 from jax_rrconv._src.core.transposed import expand_transposed, mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import (
@@ -255,7 +256,10 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
     chosen = _plan_fused(primitive, op, arrays, device)
     if chosen.family is not None:
         return chosen
-    if _joins_border(primitive, op, arrays, device):
+    if op.spec.window.modes and "dx" in op.results and needs_wide_parts(op.spec, arrays["dy"]):
+        if primitive is input_grad_p:
+            return dataclasses.replace(chosen, expand=with_wide_margins)
+    elif _joins_border(primitive, op, arrays, device):
         return dataclasses.replace(chosen, expand=partial(bind_with_border, primitive))
     if _stops_at_dz(primitive, op, arrays, device):
         return dataclasses.replace(chosen, expand=partial(through_dz, primitive))
