@@ -15,6 +15,7 @@ from jax_rrconv._src.api.convolutions import (
 )
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.api.explain import Explanation, KernelChoice, explain
+from jax_rrconv._src.api.exporting import export_checks
 from jax_rrconv._src.api.packing import (
     regions_from_cumulative_lengths,
     regions_from_lengths,
@@ -42,6 +43,7 @@ __all__ = [
     "conv_pool",
     "convolutions_saveable",
     "explain",
+    "export_checks",
     "grouped_conv",
     "masked_conv",
     "megengine",

@@ -36,7 +36,8 @@ def _with_parameters(layer: Any, x: jax.Array, shape: tuple[int, ...]) -> layers
         bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
     stored = x, layers.masked_kernel(layer, kernel), bias
     promoted = layer.promote_dtype(*stored, dtype=layer.dtype)
-    return layers.Operands.of(promoted, stored, layer.promote_dtype is linen.dtypes.promote_dtype)
+    only_casts = layer.promote_dtype is linen.dtypes.promote_dtype
+    return layers.Operands.of(layer, promoted, stored, only_casts)
 
 
 class _Conv(linen.Conv):

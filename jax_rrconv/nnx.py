@@ -36,10 +36,7 @@ def _operands(layer: Any, x: jax.Array) -> layers.Operands:
     bias = None if layer.bias is None else layer.bias[...]
     promoted = layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
     only_casts = layer.promote_dtype is dtypes.promote_dtype
-    if layer.preferred_element_type is not None:
-        promoted = jax.tree.map(lambda a: a.astype(layer.preferred_element_type), promoted)
-        only_casts = False
-    return layers.Operands.of(promoted, (x, kernel, bias), only_casts)
+    return layers.Operands.of(layer, promoted, (x, kernel, bias), only_casts)
 
 
 class _Conv(nnx.Conv):

@@ -1,5 +1,7 @@
 """accelerate on unedited models, and the policy that saves convolutions."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,22 +33,6 @@ def check(fn, parameters, convolutions=1):
     assert_trees_close(ours(parameters), theirs(parameters))
 
 
-@pytest.mark.parametrize(
-    ("wrap", "convolutions"),
-    [
-        (lambda f: f, 1),
-        (jax.jit, 1),
-        (jax.checkpoint, 1),
-        (lambda f: lambda x, k: lax.scan(lambda x, _: (f(x, k), None), x, length=2)[0], 1),
-        (lambda f: lambda x, k: lax.cond(x.sum() > 0, f, lambda x, k: -f(x, k), x, k), 2),
-        (lambda f: lambda x, k: jax.vmap(lambda x: f(x[None], k)[0])(x), 1),
-    ],
-    ids=["plain", "jit", "checkpoint", "scan", "cond", "vmap"],
-)
-def test_it_reaches_into_transformations(wrap, convolutions):
-    check(lambda operands: wrap(conv)(*operands), (X, KERNEL), convolutions)
-
-
 @pytest.mark.skipif(not ON_CPU, reason="runs on the CPU's devices")
 @pytest.mark.parametrize("types", ["manual", "auto", "explicit"])
 def test_it_reaches_into_meshes(types):
@@ -67,6 +53,12 @@ def test_arguments_and_results_need_not_be_arrays():
     result = rr.accelerate(fn)("layer", X, apply=conv, twice=True)
     assert (result["name"], result["none"]) == ("layer", None)
     assert_trees_close(result["y"], 2 * conv(X, KERNEL))
+
+
+def test_constant_results_are_arrays():
+    results = rr.accelerate(lambda: (jnp.float32(2), jnp.zeros(()), jnp.array([1, 2])))()
+    assert all(isinstance(result, jax.Array) for result in results)
+    assert [result.tolist() for result in results] == [2, 0, [1, 2]]
 
 
 def test_a_second_eager_call_compiles_nothing(caplog):
@@ -108,6 +100,23 @@ def test_nnx():
     check(lambda model: model(X), model)
 
 
+def test_nnx_batch_statistics_come_back_as_a_result():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.Conv(16, 16, (3, 3), feature_group_count=16, rngs=rngs),
+        nnx.BatchNorm(16, rngs=rngs),
+    )
+    graph, state = nnx.split(nnx.Sequential(*layers))
+
+    def step(state, x):
+        model = nnx.merge(graph, state)
+        return model(x), nnx.state(model)
+
+    assert len(rr.explain(rr.accelerate(step), state, X)) == 1
+    assert_trees_close(rr.accelerate(step)(state, X), jax.jit(step)(state, X))
+
+
 def test_keras(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
@@ -123,3 +132,13 @@ def test_a_checkpoint_policy_saves_our_convolutions(policy, forward_calls):
     step = jax.value_and_grad(lambda kernel: rr.accelerate(block)(kernel).sum())
     directions = [choice.direction for choice in rr.explain(step, KERNEL)]
     assert directions == ["forward"] * forward_calls + ["kernel_grad"]
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_policy_saves_a_call_with_any_activation(activation, platform):
+    x, kernel = (jax.ShapeDtypeStruct(s, "float32") for s in [(8, 56, 56, 96), (7, 7, 1, 96)])
+    layer = partial(rr.grouped_conv, feature_group_count=96, activation=activation)
+    block = jax.checkpoint(lambda *a: jnp.sin(layer(*a)).sum(), policy=rr.convolutions_saveable)
+    choices = rr.explain(jax.value_and_grad(block, (0, 1)), x, kernel, platform=platform)
+    assert [choice.direction for choice in choices].count("forward") == 1

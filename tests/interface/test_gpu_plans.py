@@ -1,14 +1,21 @@
 """Plans for GPUs that are not here. They need the CUDA build, and no device."""
 
+import os
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 import jax_rrconv as rr
+from benchmarks.contenders import ours
+from benchmarks.runner import make_operands, modes
+from benchmarks.scenes import SCENES, draw
 from jax_rrconv._src.backends import custom_call, native
 from tests.interface.test_dispatch import problem, training
 from tests.releases import stored
 from tests.support.paths import HAS_WIDE, cuda_text, needs_cuda_build, needs_gpu
+from tests.support.sampling import EXHAUSTIVE
 
 pytestmark = needs_cuda_build
 GPUS = {gpu.name: gpu for gpu in native.cuda.known_gpus()} if native.cuda else {}
@@ -118,6 +125,22 @@ def test_stored_programs_run_on_tuned_kernels_in_their_scratch(gpu):
         for *call, scratch_bytes in stored.convolutions_of(stored.load(file)):
             family, tuned, *_ = native.cuda.choose(*call, GPUS[gpu], scratch_bytes)
             assert family and tuned, file
+
+
+@pytest.mark.parametrize("lowered_for", ["H100", "L4"])
+@pytest.mark.parametrize("scene", SCENES)
+def test_a_random_step_runs_on_every_gpu_in_its_scratch(scene, lowered_for, monkeypatch):
+    find_device = native.find_device
+    monkeypatch.setattr(native, "find_device", lambda platform: find_device(platform, lowered_for))
+    for number in range(int(os.environ.get("RRCONV_CASES", 8 if EXHAUSTIVE else 1))):
+        workload = draw(0, scene, number, 2**25)
+        step = jax.jit(partial(modes(workload)[-1], partial(ours, workload)))
+        export = jax.export.export(step, platforms=["cuda"], disabled_checks=rr.export_checks())
+        with jax.numpy_rank_promotion("allow"):
+            exported = export(*jax.eval_shape(partial(make_operands, workload)))
+        for *call, scratch_bytes in stored.convolutions_of(exported):
+            for name, gpu in GPUS.items():
+                assert native.cuda.choose(*call, gpu, scratch_bytes)[0], (name, workload)
 
 
 @needs_gpu

@@ -127,6 +127,16 @@ def test_preferred_element_type():
     ours, theirs = (Nnx(cls, (), **options).layer(X) for cls in (rr.nnx.GroupedConv, nnx.Conv))
     assert ours.dtype == theirs.dtype == jnp.float32
     assert_trees_close(ours, theirs)
+    layers = (c(4, (3, 3), **options) for c in (rr.linen.RegionConvTranspose, linen.ConvTranspose))
+    ours, theirs = (layer.init_with_output(jax.random.key(0), X)[0] for layer in layers)
+    assert ours.dtype == theirs.dtype == jnp.float32
+    assert_trees_close(ours, theirs)
+
+
+def test_a_layer_works_where_the_drop_in_has_replaced_that_of_lax(monkeypatch):
+    wanted = Nnx(nnx.Conv, ()).layer(X)
+    monkeypatch.setattr(jax.lax, "conv_general_dilated", rr.conv_general_dilated)
+    assert_trees_close(Nnx(rr.nnx.GroupedConv, ()).layer(X), wanted)
 
 
 @both

@@ -296,7 +296,7 @@ def test_an_export_has_a_custom_call_only_if_asked():
     operands = case.operands(integers=True)
     portable = jax.export.export(jax.jit(case.step(None)))(*operands)
     assert native.TARGET not in portable.mlir_module()
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(native.TARGET)]
+    allowed = rr.export_checks()
     step = jax.jit(case.step(cpu_paths("depthwise")[0]))
     ours = jax.export.export(step, disabled_checks=allowed)(*operands)
     assert native.TARGET in ours.mlir_module()

@@ -31,9 +31,7 @@ def sample(result):
 
 
 def write_programs(folder):
-    targets = ("jax_rrconv_conv", "jax_rrconv_mixer", "jax_rrconv_update")
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-    results = {}
+    allowed, results = rr.export_checks(), {}
     for platform in ("cpu", "cuda"):
         for name, (step, types) in programs(platform).items():
             native = jax.jit(partial(step, "native"))

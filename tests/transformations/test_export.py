@@ -1,5 +1,6 @@
 """jax.export, and lowering without devices."""
 
+import re
 from functools import partial
 
 import jax
@@ -87,7 +88,7 @@ def test_an_export_from_real_devices():
 @needs_cpu
 def test_a_cpu_mixer_is_a_custom_call_only_if_asked():
     x = np.random.default_rng(0).standard_normal((2, 8, 64), np.float32)
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_mixer")]
+    allowed = rr.export_checks()
 
     def exported(path):
         loss = lambda x: rr.causal_conv1d(x, x[0, :4], out_gate=x, implementation=path).sum()
@@ -107,13 +108,17 @@ def test_a_cpu_mixer_is_a_custom_call_only_if_asked():
         pytest.param("cpu", "native", marks=needs_cpu),
     ],
 )
-def test_a_streaming_step_needs_only_the_target_of_convolutions(platform, path):
-    operands = rr.CausalState.empty((2,), 4, 256), np.ones((2, 8, 256), np.float32)
+def test_one_list_allows_every_custom_call(platform, path):
+    x, kernel = np.ones((2, 8, 256), np.float32), np.ones((4, 1, 256), np.float32)
     options = {"feature_group_count": 256, "implementation": path}
-    step = jax.jit(partial(rr.causal_conv_step, kernel=np.ones((4, 1, 256), np.float32), **options))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rrconv_conv")]
-    exported = jax.export.export(step, platforms=[platform], disabled_checks=allowed)
-    assert "@jax_rrconv_conv" in exported(*operands).mlir_module()
-    assert (
-        "@jax_rrconv_mixer" in step.trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+
+    def serve(state, x, pool):
+        y, state = rr.causal_conv_step(state, x, kernel, **options)
+        y = rr.grouped_conv(y, kernel, strides=2, **options)
+        return state, rr.causal_conv1d_update(pool, y[:, 0], kernel, [0, 1], implementation=path)
+
+    export = jax.export.export(
+        jax.jit(serve), platforms=[platform], disabled_checks=rr.export_checks()
     )
+    text = export(rr.CausalState.empty((2,), 4, 256), x, x).mlir_module()
+    assert set(re.findall(r"@jax_rrconv_(\w+)", text)) == {"conv", "mixer", "update"}

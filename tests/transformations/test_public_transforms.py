@@ -135,6 +135,7 @@ def test_every_public_function_is_here():
     public = {name for name, member in members.items() if inspect.isfunction(member)}
     assert public - set(" ".join(DIFFERENTIABLE | INTEGER).split()) == {
         "explain",
+        "export_checks",
         "convolutions_saveable",
     }
 

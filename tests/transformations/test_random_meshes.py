@@ -65,12 +65,20 @@ class Draw:
         self.function = self.draw_call()
         split = [tuple(axes) or None for axes in self.splits]
         by_role = {"x": P(*split), "labels": self.pick([P(*split[:-1])] * 3 + [P()])}
+        if "kernel" in self.arrays and "manual" not in self.style and rng.random() < 0.4:
+            shape, name, axis = (
+                self.arrays["kernel"].shape,
+                self.pick(names),
+                self.pick([-2, -1, -1]),
+            )
+            if shape[axis] % self.mesh.shape[name] == 0:
+                by_role["kernel"] = P(*[None] * (len(shape) + axis), name)
         self.specs = {name: by_role.get(name, P()) for name in self.arrays}
 
     def __repr__(self):
         shapes = {name: array.shape for name, array in self.arrays.items()}
         how = f"{self.path} {self.style} shardy={self.shardy} {dict(self.mesh.shape)}"
-        return f"{self.kind} {how} {self.specs['x']} {shapes} {self.options}"
+        return f"{self.kind} {how} {self.specs} {shapes} {self.options}"
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -133,9 +141,12 @@ class Draw:
         """A function of x, the kernel, any labels and the options."""
         options, pick = self.options, self.pick
         if self.kind == "pooled":
-            options |= {"pool_window": self.each_axis(1, 2, 2, 3), "pool": pick(["max", "avg"])}
+            options |= {
+                "pool_window": self.each_axis(1, 2, 2, 3, 3, 5),
+                "pool": pick(["max", "avg"]),
+            }
             options |= {"pool_strides": pick([None, self.each_axis(1, 2, 3)])}
-            options |= {"pool_padding": pick(["VALID", "SAME"])}
+            options |= {"pool_padding": pick(["VALID", "SAME", "SAME", 1])}
             return lambda x, kernel, _, **o: rr.conv_pool(x, kernel, **o)
         if self.kind == "int8":
             options |= {"x_scale": 1.0, "kernel_scale": 1.0, "out_scale": 1.0}
@@ -182,13 +193,19 @@ class Draw:
     def program(self):
         """The step on the mesh, and its operands."""
         shardings = {name: NamedSharding(self.mesh, spec) for name, spec in self.specs.items()}
+        # Without Shardy, XLA may choose a sharding for a result that JAX cannot express.
+        jit = (
+            jax.jit
+            if self.shardy
+            else partial(jax.jit, out_shardings=NamedSharding(self.mesh, P()))
+        )
         if self.style == "constrained":
-            step = jax.jit(lambda a: self.step(jax.lax.with_sharding_constraint(a, shardings)))
+            step = jit(lambda a: self.step(jax.lax.with_sharding_constraint(a, shardings)))
             return step, jax.device_put(self.arrays, NamedSharding(self.mesh, P()))
         if self.style == "in_shardings" and self.path != "exported":
-            return jax.jit(self.step, in_shardings=(shardings,)), self.arrays
+            return jit(self.step, in_shardings=(shardings,)), self.arrays
         function = self.in_shard_map() if "manual" in self.style else None
-        step = jax.jit(partial(self.step, function=function))
+        step = jit(partial(self.step, function=function))
         return step, jax.device_put(self.arrays, shardings)
 
     def context(self):

@@ -60,6 +60,20 @@ def test_strides_over_short_shards(length, window, labels, options, path):
 
 
 @every_path
+def test_an_input_gradient_with_space_and_channels_split(path):
+    x, kernel = integers(1, 24, 2), integers(3, 2, 2)
+    step = jax.grad(lambda x, **options: (rr.grouped_conv(x, kernel, **options) ** 2).sum())
+    assert_trees_close(on_mesh(step, x, (2, 2), P(None, "a", "b"), path), on_one_device(step, x))
+
+
+@every_path
+def test_the_gradient_of_overlapping_maxima(path):
+    x, pool = integers(2, 8, 4), {"pool_window": 3, "pool_strides": 1, "pool_padding": "SAME"}
+    step = jax.grad(lambda x, **more: rr.conv_pool(x, integers(1, 4, 4), **pool, **more).sum())
+    assert_trees_close(on_mesh(step, x, (2, 2), P(None, "a"), path), on_one_device(step, x))
+
+
+@every_path
 def test_mesh_axes_out_of_order(path):
     x, mixer = integers(2, 64, 16), partial(rr.causal_conv1d, kernel=integers(4, 16))
     got = on_mesh(mixer, x, (2, 4), P(None, ("b", "a")), path)

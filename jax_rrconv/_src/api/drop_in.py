@@ -6,21 +6,22 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, primitives
-from jax.lax import conv_general_dilated as lax_conv  # a user may put the drop-in in its place
+from jax.extend.core import primitives
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.core.unsplit import unsplit
+from jax_rrconv._src.core.marks import unsplit
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS
 from jax_rrconv._src.lowering.survey import planned_calls
 
+lax_conv = lax.conv_general_dilated  # a user may put the drop-in in its place
 
-def _on_mesh(traced: ClosedJaxpr) -> Callable[..., jax.Array]:
+
+def _on_mesh(traced: Any) -> Callable[..., jax.Array]:
     """``lax``'s call, with none of the spatial axes split that XLA would get wrong."""
     (options,) = (
         eqn.params for eqn in traced.eqns if eqn.primitive is primitives.conv_general_dilated_p
@@ -31,7 +32,7 @@ def _on_mesh(traced: ClosedJaxpr) -> Callable[..., jax.Array]:
         tuple(x.shape[axis] for axis in ins), tuple(kernel.shape[axis] for axis in taps),
         options["window_strides"], options["rhs_dilation"], options["padding"],
     )  # fmt: skip
-    axes = convolution_axes_at_risk(window, True, [x, kernel])
+    axes = convolution_axes_at_risk(window, [x, kernel])
     axes |= {axis for axis, step in enumerate(options["lhs_dilation"]) if step > 1}
 
     def call(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -119,4 +120,5 @@ def conv_general_dilated(
     if is_taken:
         return call(lhs, rhs)
     # A mesh that is only given to jit does not show in the types.
-    return (_on_mesh(traced) if has_mesh or jax.device_count() > 1 else theirs)(lhs, rhs)
+    may_be_split = 0 not in wanted.shape and jax.device_count() > 1
+    return (_on_mesh(traced) if may_be_split else handed_back)(lhs, rhs)

@@ -15,7 +15,7 @@ from jax_rrconv._src.api.convolutions import (
     partial_conv,
     region_conv,
 )
-from jax_rrconv._src.api.drop_in import conv_general_dilated
+from jax_rrconv._src.api.drop_in import conv_general_dilated, lax_conv
 from jax_rrconv._src.api.resampling import region_conv_transpose
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
@@ -36,13 +36,17 @@ class Operands(NamedTuple):
     dtype: DTypeLike | None
 
     @classmethod
-    def of(cls, promoted: Sequence[Any], stored: Sequence[Any], only_casts: bool) -> "Operands":
+    def of(
+        cls, layer: Layer, promoted: Sequence[Any], stored: Sequence[Any], only_casts: bool
+    ) -> "Operands":
         """Where promotion only casts, the convolution does that to the stored parameters itself.
 
         Their gradients are then not rounded to the type of the computation.
         """
         x, kernel, bias = promoted
-        if only_casts and x.dtype.itemsize == 2:
+        if (preferred := getattr(layer, "preferred_element_type", None)) is not None:
+            x, kernel, bias = jax.tree.map(lambda a: a.astype(preferred), (x, kernel, bias))
+        elif only_casts and x.dtype.itemsize == 2:
             return cls(x, stored[1], stored[2], x.dtype)
         return cls(x, kernel, bias, None)
 
@@ -77,7 +81,7 @@ def _steps(layer: Layer, field: str) -> tuple[int, ...]:
 
 
 def _options(layer: Layer) -> dict[str, Any]:
-    is_known = layer.conv_general_dilated in (None, lax.conv_general_dilated, conv_general_dilated)
+    is_known = layer.conv_general_dilated in (None, lax_conv, conv_general_dilated)
     if not is_known or getattr(layer, "conv_general_dilated_cls", None) is not None:
         raise ValueError(
             f"{type(layer).__name__} runs its own convolution, so it cannot use a custom "

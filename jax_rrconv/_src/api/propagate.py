@@ -11,9 +11,9 @@ from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_wind
 from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
 from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
 from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
+from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.pooling import largest_tap
-from jax_rrconv._src.core.unsplit import over_whole_axes
 
 
 @names_errors

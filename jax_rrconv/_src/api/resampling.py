@@ -22,6 +22,7 @@ from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_pool
 from jax_rrconv._src.arguments.layout import DimensionNumbers, parse_pool_layout
 from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode, parse_mesh_axes
 from jax_rrconv._src.arguments.result_sharding import sharded_conv
+from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.region_pool import region_average, region_maximum
 from jax_rrconv._src.core.spec import Spec
 
@@ -64,7 +65,9 @@ def region_conv_transpose(
         strides: How far apart the inputs land.
         padding: ``"SAME"`` gives ``size * stride`` outputs, and so does Flax's ``"CIRCULAR"``.
             ``"VALID"`` gives all that a tap reaches. Numbers pad ``x`` once it is spread out.
-        padding_mode: ``"zeros"``, or ``"wrap"`` for a periodic result.
+        padding_mode: ``"zeros"``, or ``"wrap"`` for a periodic result. With ``transpose_kernel``
+            that is the adjoint of a periodic convolution. ``"CIRCULAR"`` places its windows as Flax
+            does, and so is not always one.
     """
     if (regions is None) != (out_regions is None):
         raise ValueError(
@@ -109,8 +112,7 @@ def region_pool(
         pool: ``"max"`` gives a tie's gradient to the first maximum. ``"avg"`` divides by the number
             of taps kept, so it does not count the padding.
         dimension_numbers: As for a convolution. The kernel's part only names the spatial axes.
-        implementation: An average runs on the depthwise kernels. A maximum has kernels on CUDA, and
-            on a CPU only the XLA path.
+        implementation: An average runs on the depthwise kernels, and a maximum has its own.
 
     Returns:
         ``(*batch, *pooled_spatial, channels)``, or the layout that ``dimension_numbers`` gives.
@@ -126,4 +128,4 @@ def region_pool(
     call = Conv(spec, {"x": jnp.expand_dims(values, -1)}, layout, batch)
     call = call.with_labels(regions, out_regions, pad_label)
     reduce = region_maximum if pool == "max" else region_average
-    return layout.to_caller(reduce(call.spec, call.arrays).squeeze(-1))
+    return with_stored_cotangent(layout.to_caller(reduce(call.spec, call.arrays).squeeze(-1)))

@@ -17,6 +17,7 @@ from jax_rrconv._src.arguments.padding import AxisNames
 from jax_rrconv._src.arguments.requests import parse_pool_of_states, parse_requests
 from jax_rrconv._src.arguments.result_sharding import sharded_mixer, sharded_update
 from jax_rrconv._src.core.derivatives import select
+from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer, mix
 from jax_rrconv._src.core.update import Update, bind_update
 
@@ -127,4 +128,4 @@ def causal_conv1d_update(
     offsets = tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN)
     op = Update(tuple(arrays), offsets, parse_activation(activation), implementation)
     y, states = bind_update(op, arrays)
-    return y, states
+    return with_stored_cotangent(y), states

@@ -44,6 +44,7 @@ from jax_rrconv._src.arguments.transposed import (
     parse_transposed_window,
     untransposed,
 )
+from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.normalize import Normalization, normalized_conv
 from jax_rrconv._src.core.partial import partial_conv
 from jax_rrconv._src.core.planar import as_planes, from_planes, suits_planes
@@ -71,7 +72,8 @@ class Conv:
     transposed: bool = False  # if so, the window runs from the result to x
 
     def _to_caller(self, y: jax.Array) -> jax.Array:
-        return self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+        y = self.layout.to_caller(y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+        return with_stored_cotangent(y)
 
     def run(self, normalization: Normalization | None = None) -> jax.Array:
         spec, arrays = self.spec, self.arrays

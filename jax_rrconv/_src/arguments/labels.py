@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_rrconv._src.arguments.checks import as_array
 from jax_rrconv._src.arguments.geometry import parse_int
-from jax_rrconv._src.core.unsplit import over_whole_axes
+from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.window import Window
 
 # Labels from the host stay NumPy arrays until it is clear that JAX will not narrow them.

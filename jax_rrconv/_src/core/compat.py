@@ -3,11 +3,16 @@
 Each entry says when it can go. ``ctx`` is the context of a lowering rule.
 """
 
+import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+from jax._src import checkify, config
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -16,9 +21,14 @@ from jax.interpreters import mlir, partial_eval
 # On a CPU, a maximum that XLA fuses into a reduction ignores NaN. This can go once JAX 0.12.1 is
 # the oldest that is supported.
 MAXIMUM_DROPS_NAN = jax.__version_info__ < (0, 12, 1)
+# On a CPU, threads race in a sum over a broadcast axis, and the result is wrong. The cotangent of
+# ``(y * shared).sum()`` is such a broadcast. This can go once JAX 0.12.1 is the oldest.
+SUMS_OF_BROADCASTS_RACE = jax.__version_info__ < (0, 12, 1)
 # The CPU backend crashes on some sums of products from seven axes up (jax-ml/jax#39257). This can
 # go once JAX 0.11.1 is the oldest.
 MANY_AXES_CRASH = jax.__version_info__ < (0, 11, 1)
+
+_WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def register_dce_rule(
@@ -28,15 +38,62 @@ def register_dce_rule(
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
-def is_jaxpr(value: Any) -> bool:
-    """Closed or not. This and the next can go once the oldest JAX has one class for both."""
-    return isinstance(value, Jaxpr) or isinstance(getattr(value, "jaxpr", None), Jaxpr)
+def register_nan_check(primitive: Primitive) -> None:
+    """For ``checkify.nan_checks``. This can go when JAX has a public way."""
+    checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
 
 
 def with_equations(program: Any, eqns: list[JaxprEqn]) -> Any:
+    """This can go once the oldest JAX has one class for closed and open jaxprs."""
     if isinstance(program, Jaxpr):
         return program.replace(eqns=eqns)
     return program.replace(jaxpr=program.jaxpr.replace(eqns=eqns))
+
+
+def map_jaxprs(
+    function: Callable[[Any], Any], value: Any, wrap: Callable[[Any], Any] = lambda code: code
+) -> Any:
+    """An equation's parameters, with ``function`` applied to each jaxpr. Itself if none changes.
+
+    Jaxprs lie in tuples, in the objects of ``hijax`` primitives and in the functions that those
+    have traced. Such a primitive may run Python code in their place, which ``wrap`` gets. This can
+    go when JAX has such a map.
+    """
+    inside = functools.partial(map_jaxprs, function, wrap=wrap)
+    if isinstance(value, Jaxpr | jax.extend.core.ClosedJaxpr):  # type: ignore[attr-defined]
+        return function(value)
+    if isinstance(value, tuple):
+        entries = tuple(map(inside, value))
+        is_same = all(map(operator.is_, entries, value))
+        return value if is_same else getattr(value, "_make", tuple)(entries)
+    if type(value) is dict:
+        old = tuple(value.values())
+        return value if (new := inside(old)) is old else dict(zip(value, new, strict=True))
+    if isinstance(value, jax.stages.Traced):
+        if (params := inside(value._params)) is not value._params:
+            value = copy.copy(value)
+            value._params, value._lojax = params, None
+            with contextlib.suppress(AttributeError):  # a cache that older versions lack
+                value._closure_converted = None
+    elif hasattr(value, "in_avals_flat") and (params := inside(value.params)) is not value.params:
+        value, expand = copy.copy(value), wrap(value.expand)
+        vars(value).update(params, params=params, expand=expand)
+    return value
+
+
+def keeping_types(avals: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Values that were traced under ``jax.enable_x64`` reach our rules after it has ended.
+
+    This can go when an equation's context holds that setting.
+    """
+    is_wide = any(getattr(aval, "dtype", None) in _WIDE_TYPES for aval in avals)
+    return jax.enable_x64(is_wide or jax.config.jax_enable_x64)
+
+
+def is_moved_to_host(ctx: Any) -> bool:
+    """From another platform, by ``compute_on``. This can go when JAX has a public way to ask."""
+    is_on_host = config.compute_on_context_manager.value == "device_host"
+    return is_on_host and tuple(ctx.module_context.platforms) != ("cpu",)
 
 
 def is_exporting(ctx: Any) -> bool:

@@ -21,6 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve
+from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
@@ -207,8 +208,8 @@ def mix(op: Mixer, arrays: Arrays) -> jax.Array:
         arrays = dict(zip(arrays, vary_alike(list(arrays.values())), strict=True))
         op, arrays = dataclasses.replace(op, mesh_axes=()), with_halo(op, arrays, op.mesh_axes)
     if op.mesh_axes or op.implementation == "xla" or len(arrays["kernel"]) > CHEAP_TO_RECOMPUTE:
-        return define_mixer(op, arrays)[0]
-    return bind_mixer(mixer_p, op, arrays)[0]
+        return with_stored_cotangent(define_mixer(op, arrays)[0])
+    return with_stored_cotangent(bind_mixer(mixer_p, op, arrays)[0])
 
 
 def _abstract_eval(*avals: Any, op: Mixer) -> list[Any]:

@@ -97,6 +97,10 @@ class Op:
     # For each batch axis, whether dkernel and dbias keep it. They are summed over the others.
     kept: tuple[bool, ...] | None = None
 
+    @property
+    def implementation(self) -> str | ForcedFamily | None:
+        return self.spec.implementation
+
     def result_shapes(self, arrays: Mapping[str, Shaped]) -> dict[str, Shape]:
         window, batch = self.spec.window, self.spec.batch_shape(arrays)
         ins, groups, outs = channels(arrays)

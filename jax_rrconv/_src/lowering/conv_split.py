@@ -12,7 +12,14 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.normalize import counts_taps
-from jax_rrconv._src.core.primitives import bind, maximum_p, transposed_p
+from jax_rrconv._src.core.primitives import (
+    bind,
+    forward_p,
+    input_grad_p,
+    kernel_grad_p,
+    maximum_p,
+    transposed_p,
+)
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
@@ -20,10 +27,23 @@ from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
 from jax_rrconv._src.lowering.plan import EXPANSIONS
 
-_WITHIN_GROUPS = {"x": {-1: "ins"}, "dy": {-1: "outs"}, "dkernel": {-3: "ins", -1: "outs"}}
+# The axes that run along the channels of a group.
+_WITHIN_GROUPS = {
+    Axes.INPUT: {-1: "ins"},
+    Axes.KERNEL: {-3: "ins", -1: "outs"},
+    **{axes: {-1: "outs"} for axes in (Axes.SUMS, Axes.OUTPUT, Axes.CHANNELS)},
+}
 
 
-def _factors(op: Op, role: str, array: Any) -> Factors:
+def _splits_within_groups(primitive: Primitive, op: Op, family: str | None) -> tuple[str, ...]:
+    """Where the rule stands in for XLA's partitioner, it splits the channels that XLA would."""
+    if family is not None or primitive not in (forward_p, input_grad_p, kernel_grad_p):
+        return ()
+    has_epilogue = op.spec.activation or {"bias", "residual"} & set(op.operands)
+    return ("outs",) if has_epilogue else ("ins", "outs")
+
+
+def _factors(op: Op, within_groups: tuple[str, ...], role: str, array: Any) -> Factors:
     batch = op.spec.batch_of(role, array)
     factors: Factors = [None if size == 1 else f"batch{i}" for i, size in enumerate(batch)]
     if ROLES[role] not in (Axes.KERNEL, Axes.CHANNELS):
@@ -33,9 +53,8 @@ def _factors(op: Op, role: str, array: Any) -> Factors:
     is_shared = ROLES[role] is Axes.FACTORS and array.shape[-2] == 1
     if role not in LABELS and not is_shared:
         factors[-2] = "groups"
-    if op.results == ("dkernel",) and set(op.operands) <= {"x", "dy", *LABELS}:
-        # No channel is summed over, so a group may be split too.
-        for axis, name in _WITHIN_GROUPS.get(role, {}).items():
+    for axis, name in _WITHIN_GROUPS.get(ROLES[role], {}).items():
+        if name in within_groups:
             factors[axis] = name
     return factors
 
@@ -82,6 +101,7 @@ def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence
         return bind(primitive, local.spec, arrays, op.results, op.kept)
 
     roles = zip(op.operands + op.results, avals, strict=True)
-    factors = [_factors(op, role, aval) for role, aval in roles]
+    within_groups = _splits_within_groups(primitive, op, family)
+    factors = [_factors(op, within_groups, role, aval) for role, aval in roles]
     sums = [role not in ("factors", "winners") for role in op.results]
     return Split(factors, _spatial_parts(op.spec), run, f"{primitive} {family} {op}", sums)

@@ -25,10 +25,9 @@ from jax_rrconv._src.core.mixer import (
 )
 from jax_rrconv._src.core.roles import PARAMETERS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
-from jax_rrconv._src.lowering import partitioning
+from jax_rrconv._src.lowering import partitioning, platforms
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
-from jax_rrconv._src.lowering.rules import platform_to_plan_for
 
 
 def plan_mixer(
@@ -109,12 +108,8 @@ def _split(
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
-    platform = platform_to_plan_for(platform, ctx, op.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan_mixer(primitive, op, avals, native.find_device(platform))
-    if "past" in avals and compat.is_exporting(ctx):
-        # Programs that export causal_conv_step allow the convolution's target and no other.
-        chosen = Plan(None, "an exported step keeps to the convolution's custom call")
 
     def run(*values: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(op.operands, values, strict=True))
@@ -132,8 +127,4 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mi
 
 
 for _primitive in DEFINITIONS:
-    mlir.register_lowering(_primitive, partial(_lower, _primitive, "other"))
-    for _platform in NATIVE_PLATFORMS:
-        mlir.register_lowering(
-            _primitive, partial(_lower, _primitive, _platform), platform=_platform
-        )
+    platforms.register(_primitive, partial(_lower, _primitive))

@@ -16,6 +16,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jax_rrconv._src.core.compat import keeping_types
 from jax_rrconv._src.core.spec import Shape
 from jax_rrconv._src.version import __version__
 
@@ -138,7 +139,7 @@ def _partition(
     manual = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 
     def shard(*parts: jax.Array) -> list[jax.Array]:
-        with jax.sharding.use_abstract_mesh(manual):
+        with jax.sharding.use_abstract_mesh(manual), keeping_types(parts):
             sums = zip(split.run(assigned, *parts), summed, strict=True)
             return [lax.psum(part, axes) if axes else part for part, axes in sums]
 

@@ -11,12 +11,12 @@ from jax.interpreters import mlir
 
 from jax_rrconv._src.backends import custom_call, native, xla
 from jax_rrconv._src.core import compat
-from jax_rrconv._src.core.primitives import PRIMITIVES, kernel_grad_p
+from jax_rrconv._src.core.marks import axes_at_risk
+from jax_rrconv._src.core.primitives import PRIMITIVES
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, Op, Shaped, channels, operand_dtype, rounded
-from jax_rrconv._src.core.unsplit import axes_at_risk
-from jax_rrconv._src.lowering import partitioning
+from jax_rrconv._src.lowering import partitioning, platforms
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_split import split_conv
 from jax_rrconv._src.lowering.crossovers import keeps_sums_apart, xla_method
@@ -40,12 +40,6 @@ def _warn_once(reason: str) -> None:
 def warn_of_missing_kernels(chosen: Plan) -> None:
     if chosen.lacks_kernels:
         _warn_once(chosen.reason)
-
-
-def platform_to_plan_for(platform: str, ctx: Any, implementation: Any) -> str:
-    """jax.export refuses custom calls by default, so on a CPU it gets one only by asking for it."""
-    is_portable = platform == "cpu" and compat.is_exporting(ctx) and implementation is None
-    return "other" if is_portable else platform
 
 
 def _run(
@@ -96,9 +90,7 @@ def _needs_partition_rule(
         return False
     method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
     if method == "conv":
-        at_risk = convolution_axes_at_risk(
-            op.spec.window, primitive is kernel_grad_p, avals.values()
-        )
+        at_risk = convolution_axes_at_risk(op.spec.window, avals.values())
         if at_risk != axes_at_risk(op.spec.window):
             return True
     if op.spec.replaces_lax:
@@ -126,14 +118,13 @@ def _method_and_whole_axes(
     axes = axes_at_risk(window) | (axes_at_risk(spec.pool.window) if spec.pool else set())
     if method != "conv":
         return method, axes
-    at_risk = convolution_axes_at_risk(window, primitive is kernel_grad_p, avals.values())
+    at_risk = convolution_axes_at_risk(window, avals.values())
     if at_risk == axes or spec.replaces_lax or window.taps > SHORT_WINDOW:
         return method, at_risk
     return "taps", axes
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
-    platform = platform_to_plan_for(platform, ctx, op.spec.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan(primitive, op, avals, native.find_device(platform))
     warn_of_missing_kernels(chosen)
@@ -157,8 +148,4 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
 
 
 for _primitive in PRIMITIVES:
-    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive, "other"))
-    for _platform in NATIVE_PLATFORMS:
-        mlir.register_lowering(
-            _primitive, functools.partial(_lower, _primitive, _platform), platform=_platform
-        )
+    platforms.register(_primitive, functools.partial(_lower, _primitive))

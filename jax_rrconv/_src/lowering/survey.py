@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
 from jax_rrconv._src.backends import native
+from jax_rrconv._src.core.compat import map_jaxprs
+from jax_rrconv._src.core.interpreters import EVERY_CONVOLUTION
 from jax_rrconv._src.core.mixer import DEFINITIONS, Mixer
-from jax_rrconv._src.core.primitives import PRIMITIVES
 from jax_rrconv._src.core.spec import Direction, Op, Shaped
 from jax_rrconv._src.core.update import Update, update_p
 from jax_rrconv._src.lowering.mixer import plan_mixer
@@ -47,11 +48,22 @@ def _mixer_calls(
         yield call._replace(plan=dataclasses.replace(call.plan, refusals=refusals, slower=slower))
 
 
+def _jaxprs_of(eqn: JaxprEqn) -> list[Jaxpr]:
+    found = []
+
+    def collect(jaxpr: Jaxpr) -> Jaxpr:
+        found.append(jaxpr)
+        return jaxpr
+
+    map_jaxprs(collect, eqn.params)
+    return found
+
+
 def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
     """Each convolution in program order."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive not in (*PRIMITIVES, *DEFINITIONS, update_p):
-            for inner in jaxprs_in_params(eqn.params):
+        if eqn.primitive not in EVERY_CONVOLUTION:
+            for inner in _jaxprs_of(eqn):
                 yield from planned_calls(inner, device)
             continue
         op = eqn.params["op"]

@@ -1,7 +1,6 @@
 """Plans and lowers the update of a pool of states, and splits it over its channels."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ from jax_rrconv._src.backends import mixer_call, native
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.spec import ForcedFamily, Shaped
 from jax_rrconv._src.core.update import PER_REQUEST, Update, cut_channels, define_update, update_p
-from jax_rrconv._src.lowering import partitioning
+from jax_rrconv._src.lowering import partitioning, platforms
 from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
-from jax_rrconv._src.lowering.rules import platform_to_plan_for, warn_of_missing_kernels
+from jax_rrconv._src.lowering.rules import warn_of_missing_kernels
 
 
 def plan_update(op: Update, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
@@ -54,7 +53,6 @@ def _split(op: Update, arrays: Mapping[str, Shaped], family: str) -> partitionin
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:
-    platform = platform_to_plan_for(platform, ctx, op.implementation)
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan_update(op, avals, native.find_device(platform))
     warn_of_missing_kernels(chosen)
@@ -75,6 +73,4 @@ def _lower(platform: str, ctx: Any, *operands: Any, op: Update) -> Any:
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
-mlir.register_lowering(update_p, partial(_lower, "other"))
-for _platform in NATIVE_PLATFORMS:
-    mlir.register_lowering(update_p, partial(_lower, _platform), platform=_platform)
+platforms.register(update_p, _lower)
