@@ -59,7 +59,9 @@ def test_each_image_of_a_set_may_have_its_own_bias(path):
 
 def test_a_compiled_call_is_planned_once():
     module, kernel = native.cpu if ON_CPU else native.cuda, np.ones((3, 1, 16), np.float32)
-    conv = jax.jit(lambda x: rr.grouped_conv(x, kernel, feature_group_count=16))
+    conv = jax.jit(
+        lambda x: rr.grouped_conv(x, kernel, feature_group_count=16, implementation="native")
+    )
     before = module.plan_count()
     results = [conv(np.full((1237, 16), value, np.float32)) for value in (1, 2, 3)]
     assert [np.asarray(y)[2, 0] for y in results] == [3, 6, 9]

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.kernels import test_launches, test_stem, test_values
+from tests.kernels import test_launches, test_non_finite, test_stem, test_values
 from tests.operations import (
+    test_channels_first,
     test_fused_gradients,
     test_masked,
     test_mixer,
@@ -66,6 +67,43 @@ def test_epilogues_and_gradients_alone(path, case):
 
 
 @pytest.mark.parametrize(
+    ("path", "case"), native_rows(on_all_paths(in_types(TYPICAL, "float32", "bfloat16")))
+)
+def test_transposed_epilogues(path, case):
+    _, kernel, dy, regions = case.operands(integers=True)
+    options = case.options(path) | {"transpose_kernel": True, "activation": "relu"}
+    options |= {"padding": "SAME", "bias": case.values(case.shape[-1:], 8, integers=True)}
+    conv = partial(rr.region_conv_transpose, dy, kernel, **options)
+    if regions is not None:
+        ins, shape = np.int32(dy[..., 0] > 0), jax.eval_shape(conv).shape[:-1]
+        conv = partial(conv, ins, np.resize(regions, shape) % 2)
+    check_without_jit(path, lambda: conv())
+
+
+@test_channels_first.every_case
+def test_channels_first_images(path, case):
+    values, others = test_channels_first.operands_of(case)
+    step, values = (
+        test_channels_first.make_step(path, case, True),
+        test_channels_first.to_first(values),
+    )
+    assert_trees_close(step(*values, *others), run_on(path, step, *values, *others))
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [row for row in on_all_paths(TYPICAL, cpu=False) if row.values[0] in test_non_finite.REPAIRED]
+    + [on_path("gemm", test_non_finite.LARGE["many-weights"], name="many-weights")]
+    + [on_path("diagonal", test_non_finite.LARGE["many-pixels"], name="many-pixels")],
+)
+def test_repairs(path, case):
+    x, kernel, dy, regions = case.operands(integers=True)
+    x.flat[0], dy.flat[-1] = np.nan, np.inf
+    floats = lambda *operands: [a.astype("float32") for a in case.step(path)(*operands)]
+    check_without_jit(path, floats, x, kernel, dy, regions)
+
+
+@pytest.mark.parametrize(
     ("path", "case", "pool", "activation"),
     [on_path("gemm", *row, name=name) for name, row in test_fused_gradients.FUSED.items()],
 )
@@ -94,7 +132,7 @@ def test_pools(path, case, pool, activation):
 def test_first_layers(case, pool):
     layer = partial(test_stem.layer, "stem", case, pool, "relu")
     operands = test_stem.operands_of(case, integers=True)
-    operands["x"].flat[-1] = np.inf  # reaches the code that recomputes NaN
+    operands["x"].flat[-1] = np.inf  # reaches the repair
     check_without_jit("stem", lambda a: layer(a).astype("float32"), operands)
     if pool is not None:  # writes the winners
         jax.block_until_ready(jax.vjp(layer, operands))

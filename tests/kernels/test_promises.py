@@ -5,9 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_rrconv as rr
+from tests.operations import test_mixer
 from tests.support.cases import GEOMETRY, TYPICAL, Case, in_types, on_all_paths
 from tests.support.checks import check_infinities
-from tests.support.paths import compile_on, run_on, skip_normalize_on
+from tests.support.paths import (
+    compile_on,
+    cpu_paths,
+    implementation,
+    on_path,
+    run_on,
+    skip_normalize_on,
+)
 from tests.support.reference import ACTIVATIONS
 from tests.support.tolerance import assert_same_bits
 
@@ -118,10 +127,19 @@ def test_packed_documents_equal_separate_calls(path, case):
     np.testing.assert_array_equal(packed, np.concatenate(separate, axis=1))
 
 
+def check_repeats(path, step, *operands):
+    operands = jax.device_put(operands)
+    step = compile_on(path, step, *operands, optimized=True)
+    first = step(*operands)
+    for _ in range(20):
+        jax.tree.map(assert_same_bits, step(*operands), first)
+
+
 _LARGE = {
     "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)).without("rolling"),
     "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16").without("pixel"),
     "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)).without("pixel"),
+    "1d-long": Case((4, 4096, 256), (65,), "toeplitz", dtype="bfloat16", only_tuned=True),
     "5x5": TYPICAL["5x5"].but(shape=(8, 40, 40, 64)),
     "rgb": Case((4, 200, 300, 3), (7, 7), "stencil pixel", labels="cells", only_tuned=True),
     "grey": Case((4, 200, 300, 1), (5, 5), "stencil rolling", labels="cells", only_tuned=True),
@@ -134,9 +152,11 @@ _LARGE = {
 @pytest.mark.parametrize(("path", "case"), on_all_paths(_LARGE))
 @pytest.mark.by_value
 def test_repeated_calls_give_the_same_bits(path, case):
-    operands = jax.device_put(case.operands())
-    step = compile_on(path, case.step(path), *operands, optimized=True)
-    first = step(*operands)
-    for _ in range(20):
-        for result, wanted in zip(step(*operands), first, strict=True):
-            assert_same_bits(result, wanted)
+    check_repeats(path, case.step(path), *case.operands())
+
+
+@pytest.mark.parametrize("path", [on_path(path) for path in ("mixer", *cpu_paths("mixer"))])
+def test_repeated_mixers_give_the_same_bits(path):
+    options, values, dy = test_mixer.problem("slices", 4, 1024, 512)
+    options |= {"regions": np.arange(1024) // 100, "implementation": implementation(path)}
+    check_repeats(path, test_mixer.gradients_of(rr.causal_conv1d, **options), values, dy)
