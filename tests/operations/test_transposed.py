@@ -189,3 +189,12 @@ def test_errors(changes, message):
         rr.region_conv_transpose(
             **{"x": whole(4, 2), "kernel": whole(3, 2, 5), "strides": 2} | changes
         )
+
+
+def test_wrap_is_the_adjoint_of_a_periodic_convolution_and_circular_need_not_be():
+    x, kernel, dy = whole(1, 8, 2), whole(3, 2, 2), whole(1, 4, 2)
+    periodic = partial(rr.grouped_conv, kernel=kernel, strides=2, padding_mode="wrap")
+    (adjoint,) = jax.vjp(periodic, x)[1](dy)
+    transposed = partial(rr.region_conv_transpose, dy, kernel, strides=2, transpose_kernel=True)
+    np.testing.assert_array_equal(transposed(padding_mode="wrap"), adjoint)
+    assert not np.array_equal(transposed(padding="CIRCULAR"), adjoint)

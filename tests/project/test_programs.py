@@ -186,6 +186,8 @@ def test_the_smoothing_recipe_equals_astropy(mode, boundary):
     exec(code_of("images.md")[0], recipe)
     image, weights = rng.standard_normal((14, 17)), rng.random((3, 5))
     image[rng.random(image.shape) < 0.2] = image[4:9, 5:12] = np.nan
+    image[10:13, 2:7] = np.nan
+    image[11, 4], weights[1, 2] = 7, 0  # a number that no weight meets
     wanted = convolve(image, weights, boundary, fill_value=np.nan if mode else 0)
     if mode is None:  # astropy's default
         result = recipe["smooth"](np.pad(image, 2), weights)[2:-2, 2:-2]
