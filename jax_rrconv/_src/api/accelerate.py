@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.core.compat import keeping_types, map_jaxprs, with_equations
-from jax_rrconv._src.core.interpreters import EVERY_CONVOLUTION
+from jax_rrconv._src.core.operation import Operation
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -83,4 +83,4 @@ def convolutions_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
 
     JAX's ``dots_saveable`` knows only ``lax``'s. Join the two with ``save_from_both_policies``.
     """
-    return primitive in (*EVERY_CONVOLUTION, primitives.conv_general_dilated_p)
+    return isinstance(primitive, Operation) or primitive is primitives.conv_general_dilated_p

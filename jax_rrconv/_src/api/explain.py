@@ -98,7 +98,7 @@ def _describe_mixer(op: Mixer, arrays: Mapping[str, Shaped]) -> str:
 
 def _report(call: PlannedCall, platform: str) -> KernelChoice:
     direction, op, arrays, chosen = call
-    if isinstance(op, Update) or direction == "update":
+    if isinstance(op, Update):
         problem, method = _describe_update(arrays), "taps"
     elif isinstance(op, Mixer):
         problem, method = _describe_mixer(op, arrays), ""

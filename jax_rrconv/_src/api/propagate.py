@@ -90,6 +90,5 @@ def propagate_mask(
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
     border = Border(with_modes(window, padding, padding_mode))
     grow = lambda mask: largest_tap(border.remaining, border.fill(mask, len(batch)), len(batch))
-    return over_whole_axes(grow, jnp.asarray(mask != 0, jnp.uint8), window, len(batch)).astype(
-        dtype
-    )
+    reached = over_whole_axes(grow, jnp.asarray(mask != 0, jnp.uint8), window, len(batch))
+    return reached.astype(dtype)

@@ -1,7 +1,7 @@
 """JVP and transpose rules, and the fused primitives spelled out in the plain ones."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_rrconv._src.core.epilogue import activate, spread_bias, zero_padding
+from jax_rrconv._src.core.operation import Expansion, Operation
 from jax_rrconv._src.core.pooling import DisjointWindows
 from jax_rrconv._src.core.primitives import (
     activated_p,
@@ -225,10 +226,6 @@ def through_dz(primitive: Primitive, op: Op, operands: Arrays) -> list[jax.Array
     return [results[role] for role in op.results]
 
 
-Expansion = Callable[[Op, Arrays], list[jax.Array]]
-LINEAR_EXPANSIONS: dict[Primitive, Expansion] = {}
-
-
 def split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
     nonzero = {
         role: tangent
@@ -350,18 +347,17 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
 
 
 def _expanded_transpose(
-    primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
+    expand: Expansion, cotangents: Sequence[Any], *args: Any, op: Op
 ) -> list[Any]:
     known, linear = _split_transpose(op, args)
-    expand = lambda varied: LINEAR_EXPANSIONS[primitive](op, known | varied)
-    (gradients,) = jax.linear_transpose(expand, linear)(
+    (gradients,) = jax.linear_transpose(lambda varied: expand(op, known | varied), linear)(
         [ad.instantiate_zeros(c) for c in cotangents]
     )
     return [gradients.get(role) for role in op.operands]
 
 
-def transpose_tangent(
-    tangent: Primitive, backward: Primitive, cotangents: Sequence[Any], *args: Any, op: Op
+def _transpose_tangent(
+    tangent: Operation, backward: Operation, cotangents: Sequence[Any], *args: Any, op: Op
 ) -> list[Any]:
     (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
     if isinstance(cotangent, ad.Zero):
@@ -369,7 +365,7 @@ def transpose_tangent(
     is_summed = "dx" in linear and _is_shared(op.spec, linear["dx"], {"dy": cotangent})
     is_fusible = not (is_summed and needs_wide_parts(op.spec, cotangent))
     if not (is_fusible and linear.keys() <= {"dx", "dkernel", "dbias"}):
-        return _expanded_transpose(tangent, cotangents, *args, op=op)
+        return _expanded_transpose(tangent.expanded, cotangents, *args, op=op)
     primals = "x", "kernel", "bias", *LABELS, *OUTPUTS, "given_factors", "quotients"
     operands = select(known, *primals) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
@@ -379,20 +375,32 @@ def transpose_tangent(
     return [gradients.get(role) for role in op.operands]
 
 
-def define_by_expansion(primitive: Primitive, expand: Expansion) -> None:
-    """Gives a fused primitive, which is linear in some operands, the derivatives of ``expand``."""
-    LINEAR_EXPANSIONS[primitive] = expand
-    ad.primitive_jvps[primitive] = partial(_expanded_jvp, primitive, expand)
-    ad.primitive_transposes[primitive] = partial(_expanded_transpose, primitive)
+def define_fused_pair(
+    tangent: Operation,
+    backward: Operation,
+    expand_tangent: Expansion,
+    expand_backward: Expansion,
+    lower_backward: Expansion | None = None,
+) -> None:
+    """A tangent transposes into a backward pass. All other derivatives are the expansions'.
+
+    ``lower_backward`` is a faster expansion that need not be differentiable.
+    """
+    tangent.define(
+        partial(_expanded_jvp, tangent, expand_tangent),
+        partial(_transpose_tangent, tangent, backward),
+        expand_tangent,
+    )
+    backward.define(
+        partial(_expanded_jvp, backward, expand_backward),
+        partial(_expanded_transpose, expand_backward),
+        lower_backward or expand_backward,
+    )
 
 
-ad.primitive_jvps[forward_p] = _forward_jvp
-ad.primitive_jvps[activated_p] = partial(_expanded_jvp, activated_p, expand_activated)
-ad.primitive_jvps[quantized_p] = _quantized_jvp
-for _primitive in (input_grad_p, kernel_grad_p):
-    ad.primitive_jvps[_primitive] = partial(_gradient_jvp, _primitive)
-for _primitive in (forward_p, input_grad_p, kernel_grad_p):
-    ad.primitive_transposes[_primitive] = _plain_transpose
-define_by_expansion(tangent_p, expand_tangent)
-define_by_expansion(backward_p, expand_backward)
-ad.primitive_transposes[tangent_p] = partial(transpose_tangent, tangent_p, backward_p)
+forward_p.define(_forward_jvp, _plain_transpose)
+input_grad_p.define(partial(_gradient_jvp, input_grad_p), _plain_transpose)
+kernel_grad_p.define(partial(_gradient_jvp, kernel_grad_p), _plain_transpose)
+activated_p.define(partial(_expanded_jvp, activated_p, expand_activated), expand=expand_activated)
+quantized_p.define(_quantized_jvp)
+define_fused_pair(tangent_p, backward_p, expand_tangent, expand_backward)

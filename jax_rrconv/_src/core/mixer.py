@@ -10,18 +10,18 @@ As with a convolution, the tangent stays in one piece so that its transpose can 
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, xla
+from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve
 from jax_rrconv._src.core.marks import with_stored_cotangent
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
@@ -35,10 +35,6 @@ from jax_rrconv._src.core.spec import (
     rounded,
 )
 from jax_rrconv._src.core.window import Window
-
-mixer_p = Primitive("rrconv_mixer")
-mixer_tangent_p = Primitive("rrconv_mixer_tangent")
-mixer_backward_p = Primitive("rrconv_mixer_backward")
 
 # The arrays that have a row for each token.
 PER_TOKEN = ("x", "in_gate", "out_gate", "skip")
@@ -87,7 +83,46 @@ class Mixer:
         return lax.slice_in_dim(arrays["x"], first, first + count, axis=-1)
 
 
-def bind_mixer(primitive: Primitive, op: Mixer, arrays: Arrays) -> list[jax.Array]:
+class MixerOperation(Operation):
+    def result_types(self, *avals: Any, op: Mixer) -> list[Any]:
+        arrays = dict(zip(op.operands, avals, strict=True))
+        if "dy" in arrays:
+            return [arrays[role].update(weak_type=False) for role in op.values]
+        shape = (*arrays["x"].shape[:-1], arrays["kernel"].shape[-1])
+        return [arrays["x"].update(shape=shape, weak_type=False)]
+
+    def batch(
+        self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Mixer
+    ) -> Any:
+        if all(dim is None for dim in dims):
+            results = self.bind(*args, op=op)
+            return results, [None] * len(results)
+        is_parameter = [role.removeprefix("d") in PARAMETERS for role in op.operands]
+        if self is mixer_backward_p or any(
+            p and d is not None for p, d in zip(is_parameter, dims, strict=True)
+        ):
+            # Each example has its own parameters or their gradients, which convolutions know of.
+            defined = lambda *arrays: self.expanded(op, dict(zip(op.operands, arrays, strict=True)))
+            results = jax.vmap(defined, tuple(dims))(*args)
+            return results, [0] * len(results)
+
+        def batched(role: str, array: jax.Array, dim: int | None) -> jax.Array:
+            if dim is not None:
+                return jnp.moveaxis(array, dim, 0)
+            return jnp.broadcast_to(array, (1 if role == "regions" else axis.size, *array.shape))
+
+        operands = zip(op.operands, args, dims, is_parameter, strict=True)
+        return bind_mixer(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands}), [
+            0
+        ]
+
+
+mixer_p = MixerOperation("mixer", "forward")
+mixer_tangent_p = MixerOperation("mixer_tangent", "tangent")
+mixer_backward_p = MixerOperation("mixer_backward", "backward")
+
+
+def bind_mixer(primitive: Operation, op: Mixer, arrays: Arrays) -> list[jax.Array]:
     op = dataclasses.replace(op, operands=tuple(arrays))
     return primitive.bind(*vary_alike(list(arrays.values())), op=op)
 
@@ -165,13 +200,6 @@ def _define_backward(op: Mixer, arrays: Arrays) -> list[jax.Array]:
     return list(jax.vjp(of_values, *(arrays[role] for role in op.values))[1]([arrays["dy"]]))
 
 
-DEFINITIONS: dict[Primitive, Callable[[Mixer, Arrays], list[jax.Array]]] = {
-    mixer_p: define_mixer,
-    mixer_tangent_p: _define_tangent,
-    mixer_backward_p: _define_backward,
-}
-
-
 def last_tokens(arrays: Arrays) -> dict[str, jax.Array]:
     """The same call on the tokens that the next shard's window reaches."""
     count = len(arrays["kernel"]) - 1
@@ -212,31 +240,23 @@ def mix(op: Mixer, arrays: Arrays) -> jax.Array:
     return with_stored_cotangent(bind_mixer(mixer_p, op, arrays)[0])
 
 
-def _abstract_eval(*avals: Any, op: Mixer) -> list[Any]:
-    arrays = dict(zip(op.operands, avals, strict=True))
-    if "dy" in arrays:
-        return [arrays[role].update(weak_type=False) for role in op.values]
-    shape = (*arrays["x"].shape[:-1], arrays["kernel"].shape[-1])
-    return [arrays["x"].update(shape=shape, weak_type=False)]
-
-
 def _varied(op: Mixer, tangents: Sequence[Any]) -> dict[str, jax.Array]:
     named = zip(op.operands, tangents, strict=True)
     return {role: t for role, t in named if role != "regions" and not isinstance(t, ad.Zero)}
 
 
 def _jvp(
-    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, op: Mixer
+    primitive: Operation, primals: Sequence[Any], tangents: Sequence[Any], *, op: Mixer
 ) -> Any:
     arrays, varied = dict(zip(op.operands, primals, strict=True)), _varied(op, tangents)
     if primitive is mixer_p and varied:
         both = arrays | {f"d{role}": tangent for role, tangent in varied.items()}
         return mixer_p.bind(*primals, op=op), bind_mixer(mixer_tangent_p, op, both)
-    defined = lambda changed: DEFINITIONS[primitive](op, arrays | changed)
+    defined = lambda changed: primitive.expanded(op, arrays | changed)
     return jax.jvp(defined, ({role: arrays[role] for role in varied},), (varied,))
 
 
-def _transpose(primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: Mixer) -> list[Any]:
+def _transpose(primitive: Operation, cotangents: Sequence[Any], *args: Any, op: Mixer) -> list[Any]:
     named, cotangents = (
         dict(zip(op.operands, args, strict=True)),
         [*map(ad.instantiate_zeros, cotangents)],
@@ -247,43 +267,14 @@ def _transpose(primitive: Primitive, cotangents: Sequence[Any], *args: Any, op: 
         results = bind_mixer(mixer_backward_p, op, _primals(known) | {"dy": cotangents[0]})
         gradients = {f"d{role}": g for role, g in zip(op.values, results, strict=True)}
     else:
-        defined = lambda changed: DEFINITIONS[primitive](op, known | changed)
+        defined = lambda changed: primitive.expanded(op, known | changed)
         (gradients,) = jax.linear_transpose(defined, linear)(cotangents)
     return [gradients[role] if role in linear else None for role in op.operands]
 
 
-def _batch(
-    primitive: Primitive, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Mixer
-) -> Any:
-    if all(dim is None for dim in dims):
-        results = primitive.bind(*args, op=op)
-        return results, [None] * len(results)
-    is_parameter = [role.removeprefix("d") in PARAMETERS for role in op.operands]
-    if primitive is mixer_backward_p or any(
-        p and d is not None for p, d in zip(is_parameter, dims, strict=True)
-    ):
-        # Each example has its own parameters or their gradients, which the convolutions know of.
-        defined = lambda *arrays: DEFINITIONS[primitive](
-            op, dict(zip(op.operands, arrays, strict=True))
-        )
-        results = jax.vmap(defined, tuple(dims))(*args)
-        return results, [0] * len(results)
-
-    def batched(role: str, array: jax.Array, dim: int | None) -> jax.Array:
-        if dim is not None:
-            return jnp.moveaxis(array, dim, 0)
-        return jnp.broadcast_to(array, (1 if role == "regions" else axis.size, *array.shape))
-
-    operands = zip(op.operands, args, dims, is_parameter, strict=True)
-    return bind_mixer(
-        primitive, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands}
-    ), [0]
-
-
-for _primitive in DEFINITIONS:
-    _primitive.multiple_results = True
-    _primitive.def_impl(partial(xla.apply_primitive, _primitive))
-    _primitive.def_abstract_eval(_abstract_eval)
-    ad.primitive_jvps[_primitive] = partial(_jvp, _primitive)
-    ad.primitive_transposes[_primitive] = partial(_transpose, _primitive)
-    batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
+for _primitive, _expand in (
+    (mixer_p, define_mixer),
+    (mixer_tangent_p, _define_tangent),
+    (mixer_backward_p, _define_backward),
+):
+    _primitive.define(partial(_jvp, _primitive), partial(_transpose, _primitive), _expand)

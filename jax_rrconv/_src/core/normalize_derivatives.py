@@ -16,12 +16,11 @@ from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import (
     constant_jvp,
-    define_by_expansion,
+    define_fused_pair,
     linear_tangent,
     offset_tangents,
     select,
     split_jvp,
-    transpose_tangent,
     where_positive,
     with_tangents,
 )
@@ -29,6 +28,7 @@ from jax_rrconv._src.core.epilogue import activate, epilogue, spread_bias, zero_
 from jax_rrconv._src.core.normalize import (
     compose,
     divisor_spec,
+    expand_normalized,
     kept_weights,
     ones_like_inputs,
     unit_scale,
@@ -175,9 +175,7 @@ def _normalized_jvp(
     return [z, factors], [dz, change]
 
 
-ad.primitive_jvps[normalized_p] = _normalized_jvp
-define_by_expansion(scaled_tangent_p, _expand_tangent)
-define_by_expansion(scaled_backward_p, _expand_backward)
-ad.primitive_transposes[scaled_tangent_p] = partial(
-    transpose_tangent, scaled_tangent_p, scaled_backward_p
+normalized_p.define(_normalized_jvp, expand=expand_normalized)
+define_fused_pair(
+    scaled_tangent_p, scaled_backward_p, _expand_tangent, _expand_backward, lower_scaled_backward
 )

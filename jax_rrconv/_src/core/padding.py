@@ -18,18 +18,22 @@ from jax_rrconv._src.core.window import Window
 MeshAxes = tuple[Hashable, ...]
 
 
+def _pad_with_periods(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
+    """``jnp.pad`` would write out one operation for each period."""
+    size, period = array.shape[axis], array
+    if mode != "wrap":
+        ends = (1, max(size - 1, 1)) if mode == "reflect" else (0, size)
+        mirror = jnp.flip(lax.slice_in_dim(array, *ends, axis=axis), axis)
+        period = jnp.concatenate([array, mirror], axis)
+    start, length = -pair[0] % period.shape[axis], sum(pair) + size
+    count = -(-(start + length) // period.shape[axis])
+    periods = jnp.tile(period, [count if i == axis else 1 for i in range(array.ndim)])
+    return lax.slice_in_dim(periods, start, start + length, axis=axis)
+
+
 def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
-    size = array.shape[axis]
-    if mode != "edge" and max(pair) >= size:
-        # jnp.pad would write out one operation for each period.
-        inner = (
-            array if mode != "reflect" else lax.slice_in_dim(array, 1, max(size - 1, 1), 1, axis)
-        )
-        period = array if mode == "wrap" else jnp.concatenate([array, jnp.flip(inner, axis)], axis)
-        start, length = -pair[0] % period.shape[axis], sum(pair) + size
-        count = -(-(start + length) // period.shape[axis])
-        periods = jnp.tile(period, [count if i == axis else 1 for i in range(array.ndim)])
-        return lax.slice_in_dim(periods, start, start + length, axis=axis)
+    if mode != "edge" and max(pair) >= array.shape[axis]:
+        return _pad_with_periods(array, axis, pair, mode)
     if mode != "edge":
         widths = [pair if i == axis else (0, 0) for i in range(array.ndim)]
         return jnp.pad(array, widths, mode)

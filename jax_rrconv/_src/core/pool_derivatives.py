@@ -65,4 +65,4 @@ def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> 
     return results, [dy, *(ad.Zero(jax.typeof(w).to_tangent_aval()) for w in results[1:])]
 
 
-ad.primitive_jvps[pool_p] = _pool_jvp
+pool_p.define(_pool_jvp, expand=expand_pool)

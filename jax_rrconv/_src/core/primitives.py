@@ -12,6 +12,7 @@ and `region_pool` describe the rest.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,32 +20,75 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import batching, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rrconv._src.core.compat import register_dce_rule
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.spec import Arrays, Op, Spec
+from jax_rrconv._src.core.spec import Arrays, Direction, Op, Spec
 
-forward_p = Primitive("rrconv_forward")
-input_grad_p = Primitive("rrconv_input_grad")
-kernel_grad_p = Primitive("rrconv_kernel_grad")
-tangent_p = Primitive("rrconv_tangent")
-backward_p = Primitive("rrconv_backward")
-activated_p = Primitive("rrconv_activated")
-pool_p = Primitive("rrconv_pool")
-quantized_p = Primitive("rrconv_quantized")
-normalized_p = Primitive("rrconv_normalized")
-scaled_tangent_p = Primitive("rrconv_scaled_tangent")
-scaled_backward_p = Primitive("rrconv_scaled_backward")
-transposed_p = Primitive("rrconv_transposed")
-maximum_p = Primitive("rrconv_maximum")
-select_p = Primitive("rrconv_select")
-scatter_p = Primitive("rrconv_scatter")
-PRIMITIVES = (
-    forward_p, input_grad_p, kernel_grad_p, tangent_p, backward_p, activated_p, pool_p, quantized_p,
-    normalized_p, scaled_tangent_p, scaled_backward_p, transposed_p, maximum_p, select_p, scatter_p,
-)  # fmt: skip
+
+class Convolution(Operation):
+    """Its ``op`` is an `Op`. It drops unused results, where a kernel can omit them."""
+
+    def __init__(self, name: str, direction: Direction) -> None:
+        super().__init__(name, direction)
+        register_dce_rule(self, _drop_unused_results)
+
+    def result_types(self, *avals: Any, op: Op) -> list[Any]:
+        arrays = dict(zip(op.operands, avals, strict=True))
+        mesh = next(
+            (a.sharding.mesh for a in avals if not a.sharding.mesh.empty), avals[0].sharding.mesh
+        )
+        values = arrays["x" if "x" in arrays else "dy"]
+        sharding = NamedSharding(mesh, PartitionSpec())
+        return [
+            values.update(
+                shape=shape, dtype=op.result_dtype(role, arrays), weak_type=False, sharding=sharding
+            )
+            for role, shape in op.result_shapes(arrays).items()
+        ]
+
+    def batch(self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Op) -> Any:
+        if all(dim is None for dim in dims):
+            return self.bind(*args, op=op), [None] * len(op.results)
+        arrays = {
+            role: jnp.expand_dims(array, 0) if dim is None else jnp.moveaxis(array, dim, 0)
+            for role, array, dim in zip(op.operands, args, dims, strict=True)
+        }
+        kept = None if op.kept is None else (True, *op.kept)
+        return bind(self, op.spec, arrays, op.results, kept), [0] * len(op.results)
+
+
+def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    op = eqn.params["op"]
+    wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
+    # No kernel gives sums, winners or factors without y. One that gives dz needs it for dkernel.
+    wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
+    live = [i for i, role in enumerate(op.results) if role in wanted]
+    op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[eqn.outvars[i] for i in live], params={"op": op}
+    )
+
+
+forward_p = Convolution("forward", "forward")
+input_grad_p = Convolution("input_grad", "input_grad")
+kernel_grad_p = Convolution("kernel_grad", "kernel_grad")
+tangent_p = Convolution("tangent", "tangent")
+backward_p = Convolution("backward", "backward")
+activated_p = Convolution("activated", "forward")
+pool_p = Convolution("pool", "forward")
+quantized_p = Convolution("quantized", "forward")
+normalized_p = Convolution("normalized", "forward")
+scaled_tangent_p = Convolution("scaled_tangent", "tangent")
+scaled_backward_p = Convolution("scaled_backward", "backward")
+transposed_p = Convolution("transposed", "input_grad")
+maximum_p = Convolution("maximum", "forward")
+select_p = Convolution("select", "tangent")
+scatter_p = Convolution("scatter", "input_grad")
 
 
 def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -86,54 +130,3 @@ def bind_with_border(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.A
         unfilled = jax.typeof(results[i]).update(shape=shape)
         (results[i],) = jax.linear_transpose(fill, unfilled)(results[i])
     return results
-
-
-def _abstract_eval(*avals: Any, op: Op) -> list[Any]:
-    arrays = dict(zip(op.operands, avals, strict=True))
-    mesh = next(
-        (a.sharding.mesh for a in avals if not a.sharding.mesh.empty), avals[0].sharding.mesh
-    )
-    values = arrays["x" if "x" in arrays else "dy"]
-    sharding = NamedSharding(mesh, PartitionSpec())
-    return [
-        values.update(
-            shape=shape, dtype=op.result_dtype(role, arrays), weak_type=False, sharding=sharding
-        )
-        for role, shape in op.result_shapes(arrays).items()
-    ]
-
-
-def _batch(
-    primitive: Primitive, axis: Any, args: list[jax.Array], dims: list[int | None], *, op: Op
-) -> tuple[list[jax.Array], list[int | None]]:
-    if all(dim is None for dim in dims):
-        return primitive.bind(*args, op=op), [None] * len(op.results)
-    arrays = {
-        role: jnp.expand_dims(array, 0) if dim is None else jnp.moveaxis(array, dim, 0)
-        for role, array, dim in zip(op.operands, args, dims, strict=True)
-    }
-    kept = None if op.kept is None else (True, *op.kept)
-    return bind(primitive, op.spec, arrays, op.results, kept), [0] * len(op.results)
-
-
-def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    op = eqn.params["op"]
-    wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
-    # No kernel gives sums, winners or factors without y. One that gives dz needs it for dkernel.
-    wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
-    live = [i for i, role in enumerate(op.results) if role in wanted]
-    op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
-    return [True] * len(eqn.invars), eqn.replace(
-        outvars=[eqn.outvars[i] for i in live], params={"op": op}
-    )
-
-
-for _primitive in PRIMITIVES:
-    _primitive.multiple_results = True
-    _primitive.def_impl(partial(xla.apply_primitive, _primitive))
-    _primitive.def_abstract_eval(_abstract_eval)
-    batching.fancy_primitive_batchers[_primitive] = partial(_batch, _primitive)
-for _primitive in (backward_p, activated_p, pool_p, normalized_p, scaled_backward_p, maximum_p):
-    register_dce_rule(_primitive, _drop_unused_results)

@@ -17,7 +17,6 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import (
-    Expansion,
     constant_jvp,
     convolve,
     fit_gradient,
@@ -25,6 +24,7 @@ from jax_rrconv._src.core.derivatives import (
 )
 from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.normalize import divisor_spec
+from jax_rrconv._src.core.operation import Expansion
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.primitives import bind, maximum_p, normalized_p, scatter_p, select_p
 from jax_rrconv._src.core.slices import SHORT_WINDOW, Index, pad_axes, strided_slice
@@ -150,12 +150,8 @@ def _define_scatter(op: Op, arrays: Arrays) -> list[jax.Array]:
     return [dx.astype(dy.dtype)]
 
 
-# The primitives in JAX operations.
-POOL_DEFINITIONS: dict[Any, Expansion] = {
-    maximum_p: _define_maximum,
-    select_p: _define_select,
-    scatter_p: _define_scatter,
-}
+# The XLA path of those that have kernels.
+POOL_DEFINITIONS: dict[Any, Expansion] = {maximum_p: _define_maximum, scatter_p: _define_scatter}
 
 
 def _maximum_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
@@ -184,7 +180,8 @@ def _transpose(other: Any, roles: str, cotangents: Sequence[Any], *args: Any, op
     return [fit_gradient(gradient, args[0].aval.shape), None, None]
 
 
-ad.primitive_jvps[maximum_p] = _maximum_jvp
-for _primitive, _other, _roles in ((select_p, scatter_p, "dy dx"), (scatter_p, select_p, "x y")):
-    ad.primitive_jvps[_primitive] = partial(_linear_jvp, _primitive)
-    ad.primitive_transposes[_primitive] = partial(_transpose, _other, _roles)
+maximum_p.define(_maximum_jvp)
+select_p.define(
+    partial(_linear_jvp, select_p), partial(_transpose, scatter_p, "dy dx"), _define_select
+)
+scatter_p.define(partial(_linear_jvp, scatter_p), partial(_transpose, select_p, "x y"))

@@ -18,7 +18,8 @@ from jax_rrconv._src.core.window import Pool, Window
 
 Shape = tuple[int, ...]
 Arrays = Mapping[str, jax.Array]
-Direction = Literal["forward", "input_grad", "kernel_grad", "backward"]
+# What a call computes. No kernel computes a tangent, which is forward mode.
+Direction = Literal["forward", "input_grad", "kernel_grad", "backward", "tangent", "update"]
 
 
 class Shaped(Protocol):

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import constant_jvp, select, split_jvp
 from jax_rrconv._src.core.epilogue import activate, epilogue
@@ -97,4 +96,4 @@ def _jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple
     return [z], [dz]
 
 
-ad.primitive_jvps[transposed_p] = _jvp
+transposed_p.define(_jvp, expand=expand_transposed)

@@ -12,16 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, xla
+from jax.interpreters import ad
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
-
-update_p = Primitive("rrconv_update")
 
 # The operands that have an entry for each request.
 PER_REQUEST = ("slots", "cumulative_lengths", "has_state", "rejected")
@@ -143,12 +141,6 @@ def _defined(op: Update, *operands: jax.Array) -> list[jax.Array]:
     return define_update(op, dict(zip(op.operands, operands, strict=True)))
 
 
-def _abstract_eval(*avals: Any, op: Update) -> list[Any]:
-    arrays = dict(zip(op.operands, avals, strict=True))
-    pool, x = arrays["pool"], arrays["x"]
-    return [x.update(shape=(x.shape[0], pool.shape[-1]), weak_type=False), pool]
-
-
 def _require_xla(op: Update, transformation: str) -> None:
     if op.implementation not in (None, "xla"):
         raise ValueError(
@@ -164,15 +156,20 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Update) -> Any:
     return jax.jvp(of_varied, [{i: primals[i] for i in varied}], [{i: tangents[i] for i in varied}])
 
 
-def _batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], *, op: Update) -> Any:
-    if all(axis is None for axis in axes):
-        return update_p.bind(*operands, op=op), [None, None]
-    _require_xla(op, "vmap")
-    return jax.vmap(partial(_defined, op), tuple(axes))(*operands), [0, 0]
+class UpdateOperation(Operation):
+    def result_types(self, *avals: Any, op: Update) -> list[Any]:
+        arrays = dict(zip(op.operands, avals, strict=True))
+        pool, x = arrays["pool"], arrays["x"]
+        return [x.update(shape=(x.shape[0], pool.shape[-1]), weak_type=False), pool]
+
+    def batch(
+        self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Update
+    ) -> Any:
+        if all(dim is None for dim in dims):
+            return self.bind(*args, op=op), [None, None]
+        _require_xla(op, "vmap")
+        return jax.vmap(partial(_defined, op), tuple(dims))(*args), [0, 0]
 
 
-update_p.multiple_results = True
-update_p.def_impl(partial(xla.apply_primitive, update_p))
-update_p.def_abstract_eval(_abstract_eval)
-ad.primitive_jvps[update_p] = _jvp
-batching.fancy_primitive_batchers[update_p] = _batch
+update_p = UpdateOperation("update", "update")
+update_p.define(_jvp, expand=define_update)

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.normalize import counts_taps
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.primitives import (
     bind,
     forward_p,
@@ -25,7 +25,6 @@ from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
-from jax_rrconv._src.lowering.plan import EXPANSIONS
 
 # The axes that run along the channels of a group.
 _WITHIN_GROUPS = {
@@ -35,7 +34,7 @@ _WITHIN_GROUPS = {
 }
 
 
-def _splits_within_groups(primitive: Primitive, op: Op, family: str | None) -> tuple[str, ...]:
+def _splits_within_groups(primitive: Operation, op: Op, family: str | None) -> tuple[str, ...]:
     """Where the rule stands in for XLA's partitioner, it splits the channels that XLA would."""
     if family is not None or primitive not in (forward_p, input_grad_p, kernel_grad_p):
         return ()
@@ -84,7 +83,7 @@ def _of_shard(spec: Spec, assigned: dict[str, MeshAxes]) -> Spec:
     return dataclasses.replace(spec, window=shrink(spec.window), pool=pool, mesh_axes=names)
 
 
-def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence[Any]) -> Split:
+def split_conv(primitive: Operation, op: Op, family: str | None, avals: Sequence[Any]) -> Split:
     """``avals`` are those of the operands and results.
 
     ``family`` is that of the whole call, which tells builds with and without kernels apart.
@@ -97,7 +96,7 @@ def split_conv(primitive: Primitive, op: Op, family: str | None, avals: Sequence
         # not whole until those of the halos have come back.
         expands = counts_taps(op) or primitive in (maximum_p, transposed_p)
         if expands and any(local.spec.mesh_axes):
-            return (EXPANSIONS | POOL_DEFINITIONS)[primitive](local, arrays)
+            return POOL_DEFINITIONS.get(primitive, primitive.expanded)(local, arrays)
         return bind(primitive, local.spec, arrays, op.results, op.kept)
 
     roles = zip(op.operands + op.results, avals, strict=True)

@@ -7,14 +7,13 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_rrconv._src.backends import mixer_call, native
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.mixer import (
-    DEFINITIONS,
     Mixer,
+    MixerOperation,
     bind_mixer,
     halo,
     last_tokens,
@@ -23,6 +22,7 @@ from jax_rrconv._src.core.mixer import (
     takes_halo,
     with_halo,
 )
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.roles import PARAMETERS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
 from jax_rrconv._src.lowering import partitioning, platforms
@@ -31,7 +31,7 @@ from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
 
 
 def plan_mixer(
-    primitive: Primitive, op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     """A plan without a family means: run the definition, and plan its convolutions in turn."""
     sizes = [size for array in arrays.values() for size in array.shape]
@@ -68,20 +68,20 @@ def _backward_with_halo(op: Mixer, arrays: Arrays, names: MeshAxes) -> list[jax.
 
 
 def _run_shard(
-    primitive: Primitive, op: Mixer, assigned: dict[str, MeshAxes], *operands: jax.Array
+    primitive: Operation, op: Mixer, assigned: dict[str, MeshAxes], *operands: jax.Array
 ) -> list[jax.Array]:
     arrays, names = dict(zip(op.operands, operands, strict=True)), assigned.get("tokens")
     if names is None:
         return bind_mixer(primitive, op, arrays)
     if not takes_halo(op, arrays):
-        return DEFINITIONS[primitive](dataclasses.replace(op, mesh_axes=names), arrays)
+        return primitive.expanded(dataclasses.replace(op, mesh_axes=names), arrays)
     if primitive is mixer_backward_p:
         return _backward_with_halo(op, arrays, names)
     return bind_mixer(primitive, op, with_halo(op, arrays, names))
 
 
 def _split(
-    primitive: Primitive, op: Mixer, arrays: Mapping[str, Shaped], chosen: Plan
+    primitive: Operation, op: Mixer, arrays: Mapping[str, Shaped], chosen: Plan
 ) -> partitioning.Split:
     """Slices of a wider x do not line up with its shards, so its channels stay whole."""
     channels = "groups" if arrays["x"].shape[-1] == arrays["kernel"].shape[-1] else None
@@ -107,14 +107,14 @@ def _split(
     )
 
 
-def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
+def _lower(primitive: Operation, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan_mixer(primitive, op, avals, native.find_device(platform))
 
     def run(*values: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(op.operands, values, strict=True))
         if chosen.family is None:
-            return DEFINITIONS[primitive](op, arrays)
+            return primitive.expanded(op, arrays)
         return mixer_call.call_mixer(op, arrays, platform, chosen.scratch_bytes)
 
     # A mixer that runs as its definition is split by the same rule.
@@ -126,5 +126,5 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Mi
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
-for _primitive in DEFINITIONS:
+for _primitive in MixerOperation.every():
     platforms.register(_primitive, partial(_lower, _primitive))

@@ -5,22 +5,16 @@ from collections.abc import Mapping
 from functools import partial
 
 import jax
-from jax.extend.core import Primitive
 
 from jax_rrconv._src.backends import custom_call, native
 from jax_rrconv._src.core.derivatives import (
-    LINEAR_EXPANSIONS,
-    Expansion,
     as_far_as_dz,
-    expand_activated,
     select,
     through_dz,
 )
 from jax_rrconv._src.core.multiplier import on_repeated_channels
-from jax_rrconv._src.core.normalize import expand_normalized
-from jax_rrconv._src.core.normalize_derivatives import lower_scaled_backward
+from jax_rrconv._src.core.operation import Expansion, Operation
 from jax_rrconv._src.core.partial import with_zeros_in_holes
-from jax_rrconv._src.core.pool_derivatives import expand_pool
 from jax_rrconv._src.core.primitives import (
     activated_p,
     backward_p,
@@ -28,19 +22,10 @@ from jax_rrconv._src.core.primitives import (
     forward_p,
     input_grad_p,
     kernel_grad_p,
-    maximum_p,
-    normalized_p,
-    pool_p,
-    quantized_p,
-    scaled_backward_p,
-    scatter_p,
-    select_p,
     transposed_p,
 )
-from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import (
-    Direction,
     ForcedFamily,
     Op,
     Shaped,
@@ -49,7 +34,7 @@ from jax_rrconv._src.core.spec import (
     operand_dtype,
 )
 from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
-from jax_rrconv._src.core.transposed import expand_transposed, mirrored
+from jax_rrconv._src.core.transposed import mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.crossovers import (
     labels_beat_zeros,
@@ -58,32 +43,6 @@ from jax_rrconv._src.lowering.crossovers import (
     xla_beats_tuned_kernels,
     xla_beats_untuned_kernels,
 )
-
-DIRECTIONS: dict[Primitive, Direction] = {
-    forward_p: "forward",
-    input_grad_p: "input_grad",
-    kernel_grad_p: "kernel_grad",
-    backward_p: "backward",
-    activated_p: "forward",
-    pool_p: "forward",
-    quantized_p: "forward",
-    normalized_p: "forward",
-    scaled_backward_p: "backward",
-    transposed_p: "input_grad",
-    maximum_p: "forward",
-    scatter_p: "input_grad",
-}
-
-# The fused primitives in terms of simpler ones.
-EXPANSIONS: dict[Primitive, Expansion] = {
-    **LINEAR_EXPANSIONS,
-    activated_p: expand_activated,
-    pool_p: expand_pool,
-    normalized_p: expand_normalized,
-    scaled_backward_p: lower_scaled_backward,
-    transposed_p: expand_transposed,
-    select_p: POOL_DEFINITIONS[select_p],
-}
 
 _GRADIENTS = (input_grad_p, kernel_grad_p)
 _PLAIN = (forward_p, *_GRADIENTS)
@@ -117,7 +76,7 @@ def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeD
 
 
 def _choose_family(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     spec, fold = op.spec, BatchFold(op, arrays)
     types = {
@@ -125,12 +84,12 @@ def _choose_family(
         for role, array in arrays.items()
     }
     family, tuned, scratch_bytes, refusals, slower = custom_call.choose(
-        device, DIRECTIONS[primitive], spec, types | folded_results(op, arrays)
+        device, primitive.direction, spec, types | folded_results(op, arrays)
     )
     if family is None:
         reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
         return Plan(None, f"no {device.platform.upper()} family takes this call: {reasons}")
-    if not tuned and primitive in EXPANSIONS and not isinstance(spec.implementation, ForcedFamily):
+    if not tuned and primitive.expand and not isinstance(spec.implementation, ForcedFamily):
         return Plan(None, "no tuned kernel takes the fused call", refusals, slower)
     if not tuned and spec.implementation is None and xla_beats_untuned_kernels(spec, arrays):
         reason = f"no tuned kernel takes this call, and XLA is faster than the {family} one"
@@ -140,16 +99,16 @@ def _choose_family(
 
 
 def _plan_whole(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     """The family that runs the call as it stands, or why none does."""
     implementation = op.spec.implementation
-    if primitive not in DIRECTIONS:
+    if primitive.direction == "tangent":
         return Plan(None, "forward mode has no kernel of its own")
     if implementation == "xla":
         return Plan(None, "implementation='xla' was asked for")
     shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
-    platform, direction = device.platform, DIRECTIONS[primitive]
+    platform, direction = device.platform, primitive.direction
     if _is_empty(op, arrays):
         return Plan(None, "an array is empty, so there is nothing to sum")
     if platform not in NATIVE_PLATFORMS:
@@ -170,7 +129,7 @@ def _plan_whole(
 
 
 def _plan_fused(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> Plan:
     """As `_plan_whole`, but it saves no pass at the price of a slower family for the products."""
     chosen = _plan_whole(primitive, op, arrays, device)
@@ -204,11 +163,15 @@ def _is_empty(op: Op, arrays: Mapping[str, Shaped]) -> bool:
 
 
 def _prefers_zeros(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> bool:
     """Whether a call with holes is faster on XLA's own code, which knows no labels."""
     spec, values = op.spec, {role: a for role, a in arrays.items() if role not in LABELS}
-    if not spec.holes or len(values) == len(arrays) or primitive in LINEAR_EXPANSIONS:
+    if (
+        not spec.holes
+        or len(values) == len(arrays)
+        or primitive.direction in ("tangent", "backward")
+    ):
         return False
     if spec.implementation is not None:
         return spec.implementation == "xla"
@@ -216,14 +179,14 @@ def _prefers_zeros(
         return False
     platform = device.platform
     is_native = platform in NATIVE_PLATFORMS
-    return not is_native or xla_beats_tuned_kernels(platform, DIRECTIONS[primitive], spec, values)
+    return not is_native or xla_beats_tuned_kernels(platform, primitive.direction, spec, values)
 
 
 def _joins_border(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> bool:
     """Whether to write out the copies in the padding, given that no kernel takes the whole call."""
-    if not op.spec.window.modes or primitive not in DIRECTIONS:
+    if not op.spec.window.modes or primitive.direction == "tangent":
         return False
     if primitive is not backward_p or "dkernel" not in op.results:
         return True
@@ -234,7 +197,7 @@ def _joins_border(
 
 
 def _stops_at_dz(
-    primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device
+    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
 ) -> bool:
     """Whether a kernel takes all of a backward pass but its input gradient."""
     if "dkernel" not in op.results or not (has_outputs(arrays) or "quotients" in arrays):
@@ -242,12 +205,12 @@ def _stops_at_dz(
     return _plan_fused(primitive, as_far_as_dz(op), arrays, device).family is not None
 
 
-def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
+def plan(primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
     if _prefers_zeros(primitive, op, arrays, device):
         expand = partial(with_zeros_in_holes, primitive)
         return Plan(None, "zeros stand in for the holes", expand=expand)
     if primitive in _PLAIN and repeats_beat_groups(
-        device.platform, DIRECTIONS[primitive], op.spec, arrays
+        device.platform, primitive.direction, op.spec, arrays
     ):
         expand = partial(on_repeated_channels, primitive)
         return Plan(None, "the channels are repeated for a depthwise call", expand=expand)
@@ -263,8 +226,8 @@ def plan(primitive: Primitive, op: Op, arrays: Mapping[str, Shaped], device: nat
         return dataclasses.replace(chosen, expand=partial(bind_with_border, primitive))
     if _stops_at_dz(primitive, op, arrays, device):
         return dataclasses.replace(chosen, expand=partial(through_dz, primitive))
-    if primitive in EXPANSIONS:
-        return dataclasses.replace(chosen, expand=EXPANSIONS[primitive])
+    if primitive.expand is not None:
+        return dataclasses.replace(chosen, expand=primitive.expand)
     if op.spec.implementation not in (None, "xla") and not _is_empty(op, arrays):
         raise ValueError(f"implementation={op.spec.implementation!r} cannot run: {chosen.reason}")
     return chosen

@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_rrconv._src.backends import custom_call, native, xla
-from jax_rrconv._src.core import compat
+from jax_rrconv._src.core import (  # noqa: F401 (all but compat define rules)
+    compat,
+    normalize_derivatives,
+    pool_derivatives,
+    taylor,
+)
 from jax_rrconv._src.core.marks import axes_at_risk
-from jax_rrconv._src.core.primitives import PRIMITIVES
+from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.primitives import Convolution
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, Op, Shaped, channels, operand_dtype, rounded
@@ -22,7 +27,6 @@ from jax_rrconv._src.lowering.conv_split import split_conv
 from jax_rrconv._src.lowering.crossovers import keeps_sums_apart, xla_method
 from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk, keep_whole
 from jax_rrconv._src.lowering.plan import (
-    DIRECTIONS,
     NATIVE_PLATFORMS,
     Plan,
     folded_results,
@@ -43,7 +47,7 @@ def warn_of_missing_kernels(chosen: Plan) -> None:
 
 
 def _run(
-    primitive: Primitive,
+    primitive: Operation,
     platform: str,
     op: Op,
     chosen: Plan,
@@ -56,7 +60,7 @@ def _run(
     if op.spec.maximum and chosen.family is None:
         return POOL_DEFINITIONS[primitive](op, arrays)
     op = with_images_first(op, chosen.images_first)
-    direction, shapes = DIRECTIONS[primitive], op.result_shapes(arrays)
+    direction, shapes = primitive.direction, op.result_shapes(arrays)
     if method == "taps" and keeps_sums_apart(platform, direction, op.spec, channels(arrays)[1]):
         arrays |= {role: jax.lax.optimization_barrier(arrays[role]) for role in ("x", "dy")}
     if method in xla.TAP_METHODS:
@@ -75,10 +79,10 @@ def _run(
 
 
 def _needs_partition_rule(
-    primitive: Primitive, platform: str, op: Op, avals: Mapping[str, Shaped], chosen: Plan
+    primitive: Operation, platform: str, op: Op, avals: Mapping[str, Shaped], chosen: Plan
 ) -> bool:
     """Whether XLA, left to itself, would gather what our rule splits."""
-    if op.spec.implementation == "xla" or primitive not in DIRECTIONS:
+    if op.spec.implementation == "xla" or primitive.direction == "tangent":
         return False
     if chosen.family is not None:
         return True
@@ -88,7 +92,7 @@ def _needs_partition_rule(
         return pool is None or all(map(pool.stays_in_shards, range(pool.window.rank)))
     if chosen.expand is not None:
         return False
-    method = xla_method(platform, DIRECTIONS[primitive], op.spec, avals)
+    method = xla_method(platform, primitive.direction, op.spec, avals)
     if method == "conv":
         at_risk = convolution_axes_at_risk(op.spec.window, avals.values())
         if at_risk != axes_at_risk(op.spec.window):
@@ -102,7 +106,7 @@ def _needs_partition_rule(
 
 
 def _method_and_whole_axes(
-    primitive: Primitive,
+    primitive: Operation,
     platform: str,
     op: Op,
     avals: Mapping[str, Any],
@@ -112,7 +116,7 @@ def _method_and_whole_axes(
     """The form of a call on the XLA path, and the spatial axes that XLA must not split."""
     spec, window, method = op.spec, op.spec.window, None
     if chosen.family is None and chosen.expand is None:
-        method = xla_method(platform, DIRECTIONS[primitive], spec, avals, partitioned)
+        method = xla_method(platform, primitive.direction, spec, avals, partitioned)
     if not partitioned:
         return method, set()
     axes = axes_at_risk(window) | (axes_at_risk(spec.pool.window) if spec.pool else set())
@@ -124,7 +128,7 @@ def _method_and_whole_axes(
     return "taps", axes
 
 
-def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
+def _lower(primitive: Operation, platform: str, ctx: Any, *operands: Any, op: Op) -> Any:
     avals = dict(zip(op.operands, ctx.avals_in, strict=True))
     chosen = plan(primitive, op, avals, native.find_device(platform))
     warn_of_missing_kernels(chosen)
@@ -147,5 +151,5 @@ def _lower(primitive: Primitive, platform: str, ctx: Any, *operands: Any, op: Op
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
-for _primitive in PRIMITIVES:
+for _primitive in Convolution.every():
     platforms.register(_primitive, functools.partial(_lower, _primitive))

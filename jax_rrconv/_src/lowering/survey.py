@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -10,17 +10,17 @@ from jax.interpreters import partial_eval
 
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.compat import map_jaxprs
-from jax_rrconv._src.core.interpreters import EVERY_CONVOLUTION
-from jax_rrconv._src.core.mixer import DEFINITIONS, Mixer
+from jax_rrconv._src.core.mixer import Mixer
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.spec import Direction, Op, Shaped
 from jax_rrconv._src.core.update import Update, update_p
 from jax_rrconv._src.lowering.mixer import plan_mixer
-from jax_rrconv._src.lowering.plan import DIRECTIONS, Plan, plan
+from jax_rrconv._src.lowering.plan import Plan, plan
 from jax_rrconv._src.lowering.update import plan_update
 
 
 class PlannedCall(NamedTuple):
-    direction: Direction | Literal["update"]
+    direction: Direction
     op: Op | Mixer | Update
     arrays: Mapping[str, Shaped]
     plan: Plan
@@ -38,9 +38,9 @@ def _mixer_calls(
 ) -> Iterator[PlannedCall]:
     chosen = plan_mixer(primitive, op, arrays, device)
     if chosen.family is not None:
-        yield PlannedCall("backward" if "dy" in arrays else "forward", op, arrays, chosen)
+        yield PlannedCall(primitive.direction, op, arrays, chosen)
         return
-    for call in _calls_of(DEFINITIONS[primitive], op, arrays, device):
+    for call in _calls_of(primitive.expand, op, arrays, device):
         refusals, slower = (
             {**chosen.refusals, **call.plan.refusals},
             chosen.slower | call.plan.slower,
@@ -62,7 +62,7 @@ def _jaxprs_of(eqn: JaxprEqn) -> list[Jaxpr]:
 def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
     """Each convolution in program order."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive not in EVERY_CONVOLUTION:
+        if not isinstance(eqn.primitive, Operation):
             for inner in _jaxprs_of(eqn):
                 yield from planned_calls(inner, device)
             continue
@@ -74,9 +74,9 @@ def planned_calls(jaxpr: Jaxpr, device: native.Device) -> Iterator[PlannedCall]:
         }
         if eqn.primitive is update_p:
             yield PlannedCall("update", op, arrays, plan_update(op, arrays, device))
-        elif eqn.primitive in DEFINITIONS:
+        elif isinstance(op, Mixer):
             yield from _mixer_calls(eqn.primitive, op, arrays, device)
         elif (chosen := plan(eqn.primitive, op, arrays, device)).expand is not None:
             yield from _calls_of(chosen.expand, op, arrays, device)
         else:
-            yield PlannedCall(DIRECTIONS[eqn.primitive], op, arrays, chosen)
+            yield PlannedCall(eqn.primitive.direction, op, arrays, chosen)
