@@ -1,0 +1,162 @@
+// Plans the stencil family's launches.
+#include "cuda/family.h"
+
+#include <numeric>
+
+#include "cuda/common/reduce.h"
+#include "cuda/depthwise/pixels/stencil/stencil.h"
+
+namespace rrconv {
+
+extern const Family kRollingFamily;
+
+namespace stencil {
+namespace {
+
+void LayOutSharedMemory(Plan& plan) {
+  const Problem& p = plan.p;
+  const int pitch = Pitch(plan.shape.halo_columns() * p.groups), tile_bytes = TileBytes(p.groups);
+  plan.halos = plan.warps + p.depth.taps - 1;
+  plan.halo_rows = kTileRows + p.height.taps - 1;
+  plan.halo_labels = plan.halo_rows * pitch;
+  plan.halo_bytes = plan.halo_labels + plan.halo_rows * Pitch(plan.shape.halo_columns());
+  // The kernel gradient's lanes read a row for each row of the window, through all its depths.
+  // These then lie in different banks.
+  plan.halo_bytes += (p.height.taps * pitch - plan.halo_bytes) & 127;
+
+  Arena<int> arena = {plan.halos * plan.halo_bytes};
+  const auto take = [&](int bytes) { return arena.Take(bytes, sizeof(float)); };
+  const bool divides = p.normalize != Normalize::kNone, gathers = !p.sums_over_batch();
+  plan.own_labels = take(TileBytes(1));
+  // Without labels, the zeros that stand for them must stay.
+  const bool reuses_halo = p.labelled() && plan.warps == 1 && arena.size >= 2 * tile_bytes;
+  plan.divisors = reuses_halo ? tile_bytes : take(divides ? tile_bytes : 0);
+  if (gathers && plan.warps == 1) {
+    plan.own_values = 0;
+  } else if (gathers && p.groups == 1 && p.labelled() && !divides) {
+    plan.own_values = plan.own_labels;
+  } else {
+    plan.own_values = take(tile_bytes);
+  }
+  plan.own_bytes = arena.size - plan.own_labels;
+  take((plan.warps - 1) * plan.own_bytes);
+  plan.summaries = take(RoundUp(plan.halos * 2 * sizeof(int), 16));
+  plan.weights = take(gathers * (plan.window_rows + 1) * plan.shape.row_weights() * sizeof(float));
+  plan.ones = take(divides * kTileColumns * p.groups * sizeof(float));
+  plan.shared_bytes = arena.size;
+}
+
+void ShareOutTiles(Plan& plan, const Gpu& gpu) {
+  const Problem& p = plan.p;
+  const Side& dst = plan.g.dst;
+  plan.tiles_across = CeilDiv(dst.width, kTileColumns);
+  plan.tiles_down = CeilDiv(dst.height, kTileRows);
+  plan.plane_groups = CeilDiv(dst.depth, plan.warps);
+  plan.work_per_set = p.images * plan.plane_groups * plan.tiles_down * plan.tiles_across;
+
+  // A block has its weights, or its partial sums, once for all its tiles. But tiles take different
+  // times, and only several waves of blocks finish together.
+  const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps, plan.shared_bytes);
+  int64_t blocks = (p.sums_over_batch() ? 4 : 8) * gpu.multiprocessors * resident;
+  if (p.sums_over_batch())
+    blocks = std::min<int64_t>(blocks,
+                               kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
+  plan.sets = p.sets;
+  plan.splits = std::clamp<int64_t>(blocks / p.sets, 1, plan.work_per_set);
+  // Otherwise some blocks would get all the tiles at the image's edge, which are slower.
+  while (plan.splits < plan.work_per_set && std::gcd(plan.splits, int{plan.tiles_across}) > 1)
+    --plan.splits;
+}
+
+Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
+  p.direction = direction;
+  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), {p.groups, p.width.taps}, HasEpilogue(p)};
+  const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
+  plan.halo_has_quads = is_centred && plan.g.src.width % kQuad == 0;
+  plan.tile_has_quads = plan.g.dst.width % kQuad == 0;
+  plan.stores_quads = plan.tile_has_quads && !plan.has_epilogue;
+  plan.window_height = p.height.taps;
+  plan.window_rows = p.depth.taps * p.height.taps;
+  plan.run_groups = 32 / plan.window_rows;
+  plan.warps = p.depth.taps == 1 ? 1 : std::min(kMostWarps, plan.g.dst.depth);
+  for (LayOutSharedMemory(plan); plan.shared_bytes > kPortableSharedBytes && plan.warps > 1;) {
+    --plan.warps;
+    LayOutSharedMemory(plan);
+  }
+  ShareOutTiles(plan, gpu);
+  return plan;
+}
+
+const char* Limits(const Problem& p) {
+  if (const char* limit = ElementwiseLimits(p)) return limit;
+  if (p.type == ValueType::kF64) return "has no float64 kernels";
+  if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
+  if (p.groups != 1 && p.groups != 3) return "needs one channel or three";
+  if (p.sums_over_batch() && p.given_factors()) return "normalises only the forward pass";
+  const auto widths =
+      p.groups == 1 ? std::vector{RR_STENCIL_GREY_WIDTHS} : std::vector{RR_STENCIL_COLOUR_WIDTHS};
+  if (std::count(widths.begin(), widths.end(), p.width.taps) == 0) {
+    return "needs a window whose width is odd, from 3 to 15, or to 9 for three channels";
+  }
+  if (p.height.taps > 16 || p.depth.taps > 32 / p.height.taps) {
+    return "takes windows of at most 16 rows, and 32 through all their depths";
+  }
+  for (const Axis& axis : {p.depth, p.height, p.width}) {
+    if (axis.stride > 1 || axis.dilation > 1) return "has no strides or dilation";
+    if (std::max({std::abs(axis.pad), axis.in, axis.out}) > 1 << 24) {
+      return "takes axes and paddings of at most 2^24";
+    }
+  }
+  return nullptr;
+}
+
+const char* Slower(const Problem& p, const Plan& plan, const Gpu& gpu) {
+  const Side& dst = plan.g.dst;
+  const double filled = 1. * dst.height * dst.width / plan.tiles_down / plan.tiles_across /
+                        (kTileRows * kTileColumns);
+  if (filled < 0.4) return "is slower on images this small";
+  if (!plan.halo_has_quads || !plan.tile_has_quads) {
+    return "is slower unless the window is centred and the rows are multiples of 4 pixels";
+  }
+  // Small windows wait for memory, which the rolling family reads only once in a backward pass.
+  const bool is_narrow_and_grey = p.groups == 1 && p.width.taps == 3;
+  const bool loses =
+      p.direction == Direction::kBackward
+          ? (p.groups == 1 && p.taps() <= 27) || (p.width.taps == 3 && p.type == ValueType::kF32)
+          : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
+  if (!loses) return nullptr;
+  const Offer rival = kRollingFamily.offer(p, gpu);
+  return rival.cannot || rival.slower ? nullptr : "is slower with so small a window";
+}
+
+cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {
+  const Problem& p = plan.p;
+  RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
+  return ReducePartials(
+      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits * plan.warps, p.kernel_size()},
+      plan.b.dkernel, nullptr, stream);
+}
+
+Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (const char* limit = Limits(p)) return Offer::Cannot(limit);
+  const Plan gather =
+      MakePlan(p, GathersToInputs(p) ? Direction::kInputGrad : Direction::kForward, gpu);
+  const Plan grad = MakePlan(p, Direction::kKernelGrad, gpu);
+  if (std::max(gather.shared_bytes, grad.shared_bytes) > kPortableSharedBytes) {
+    return Offer::Cannot("has no room in shared memory for this window");
+  }
+  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * grad.splits * grad.warps : 0;
+  const auto launch = [gather, grad](const Buffers& b, cudaStream_t stream) {
+    if (b.y != nullptr || b.dx != nullptr)
+      RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
+    return b.dkernel != nullptr ? SumTaps(WithBuffers(grad, b), stream) : cudaSuccess;
+  };
+  return {sums * sizeof(float), launch, Slower(p, gather, gpu)};
+}
+
+}  // namespace
+}  // namespace stencil
+
+extern const Family kStencilFamily = {"stencil", stencil::MakeOffer, kElementwiseOptions};
+
+}  // namespace rrconv
