@@ -18,7 +18,7 @@ struct ArrayType {
 };
 
 // Exported programs hold these fields as attributes, so their names and meanings are permanent.
-// docs/architecture.md lists them.
+// docs/formats.md lists them.
 struct Call {
   std::string direction, activation, family;
   std::vector<int64_t> strides, dilation, padding;  // three each; the padding before each axis

@@ -1,4 +1,4 @@
-// The custom call of a token mixer on packed rows. docs/architecture.md describes its format.
+// The custom call of a token mixer on packed rows. docs/formats.md describes its format.
 #pragma once
 
 #include "core/mixer.h"

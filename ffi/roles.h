@@ -1,5 +1,5 @@
 // Every part that an array can play in a custom call. Exported programs hold these names, so they
-// and their meanings are permanent. docs/architecture.md lists them.
+// and their meanings are permanent. docs/formats.md lists them.
 #pragma once
 
 #include <string_view>

@@ -1,4 +1,4 @@
-// The custom call that updates a pool of states. docs/architecture.md describes its format.
+// The custom call that updates a pool of states. docs/formats.md describes its format.
 #pragma once
 
 #include <string_view>

@@ -1,4 +1,4 @@
-"""The custom call to the native kernels. docs/architecture.md describes its format."""
+"""The custom call to the native kernels. docs/formats.md describes its format."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast

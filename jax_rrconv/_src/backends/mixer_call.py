@@ -1,6 +1,6 @@
 """The custom calls of a token mixer and of a pool of states.
 
-docs/architecture.md describes their formats.
+docs/formats.md describes their formats.
 """
 
 import math
