@@ -37,10 +37,14 @@ def axes_at_risk(window: Window) -> set[int]:
 
 
 def over_whole_axes(
-    function: Callable[[jax.Array], jax.Array], array: jax.Array, window: Window, first_axis: int
+    function: Callable[[jax.Array], jax.Array],
+    array: jax.Array,
+    window: Window,
+    first_axis: int,
+    also_at_risk: Iterable[int] = (),
 ) -> jax.Array:
     """``function(array)``, which slides the window along the axes from ``first_axis`` on."""
-    axes = [first_axis + axis for axis in sorted(axes_at_risk(window))]
+    axes = [first_axis + axis for axis in sorted(axes_at_risk(window).union(also_at_risk))]
     return unsplit(function(unsplit(array, axes)), axes)
 
 

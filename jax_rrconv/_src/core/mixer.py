@@ -21,7 +21,7 @@ from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve
 from jax_rrconv._src.core.marks import with_stored_cotangent
-from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.operation import Dims, Operation
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
@@ -91,30 +91,22 @@ class MixerOperation(Operation):
         shape = (*arrays["x"].shape[:-1], arrays["kernel"].shape[-1])
         return [arrays["x"].update(shape=shape, weak_type=False)]
 
-    def batch(
-        self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Mixer
-    ) -> Any:
-        if all(dim is None for dim in dims):
-            results = self.bind(*args, op=op)
-            return results, [None] * len(results)
+    def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Mixer) -> list[jax.Array]:
         is_parameter = [role.removeprefix("d") in PARAMETERS for role in op.operands]
         if self is mixer_backward_p or any(
             p and d is not None for p, d in zip(is_parameter, dims, strict=True)
         ):
             # Each example has its own parameters or their gradients, which convolutions know of.
             defined = lambda *arrays: self.expanded(op, dict(zip(op.operands, arrays, strict=True)))
-            results = jax.vmap(defined, tuple(dims))(*args)
-            return results, [0] * len(results)
+            return jax.vmap(defined, tuple(dims))(*args)
 
         def batched(role: str, array: jax.Array, dim: int | None) -> jax.Array:
             if dim is not None:
                 return jnp.moveaxis(array, dim, 0)
-            return jnp.broadcast_to(array, (1 if role == "regions" else axis.size, *array.shape))
+            return jnp.broadcast_to(array, (1 if role == "regions" else size, *array.shape))
 
         operands = zip(op.operands, args, dims, is_parameter, strict=True)
-        return bind_mixer(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands}), [
-            0
-        ]
+        return bind_mixer(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands})
 
 
 mixer_p = MixerOperation("mixer", "forward")

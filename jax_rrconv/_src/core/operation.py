@@ -17,6 +17,8 @@ from jax_rrconv._src.core.spec import Arrays, Direction
 # From a call's ``op`` and its operands by role to its results.
 Expansion = Callable[[Any, Arrays], list[jax.Array]]
 Rule = Callable[..., Any]
+# For each operand, the axis that vmap maps, if any.
+Dims = Sequence[int | None]
 
 _OPERATIONS: list["Operation"] = []
 
@@ -41,7 +43,7 @@ class Operation(Primitive):
         self.direction = direction
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(self.result_types)
-        batching.fancy_primitive_batchers[self] = self.batch
+        batching.fancy_primitive_batchers[self] = self._batch_if_mapped
         compat.register_nan_check(self)
         _OPERATIONS.append(self)
 
@@ -65,5 +67,11 @@ class Operation(Primitive):
     def result_types(self, *avals: Any, op: Any) -> list[Any]:
         raise NotImplementedError
 
-    def batch(self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Any) -> Any:
+    def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Any) -> list[jax.Array]:
+        """Some operand is mapped over an axis of this size. Each result has that axis first."""
         raise NotImplementedError
+
+    def _batch_if_mapped(self, axis: Any, args: Sequence[Any], dims: Dims, *, op: Any) -> Any:
+        is_mapped = any(dim is not None for dim in dims)
+        results = self.batch(axis.size, args, dims, op) if is_mapped else self.bind(*args, op=op)
+        return results, [0 if is_mapped else None] * len(results)

@@ -8,7 +8,7 @@ import jax
 from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import constant_jvp, convolve, split_jvp, tangent_from_outputs
-from jax_rrconv._src.core.marks import over_whole_axes, unsplit
+from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.pooling import DisjointWindows, reduce_windows
 from jax_rrconv._src.core.primitives import bind, pool_p
 from jax_rrconv._src.core.spec import Arrays, Op, Spec
@@ -23,9 +23,8 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     pool, first_axis = op.spec.pool, len(op.spec.batch_of("y", z))
     # XLA loses the gradient of a maximum whose window reaches over a whole stride into a halo.
     sizes = enumerate(zip(pool.window.shape, pool.window.strides, strict=True))
-    deep = [first_axis + i for i, (taps, step) in sizes if pool.kind == "max" and taps >= 2 * step]
-    pooled = lambda z: unsplit(reduce_windows(pool, unsplit(z, deep)), deep)
-    return [over_whole_axes(pooled, z, pool.window, first_axis)]
+    deep = [axis for axis, (taps, step) in sizes if pool.kind == "max" and taps >= 2 * step]
+    return [over_whole_axes(partial(reduce_windows, pool), z, pool.window, first_axis, deep)]
 
 
 def _recomputed_tangent(

@@ -23,7 +23,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_rrconv._src.core.compat import register_dce_rule
-from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.operation import Dims, Operation
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.spec import Arrays, Direction, Op, Spec
 
@@ -49,15 +49,13 @@ class Convolution(Operation):
             for role, shape in op.result_shapes(arrays).items()
         ]
 
-    def batch(self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Op) -> Any:
-        if all(dim is None for dim in dims):
-            return self.bind(*args, op=op), [None] * len(op.results)
+    def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Op) -> list[jax.Array]:
         arrays = {
             role: jnp.expand_dims(array, 0) if dim is None else jnp.moveaxis(array, dim, 0)
             for role, array, dim in zip(op.operands, args, dims, strict=True)
         }
         kept = None if op.kept is None else (True, *op.kept)
-        return bind(self, op.spec, arrays, op.results, kept), [0] * len(op.results)
+        return bind(self, op.spec, arrays, op.results, kept)
 
 
 def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
-from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.operation import Dims, Operation
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
@@ -162,13 +162,9 @@ class UpdateOperation(Operation):
         pool, x = arrays["pool"], arrays["x"]
         return [x.update(shape=(x.shape[0], pool.shape[-1]), weak_type=False), pool]
 
-    def batch(
-        self, axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, op: Update
-    ) -> Any:
-        if all(dim is None for dim in dims):
-            return self.bind(*args, op=op), [None, None]
+    def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Update) -> list[jax.Array]:
         _require_xla(op, "vmap")
-        return jax.vmap(partial(_defined, op), tuple(dims))(*args), [0, 0]
+        return jax.vmap(partial(_defined, op), tuple(dims))(*args)
 
 
 update_p = UpdateOperation("update", "update")
