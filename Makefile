@@ -44,7 +44,7 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 test-arm:
 	mkdir -p build
 	$(ARM_CXX) -std=c++17 -O2 -static -ffp-contract=fast -fopenmp-simd -I. -DRRCONV_ISA=baseline \
-	  -DRRCONV_VECTOR_BYTES=16 $(wildcard cpu/*.cc cpu/*/*.cc tests/native/*.cc) -o build/test-arm
+	  -DRRCONV_VECTOR_BYTES=16 $(wildcard core/*.cc cpu/*.cc cpu/*/*.cc tests/native/*.cc) -o build/test-arm
 	qemu-aarch64 build/test-arm $(ARGS)
 
 # The CPU kernels' tests on every instruction set, under AddressSanitizer and UBSan. It needs Linux

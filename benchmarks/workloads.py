@@ -90,12 +90,12 @@ class Workload:
 
     def _mask(self, key: jax.Array, density: float) -> jax.Array:
         batch, *spatial, _ = self.shape
-        grid = [size // self.patch for size in spatial]
+        grid = [-(-size // self.patch) for size in spatial]
         ranks = jnp.argsort(jax.random.uniform(key, (batch, math.prod(grid))))
         mask = (ranks < round(density * math.prod(grid))).reshape(batch, *grid)
         for axis in range(1, mask.ndim):
             mask = mask.repeat(self.patch, axis)
-        return mask
+        return mask[:, *map(slice, spatial)]
 
     def _regions(self, key: jax.Array) -> jax.Array | None:
         batch, *spatial, _ = self.shape

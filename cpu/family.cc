@@ -46,14 +46,32 @@ const char* Limits(const Problem& p, Method method) {
 }
 
 // The pixel method fills its lanes with any number of channels, but first copies its sources. The
-// more taps read each of them, the more channels that pays for. docs/cpu.md has the measurements.
-const char* Slower(const Problem& p, Method method) {
-  if (method != Method::kPixel) return nullptr;
-  const double reads = 1. * p.taps() / p.depth.stride / p.height.stride / p.width.stride;
-  // With a channel multiplier it competes with the grouped method, which is slower.
-  const int most = !p.depthwise() ? (reads > 4 ? 16 : 12) : reads > 9 ? 12 : reads > 4 ? 8 : 4;
-  if (p.out_channels() > most) return "is slower with this many channels";
-  return p.width.out < p.out_channels() ? "is slower on rows this short" : nullptr;
+// others first list the taps of each pixel.
+Work WorkOf(const Problem& p, Method method) {
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const int lanes = 32 / std::max(SizeOf(p.type), sizeof(float));
+  const int ins = transposed ? p.out_per_group : p.in_per_group;
+  const int outs = transposed ? p.in_per_group : p.out_per_group;
+  const Blocking blocking = method == Method::kGrouped
+                                ? Blocking(lanes, p.groups, ins, outs, p.taps())
+                                : Blocking(lanes, p.out_channels());
+  const double pixels = 1. * p.batch() * p.out_pixels();
+  const double results = transposed ? 1. * p.batch() * p.in_pixels() : pixels;
+  if (method == Method::kPixel) {
+    const double filled = 1. * p.width.out / (CeilDiv(p.width.out, 2 * lanes) * 2 * lanes);
+    const double vectors = pixels * p.out_channels() / lanes / filled;
+    return {{{"loads", 1. * p.batch() * p.in_pixels() * p.in_channels()},
+             {"values", results * p.result_channels()},
+             {"products", vectors * p.taps()}},
+            {{"channels", std::log2(p.groups)}}};
+  }
+  const double vectors = 1. * blocking.count * blocking.vectors;
+  return {
+      {{"taps", pixels * p.taps()},
+       {"values", results * vectors},
+       {"blocks", pixels * p.taps() * blocking.count},
+       {"products", pixels * p.taps() * vectors * blocking.steps}},
+      {{"shuffled", blocking.feed == Feed::kShuffled}, {"folded", blocking.feed == Feed::kFolded}}};
 }
 
 auto Offers(Method method, const InstructionSet& instructions) {
@@ -61,7 +79,7 @@ auto Offers(Method method, const InstructionSet& instructions) {
     if (const char* limit = Limits(p, method)) return Family::Offer::Cannot(limit);
     return {ScratchBytes(p, method),
             [=, &instructions](const Buffers& b) { return MakeJob(p, b, method, instructions); },
-            Slower(p, method)};
+            WorkOf(p, method)};
   };
 }
 
@@ -123,11 +141,11 @@ const std::vector<MixerFamily>& UpdateFamilies() {
   return families;
 }
 
-Choice Choose(const Problem& problem, std::string_view only) {
+Ranking Rank(const Problem& problem, std::string_view only) {
   // Every instruction set takes the same problems, so only the best one is asked.
   std::vector<const Family*> candidates = Families();
   if (only.empty()) candidates.resize(std::size(kMethods));
-  return ChooseAmong(candidates, problem, Processor{}, only);
+  return RankAmong(candidates, problem, Processor{}, only);
 }
 
 }  // namespace rrconv::cpu

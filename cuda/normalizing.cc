@@ -75,14 +75,14 @@ Family WithCounts(const Family& family) {
     return p.normalize == Normalize::kCount ? OfferWithCounts(family, p, gpu)
                                             : family.make_offer(p, gpu);
   };
-  return {family.name, make_offer, family.options | kCounting, family.tuned};
+  return {family.name, make_offer, family.options | kCounting};
 }
 
 Family WithDivisorGrad(const Family& family) {
   const auto make_offer = [family](const Problem& p, const Gpu& gpu) {
     return p.has_quotients ? OfferWithDivisorGrad(family, p, gpu) : family.make_offer(p, gpu);
   };
-  return {family.name, make_offer, family.options | kQuotients, family.tuned};
+  return {family.name, make_offer, family.options | kQuotients};
 }
 
 }  // namespace rrconv

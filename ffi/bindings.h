@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/cost.h"
 #include "ffi/call.h"
 #include "ffi/plan_cache.h"
 
@@ -27,20 +28,21 @@ inline Call MakeCall(const Arrays& arrays, const nanobind::dict& attributes) {
   return call;
 }
 
-// The family or None, whether it is tuned, its scratch bytes, and for each candidate before it the
-// name, the reason, and whether that is only a matter of speed.
-template <typename Choice>
-auto Report(const Choice& choice) {
-  std::vector<std::tuple<const char*, const char*, bool>> refusals;
-  for (const Refusal& r : choice.refusals) {
-    refusals.emplace_back(r.family, r.reason, r.kind == Refusal::kSlower);
+// For each family its name, why it cannot run the call or None, its estimate, scratch bytes, counts
+// and traits.
+template <typename Ranking>
+auto Report(const Ranking& ranking) {
+  std::vector<std::tuple<const char*, std::optional<std::string>, double, size_t, Figures, Figures>>
+      rows;
+  for (const auto& [family, offer, microseconds] : ranking) {
+    const auto cannot = offer.cannot ? std::optional<std::string>(offer.cannot) : std::nullopt;
+    rows.emplace_back(family->name, cannot, microseconds, offer.scratch_bytes, offer.work.counts,
+                      offer.work.traits);
   }
-  std::optional<std::string> name;
-  if (choice.family != nullptr) name = choice.family->name;
-  return std::make_tuple(name, name && choice.family->tuned, choice.offer.scratch_bytes, refusals);
+  return rows;
 }
 
-// What both modules have. Each adds its handlers and its own `choose`.
+// What both modules have. Each adds its handlers and its own `rank`.
 template <auto kFamilies>
 void DefineModule(nanobind::module_& m) {
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
@@ -48,6 +50,13 @@ void DefineModule(nanobind::module_& m) {
     std::vector<std::string> names;
     for (const auto* family : kFamilies()) names.emplace_back(family->name);
     return names;
+  });
+  m.def("set_costs",
+        [](int architecture, const Costs& costs) { FittedCosts()[architecture] = costs; });
+  m.def("kernel_name", KernelName);
+  m.def("estimate", [](const std::string& kernel, const Figures& counts, const Figures& traits,
+                       int architecture, int processors) {
+    return Estimate(kernel, {counts, traits}, architecture, processors);
   });
   m.def("launch_counts", CountedLaunches);
   m.def("plan_count", CountedPlans);

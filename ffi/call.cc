@@ -94,7 +94,7 @@ class Describer {
     ReadNormalization();
     CheckQuantization();
     CheckShapes();
-    p_.forced = !call_.family.empty();
+    p_.forced = !call_.family.empty() && call_.family.back() != '?';
     return p_;
   }
 

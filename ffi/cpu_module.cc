@@ -16,7 +16,7 @@ using Rets = ffi::RemainingRets;
 
 Job ConvolutionJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   const auto& [request, choice, launches] = FindPlan(
-      0, args, rets, attributes, [](const Request& r) { return Choose(r.problem, r.family); });
+      0, args, rets, attributes, [](const Request& r) { return Rank(r.problem, r.family); });
   Job job = choice.offer.launch(ReadBuffers(request, args, rets, /*alignment=*/1));
   ++launches;
   return job;
@@ -86,12 +86,11 @@ NB_MODULE(_cpu_kernels, m) {
     PackedMixer call;
     call.type = ValueTypeNamed(dtype);
     call.window = window, call.channels = channels, call.tokens = tokens;
-    const char* slower = cpu::Slower(call);
-    return std::make_tuple("", slower ? slower : "", cpu::ScratchBytes(call));
+    return std::make_tuple("", cpu::ScratchBytes(call));
   });
   m.def("update_family", [] { return cpu::UpdateFamilies()[0].name; });
-  m.def("choose", [](const Arrays& arrays, const nanobind::dict& attributes) {
+  m.def("rank", [](const Arrays& arrays, const nanobind::dict& attributes) {
     const Call call = MakeCall(arrays, attributes);
-    return Report(cpu::Choose(Describe(call), call.family));
+    return Report(cpu::Rank(Describe(call), call.family));
   });
 }

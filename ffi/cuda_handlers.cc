@@ -37,7 +37,7 @@ struct ReadyCall {
 
 ReadyCall Convolution(Args args, Rets rets, const ffi::Dictionary& attributes) {
   const auto& planned = FindPlan(CurrentDevice(), args, rets, attributes, [&](const Request& r) {
-    return ChooseAsAsked(r.problem, CurrentGpu(), r.family);
+    return RankAsAsked(r.problem, CurrentGpu(), r.family);
   });
   const Buffers buffers = ReadBuffers(planned.request, args, rets, /*alignment=*/16);
   return {planned.choice.family->name, planned.launches, [&planned, buffers](cudaStream_t stream) {
@@ -129,12 +129,12 @@ constexpr HandlerStages kStages = {Handle<kRead, true>, Handle<kRead, false>};
 const HandlerStages kConvolutionHandler = kStages<Convolution>,
                     kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>;
 
-Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
+Ranking RankAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
   const std::string_view name = FamilyName(family);
   for (const Gpu& model : KnownGpus()) {
     if (name != family && family.substr(name.size() + 1) == model.name) gpu = model.Within(gpu);
   }
-  return Choose(problem, gpu, name);
+  return Rank(problem, gpu, name);
 }
 
 }  // namespace rrconv

@@ -13,11 +13,11 @@ struct HandlerStages {
 extern const HandlerStages kConvolutionHandler, kMixerHandler, kUpdateHandler;
 
 // The attribute `family` is for tests. It is empty, or a family's name, or that and a known GPU to
-// plan for, as in "gemm@L4".
+// plan for, as in "gemm@L4". A name with a question mark runs as if the ranking had chosen it.
 inline std::string_view FamilyName(std::string_view family) {
-  return family.substr(0, family.find('@'));
+  return family.substr(0, family.find_first_of("@?"));
 }
 
-Choice ChooseAsAsked(const Problem& problem, Gpu gpu, std::string_view family);
+Ranking RankAsAsked(const Problem& problem, Gpu gpu, std::string_view family);
 
 }  // namespace rrconv

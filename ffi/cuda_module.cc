@@ -46,14 +46,12 @@ NB_MODULE(_cuda_kernels, m) {
   m.def("handler", [] { return ToPython(kConvolutionHandler); });
   m.def("mixer_handler", [] { return ToPython(kMixerHandler); });
   m.def("update_handler", [] { return ToPython(kUpdateHandler); });
-  // Why the mixer's kernels cannot run the call, why they are slower, and a backward pass's scratch
-  // bytes.
+  // Why the mixer's kernels cannot run the call, and a backward pass's scratch bytes.
   m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices,
                           int rows, int length) {
     auto call = Sketch<PackedMixer>(dtype, window, channels, slices);
     call.rows = rows, call.length = length;
-    return std::make_tuple(OrEmpty(mixer::Limits(call)), OrEmpty(mixer::Slower(call)),
-                           mixer::ScratchBytes(call));
+    return std::make_tuple(OrEmpty(mixer::Limits(call)), mixer::ScratchBytes(call));
   });
   m.def("update_limit", [](const std::string& dtype, int window, int channels, const Slices& slices,
                            const std::string& pool_dtype) {
@@ -62,7 +60,8 @@ NB_MODULE(_cuda_kernels, m) {
     return OrEmpty(mixer::Limits(call));
   });
   nanobind::class_<Gpu>(m, "Gpu")
-      .def_ro("runs_wgmma", &Gpu::runs_wgmma)
+      .def_ro("architecture", &Gpu::architecture)
+      .def_ro("multiprocessors", &Gpu::multiprocessors)
       .def_ro("name", &Gpu::name)
       .def("facts", [](const Gpu& g) {
         return std::make_tuple(g.architecture, g.multiprocessors, g.threads_per_multiprocessor,
@@ -71,12 +70,12 @@ NB_MODULE(_cuda_kernels, m) {
   m.def("known_gpus", KnownGpus);
   m.def("query_gpu", QueryGpu);
   m.def(
-      "choose",
+      "rank",
       [](const Arrays& arrays, const nanobind::dict& attributes, const Gpu& gpu, size_t limit) {
         const Call call = MakeCall(arrays, attributes);
         Problem problem = Describe(call);
         problem.scratch_limit = limit;
-        return Report(ChooseAsAsked(problem, gpu, call.family));
+        return Report(RankAsAsked(problem, gpu, call.family));
       },
       "arrays"_a, "attributes"_a, "gpu"_a, "scratch_limit"_a = SIZE_MAX);
   m.def("worst_scratch_bytes", [](const Arrays& arrays, const nanobind::dict& attributes) {

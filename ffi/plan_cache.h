@@ -21,11 +21,11 @@ struct PlannedCall {
   std::atomic<int64_t>& launches;
 };
 
-// `choose(request)` gives the Choice. Throws std::invalid_argument if the call cannot run.
-template <typename Choose>
+// `rank(request)` gives the offers. Throws std::invalid_argument if the call cannot run.
+template <typename Rank>
 const auto& FindPlan(int device, xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                     const xla::ffi::Dictionary& attributes, Choose choose) {
-  using Planned = PlannedCall<std::invoke_result_t<Choose, Request>>;
+                     const xla::ffi::Dictionary& attributes, Rank rank) {
+  using Planned = PlannedCall<typename std::invoke_result_t<Rank, Request>::value_type>;
   static std::mutex mutex;
   // Never destroyed, since XLA's threads may outlive this module's statics.
   static auto& plans = *new std::unordered_map<std::string, Planned>;
@@ -34,8 +34,14 @@ const auto& FindPlan(int device, xla::ffi::RemainingArgs args, xla::ffi::Remaini
   const std::lock_guard lock(mutex);
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   const Request request = ReadRequest(args, rets, attributes);
-  const auto choice = choose(request);
-  if (choice.family == nullptr) throw std::invalid_argument(NoKernelMessage(choice.refusals));
+  const auto ranking = rank(request);
+  if (ranking.empty() || ranking[0].offer.cannot) {
+    std::string message = "no kernel takes this call";
+    for (const auto& c : ranking)
+      message += std::string("; ") + c.family->name + " " + c.offer.cannot;
+    throw std::invalid_argument(message);
+  }
+  const auto& choice = ranking[0];
   const Planned planned = {request, choice, CountPlan(choice.family->name, request.direction)};
   return plans.emplace(key, planned).first->second;
 }

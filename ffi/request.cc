@@ -152,10 +152,4 @@ Buffers ReadBuffers(const Request& request, ffi::RemainingArgs args, ffi::Remain
   return buffers;
 }
 
-std::string NoKernelMessage(const std::vector<Refusal>& refusals) {
-  std::string message = "no kernel takes this call";
-  for (const Refusal& r : refusals) message += std::string("; ") + r.family + " " + r.reason;
-  return message;
-}
-
 }  // namespace rrconv

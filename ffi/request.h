@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/choice.h"
+#include "core/problem.h"
 #include "ffi/roles.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -29,7 +29,5 @@ std::string CallKey(int device, xla::ffi::RemainingArgs args, xla::ffi::Remainin
 // Throws std::invalid_argument if a buffer lacks the alignment.
 Buffers ReadBuffers(const Request& request, xla::ffi::RemainingArgs args,
                     xla::ffi::RemainingRets rets, size_t alignment);
-
-std::string NoKernelMessage(const std::vector<Refusal>& refusals);
 
 }  // namespace rrconv

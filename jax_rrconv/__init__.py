@@ -25,9 +25,7 @@ from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
 from jax_rrconv._src.api.resampling import region_conv_transpose, region_pool
 from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
-from jax_rrconv._src.lowering import mixer as _mixer  # noqa: F401 (it registers lowerings)
-from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (likewise)
-from jax_rrconv._src.lowering import update as _update  # noqa: F401 (likewise)
+from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [

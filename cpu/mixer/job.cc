@@ -82,10 +82,6 @@ Job MakeJob(const PackedMixer& m, const InstructionSet& instructions) {
   return job;
 }
 
-const char* Slower(const PackedMixer& m) {
-  return m.channels < kStripStep ? "is slower with so few channels" : nullptr;
-}
-
 size_t ScratchBytes(const PackedMixer& m) { return Runs(m) * RunBytes(m); }
 
 }  // namespace rrconv::cpu

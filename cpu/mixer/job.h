@@ -10,9 +10,6 @@ Job MakeJob(const Update& update, const InstructionSet& instructions);
 // Throws std::invalid_argument if a backward pass has too little scratch memory for one run.
 Job MakeJob(const PackedMixer& mixer, const InstructionSet& instructions);
 
-// Why the families of convolutions are faster, with XLA doing the rest, or null.
-const char* Slower(const PackedMixer& mixer);
-
 // What a backward pass can use.
 size_t ScratchBytes(const PackedMixer& mixer);
 

@@ -39,7 +39,7 @@ struct Gpu {
 // The shared memory that every GPU from sm_80 on can give a block.
 constexpr int kPortableSharedBytes = 99 << 10;
 
-// The GPU on which the families' thresholds were measured.
+// The GPU that a program is planned for where none is at hand.
 extern const Gpu kH100;
 
 // One GPU of each architecture. A program reserves enough scratch memory for all of them.

@@ -5,7 +5,6 @@
 // It can do without scratch memory, so it can stand in for any other family.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/quantize.cuh"
-#include "cuda/common/reduce.h"
 #include "cuda/family.h"
 #include "cuda/general/sums.cuh"
 
@@ -89,16 +88,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-int64_t BytesPerSplit(const Problem& p) {
-  return p.sets * p.kernel_size() * std::max(SizeOf(p.type), sizeof(float));
-}
-
 int Splits(const Problem& p, const Gpu& gpu) {
   constexpr int kShortestRun = 16;
-  const int64_t budget = std::min<size_t>(p.scratch_limit, kPartialSumBytes);
-  const int64_t splits =
-      std::min({CeilDiv(4 * gpu.threads(), p.sets * p.kernel_size()),
-                p.images * p.out_pixels() / kShortestRun, budget / BytesPerSplit(p)});
+  const int64_t splits = std::min({CeilDiv(4 * gpu.threads(), p.sets * p.kernel_size()),
+                                   p.images * p.out_pixels() / kShortestRun, MostSplits(p)});
   return static_cast<int>(std::max<int64_t>(splits, 1));
 }
 
@@ -118,10 +111,7 @@ cudaError_t Launch(const Problem& p, int splits, const Buffers& b, cudaStream_t 
       return for_each_element(g.transposed ? GatherKernel<T, true> : GatherKernel<T, false>);
     }
     const int64_t blocks = CeilDiv(p.sets * p.kernel_size() * splits, kThreads);
-    RR_RETURN_IF_ERROR(Enqueue(KernelGradKernel<T>, blocks, kThreads, 0, stream, p, b, g, splits));
-    if (splits == 1) return cudaSuccess;
-    return ReducePartials({p.gradient_type(), b.scratch, p.sets, splits, p.kernel_size()},
-                          b.dkernel, nullptr, stream);
+    return Enqueue(KernelGradKernel<T>, blocks, kThreads, 0, stream, p, b, g, splits);
   });
 }
 
@@ -131,13 +121,22 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [p, splits](const Buffers& b, cudaStream_t stream) {
     return Launch(p, splits, b, stream);
   };
-  return {static_cast<size_t>(splits > 1 ? splits * BytesPerSplit(p) : 0), launch};
+  const bool transposed = p.direction == Direction::kInputGrad;
+  const double pixels = p.batch() * (transposed ? p.in_pixels() : p.out_pixels());
+  const double results =
+      p.sums_over_batch() ? 1. * p.sets * p.kernel_size() * splits : pixels * p.result_channels();
+  const double products = pixels * p.kernel_size();
+  const int terms = transposed ? p.out_per_group : p.in_per_group;
+  const Work work = {{{"values", results},
+                      {"taps", products / terms},
+                      {"products", products},
+                      {"steps", products / results}}};
+  return splits > 1 ? WithPartialSums(p, splits, {0, launch, work}) : Offer{0, launch, work};
 }
 
 }  // namespace
 
 extern const Family kGeneralFamily = {"general", MakeOffer,
-                                      kPixelFactors | kChannelFactors | kInputGradEpilogue,
-                                      /*tuned=*/false};
+                                      kPixelFactors | kChannelFactors | kInputGradEpilogue};
 
 }  // namespace rrconv

@@ -24,8 +24,6 @@ constexpr int kThreads = 32;
 // Why these kernels cannot run a call, or null. Of each pointer only the alignment counts.
 const char* Limits(const PackedMixer& mixer);
 const char* Limits(const Update& update);
-// Why a family of convolutions would be faster, or null.
-const char* Slower(const PackedMixer& mixer);
 
 // Any amount that holds one set of float32 gradients of the parameters will do.
 size_t ScratchBytes(const PackedMixer& mixer);

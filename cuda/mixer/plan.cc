@@ -1,5 +1,6 @@
 // Decides what the mixer's kernels take, and cuts rows into runs.
 #include "cuda/common/reduce.h"
+#include "cuda/common/waves.h"
 #include "cuda/mixer/mixer.h"
 
 namespace rrconv::mixer {
@@ -50,14 +51,9 @@ cudaError_t BackwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t s
   const RingLayout ring(m, {const_cast<void*>(m.dy), m.channels}, kBackwardGroups);
   const int wave = gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes);
   const int64_t most = MostSplits(m, wave, Slices(m.channels, m.type));
-  const auto cost = [&](const Runs& runs) {
-    return CeilDiv(int64_t{m.rows} * runs.per_row, most) * (runs.length + 4 * kGroup);
-  };
-  Runs runs = CutRows(m, m.length);
-  for (int count = 2; count <= std::min<int64_t>(most, m.length / kShortestRun); ++count) {
-    const Runs shorter = CutRows(m, CeilDiv(m.length, count));
-    if (cost(shorter) < cost(runs)) runs = shorter;
-  }
+  const Cut cut = CutIntoRuns(CeilDiv(m.length, kGroup), INT_MAX, most, /*set_up=*/4,
+                              [&](int64_t runs) { return CeilDiv(m.rows * runs, most); });
+  const Runs runs = CutRows(m, cut.length * kGroup);
   splits = std::min(most, int64_t{m.rows} * runs.per_row);
   return LaunchBackward(m, runs, splits, stream);
 }
@@ -83,12 +79,6 @@ const char* Limits(const PackedMixer& m) {
 
 const char* Limits(const Update& u) {
   return u.pool_type == ValueType::kF64 ? "has no float64 kernels" : CommonLimits(u, {u.pool});
-}
-
-const char* Slower(const PackedMixer& m) {
-  return m.channels * SizeOf(m.type) < kThreads * kVectorBytes / 2
-             ? "is slower with this few channels"
-             : nullptr;
 }
 
 size_t ScratchBytes(const PackedMixer& m) {

@@ -114,12 +114,11 @@ def test_a_platform_without_kernels_gets_the_convolutions_of_lax(mesh_type):
 
 @needs_cuda_build
 def test_one_trace_serves_every_platform():
-    """With one channel, the CPU leaves the call to lax and a GPU does not."""
     conv = partial(rr.conv_general_dilated, window_strides=(1, 1), padding="SAME")
     traced = jax.jit(conv).trace(jnp.ones((2, 1, 8, 8)), jnp.ones((1, 1, 3, 3)))
     for platform in ("cpu", "cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert (native.TARGET in text) == (platform == "cuda") != ("convolution" in text)
+        assert (native.TARGET in text) == (platform != "tpu") != ("convolution" in text)
 
 
 @pytest.mark.skipif(not (ON_CPU or ON_GPU), reason="needs native kernels")
@@ -144,7 +143,8 @@ def test_it_can_stand_in_the_place_of_lax(monkeypatch, changes):
 
 def test_a_wide_convolution_is_handed_back():
     conv = partial(rr.conv_general_dilated, window_strides=(1, 1), padding="SAME")
-    assert not rr.explain(conv, jnp.ones((1, 64, 8, 8)), jnp.ones((64, 64, 3, 3)))
+    shapes = (32, 512, 14, 14), (512, 512, 3, 3)
+    assert not rr.explain(conv, *(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes), gpu="H100")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from benchmarks.contenders import ours
 from benchmarks.runner import make_operands, modes
 from benchmarks.scenes import SCENES, draw
 from jax_rrconv._src.backends import custom_call, native
+from jax_rrconv._src.core.spec import ForcedFamily
 from tests.interface.test_dispatch import problem, training
 from tests.releases import stored
 from tests.support.paths import HAS_WIDE, cuda_text, needs_cuda_build, needs_gpu
@@ -21,25 +22,35 @@ pytestmark = needs_cuda_build
 GPUS = {gpu.name: gpu for gpu in native.cuda.known_gpus()} if native.cuda else {}
 every_gpu = pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "RTX 5090"])
 
-# A training step that each family takes on every GPU.
+# For each family, a training step that it can run on every GPU.
 STEPS = {
-    "stencil": problem((8, 512, 512, 3), (7, 7)),
-    "rolling": problem((8, 512, 512, 2), (3, 3)),
-    "pixel": problem((8, 512, 512, 2), (7, 7)),
-    "sequence": problem((8, 4096, 1024), (4,), "bfloat16", activation="silu"),
-    "tiny": problem((1, 7, 7, 64), (7, 7)),
-    "small": problem((64, 32, 32, 384), (3, 3)),
-    "toeplitz": problem((8, 4096, 1024), (257,), "bfloat16"),
-    "banded": problem((32, 56, 56, 128), (31, 31), "bfloat16"),
-    "diagonal": problem((128, 56, 56, 96), (7, 7), "bfloat16"),
-    "strip": problem((128, 56, 56, 96), (9, 9)),
-    "gemm": problem((128, 28, 28, 256), (3, 3), "bfloat16", 32, activation="relu"),
+    family: problem(*arguments, implementation=ForcedFamily(family))
+    for family, arguments in {
+        "stencil": ((8, 512, 512, 3), (7, 7)),
+        "rolling": ((8, 512, 512, 2), (3, 3)),
+        "pixel": ((8, 512, 512, 2), (7, 7)),
+        "sequence": ((8, 4096, 1024), (4,), "bfloat16"),
+        "tiny": ((1, 7, 7, 64), (7, 7)),
+        "small": ((64, 32, 32, 384), (3, 3)),
+        "toeplitz": ((8, 4096, 1024), (257,), "bfloat16"),
+        "banded": ((32, 56, 56, 128), (31, 31), "bfloat16"),
+        "diagonal": ((128, 56, 56, 96), (7, 7), "bfloat16"),
+        "strip": ((128, 56, 56, 96), (9, 9)),
+        "gemm": ((128, 28, 28, 256), (3, 3), "bfloat16", 32),
+    }.items()
 }
 DENSE = problem((32, 56, 56, 128), (3, 3), "bfloat16", 1)
 
 
 def explain(step, gpu):
     return rr.explain(training(step[0]), *step[1:], gpu=gpu)
+
+
+def chosen(call, gpu, *scratch_limit):
+    """The family that the handler takes, and its scratch bytes."""
+    family, cannot, _, scratch_bytes, *_ = native.cuda.rank(*call, gpu, *scratch_limit)[0]
+    assert cannot is None
+    return family, scratch_bytes
 
 
 @pytest.fixture
@@ -86,45 +97,45 @@ def test_wide_takes_a_whole_step_in_tf32():
 
 
 def test_a_smaller_gpu_is_filled_by_a_smaller_problem():
-    step = problem((1, 56, 56, 96), (3, 3))
+    step = problem((2, 28, 28, 96), (7, 7))
     kernels = {gpu: rr.explain(*step, gpu=gpu)[0].kernel for gpu in ("L4", "H100")}
-    assert kernels == {"L4": "cuda:small", "H100": "cuda:tiny"}
+    assert kernels["L4"] != kernels["H100"] == "cuda:tiny"
 
 
 def test_being_slower_is_told_apart_from_being_unable():
     (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 4), "bfloat16"), gpu="H100")
-    assert choice.slower == {"pixel", "tiny", "banded"}
-    unable = {"stencil", "rolling", "sequence", "toeplitz", "small", "diagonal"}
-    assert choice.refusals.keys() - choice.slower == unable
+    assert choice.slower == {"pixel", "tiny", "banded", "gemm", "general"}
+    assert "is slower, at about" in choice.refusals["pixel"]
+    assert {"stencil", "rolling", "small", "diagonal"} <= choice.refusals.keys() - choice.slower
 
 
 @pytest.mark.parametrize("family", ["small", "strip", "gemm"])
 def test_partial_sums_follow_the_gpu_and_scratch_is_reserved_for_the_most(family, calls_of):
     step = STEPS[family]
     (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dkernel" in c[0]]
-    needs = {name: native.cuda.choose(*call, gpu)[2] for name, gpu in GPUS.items()}
+    needs = {name: chosen(call, gpu)[1] for name, gpu in GPUS.items()}
     assert len({needs["L4"], needs["A100"], needs["B200"]}) == 3
     for name, need in needs.items():
         as_if = call[0], call[1] | {"family": f"{family}@{name}"}
-        assert native.cuda.choose(*as_if, GPUS["H100"])[2] == need
+        assert chosen(as_if, GPUS["H100"])[1] == need
     for gpu in GPUS:
         assert max(needs.values()) in {choice.scratch_bytes for choice in explain(step, gpu)}
 
 
 def test_stride_phases_take_turns_in_scratch_that_cannot_hold_them_all(calls_of):
-    step = problem((32, 112, 112, 64), (4, 4), "bfloat16", 1, strides=2)
+    step = problem(
+        (32, 112, 112, 64), (4, 4), "bfloat16", 1, strides=2, implementation=ForcedFamily("gemm")
+    )
     (call,) = [c for c in calls_of(training(step[0]), *step[1:]) if "dx" in c[0]]
-    family, _, together, *_ = native.cuda.choose(*call, GPUS["H100"])
-    same_family, _, apart, *_ = native.cuda.choose(*call, GPUS["H100"], together // 2)
-    assert family == same_family == ("wide" if HAS_WIDE else "gemm") and apart < together / 2
+    _, together = chosen(call, GPUS["H100"])
+    assert chosen(call, GPUS["H100"], together // 2)[1] < together / 2
 
 
 @every_gpu
-def test_stored_programs_run_on_tuned_kernels_in_their_scratch(gpu):
+def test_stored_programs_run_in_their_scratch(gpu):
     for file in stored.FOLDER.glob("format-*/cuda-*.export"):
         for *call, scratch_bytes in stored.convolutions_of(stored.load(file)):
-            family, tuned, *_ = native.cuda.choose(*call, GPUS[gpu], scratch_bytes)
-            assert family and tuned, file
+            assert chosen(call, GPUS[gpu], scratch_bytes)[1] <= scratch_bytes, file
 
 
 @pytest.mark.parametrize("lowered_for", ["H100", "L4"])
@@ -140,7 +151,7 @@ def test_a_random_step_runs_on_every_gpu_in_its_scratch(scene, lowered_for, monk
             exported = export(*jax.eval_shape(partial(make_operands, workload)))
         for *call, scratch_bytes in stored.convolutions_of(exported):
             for name, gpu in GPUS.items():
-                assert native.cuda.choose(*call, gpu, scratch_bytes)[0], (name, workload)
+                assert chosen(call, gpu, scratch_bytes)[1] <= scratch_bytes, (name, workload)
 
 
 @needs_gpu

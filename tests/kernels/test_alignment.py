@@ -44,7 +44,7 @@ def test_slices_of_flat_arrays(path, case):
 def test_barriers_surround_the_cuda_call():
     case = _CASES["1d"]
     x, kernel, _, regions = case.operands()
-    text = cuda_text(lambda *operands: case.conv(None, *operands), x, kernel, regions)
+    text = cuda_text(lambda *operands: case.conv("sequence", *operands), x, kernel, regions)
     ((result, operands),) = re.findall(rf"(%\w+) = \S+ @{native.TARGET}\((.*?)\)", text)
     barriers = dict(re.findall(r"(%\w+) = stablehlo.optimization_barrier (%\w+)", text))
     assert set(operands.split(", ")) <= set(barriers) and result in barriers.values()

@@ -273,12 +273,11 @@ def test_more_than_2_to_the_31_elements(shape):
         ({"strides": (1, 5)}, "strides of at most 4"),
         ({"dilation": (1, 8)}, "at most 16x16"),
         ({"out_channels": 552}, "this many weights"),
-        ({"shape": (2, 7, 67, 3)}, "small images"),
     ],
     ids=str,
 )
-def test_it_leaves_the_rest_to_gemm(changes, refusal):
+def test_it_says_what_it_cannot_run(changes, refusal):
     case = TYPICAL.but(**changes)
     forward, *_ = rr.explain(case.step(None), *case.operands(), platform="cuda")
-    assert forward.kernel == ("cuda:gemm" if refusal else "cuda:stem")
-    assert refusal is None or refusal in forward.refusals["stem"]
+    can_run = forward.kernel == "cuda:stem" or "stem" in forward.slower
+    assert can_run == (refusal is None) and (can_run or refusal in forward.refusals["stem"])

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from jax_rrconv._src.lowering import rules
-from tests.support.paths import needs_cpu
+from jax_rrconv._src.backends import xla_forms
 
 CALLS = {
     "grouped": {"feature_group_count": 2},
@@ -37,7 +36,7 @@ def lower(options):
 def test_the_forms_skip_the_same_taps(options, monkeypatch):
     programs, results = set(), []
     for form in ("taps", "loop", "products", "planes"):
-        monkeypatch.setattr(rules, "xla_method", lambda *_, form=form: form)
+        monkeypatch.setattr(xla_forms, "forms", lambda *_, form=form: [form])
         lowered, operands = lower(options)
         programs.add(lowered.as_text())
         results.append(lowered.compile()(*operands))
@@ -45,10 +44,3 @@ def test_the_forms_skip_the_same_taps(options, monkeypatch):
     assert all(np.isfinite(result).mean() > 0.25 for result in results[0])
     for other in results[1:]:
         np.testing.assert_array_equal(other, results[0])
-
-
-@needs_cpu
-def test_a_cpu_shifts_matrix_products(monkeypatch):
-    chosen = lower({})[0].as_text()
-    monkeypatch.setattr(rules, "xla_method", lambda *_: "products")
-    assert lower({})[0].as_text() == chosen

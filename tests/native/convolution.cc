@@ -194,8 +194,8 @@ class Checker {
       results.push_back(&output.result);
     }
     for (const cpu::Family* family : cpu::Families()) {
-      const cpu::Choice choice = cpu::Choose(p, family->name);
-      if (choice.family == nullptr) continue;
+      const auto choice = cpu::Rank(p, family->name)[0];
+      if (choice.offer.cannot) continue;
       Bytes scratch(choice.offer.scratch_bytes, -1);
       b.scratch = scratch.data();
       RunAndCheck(std::string(family->name) + " " + what, choice.offer.launch(b), results);

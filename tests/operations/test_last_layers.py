@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from jax_rrconv._src.api import explain
-from jax_rrconv._src.lowering import crossovers, plan, rules
 from tests.support.cases import Case, only_units
 from tests.support.checks import check_infinities
-from tests.support.paths import ON_GPU, cpu_paths, needs_cpu, needs_cuda_build
+from tests.support.paths import ON_GPU, cpu_paths, needs_cpu, needs_cuda_build, prefer
 
 
 def last_layer(shape, window, outs, **options):
@@ -30,13 +28,9 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 @pytest.fixture(autouse=True)
-def crossovers_of_a_gpu(monkeypatch):
-    """On a CPU too, whose own kernels then take the mirrored calls."""
-    on_cuda = lambda rule: lambda _, *args: rule("cuda", *args)
-    for name in ("mirror_is_faster", "xla_beats_tuned_kernels"):
-        monkeypatch.setattr(plan, name, on_cuda(getattr(crossovers, name)))
-    for module in (rules, explain):
-        monkeypatch.setattr(module, "xla_method", on_cuda(crossovers.xla_method))
+def preferring_the_rewrites(monkeypatch, request):
+    if "choice" not in request.node.name:
+        prefer(monkeypatch, "xla:planes", "x and dy in each other's place")
 
 
 def small_operands(case, salt=0):

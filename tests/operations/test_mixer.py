@@ -228,7 +228,7 @@ def test_a_gpu_takes_one_call_each_way_and_cuts_nothing_out(block):
 @needs_cuda_build
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"n": 258}, "16 bytes"), ({"window": 5}, "at most 4 taps"), ({"n": 8}, "slower")],
+    [({"n": 258}, "16 bytes"), ({"window": 5}, "at most 4 taps")],
 )
 def test_a_gpu_says_why_the_mixer_is_not_fused(changes, reason):
     options, values, _ = problem("lfm2", **{"n": 256} | changes)
@@ -248,12 +248,11 @@ def test_a_cpu_takes_one_call_each_way_and_cuts_nothing_out(block):
 
 
 @needs_cpu
-@pytest.mark.parametrize(("n", "dilation", "reason"), [(8, 1, "slower"), (64, 2, "no dilation")])
-def test_a_cpu_says_why_the_mixer_is_not_fused(n, dilation, reason):
-    options, values, _ = problem("lfm2", n=n)
-    conv = lambda values: rr.causal_conv1d(**values, **options, kernel_dilation=dilation)
+def test_a_cpu_says_why_the_mixer_is_not_fused():
+    options, values, _ = problem("lfm2", n=64)
+    conv = lambda values: rr.causal_conv1d(**values, **options, kernel_dilation=2)
     (choice,) = rr.explain(conv, values)
-    assert "mixer" not in choice.kernel and reason in choice.refusals["mixer"]
+    assert "mixer" not in choice.kernel and "no dilation" in choice.refusals["mixer"]
 
 
 @pytest.mark.parametrize(

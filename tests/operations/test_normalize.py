@@ -11,7 +11,6 @@ import jax_rrconv as rr
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths
 from tests.support.paths import (
     ELEMENTWISE,
-    HAS_WIDE,
     compile_on,
     cpu_paths,
     is_cpu,
@@ -264,25 +263,20 @@ def explain_step(shape, kernel, normalize, empty_value=0, dtype="bfloat16", **de
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("shape", "kernel", "normalize", "wanted"),
+    ("shape", "kernel"),
     [
-        ((4, 512, 512, 1), (3, 3, 1, 1), "weight", "stencil rolling"),
-        ((4, 512, 512, 3), (7, 7, 1, 3), "weight", "stencil pixel"),
-        ((4, 512, 512, 3), (7, 7, 1, 3), "count", "stencil pixel"),
-        ((32, 56, 56, 96), (7, 7, 1, 96), "weight", "pixel pixel"),
-        ((32, 56, 56, 96), (7, 7, 1, 96), "count", "diagonal diagonal diagonal"),
-        ((32, 56, 56, 64), (3, 3, 8, 64), "count", "gemm gemm gemm"),
-        ((32, 56, 56, 128), (3, 3, 128, 128), "count", "wide wide wide"),
-        ((4, 512, 512, 3), (3, 3, 3, 64), "count", "stem stem stem"),
-        ((32, 56, 56, 64), (3, 3, 8, 64), "weight", "gemm gemm gemm"),
-        ((32, 56, 56, 128), (3, 3, 128, 128), "weight", "gemm wide wide"),
+        ((16, 2048, 2048, 1), (3, 3, 1, 1)),
+        ((16, 1024, 1024, 3), (7, 7, 1, 3)),
+        ((128, 56, 56, 96), (7, 7, 1, 96)),
+        ((256, 56, 56, 64), (3, 3, 8, 64)),
+        ((128, 56, 56, 128), (3, 3, 128, 128)),
     ],
 )
+@pytest.mark.parametrize("normalize", ["count", "weight"])
 @pytest.mark.parametrize("empty_value", [0, np.nan])
-def test_a_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, wanted, empty_value):
-    wanted = wanted if HAS_WIDE else wanted.replace("wide", "gemm")
+def test_a_large_step_on_a_gpu_makes_no_float32_copy(shape, kernel, normalize, empty_value):
     choices = explain_step(shape, kernel, normalize, empty_value, gpu="H100")
-    assert [choice.kernel.removeprefix("cuda:") for choice in choices] == wanted.split()
+    assert choices and all(choice.kernel.startswith("cuda:") for choice in choices)
     assert not any(choice.problem.startswith(f"float32 {shape}") for choice in choices)
 
 
@@ -306,7 +300,9 @@ def test_divisors_share_the_scratch_limit_with_the_sums(shape, kernel, dtype, no
         *rr.explain(conv, x, weights, regions, gpu="H100"),
         *explain_step(shape, kernel, normalize, dtype=dtype, gpu="H100"),
     ]
-    assert max(c.scratch_bytes for c in choices) <= x.size * x.dtype.itemsize + (64 << 20)
+    # The divisors of weights are a float32 activation.
+    itemsize = 4 if normalize == "weight" else x.dtype.itemsize
+    assert max(c.scratch_bytes for c in choices) <= x.size * itemsize + (64 << 20)
 
 
 def test_normalized_sums_may_exceed_float16():

@@ -64,7 +64,7 @@ def test_copies_that_are_read_in_place(path, case, modes):
 @pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize("window", [3, 7])
 def test_a_gpu_makes_no_copy_of_a_photograph(window, mode):
-    case = Case((2, 256, 256, 3), (window, window))
+    case = Case((32, 256, 256, 3), (window, window))
     types = [
         jax.ShapeDtypeStruct(s, "float32") for s in (case.shape, case.kernel_shape, case.shape)
     ]

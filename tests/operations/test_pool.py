@@ -339,7 +339,6 @@ def test_winners_are_written_only_for_a_gradient():
     ("options", "kernel", "fused"),
     [
         ({}, "cuda:stem", True),
-        ({"pool_window": 3}, "cuda:gemm", True),
         ({"pool_window": 3, "pool_strides": 2}, "cuda:stem", False),
     ],
 )

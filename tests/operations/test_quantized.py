@@ -228,13 +228,12 @@ def test_differentiation_is_an_error():
 @pytest.mark.parametrize(
     ("name", "family"),
     [
-        ("depthwise", "gemm"),
-        ("dense-128", "gemm"),
         ("depthwise-128", "dp4a"),
         ("groups-of-24", "bundle"),
     ],
 )
 def test_the_automatic_choice(name, family):
-    conv = partial(quantized, None, CASES[name])
-    (choice,) = rr.explain(conv, operands_of(CASES[name]), platform="cuda")
+    case = CASES[name].but(shape=(64, 56, 56, CASES[name].shape[-1]))
+    operands = operands_of(CASES[name]) | {"x": jax.ShapeDtypeStruct(case.shape, "int8")}
+    (choice,) = rr.explain(partial(quantized, None, case), operands, gpu="H100")
     assert choice.kernel == f"cuda:{family}"

@@ -141,7 +141,7 @@ def test_the_kernels_apply_the_bias_and_the_activation(path, activation, has_gap
 @needs_cuda_build
 def test_a_family_without_that_epilogue_still_takes_what_it_is_best_at():
     conv = partial(rr.region_conv_transpose, strides=2, feature_group_count=3, activation="relu")
-    (choice,) = rr.explain(conv, whole(1, 256, 256, 3), whole(4, 4, 1, 3), gpu="H100")
+    (choice,) = rr.explain(conv, whole(8, 512, 512, 3), whole(8, 8, 1, 3), gpu="H100")
     assert choice.kernel == "cuda:pixel"
 
 

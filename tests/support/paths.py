@@ -9,6 +9,7 @@ import pytest
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.spec import ForcedFamily
+from jax_rrconv._src.lowering import plan
 from tests.support.sampling import EXHAUSTIVE
 
 ON_GPU = jax.default_backend() == "gpu" and native.cuda is not None
@@ -68,6 +69,12 @@ def skip_normalize_on(path):
 
 def implementation(path):
     return path if path in ("xla", None) else ForcedFamily(path)
+
+
+def prefer(monkeypatch, *names):
+    """Puts the offers with these names first, whatever they cost."""
+    rank = plan._rank
+    monkeypatch.setattr(plan, "_rank", lambda offer: (offer.name not in names, rank(offer)))
 
 
 def launch_counts():

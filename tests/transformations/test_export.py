@@ -104,7 +104,7 @@ def test_a_cpu_mixer_is_a_custom_call_only_if_asked():
 @pytest.mark.parametrize(
     ("platform", "path"),
     [
-        pytest.param("cuda", None, marks=needs_cuda_build),
+        pytest.param("cuda", "native", marks=needs_cuda_build),
         pytest.param("cpu", "native", marks=needs_cpu),
     ],
 )

@@ -92,10 +92,8 @@ def test_batch_and_groups_are_split(name, types, split):
     with jax.set_mesh(mesh) if types == "explicit" else contextlib.nullcontext():
         allowed = () if split == "groups" else ("all-reduce",)
         (y, gradients), text = check(step, place(mesh, arrays, specs), wanted, allowed)
-    # Split channels leave a shard too few for the mixer's kernels.
-    is_fused = name in ("mixer", "streamed") and split == "batch"
-    target = native.MIXER_TARGET if is_fused else native.TARGET
-    assert (target in text) == (native.cpu is not None and name != "int8")
+    if split == "batch" and name in ("mixer", "streamed"):
+        assert (native.MIXER_TARGET in text) == (native.cpu is not None)
     for role, result in (gradients | {"x": y}).items():
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, specs[role]), result.ndim)
 

@@ -1,7 +1,7 @@
 // What the stencil, rolling and pixel families, whose threads spread across pixels, have in common.
 #pragma once
 
-#include "core/choice.h"
+#include "core/options.h"
 #include "cuda/depthwise/limits.h"
 #include "cuda/depthwise/pixels/padding.h"
 

@@ -273,9 +273,10 @@ Offer MakeOffer(const Problem& p, const Gpu&) {
   plan.images = p.images;
   plan.strides[0] = p.depth.stride, plan.strides[1] = p.height.stride,
   plan.strides[2] = p.width.stride;
-  return {0, [plan](const Buffers& b, cudaStream_t stream) {
-            return Launch(WithBuffers(plan, b), stream);
-          }};
+  const double values = 1. * p.batch() * plan.g.dst.pixels() * p.groups / plan.vector;
+  const double taps = 1. * p.batch() * p.out_pixels() * p.taps() * p.groups / plan.vector;
+  return OfferToLaunch(plan, Launch,
+                       {{{"values", values}, {"taps", taps}}, {{"scalar", plan.vector == 1}}});
 }
 
 }  // namespace

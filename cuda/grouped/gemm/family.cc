@@ -122,9 +122,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   const auto launch = [p, plans](const Buffers& b, cudaStream_t stream) {
     return Launch(p, plans, b, stream);
   };
-  const bool has_own_family = p.depthwise() && p.type != ValueType::kI8 && !p.pooled();
-  const char* slower = has_own_family ? "is slower on depthwise convolution" : nullptr;
-  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, slower});
+  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, plans.work(p)});
 }
 
 }  // namespace

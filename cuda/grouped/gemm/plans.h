@@ -23,6 +23,18 @@ struct Plans {
     for (const ForGather& gather : gathers) bytes = std::max(bytes, ScratchBytes(p, gather));
     return bytes;
   }
+
+  // The planners have their own estimates of the cycles on a multiprocessor.
+  Work work(const Problem& p) const {
+    double cycles = grad ? grad->cycles : 0;
+    for (const ForGather& gather : gathers) cycles += gather.cycles;
+    const double pixels = 1. * p.batch() * p.out_pixels();
+    return {{{"start", std::max<size_t>(gathers.size(), 1)},
+             {"values", pixels * p.out_channels()},
+             {"products", pixels * p.kernel_size()},
+             {"steps", cycles}},
+            {{"scalar", !UsesTensorCores(p)}, {"depthwise", p.in_per_group == 1}}};
+  }
 };
 
 template <typename Plan>

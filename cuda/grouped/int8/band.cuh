@@ -12,6 +12,7 @@
 #include "cuda/common/index.h"
 #include "cuda/common/quantize.cuh"
 #include "cuda/common/vector.cuh"
+#include "cuda/common/waves.h"
 
 namespace rrconv::int8 {
 
@@ -25,6 +26,7 @@ struct BandPlan {
   Gather g;
   FastDivisor bands_across, bands_down;
   int band_rows;
+  float steps;  // of all waves together
 };
 
 struct Band {
@@ -117,14 +119,9 @@ class InputRows {
 template <typename Waves>
 BandPlan CutIntoBands(const Problem& p, int width, int longest, int set_up, Waves waves) {
   const int64_t across = CeilDiv(p.width.out, width);
-  const auto cost = [&](int rows) {
-    return waves(across * CeilDiv(p.height.out, rows)) * (rows + set_up);
-  };
-  int best = 1;
-  for (int rows = 2; rows <= longest; ++rows) {
-    if (cost(rows) < cost(best)) best = rows;
-  }
-  return {p, {}, Gather(p, {}, false), across, CeilDiv(p.height.out, best), best};
+  const Cut cut = CutIntoRuns(p.height.out, longest, INT_MAX, set_up,
+                              [&](int64_t bands) { return waves(across * bands); });
+  return {p, {}, Gather(p, {}, false), across, cut.count, int(cut.length), float(cut.steps)};
 }
 
 inline const char* BandLimits(const Problem& p) {

@@ -158,11 +158,13 @@ const char* Limits(const Problem& p) {
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const auto launch = [plan = MakePlan(p, gpu)](const Buffers& b, cudaStream_t stream) {
+  const auto launch = [](const Plan& plan, cudaStream_t stream) {
     return Enqueue(plan.p.width.stride == 1 ? WalkKernel<1> : WalkKernel<2>,
-                   CeilDiv(plan.warps, kWarps), kThreads, 0, stream, WithBuffers(plan, b));
+                   CeilDiv(plan.warps, kWarps), kThreads, 0, stream, plan);
   };
-  return {0, launch};
+  const Plan plan = MakePlan(p, gpu);
+  return OfferToLaunch(plan, launch,
+                       {{{"rows", 1. * plan.warps * plan.band_rows}, {"steps", plan.steps}}});
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Decides what the stem family takes, and cuts it into tiles.
 #include "cuda/family.h"
 
+#include "cuda/common/waves.h"
 #include "cuda/grouped/stem/gradients.h"
 
 namespace rrconv {
@@ -53,9 +54,9 @@ KernelGradPlan PlanKernelGrad(const Problem& p, const Gpu& gpu) {
   plan.tap_parts = CeilDiv(warps, plan.tap_warps);
   const int most = p.in_per_group < 4 ? KernelGradPlan::kBlocksPerSm : 2;
   const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
-  const int64_t fitting = kPartialSumBytes / (plan.row_warps() * p.kernel_size() * sizeof(float));
-  plan.splits = std::clamp<int64_t>(std::min(wave / plan.slices / plan.tap_parts, fitting) / p.sets,
-                                    1, plan.tiles_per_set);
+  plan.splits = std::clamp<int64_t>(
+      std::min(wave / plan.slices / plan.tap_parts / p.sets, MostSplits(p) / plan.row_warps()), 1,
+      plan.tiles_per_set);
   return plan;
 }
 
@@ -109,20 +110,15 @@ PoolBackwardPlan PlanPoolBackward(const Problem& p, const Gpu& gpu) {
   const auto quads = [](const Axis& a) { return CeilDiv(std::max(a.in + a.pad, a.out), 2); };
   plan.quads_down = quads(p.height);
   plan.strips = CeilDiv(quads(p.width), PoolBackwardPlan::kQuads - plan.window.halo());
-  const int64_t fitting = kPartialSumBytes / (plan.partial_size() * sizeof(float));
-  const int64_t wave = std::max<int64_t>(
-      std::min<int64_t>(gpu.multiprocessors * PoolBackwardPlan::kBlocksPerSm, fitting) / p.sets, 1);
-  const auto tracks = [&](int rows) {
-    return int64_t{p.images} * plan.strips * CeilDiv(plan.quads_down, rows);
-  };
+  const int64_t wave =
+      std::clamp<int64_t>(gpu.multiprocessors * PoolBackwardPlan::kBlocksPerSm / p.sets, 1,
+                          MostSplits(p, p.out_per_group));
+  const int64_t strips = int64_t{p.images} * plan.strips;
   constexpr int kStepsForSetUp = 2;
-  const auto cost = [&](int rows) { return CeilDiv(tracks(rows), wave) * (rows + kStepsForSetUp); };
-  plan.band_rows = std::min(plan.quads_down, 256);
-  for (int rows = plan.band_rows - 1; rows > 0; --rows) {
-    if (cost(rows) < cost(plan.band_rows)) plan.band_rows = rows;
-  }
-  plan.bands = CeilDiv(plan.quads_down, plan.band_rows);
-  plan.tracks_per_set = tracks(plan.band_rows);
+  const Cut cut = CutIntoRuns(plan.quads_down, 256, INT_MAX, kStepsForSetUp,
+                              [&](int64_t bands) { return CeilDiv(strips * bands, wave); });
+  plan.bands = cut.count, plan.band_rows = cut.length;
+  plan.tracks_per_set = strips * cut.count;
   plan.splits = std::min<int64_t>(wave, plan.tracks_per_set);
   return plan;
 }
@@ -180,50 +176,48 @@ const char* Limits(const Problem& p) {
   return p.direction == Direction::kBackward ? BackwardLimits(p) : nullptr;
 }
 
-const char* Slower(const Problem& p) {
-  if (std::min(p.height.out, p.width.out) < 8)
-    return "is slower on small images, which do not fill its tiles";
-  const bool is_narrow = p.out_per_group < 32;
-  if (p.direction == Direction::kInputGrad && p.height.stride * p.width.stride == 1 &&
-      (is_narrow || !p.labelled())) {
-    return "is slower on an input gradient without strides, unless it has labels and many channels";
-  }
-  if (p.direction == Direction::kKernelGrad && is_narrow && !p.labelled()) {
-    return "is slower on a kernel gradient of few channels without labels";
-  }
-  return nullptr;
-}
-
-template <typename Plan>
-Offer OfferPlan(const Plan& plan, cudaError_t (*launch_plan)(const Plan&, cudaStream_t),
-                size_t scratch_bytes = 0) {
+// `pixels` counts the outputs of whole tiles.
+template <typename Plan, typename Launch>
+Offer OfferPlan(const Plan& plan, Launch launch, double pixels, int slice, size_t sums = 0) {
+  const Problem& p = plan.p;
   if (plan.shared_bytes() > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for these weights and labels");
   }
-  const auto launch = [=](const Buffers& b, cudaStream_t stream) {
-    return launch_plan(WithBuffers(plan, b), stream);
-  };
-  return {scratch_bytes, launch, Slower(plan.p)};
+  const double values = pixels * RoundUp(p.out_per_group, slice);
+  const double taps = RoundUp(p.taps(), kStepTaps);
+  // An input gradient adds up a share for each tap and input channel.
+  const bool has_shares = p.direction == Direction::kInputGrad;
+  const Work work = {{{"values", values},
+                      {has_shares ? "shares" : "loads", pixels * taps},
+                      {"products", values * taps},
+                      {"steps", taps}},
+                     {{"channels", std::log2(p.in_per_group)}}};
+  return OfferToLaunch(plan, launch, work, sums * p.sets * sizeof(float));
 }
 
 Offer OfferProducts(const Problem& p, const Gpu& gpu) {
   if (p.direction == Direction::kForward) {
-    return OfferPlan(PlanForward(p, gpu), PoolsSums(p) ? LaunchMaxima : LaunchForward);
+    const ForwardPlan plan = PlanForward(p, gpu);
+    const double pixels = 8. * plan.blocks() * RoundUp(plan.half_quads(), kItemQuads);
+    return OfferPlan(plan, PoolsSums(p) ? LaunchMaxima : LaunchForward, pixels, kSliceChannels);
   }
   if (p.direction == Direction::kBackward) {
     const PoolBackwardPlan plan = PlanPoolBackward(p, gpu);
-    return OfferPlan(plan, LaunchPoolBackward,
-                     plan.partial_size() * p.sets * plan.splits * sizeof(float));
+    const double pixels = 4. * p.sets * plan.tracks_per_set * plan.band_rows * plan.kQuads;
+    return OfferPlan(plan, LaunchPoolBackward, pixels, kGradChannels,
+                     plan.partial_size() * plan.splits);
   }
   const KernelGradPlan plan = PlanKernelGrad(p, gpu);
-  return OfferPlan(plan, LaunchKernelGrad,
-                   p.sets * plan.partial_splits() * p.kernel_size() * sizeof(float));
+  const double pixels = 1. * p.sets * plan.tiles_per_set * plan.kSide * plan.kSide;
+  return OfferPlan(plan, LaunchKernelGrad, pixels, kGradChannels,
+                   plan.partial_splits() * p.kernel_size());
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  if (p.direction == Direction::kInputGrad) return OfferPlan(PlanInputGrad(p), LaunchInputGrad);
-  return WithRepair(p, gpu, OfferProducts(p, gpu));
+  if (p.direction != Direction::kInputGrad) return WithRepair(p, gpu, OfferProducts(p, gpu));
+  const InputGradPlan plan = PlanInputGrad(p);
+  return OfferPlan(plan, LaunchInputGrad, 1. * plan.blocks() * plan.kOutputs, kGradChannels);
 }
 
 }  // namespace

@@ -15,8 +15,7 @@ from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.marks import unsplit
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk
-from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS
-from jax_rrconv._src.lowering.survey import planned_calls
+from jax_rrconv._src.lowering.plan import calls_in, plan
 
 lax_conv = lax.conv_general_dilated  # a user may put the drop-in in its place
 
@@ -114,10 +113,9 @@ def conv_general_dilated(
     except (TypeError, ValueError):  # valid for lax, but outside grouped_conv's contract
         return handed_back(lhs, rhs)
     # The platform is not known yet. If any may run a kernel, the lowering chooses.
-    devices = map(native.find_device, NATIVE_PLATFORMS)
-    plans = (next(planned_calls(jaxpr, device)).plan for device in devices)
-    is_taken = any(plan.family is not None or plan.lacks_kernels for plan in plans)
-    if is_taken:
+    devices = map(native.find_device, native.NATIVE_PLATFORMS)
+    offers = (plan(next(calls_in(jaxpr, device))).offers[0] for device in devices)
+    if any(offer.family or offer.is_fallback for offer in offers):
         return call(lhs, rhs)
     # A mesh that is only given to jit does not show in the types.
     may_be_split = 0 not in wanted.shape and jax.device_count() > 1

@@ -2,22 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import backend
-from jax.interpreters import partial_eval
 
 from jax_rrconv._src.arguments.checks import check_choice, names_errors
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.backends.xla import TAP_METHODS
-from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
-from jax_rrconv._src.core.spec import Op, Shaped, channels, value_dtype
-from jax_rrconv._src.core.update import Update
-from jax_rrconv._src.lowering.crossovers import xla_method
-from jax_rrconv._src.lowering.survey import PlannedCall, planned_calls
+from jax_rrconv._src.core.spec import Op
+from jax_rrconv._src.lowering.plan import Call, Offer, calls_in, choose, without_dead_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +26,11 @@ class KernelChoice:
         problem: The call's type and sizes, in words.
         kernel: ``"cuda:<family>"``, ``"cpu:<family>"``, ``"xla:taps"``, ``"xla:conv"`` or
             ``"xla:dot"``. Family names may change; a CPU family's ends in its instruction set.
-        reason: Why that kernel.
-        refusals: Why each faster family does not take the call.
+        reason: Why that kernel: its estimate and the runner-up's, or why there is no other.
+        refusals: Why each other family does not take the call.
         scratch_bytes: The temporary device memory that is reserved for a native kernel.
         slower: The families in ``refusals`` that could run the call, but not as fast.
+        microseconds: The estimate by which the kernel was chosen, or None without one.
     """
 
     direction: str
@@ -43,82 +40,82 @@ class KernelChoice:
     refusals: Mapping[str, str]
     scratch_bytes: int
     slower: frozenset[str] = frozenset()
+    microseconds: float | None = None
 
     def __str__(self) -> str:
-        lines = [f"{self.direction}: {self.problem}", f"  runs {self.kernel}: {self.reason}"]
-        return "\n".join(lines + [f"  not {name}: it {why}" for name, why in self.refusals.items()])
+        return f"{self.direction}: {self.problem}\n  runs {self.kernel}: {self.reason}"
 
 
 class Explanation(tuple[KernelChoice, ...]):
     """The `KernelChoice` of each convolution, in program order.
 
-    It prints as a report, in which equal choices stand once with their number.
+    It prints as a report, in which equal choices stand once with their number. ``details()`` gives
+    that report with the refusals.
     """
 
-    def __repr__(self) -> str:
-        counts = collections.Counter(map(str, self))
+    def _report(self, entry: Callable[[KernelChoice], str]) -> str:
         entries = (
             text if count == 1 else text.replace("\n", f" ({count} calls)\n", 1)
-            for text, count in counts.items()
+            for text, count in collections.Counter(map(entry, self)).items()
         )
         return "\n".join(entries) or "no jax_rrconv convolutions"
 
+    def __repr__(self) -> str:
+        return self._report(str)
 
-def _describe(op: Op, arrays: Mapping[str, Shaped]) -> str:
-    window, (ins, groups, outs) = op.spec.window, channels(arrays)
-    by = lambda sizes: "x".join(map(str, sizes))
-    shape = (*op.spec.batch_shape(arrays), *window.in_shape, groups * ins)
-    parts = [
-        f"{value_dtype(arrays).name} {shape}",
-        f"window {by(window.shape)}",
-        "depthwise" if ins == outs == 1 else f"{groups} groups of {ins} to {outs} channels",
-    ]
-    if max(window.strides) > 1:
-        parts.append(f"strides {by(window.strides)}")
-    if max(window.dilation) > 1:
-        parts.append(f"dilation {by(window.dilation)}")
-    if op.spec.pool is not None:
-        parts.append(f"{by(op.spec.pool.window.shape)} {op.spec.pool.kind} pool")
-    return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
+    def details(self) -> str:
+        refusals = lambda c: (f"\n  not {name}: it {why}" for name, why in c.refusals.items())
+        return self._report(lambda choice: "".join([str(choice), *refusals(choice)]))
 
 
-def _describe_update(arrays: Mapping[str, Shaped]) -> str:
-    x, requests, window = arrays["x"], arrays["slots"].shape[0], arrays["kernel"].shape[0]
-    pool = f"pool {arrays['pool'].shape}"
-    return f"{x.dtype.name} {x.shape}, window {window}, {requests} requests, {pool}"
+def _kernel(offer: Offer, platform: str) -> str:
+    if offer.form is not None:
+        return f"xla:{offer.form if offer.form in ('conv', 'dot') else 'taps'}"
+    return f"{platform}:{offer.family}" if offer.family else offer.name
 
 
-def _describe_mixer(op: Mixer, arrays: Mapping[str, Shaped]) -> str:
-    x, (window, count) = arrays["x"], arrays["kernel"].shape
-    given = zip(PER_TOKEN[1:], op.offsets[1:], strict=True)
-    parts = [f"{x.dtype.name} {x.shape}", f"window {window}", f"{count} channels"]
-    parts += [role for role, first in given if first is not None or role in arrays]
-    return ", ".join([*parts, "labels" if "regions" in arrays else "no labels"])
+def _about(microseconds: float) -> str:
+    return f"about {float(f'{microseconds:.2g}'):g} microseconds"
 
 
-def _report(call: PlannedCall, platform: str) -> KernelChoice:
-    direction, op, arrays, chosen = call
-    if isinstance(op, Update):
-        problem, method = _describe_update(arrays), "taps"
-    elif isinstance(op, Mixer):
-        problem, method = _describe_mixer(op, arrays), ""
-    else:
-        problem = _describe(op, arrays)
-        method = xla_method(platform, direction, op.spec, arrays)
-        method = "taps" if method in TAP_METHODS else method
-    return KernelChoice(
-        direction,
-        problem,
-        f"{platform}:{chosen.family}" if chosen.family else f"xla:{method}",
-        chosen.reason,
-        chosen.refusals,
-        chosen.scratch_bytes,
-        chosen.slower,
-    )
+def _reason(call: Call, offers: list[Offer]) -> str:
+    best, name = offers[0], lambda offer: _kernel(offer, call.device.platform)
+    if call.obstacle or math.isnan(best.microseconds):
+        return call.obstacle or "the one kernel that takes this call"
+    others = (o for o in offers if name(o) != name(best) and math.isfinite(o.microseconds))
+    second = next(others, None)
+    runner_up = f"; next is {name(second)}, at {_about(second.microseconds)}" if second else ""
+    return _about(best.microseconds) + runner_up
 
 
-def _is_left_to_lax(call: PlannedCall) -> bool:
-    return isinstance(call.op, Op) and call.op.spec.replaces_lax and call.plan.family is None
+def _choices(
+    call: Call, cannot: Mapping[str, str], slower: Mapping[str, str]
+) -> Iterator[KernelChoice]:
+    """A rewritten call is listed as its parts. They inherit why it was not run whole."""
+    offers, refusals = choose(call)
+    best, families = offers[0], {offer.family for offer in offers} | set(refusals)
+    slower = {name: why for name, why in slower.items() if name not in families} | {
+        offer.family: f"is slower, at {_about(offer.microseconds)}"
+        for offer in reversed(offers)
+        if offer.family not in (None, best.family) and offer.family
+    }
+    cannot = {name: why for name, why in cannot.items() if name not in families} | {
+        name: why for name, why in refusals.items() if name != best.family
+    }
+    if best.expand is not None:
+        for part in calls_in(call.traced(best.expand), call.device):
+            yield from _choices(part, cannot, slower)
+    elif best.family or not (isinstance(call.op, Op) and call.op.spec.replaces_lax):
+        yield KernelChoice(
+            call.primitive.direction,
+            call.kind.describe(call),
+            _kernel(best, call.device.platform),
+            _reason(call, offers),
+            {**cannot, **slower},
+            call.kind.scratch_bytes(call, best) if best.family else 0,
+            frozenset(slower),
+            None if math.isnan(best.microseconds) else best.microseconds,
+        )
 
 
 def _platform_of(args: Any) -> str:
@@ -162,7 +159,6 @@ def explain(
         return fn(*jax.tree.unflatten(tree, [arrays.get(i, a) for i, a in enumerate(leaves)]))
 
     jaxpr = jax.make_jaxpr(of_arrays)({i: a for i, a in enumerate(leaves) if is_array(a)}).jaxpr
-    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     platform = platform or ("cuda" if gpu else _platform_of(args))
-    calls = planned_calls(jaxpr, native.find_device(platform, gpu))
-    return Explanation(_report(call, platform) for call in calls if not _is_left_to_lax(call))
+    calls = calls_in(without_dead_code(jaxpr), native.find_device(platform, gpu))
+    return Explanation(choice for call in calls for choice in _choices(call, {}, {}))

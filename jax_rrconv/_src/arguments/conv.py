@@ -48,14 +48,13 @@ from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.normalize import Normalization, normalized_conv
 from jax_rrconv._src.core.partial import partial_conv
 from jax_rrconv._src.core.planar import as_planes, from_planes, suits_planes
-from jax_rrconv._src.core.primitives import bind, forward_p, pool_p, quantized_p
+from jax_rrconv._src.core.primitives import bind, forward_p
 from jax_rrconv._src.core.roles import LABELS, PARAMETERS
 from jax_rrconv._src.core.spec import (
     ForcedFamily,
     Shape,
     Spec,
     channels,
-    is_quantized,
     parameter_type,
 )
 from jax_rrconv._src.core.transposed import transposed_conv
@@ -84,8 +83,7 @@ class Conv:
         if normalization is not None:
             y = normalized_conv(spec, arrays, normalization)
         else:
-            primitive = pool_p if spec.pool else quantized_p if is_quantized(arrays) else forward_p
-            (y,) = bind(primitive, spec, arrays, ("y",))
+            (y,) = bind(forward_p, spec, arrays, ("y",))
         return self._to_caller(from_planes(y) if by_planes else y)
 
     def run_partial(self, mask: Any) -> tuple[jax.Array, jax.Array]:

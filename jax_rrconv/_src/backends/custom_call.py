@@ -82,12 +82,10 @@ def format_limit(direction: Direction, op: Op) -> str | None:
     return None
 
 
-class Choice(NamedTuple):
-    family: str | None  # None if all refuse
-    tuned: bool
-    scratch_bytes: int
-    refusals: dict[str, str]  # of the families before it
-    slower: frozenset[str]  # those of them that could run the call
+class Bid(NamedTuple):
+    family: str
+    microseconds: float
+    work: native.Work
 
 
 def _describe(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) -> tuple[Any, Any]:
@@ -95,24 +93,37 @@ def _describe(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) ->
     return types, _attributes(direction, spec, arrays)
 
 
-def choose(
+def rank(
     device: native.Device, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
-) -> Choice:
-    """What the handler will choose on this device, for these operands and results."""
-    module, described = device.kernels, _describe(direction, spec, arrays)
-    facts = () if device.gpu is None else (device.gpu,)
+) -> tuple[list[Bid], dict[str, str]]:
+    """The families that can run a call with these operands and results, and why the others cannot.
+
+    The first is the one that the handler will choose.
+    """
+    module, facts = device.kernels, () if device.gpu is None else (device.gpu,)
     try:
-        family, tuned, scratch_bytes, refusals = module.choose(*described, *facts)
+        rows = module.rank(*_describe(direction, spec, arrays), *facts)
     except ValueError as limit:
-        return Choice(None, False, 0, {"every family": f"has this limit: {limit}"}, frozenset())
-    reasons = {name: reason for name, reason, _ in refusals}
-    slower = frozenset(name for name, _, is_slower in refusals if is_slower)
-    if family in slower:  # the handler's last resort
-        return Choice(None, False, 0, reasons, slower)
-    if family is not None and device.gpu is not None:
-        # The program may be exported, and then run on another GPU.
-        scratch_bytes = max(scratch_bytes, module.worst_scratch_bytes(*described))
-    return Choice(family, tuned, scratch_bytes, reasons, slower)
+        return [], {"every family": f"has this limit: {limit}"}
+    sums = direction in ("kernel_grad", "backward")
+    bids = [
+        Bid(name, microseconds, native.Work(module.kernel_name(name, sums), counts, traits))
+        for name, cannot, microseconds, _, counts, traits in rows
+        if cannot is None
+    ]
+    return bids, {name: cannot for name, cannot, *_ in rows if cannot}
+
+
+def scratch_bytes(
+    device: native.Device, direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]
+) -> int:
+    """What the handler's choice needs. An exported program may also run on any other GPU."""
+    module, described = device.kernels, _describe(direction, spec, arrays)
+    if device.gpu is None:
+        return int(module.rank(*described)[0][3])
+    return int(
+        max(module.rank(*described, device.gpu)[0][3], module.worst_scratch_bytes(*described))
+    )
 
 
 def own_buffer(array: jax.Array) -> jax.Array:

@@ -18,23 +18,32 @@ from jax_rrconv._src.core.spec import Arrays, Shaped, forced_name
 from jax_rrconv._src.core.update import PER_REQUEST, Update
 
 
-def offer_mixer(
-    op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
-) -> tuple[str, str, int]:
-    """Why the mixer's kernels cannot run the call, why they are slower, and their scratch bytes."""
+def mixer_limit(op: Mixer, arrays: Mapping[str, Shaped], device: native.Device) -> tuple[str, int]:
+    """Why the mixer's kernels cannot run the call, and the scratch bytes of its backward pass."""
     (*batch, length, width), kernel = arrays["x"].shape, arrays["kernel"].shape
     rows, dtype = math.prod(batch), arrays["x"].dtype.name
     if op.dilation > 1:
-        return "has no dilation", "", 0
+        return "has no dilation", 0
     if rows * length >= 2**30 or width >= 2**30:
-        return "takes fewer than 2^30 tokens and channels", "", 0
-    if device.platform == "cpu":
-        offer = device.kernels.offer_mixer(dtype, *kernel, rows * length)
-    else:
-        slices = [(first, width) for first in op.offsets if first is not None]
-        offer = device.kernels.offer_mixer(dtype, *kernel, slices, rows, length)
-    cannot, slower, scratch_bytes = offer
-    return cannot, slower, scratch_bytes if "dy" in arrays else 0
+        return "takes fewer than 2^30 tokens and channels", 0
+    slices = [(first, width) for first in op.offsets if first is not None]
+    sizes = (rows * length,) if device.platform == "cpu" else (slices, rows, length)
+    cannot, scratch_bytes = device.kernels.offer_mixer(dtype, *kernel, *sizes)
+    return cannot, scratch_bytes
+
+
+def mixer_work(op: Mixer, arrays: Mapping[str, Shaped]) -> native.Work:
+    (*tokens, width), (taps, channels) = arrays["x"].shape, arrays["kernel"].shape
+    count, size, is_backward = math.prod(tokens), arrays["x"].dtype.itemsize, "dy" in arrays
+    read = len(set(op.offsets) - {None}) + sum(role in arrays for role in PER_TOKEN[1:])
+    counts = {
+        "start": 1,
+        "bytes": count * size * ((read + 1) * channels + is_backward * width),
+        "tokens": count * -(-channels * size // 512),  # once for each warp's share of channels
+        "products": count * channels * taps,
+    }
+    traits = {"half": size == 2, "labels": "regions" in arrays, "smooth": op.activation is not None}
+    return native.Work("mixer sums" if is_backward else "mixer gather", counts, traits)
 
 
 def call_mixer(op: Mixer, arrays: Arrays, platform: str, scratch_bytes: int) -> list[jax.Array]:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import importlib
+import json
 import pathlib
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,6 +15,9 @@ from jax_rrconv._src.backends import cuda_support
 TARGET = "jax_rrconv_conv"
 MIXER_TARGET = "jax_rrconv_mixer"
 UPDATE_TARGET = "jax_rrconv_update"
+NATIVE_PLATFORMS = ("cpu", "cuda")
+# What `python -m benchmarks.fit` found, in a file for each platform and architecture.
+COSTS = pathlib.Path(__file__).with_name("costs")
 
 
 def runtime_ffi_version() -> tuple[int, ...]:
@@ -39,11 +44,21 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
     }
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)
+    for file in COSTS.glob(f"{platform}-*.json"):
+        module.set_costs(int(file.stem.partition("-")[2]), json.loads(file.read_text()))
     return module, ""
 
 
 cuda, unavailable_reason = load("cuda")
 cpu, cpu_unavailable_reason = load("cpu")
+
+
+class Work(NamedTuple):
+    """What a kernel has to do for a call. core/cost.h explains the counts and the traits."""
+
+    kernel: str
+    counts: Mapping[str, float]
+    traits: Mapping[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +67,15 @@ class Device:
     kernels: Any = None  # the platform's module, if it can run here
     obstacle: str = ""  # if it cannot: why, and what mends that
     gpu: Any = None  # with the CUDA kernels, the facts that they plan with
+
+    @property
+    def scale(self) -> tuple[int, int]:
+        """The architecture whose costs apply, and the processors that share the work."""
+        return (self.gpu.architecture, self.gpu.multiprocessors) if self.gpu else (0, 1)
+
+    def estimate(self, work: Work) -> float:
+        """In microseconds."""
+        return float(self.kernels.estimate(*work, *self.scale))
 
 
 def find_device(platform: str, gpu: str | None = None) -> Device:

@@ -23,8 +23,8 @@ from jax_rrconv._src.core.spec import (
     value_dtype,
 )
 
-# A sum over taps, XLA's own convolution, or one matrix product.
-Method = Form | Literal["conv", "dot"]
+# A sum over taps, XLA's own convolution, one matrix product, or the definition of a maximum.
+Method = Form | Literal["conv", "dot", "maximum"]
 TAP_METHODS: tuple[Form, ...] = ("taps", "loop", "products", "planes")
 
 

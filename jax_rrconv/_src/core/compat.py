@@ -147,3 +147,14 @@ def with_device_assignment(ctx: Any) -> tuple[Any, tuple[Any, ...]]:
     devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
     context = dataclasses.replace(module.axis_context, device_assignment=devices)
     return ctx.replace(module_context=module.replace(axis_context=context)), devices
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    found = []
+
+    def collect(jaxpr: Jaxpr) -> Jaxpr:
+        found.append(jaxpr)
+        return jaxpr
+
+    map_jaxprs(collect, eqn.params)
+    return found

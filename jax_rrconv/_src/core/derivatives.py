@@ -1,26 +1,22 @@
 """JVP and transpose rules, and the fused primitives spelled out in the plain ones."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad
 
 from jax_rrconv._src.core.epilogue import activate, spread_bias, zero_padding
-from jax_rrconv._src.core.operation import Expansion, Operation
+from jax_rrconv._src.core.operation import transpose_of
 from jax_rrconv._src.core.pooling import DisjointWindows
 from jax_rrconv._src.core.primitives import (
-    activated_p,
     backward_p,
     bind,
     forward_p,
     input_grad_p,
     kernel_grad_p,
-    quantized_p,
     tangent_p,
 )
 from jax_rrconv._src.core.roles import LABELS, OUTPUTS
@@ -164,7 +160,7 @@ def tangent_from_outputs(
     return jax.checkpoint(partial(_gated_tangent, spec), prevent_cse=False)(arrays, tangents)
 
 
-def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
+def _expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     """`tangent_p` in plain primitives."""
     spec, arrays = op.spec, select(operands, "x", "kernel", "bias", *LABELS)
     tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
@@ -180,7 +176,7 @@ def expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     return [jax.jvp(partial(activate, spec, arrays), (convolve(spec.linear(), arrays),), (dz,))[1]]
 
 
-def expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     """`backward_p` in plain primitives."""
     assert op.kept is not None
     spec, kept, arrays = op.spec, op.kept, select(operands, "x", "kernel", "bias", *LABELS)
@@ -217,33 +213,17 @@ def as_far_as_dz(op: Op) -> Op:
     )
 
 
-def through_dz(primitive: Primitive, op: Op, operands: Arrays) -> list[jax.Array]:
+def through_dz(op: Op, operands: Arrays) -> list[jax.Array]:
     """That pass, and then the input gradient."""
     roles = as_far_as_dz(op).results
-    results = dict(zip(roles, bind(primitive, op.spec, operands, roles, op.kept), strict=True))
+    results = dict(zip(roles, bind(backward_p, op.spec, operands, roles, op.kept), strict=True))
     if "dx" in op.results:
         results["dx"] = _side("x", op.spec, {**operands, "dy": results["dz"]})
     return [results[role] for role in op.results]
 
 
-def split_jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
-    nonzero = {
-        role: tangent
-        for role, tangent in zip(op.operands, tangents, strict=True)
-        if role not in LABELS and not isinstance(tangent, ad.Zero)
-    }
-    return dict(zip(op.operands, primals, strict=True)), nonzero
-
-
-def constant_jvp(primitive: Primitive, op: Op, primals: Sequence[Any]) -> tuple[Any, Any]:
-    results = primitive.bind(*primals, op=op)
-    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-
-
-def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
-    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
-    if not tangents:
-        return constant_jvp(forward_p, op, primals)
+def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    spec = op.spec
     # A depthwise call is limited by memory, so one pass for all its gradients pays. The platform is
     # not known yet; where no kernel takes the fused call, it lowers to its expansion.
     window, fuse = spec.window, spec.implementation != "xla" and is_depthwise(arrays)
@@ -257,7 +237,7 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
             return [y], [where_positive(y, linear_tangent(spec, arrays, tangents, fuse))]
         return [y], [tangent_from_outputs(spec, arrays, tangents, output=y)]
     if fuse and spec.activation is not None and spec.pad_label is None and "residual" not in arrays:
-        y, sums = bind(activated_p, spec, arrays, ("y", "sums"))
+        y, sums = bind(forward_p, spec, arrays, ("y", "sums"))
         return [y], [tangent_from_outputs(spec, arrays, tangents, given_sums=sums)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
@@ -265,72 +245,40 @@ def _forward_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) 
     return [z], [dz]
 
 
-def expand_activated(op: Op, arrays: Arrays) -> list[jax.Array]:
-    """`activated_p` as a convolution and a separate activation."""
+def _expand_activated(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """A forward call that also gives its sums, as a convolution and a separate activation."""
     sums = convolve(op.spec.linear(), arrays)
     results = {"y": activate(op.spec, arrays, sums), "sums": sums}
     return [results[role] for role in op.results]
 
 
-def _gradient_jvp(
-    primitive: Primitive, primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
-) -> tuple[Any, Any]:
-    arrays, tangents = split_jvp(op, primals, tangents_in)
-    if not tangents:
-        return constant_jvp(primitive, op, primals)
+def _gradient_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     side = _SIDE_OF_RESULT[op.results[0]]
     terms = [_side(side, op.spec, {**arrays, role: t}, op.kept) for role, t in tangents.items()]
-    return primitive.bind(*primals, op=op), [sum(terms[1:], terms[0])]
+    return [_side(side, op.spec, arrays, op.kept)], [sum(terms[1:], terms[0])]
 
 
-def _expanded_jvp(
-    primitive: Primitive,
-    expand: Expansion,
-    primals: Sequence[Any],
-    tangents_in: Sequence[Any],
-    *,
-    op: Op,
-) -> tuple[Any, Any]:
-    arrays, tangents = split_jvp(op, primals, tangents_in)
-    if not tangents:
-        return constant_jvp(primitive, op, primals)
-    return jax.jvp(
-        lambda varied: expand(op, {**arrays, **varied}), (select(arrays, *tangents),), (tangents,)
-    )
-
-
-def _quantized_jvp(
-    primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
-) -> tuple[Any, Any]:
-    if not split_jvp(op, primals, tangents_in)[1]:
-        return constant_jvp(quantized_p, op, primals)
+def _quantized_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     raise TypeError(
         "quantized_conv is for inference and cannot be differentiated. Train with grouped_conv on "
         "floats, or pass its arguments through lax.stop_gradient."
     )
 
 
-def _split_transpose(op: Op, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The known operands, and the abstract values of those that the call is linear in."""
-    named = dict(zip(op.operands, args, strict=True))
-    linear = {role: a.aval for role, a in named.items() if ad.is_undefined_primal(a)}
-    return {role: a for role, a in named.items() if role not in linear}, linear
-
-
 def _is_shared(spec: Spec, x: Shaped, others: Mapping[str, Shaped]) -> bool:
     return spec.batch_of("x", x) != spec.batch_shape({**others, "x": x})
 
 
-def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
-    spec, (cotangent,), (known, linear) = op.spec, cotangents, _split_transpose(op, args)
+def _plain_transpose(
+    op: Op, cotangents: list[jax.Array], known: Arrays, linear: Mapping[str, Any]
+) -> Arrays:
+    spec, (cotangent,) = op.spec, cotangents
     if spec.activation is not None or len(select(linear, *_SIDES)) > 1:
         raise TypeError(
             "a convolution can be transposed only without an activation, and in x or the kernel "
             "but not both; use jax.vjp."
         )
-    if isinstance(cotangent, ad.Zero):
-        return [None] * len(args)
-    known[_SIDE_OF_RESULT[op.results[0]]] = cotangent
+    known = {**known, _SIDE_OF_RESULT[op.results[0]]: cotangent}
 
     def gradient(role: str) -> jax.Array:
         kept = _own_axes(spec, select(linear, role))
@@ -342,65 +290,30 @@ def _plain_transpose(cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]
             return _side(role, spec, widened(spec, known))
         return _side(role, spec, known, kept)
 
-    gradients = {r: fit_gradient(gradient(r), a.shape).astype(a.dtype) for r, a in linear.items()}
-    return [gradients.get(role) for role in op.operands]
+    return {r: fit_gradient(gradient(r), a.shape).astype(a.dtype) for r, a in linear.items()}
 
 
-def _expanded_transpose(
-    expand: Expansion, cotangents: Sequence[Any], *args: Any, op: Op
-) -> list[Any]:
-    known, linear = _split_transpose(op, args)
-    (gradients,) = jax.linear_transpose(lambda varied: expand(op, known | varied), linear)(
-        [ad.instantiate_zeros(c) for c in cotangents]
-    )
-    return [gradients.get(role) for role in op.operands]
-
-
-def _transpose_tangent(
-    tangent: Operation, backward: Operation, cotangents: Sequence[Any], *args: Any, op: Op
-) -> list[Any]:
-    (cotangent,), (known, linear) = cotangents, _split_transpose(op, args)
-    if isinstance(cotangent, ad.Zero):
-        return [None] * len(args)
+def transpose_tangent(
+    op: Op, cotangents: list[jax.Array], known: Arrays, linear: Mapping[str, Any]
+) -> Arrays:
+    """A tangent transposes into a backward pass. All its other derivatives are its expansion's."""
+    (cotangent,) = cotangents
     is_summed = "dx" in linear and _is_shared(op.spec, linear["dx"], {"dy": cotangent})
     is_fusible = not (is_summed and needs_wide_parts(op.spec, cotangent))
     if not (is_fusible and linear.keys() <= {"dx", "dkernel", "dbias"}):
-        return _expanded_transpose(tangent.expanded, cotangents, *args, op=op)
+        return transpose_of(tangent_p.expanded, op, cotangents, known, linear)
     primals = "x", "kernel", "bias", *LABELS, *OUTPUTS, "given_factors", "quotients"
     operands = select(known, *primals) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
-    kept = _own_axes(op.spec, select(known | linear, "kernel", "dkernel", "dbias"))
-    results = dict(zip(linear, bind(backward, op.spec, operands, tuple(linear), kept), strict=True))
-    gradients = {role: fit_gradient(results[role], aval.shape) for role, aval in linear.items()}
-    return [gradients.get(role) for role in op.operands]
+    kept = _own_axes(op.spec, select({**known, **linear}, "kernel", "dkernel", "dbias"))
+    results = zip(linear, bind(backward_p, op.spec, operands, tuple(linear), kept), strict=True)
+    return {role: fit_gradient(result, linear[role].shape) for role, result in results}
 
 
-def define_fused_pair(
-    tangent: Operation,
-    backward: Operation,
-    expand_tangent: Expansion,
-    expand_backward: Expansion,
-    lower_backward: Expansion | None = None,
-) -> None:
-    """A tangent transposes into a backward pass. All other derivatives are the expansions'.
-
-    ``lower_backward`` is a faster expansion that need not be differentiable.
-    """
-    tangent.define(
-        partial(_expanded_jvp, tangent, expand_tangent),
-        partial(_transpose_tangent, tangent, backward),
-        expand_tangent,
-    )
-    backward.define(
-        partial(_expanded_jvp, backward, expand_backward),
-        partial(_expanded_transpose, expand_backward),
-        lower_backward or expand_backward,
-    )
-
-
-forward_p.define(_forward_jvp, _plain_transpose)
-input_grad_p.define(partial(_gradient_jvp, input_grad_p), _plain_transpose)
-kernel_grad_p.define(partial(_gradient_jvp, kernel_grad_p), _plain_transpose)
-activated_p.define(partial(_expanded_jvp, activated_p, expand_activated), expand=expand_activated)
-quantized_p.define(_quantized_jvp)
-define_fused_pair(tangent_p, backward_p, expand_tangent, expand_backward)
+forward_p.define(jvp=_forward_jvp, transpose=_plain_transpose)
+forward_p.define(_expand_activated, when=lambda op: "sums" in op.results)
+forward_p.define(jvp=_quantized_jvp, when=lambda op: "scale" in op.operands)
+input_grad_p.define(jvp=_gradient_jvp, transpose=_plain_transpose)
+kernel_grad_p.define(jvp=_gradient_jvp, transpose=_plain_transpose)
+tangent_p.define(_expand_tangent, transpose=transpose_tangent)
+backward_p.define(_expand_backward)

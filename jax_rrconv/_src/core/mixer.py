@@ -11,17 +11,15 @@ As with a convolution, the tangent stays in one piece so that its transpose can 
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
-from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve
+from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve, with_tangents
 from jax_rrconv._src.core.marks import with_stored_cotangent
-from jax_rrconv._src.core.operation import Dims, Operation
+from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, transpose_of
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
@@ -97,8 +95,7 @@ class MixerOperation(Operation):
             p and d is not None for p, d in zip(is_parameter, dims, strict=True)
         ):
             # Each example has its own parameters or their gradients, which convolutions know of.
-            defined = lambda *arrays: self.expanded(op, dict(zip(op.operands, arrays, strict=True)))
-            return jax.vmap(defined, tuple(dims))(*args)
+            return self.batch_expansion(args, dims, op)
 
         def batched(role: str, array: jax.Array, dim: int | None) -> jax.Array:
             if dim is not None:
@@ -181,8 +178,7 @@ def _primals(arrays: Arrays) -> dict[str, jax.Array]:
 
 def _define_tangent(op: Mixer, arrays: Arrays) -> list[jax.Array]:
     tangents = {role: arrays[f"d{role}"] for role in op.values if f"d{role}" in arrays}
-    of_varied = lambda varied: define_mixer(op, _primals(arrays) | varied)
-    return list(jax.jvp(of_varied, ({role: arrays[role] for role in tangents},), (tangents,))[1])
+    return list(jvp_of(define_mixer, op, _primals(arrays), tangents)[1])
 
 
 def _define_backward(op: Mixer, arrays: Arrays) -> list[jax.Array]:
@@ -232,41 +228,20 @@ def mix(op: Mixer, arrays: Arrays) -> jax.Array:
     return with_stored_cotangent(bind_mixer(mixer_p, op, arrays)[0])
 
 
-def _varied(op: Mixer, tangents: Sequence[Any]) -> dict[str, jax.Array]:
-    named = zip(op.operands, tangents, strict=True)
-    return {role: t for role, t in named if role != "regions" and not isinstance(t, ad.Zero)}
+def _jvp(op: Mixer, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    both = with_tangents(arrays, tangents)
+    return bind_mixer(mixer_p, op, arrays), bind_mixer(mixer_tangent_p, op, both)
 
 
-def _jvp(
-    primitive: Operation, primals: Sequence[Any], tangents: Sequence[Any], *, op: Mixer
-) -> Any:
-    arrays, varied = dict(zip(op.operands, primals, strict=True)), _varied(op, tangents)
-    if primitive is mixer_p and varied:
-        both = arrays | {f"d{role}": tangent for role, tangent in varied.items()}
-        return mixer_p.bind(*primals, op=op), bind_mixer(mixer_tangent_p, op, both)
-    defined = lambda changed: primitive.expanded(op, arrays | changed)
-    return jax.jvp(defined, ({role: arrays[role] for role in varied},), (varied,))
+def _transpose_tangent(
+    op: Mixer, cotangents: list[jax.Array], known: Arrays, linear: Mapping[str, Any]
+) -> Arrays:
+    if _primals(linear):
+        return transpose_of(_define_tangent, op, cotangents, known, linear)
+    results = bind_mixer(mixer_backward_p, op, _primals(known) | {"dy": cotangents[0]})
+    return {f"d{role}": gradient for role, gradient in zip(op.values, results, strict=True)}
 
 
-def _transpose(primitive: Operation, cotangents: Sequence[Any], *args: Any, op: Mixer) -> list[Any]:
-    named, cotangents = (
-        dict(zip(op.operands, args, strict=True)),
-        [*map(ad.instantiate_zeros, cotangents)],
-    )
-    linear = {role: a.aval for role, a in named.items() if ad.is_undefined_primal(a)}
-    known = {role: a for role, a in named.items() if role not in linear}
-    if primitive is mixer_tangent_p and not _primals(linear):
-        results = bind_mixer(mixer_backward_p, op, _primals(known) | {"dy": cotangents[0]})
-        gradients = {f"d{role}": g for role, g in zip(op.values, results, strict=True)}
-    else:
-        defined = lambda changed: primitive.expanded(op, known | changed)
-        (gradients,) = jax.linear_transpose(defined, linear)(cotangents)
-    return [gradients[role] if role in linear else None for role in op.operands]
-
-
-for _primitive, _expand in (
-    (mixer_p, define_mixer),
-    (mixer_tangent_p, _define_tangent),
-    (mixer_backward_p, _define_backward),
-):
-    _primitive.define(partial(_jvp, _primitive), partial(_transpose, _primitive), _expand)
+mixer_p.define(define_mixer, _jvp)
+mixer_tangent_p.define(_define_tangent, transpose=_transpose_tangent)
+mixer_backward_p.define(_define_backward)

@@ -1,6 +1,6 @@
 """Normalised convolution: sums, scaled by how much of the window they kept.
 
-`normalized_p` multiplies each sum by a *factor* before the bias. With ``spec.normalize`` it finds
+Such a call multiplies each sum by a *factor* before the bias. With ``spec.normalize`` it finds
 the factors itself, and can return them for its derivatives. Without, they are an operand. A factor
 is 0 where the window is empty.
 """
@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_rrconv._src.core.derivatives import convolve, select
 from jax_rrconv._src.core.epilogue import epilogue, flatten_pixels, spread_bias
-from jax_rrconv._src.core.primitives import bind, normalized_p
+from jax_rrconv._src.core.primitives import bind, forward_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Op, Spec, accumulator, channels
 
@@ -94,7 +94,7 @@ def _factors(op: Op, arrays: Arrays, divisors: jax.Array, scale: int) -> jax.Arr
 
 
 def compose(op: Op, arrays: Arrays) -> list[jax.Array]:
-    """`normalized_p` in plain primitives, which defines it."""
+    """A normalised call in plain ones, which defines it."""
     spec, dtype = op.spec, accumulator(arrays["x"].dtype)
     # The sums can overflow a half type where their quotient does not, unless factors are 1 or more.
     summed = arrays["x"].dtype if spec.holes else dtype
@@ -127,7 +127,7 @@ def expand_normalized(op: Op, arrays: Arrays) -> list[jax.Array]:
     factors = _factors(op, arrays, divisors, scale)
     given = {role: array for role, array in arrays.items() if role != "empty_value"}
     given["given_factors"] = factors
-    (y,) = bind(normalized_p, dataclasses.replace(spec, normalize=None), given, ("y",))
+    (y,) = bind(forward_p, dataclasses.replace(spec, normalize=None), given, ("y",))
     if "empty_value" in arrays:
         empty = jnp.broadcast_to(spread_bias(spec, arrays["empty_value"]), y.shape)
         y = jnp.where(divisors == 0, epilogue(spec, arrays, empty).astype(y.dtype), y)
@@ -145,7 +145,7 @@ def normalized_conv(spec: Spec, arrays: Arrays, normalization: Normalization) ->
         arrays["empty_value"] = jnp.full(shape, normalization.empty_value, accumulator(dtype))
     if any(spec.mesh_axes):  # see `counts_taps`
         return compose(Op(spec, tuple(arrays), ("y",)), arrays)[0]
-    return bind(normalized_p, spec, arrays, ("y",))[0]
+    return bind(forward_p, spec, arrays, ("y",))[0]
 
 
 def counts_taps(op: Op) -> bool:

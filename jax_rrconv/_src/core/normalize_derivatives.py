@@ -1,26 +1,22 @@
-"""Derivatives of `normalized_p`, which reuse its factors and quotients.
+"""Derivatives of a normalised call, which reuse its factors and quotients.
 
 With ``q = factor * conv(x, kernel)``, the tangent is ``factor * (d conv - q * d divisor)``.
-Only the divisor of ``normalize="weight"`` varies. `scaled_tangent_p` is that in one piece, so that
-its transpose, `scaled_backward_p`, can be one kernel.
+Only the divisor of ``normalize="weight"`` varies. A tangent with factors is that in one piece, so
+that its transpose can be one kernel.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
 from jax_rrconv._src.core.derivatives import (
-    constant_jvp,
-    define_fused_pair,
     linear_tangent,
     offset_tangents,
     select,
-    split_jvp,
+    transpose_tangent,
     where_positive,
     with_tangents,
 )
@@ -33,13 +29,13 @@ from jax_rrconv._src.core.normalize import (
     ones_like_inputs,
     unit_scale,
 )
+from jax_rrconv._src.core.operation import jvp_of, transpose_of, zero_tangent
 from jax_rrconv._src.core.primitives import (
     backward_p,
     bind,
+    forward_p,
     kernel_grad_p,
-    normalized_p,
-    scaled_backward_p,
-    scaled_tangent_p,
+    tangent_p,
 )
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator, channels, rounded
@@ -103,7 +99,7 @@ def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     return [results[role].astype(op.result_dtype(role, operands)) for role in op.results]
 
 
-def lower_scaled_backward(op: Op, operands: Arrays) -> list[jax.Array]:
+def _lower_backward(op: Op, operands: Arrays) -> list[jax.Array]:
     """Spares float16 a float32 copy of x. It is not linear, so it cannot be the definition.
 
     For the kernel gradient each channel's cotangents are scaled to fill float16, as in loss
@@ -130,22 +126,17 @@ def _sum_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, kept: Arrays) -> 
     terms = offset_tangents(spec, arrays, tangents)
     if products := select(tangents, "x", "kernel"):
         operands = with_tangents(select(arrays, "x", "kernel", *LABELS) | dict(kept), products)
-        terms += bind(scaled_tangent_p, spec.linear(), operands, ("y",))
+        terms += bind(tangent_p, spec.linear(), operands, ("y",))
     if "empty_value" in tangents:
         empty = jnp.where(kept["given_factors"] == 0, spread_bias(spec, tangents["empty_value"]), 0)
         terms.append(zero_padding(spec, arrays, empty).astype(arrays["x"].dtype))
     return sum(terms[1:], terms[0])
 
 
-def _normalized_jvp(
-    primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op
-) -> tuple[Any, Any]:
-    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
-    if not tangents:
-        return constant_jvp(normalized_p, op, primals)
+def _normalized_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    spec = op.spec
     if "given_factors" in tangents:
-        composed = lambda varied: compose(op, {**arrays, **varied})
-        return jax.jvp(composed, (select(arrays, *tangents),), (tangents,))
+        return jvp_of(compose, op, arrays, tangents)
 
     # The kernel stops at the last value that the derivatives need. ReLU's result tells its slope.
     weighs, dtype = spec.normalize == "weight" and "kernel" in tangents, arrays["x"].dtype
@@ -154,7 +145,7 @@ def _normalized_jvp(
     inner = {role: array for role, array in arrays.items() if role not in later}
     linear = dataclasses.replace(spec, activation=None)
     roles = ("y",) if spec.normalize is None else ("y", "factors")
-    z, *found = bind(normalized_p, spec if is_gated else linear, inner, roles)
+    z, *found = bind(forward_p, spec if is_gated else linear, inner, roles)
     factors = found[0] if found else arrays["given_factors"]
     kept = {"given_factors": factors} | ({"quotients": z} if weighs else {})
     if later:
@@ -169,13 +160,21 @@ def _normalized_jvp(
         return [z], [dz]
     factors = jnp.broadcast_to(factors, op.result_shapes(arrays)["factors"])
     if not weighs:
-        return [z, factors], [dz, ad.Zero(jax.typeof(factors).to_tangent_aval())]
+        return [z, factors], [dz, zero_tangent(factors)]
     # The square of a factor could overflow.
     change = -factors * (factors * kept_weights(spec, arrays, tangents["kernel"]))
     return [z, factors], [dz, change]
 
 
-normalized_p.define(_normalized_jvp, expand=expand_normalized)
-define_fused_pair(
-    scaled_tangent_p, scaled_backward_p, _expand_tangent, _expand_backward, lower_scaled_backward
+def _scales(op: Op) -> bool:
+    return op.spec.normalize is not None or "given_factors" in op.operands
+
+
+forward_p.define(expand_normalized, _normalized_jvp, partial(transpose_of, compose), when=_scales)
+tangent_p.define(_expand_tangent, transpose=transpose_tangent, when=_scales)
+backward_p.define(
+    _lower_backward,
+    partial(jvp_of, _expand_backward),
+    partial(transpose_of, _expand_backward),
+    when=_scales,
 )

@@ -3,9 +3,9 @@
 Lowering, `explain` and the checkpoint policy find the primitives here, and keep no list of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -16,16 +16,42 @@ from jax_rrconv._src.core.spec import Arrays, Direction
 
 # From a call's ``op`` and its operands by role to its results.
 Expansion = Callable[[Any, Arrays], list[jax.Array]]
-Rule = Callable[..., Any]
+# From those and the tangents that are not zero, of which there is one, to results and tangents.
+Jvp = Callable[[Any, Arrays, Arrays], tuple[Any, Any]]
+# From ``op``, the cotangents, the known operands and the types of the others to their gradients.
+Transpose = Callable[[Any, list[jax.Array], Arrays, Mapping[str, Any]], Arrays]
 # For each operand, the axis that vmap maps, if any.
 Dims = Sequence[int | None]
 
-_OPERATIONS: list["Operation"] = []
+OPERATIONS: list["Operation"] = []
 
 
-def _in_own_types(rule: Rule, *arrays: Any, op: Any) -> Any:
-    with compat.keeping_types(jax.tree.leaves(arrays)):
-        return rule(*arrays, op=op)
+def zero_tangent(result: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def jvp_of(expand: Expansion, op: Any, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    primals = {role: arrays[role] for role in tangents}
+    return jax.jvp(lambda varied: expand(op, {**arrays, **varied}), (primals,), (dict(tangents),))
+
+
+def transpose_of(
+    expand: Expansion,
+    op: Any,
+    cotangents: list[jax.Array],
+    known: Arrays,
+    linear: Mapping[str, Any],
+) -> Arrays:
+    return jax.linear_transpose(lambda varied: expand(op, {**known, **varied}), linear)(cotangents)[
+        0
+    ]
+
+
+class _Rules(NamedTuple):
+    when: Callable[[Any], Any]
+    expand: Expansion | None
+    jvp: Jvp | None
+    transpose: Transpose | None
 
 
 class Operation(Primitive):
@@ -35,34 +61,43 @@ class Operation(Primitive):
     """
 
     multiple_results = True
-    # The call in terms of simpler ones, for wherever no kernel takes it whole.
-    expand: Expansion | None = None
 
     def __init__(self, name: str, direction: Direction) -> None:
         super().__init__(f"rrconv_{name}")
         self.direction = direction
+        self._cases: list[_Rules] = []
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(self.result_types)
         batching.fancy_primitive_batchers[self] = self._batch_if_mapped
+        ad.primitive_jvps[self], ad.primitive_transposes[self] = self._jvp, self._transpose
         compat.register_nan_check(self)
-        _OPERATIONS.append(self)
-
-    @classmethod
-    def every(cls) -> list[Self]:
-        return [operation for operation in _OPERATIONS if isinstance(operation, cls)]
+        OPERATIONS.append(self)
 
     def define(
-        self, jvp: Rule, transpose: Rule | None = None, expand: Expansion | None = None
+        self,
+        expand: Expansion | None = None,
+        jvp: Jvp | None = None,
+        transpose: Transpose | None = None,
+        when: Callable[[Any], Any] | None = None,
     ) -> None:
-        """These rules bind other primitives, and so come once all exist."""
-        self.expand = expand
-        ad.primitive_jvps[self] = partial(_in_own_types, jvp)
-        if transpose is not None:
-            ad.primitive_transposes[self] = partial(_in_own_types, transpose)
+        """Gives the rules for calls with an option, or without ``when`` for all the others.
+
+        ``expand`` is the call in terms of simpler ones, for wherever no kernel takes it whole. Its
+        derivatives serve unless faster ones are given.
+        """
+        rules = _Rules(when or (lambda _: True), expand, jvp, transpose)
+        self._cases.insert(0 if when else len(self._cases), rules)
+
+    def _rules(self, op: Any) -> _Rules:
+        return next(rules for rules in self._cases if rules.when(op))
+
+    def expansion(self, op: Any) -> Expansion | None:
+        return self._rules(op).expand
 
     def expanded(self, op: Any, arrays: Arrays) -> list[jax.Array]:
-        assert self.expand is not None
-        return self.expand(op, arrays)
+        if (expand := self.expansion(op)) is None:
+            raise NotImplementedError(f"{self} has no such derivative for {op}")
+        return expand(op, arrays)
 
     def result_types(self, *avals: Any, op: Any) -> list[Any]:
         raise NotImplementedError
@@ -71,7 +106,35 @@ class Operation(Primitive):
         """Some operand is mapped over an axis of this size. Each result has that axis first."""
         raise NotImplementedError
 
+    def batch_expansion(self, args: Sequence[Any], dims: Dims, op: Any) -> list[jax.Array]:
+        expanded = lambda *arrays: self.expanded(op, dict(zip(op.operands, arrays, strict=True)))
+        return jax.vmap(expanded, tuple(dims))(*args)
+
     def _batch_if_mapped(self, axis: Any, args: Sequence[Any], dims: Dims, *, op: Any) -> Any:
         is_mapped = any(dim is not None for dim in dims)
         results = self.batch(axis.size, args, dims, op) if is_mapped else self.bind(*args, op=op)
         return results, [0 if is_mapped else None] * len(results)
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, op: Any) -> Any:
+        varied = {
+            role: tangent
+            for role, tangent in zip(op.operands, tangents, strict=True)
+            if not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+        }
+        with compat.keeping_types(primals):
+            if not varied:
+                results = self.bind(*primals, op=op)
+                return results, list(map(zero_tangent, results))
+            rule = self._rules(op).jvp or partial(jvp_of, self.expanded)
+            return rule(op, dict(zip(op.operands, primals, strict=True)), varied)
+
+    def _transpose(self, cotangents: Sequence[Any], *args: Any, op: Any) -> list[Any]:
+        if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+            return [None] * len(args)
+        named = dict(zip(op.operands, args, strict=True))
+        linear = {role: a.aval for role, a in named.items() if ad.is_undefined_primal(a)}
+        known = {role: a for role, a in named.items() if role not in linear}
+        rule = self._rules(op).transpose or partial(transpose_of, self.expanded)
+        with compat.keeping_types([*cotangents, *known.values()]):
+            gradients = rule(op, [*map(ad.instantiate_zeros, cotangents)], known, linear)
+        return [gradients.get(role) if role in linear else None for role in op.operands]

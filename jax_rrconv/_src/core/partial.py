@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax_rrconv._src.core.derivatives import convolve
 from jax_rrconv._src.core.epilogue import epilogue, keep_pixels
 from jax_rrconv._src.core.normalize import divisor_spec
-from jax_rrconv._src.core.primitives import bind, normalized_p
+from jax_rrconv._src.core.primitives import bind, forward_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
 
@@ -60,4 +60,4 @@ def partial_conv(spec: Spec, arrays: Arrays, valid: jax.Array) -> tuple[jax.Arra
     labels = {"regions": valid.any((-2, -1)), "out_regions": kept}
     arrays = {**arrays, "given_factors": factors, **{r: jnp.int32(a) for r, a in labels.items()}}
     spec = dataclasses.replace(spec, pad_label=0, holes=True)
-    return bind(normalized_p, spec, arrays, ("y",))[0], kept
+    return bind(forward_p, spec, arrays, ("y",))[0], kept

@@ -1,21 +1,20 @@
 """The fused convolution and pool: its expansion, and derivatives that keep little."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
-from jax.interpreters import ad
 
-from jax_rrconv._src.core.derivatives import constant_jvp, convolve, split_jvp, tangent_from_outputs
+from jax_rrconv._src.core.derivatives import convolve, tangent_from_outputs
 from jax_rrconv._src.core.marks import over_whole_axes
+from jax_rrconv._src.core.operation import jvp_of, zero_tangent
 from jax_rrconv._src.core.pooling import DisjointWindows, reduce_windows
-from jax_rrconv._src.core.primitives import bind, pool_p
+from jax_rrconv._src.core.primitives import bind, forward_p
 from jax_rrconv._src.core.spec import Arrays, Op, Spec
 
 
 def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
-    """`pool_p` as a convolution and a separate pool."""
+    """A pooled call as a convolution and a separate pool."""
     assert op.spec.pool is not None
     z = convolve(op.spec.unpooled(), arrays)
     if "winners" in op.results:
@@ -39,19 +38,16 @@ def _recomputed_tangent(
     return windows.average(dz) if winners is None else windows.select(dz, winners)
 
 
-def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
-    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
+def _pool_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    spec = op.spec
     assert spec.pool is not None
-    if not tangents:
-        return constant_jvp(pool_p, op, primals)
     windows = DisjointWindows.of(spec.pool)
     if windows is None:
         # The convolution's output is written in any case, so keeping it beats recomputing it.
-        expand = lambda varied: expand_pool(op, {**arrays, **varied})
-        return jax.jvp(expand, ({role: arrays[role] for role in tangents},), (tangents,))
+        return jvp_of(expand_pool, op, arrays, tangents)
 
     is_max = spec.pool.kind == "max"
-    results = bind(pool_p, spec, arrays, ("y", "winners") if is_max else ("y",))
+    results = bind(forward_p, spec, arrays, ("y", "winners") if is_max else ("y",))
     if is_max and spec.activation in (None, "relu"):
         dy = tangent_from_outputs(
             spec, arrays, tangents, output=results[0], output_winners=results[1]
@@ -61,7 +57,7 @@ def _pool_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> 
             arrays, tangents, *results[1:]
         )
     results = results[: len(op.results)]
-    return results, [dy, *(ad.Zero(jax.typeof(w).to_tangent_aval()) for w in results[1:])]
+    return results, [dy, *map(zero_tangent, results[1:])]
 
 
-pool_p.define(_pool_jvp, expand=expand_pool)
+forward_p.define(expand_pool, _pool_jvp, when=lambda op: op.spec.pool)

@@ -5,10 +5,8 @@ other and give derivatives of every order. Two more exist for speed alone. `tang
 whole tangent of a forward call, kept in one piece so that its transpose, `backward_p`, can be one
 kernel that reads the cotangent once. `derivatives` defines both in terms of the first three.
 
-`activated_p` is a forward call that also gives its sums before the activation, `pool_p` one with
-pooling fused in, and `quantized_p` one on int8 values.
-`normalized_p` scales its sums, and has a fused tangent and backward pass of its own. `transposed`
-and `region_pool` describe the rest.
+The options of a call, such as a pool, normalisation or a maximum, are part of its `Op`. The module
+of each option defines the rules for calls that have it.
 """
 
 import dataclasses
@@ -77,16 +75,11 @@ input_grad_p = Convolution("input_grad", "input_grad")
 kernel_grad_p = Convolution("kernel_grad", "kernel_grad")
 tangent_p = Convolution("tangent", "tangent")
 backward_p = Convolution("backward", "backward")
-activated_p = Convolution("activated", "forward")
-pool_p = Convolution("pool", "forward")
-quantized_p = Convolution("quantized", "forward")
-normalized_p = Convolution("normalized", "forward")
-scaled_tangent_p = Convolution("scaled_tangent", "tangent")
-scaled_backward_p = Convolution("scaled_backward", "backward")
-transposed_p = Convolution("transposed", "input_grad")
-maximum_p = Convolution("maximum", "forward")
-select_p = Convolution("select", "tangent")
-scatter_p = Convolution("scatter", "input_grad")
+
+
+def is_plain(primitive: Operation, op: Op) -> bool:
+    """Whether the call is one sum of products, with at most an epilogue on a forward call."""
+    return primitive.expansion(op) is None and not op.spec.maximum and "scale" not in op.operands
 
 
 def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:

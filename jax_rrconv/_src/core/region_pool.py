@@ -1,12 +1,12 @@
 """Pooling over the taps that have the output's label.
 
-`maximum_p` gives the maxima and the tap of each, its *winner*. Given those, `select_p` and
-`scatter_p` are linear and transpose into each other. All three take a depthwise kernel, of which
-only the shape counts, so that they are batched, split and lowered as convolutions are.
+With ``spec.maximum``, a forward call gives the maxima and the tap of each, its *winner*. Given
+those, the tangent selects and the input gradient scatters, and they transpose into each other. All
+three take a depthwise kernel, of which only the shape counts.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,19 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad
 
-from jax_rrconv._src.core.derivatives import (
-    constant_jvp,
-    convolve,
-    fit_gradient,
-    split_jvp,
-)
+from jax_rrconv._src.core.derivatives import convolve, fit_gradient
 from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.normalize import divisor_spec
-from jax_rrconv._src.core.operation import Expansion
+from jax_rrconv._src.core.operation import Expansion, Operation, zero_tangent
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.primitives import bind, maximum_p, normalized_p, scatter_p, select_p
+from jax_rrconv._src.core.primitives import bind, forward_p, input_grad_p, tangent_p
 from jax_rrconv._src.core.slices import SHORT_WINDOW, Index, pad_axes, strided_slice
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
 
@@ -47,14 +41,14 @@ def region_average(spec: Spec, arrays: Arrays) -> jax.Array:
     # Sums could overflow a half type, so the kernel scales them before it rounds.
     factors = jnp.where(counts > 0, 1 / jnp.maximum(counts, 1), 0)
     operands = {**_with_ones(spec, arrays), "given_factors": factors}
-    return bind(normalized_p, spec, operands, ("y",))[0]
+    return bind(forward_p, spec, operands, ("y",))[0]
 
 
 def region_maximum(spec: Spec, arrays: Arrays) -> jax.Array:
     spec, arrays = dataclasses.replace(spec, maximum=True), _with_ones(spec, arrays)
     if any(spec.mesh_axes):
         return _define_maximum(Op(spec, tuple(arrays), ("y",)), arrays)[0]
-    return bind(maximum_p, spec, arrays, ("y",))[0]
+    return bind(forward_p, spec, arrays, ("y",))[0]
 
 
 class _Taps:
@@ -151,37 +145,32 @@ def _define_scatter(op: Op, arrays: Arrays) -> list[jax.Array]:
 
 
 # The XLA path of those that have kernels.
-POOL_DEFINITIONS: dict[Any, Expansion] = {maximum_p: _define_maximum, scatter_p: _define_scatter}
+POOL_DEFINITIONS: dict[Any, Expansion] = {forward_p: _define_maximum, input_grad_p: _define_scatter}
 
 
-def _maximum_jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
-    arrays, tangents = split_jvp(op, primals, tangents_in)
-    if "x" not in tangents:
-        return constant_jvp(maximum_p, op, primals)
-    y, winners = bind(maximum_p, op.spec, arrays, ("y", "winners"))
-    operands = {"x": tangents["x"], "kernel": arrays["kernel"], "output_winners": winners}
-    (dy,) = bind(select_p, dataclasses.replace(op.spec, pad_label=None), operands, ("y",))
-    count = len(op.results)
-    return [y, winners][:count], [dy, ad.Zero(jax.typeof(winners).to_tangent_aval())][:count]
+def _maximum_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    y, winners = bind(forward_p, op.spec, arrays, ("y", "winners"))
+    dx = tangents.get("x", jnp.zeros_like(arrays["x"]))
+    operands = {"x": dx, "kernel": arrays["kernel"], "output_winners": winners}
+    (dy,) = bind(tangent_p, dataclasses.replace(op.spec, pad_label=None), operands, ("y",))
+    return [y, winners][: len(op.results)], [dy, zero_tangent(winners)][: len(op.results)]
 
 
-def _linear_jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], *, op: Op) -> Any:
-    if isinstance(tangents[0], ad.Zero):
-        return constant_jvp(primitive, op, primals)
-    return primitive.bind(*primals, op=op), primitive.bind(tangents[0], *primals[1:], op=op)
+def _linear_jvp(primitive: Operation, op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    role, of = op.operands[0], lambda operands: bind(primitive, op.spec, operands, op.results)
+    return of(arrays), of({**arrays, role: tangents.get(role, jnp.zeros_like(arrays[role]))})
 
 
-def _transpose(other: Any, roles: str, cotangents: Sequence[Any], *args: Any, op: Op) -> list[Any]:
-    if isinstance(cotangents[0], ad.Zero):
-        return [None] * len(args)
-    operand, result = roles.split()
-    operands = dict(zip((operand, *op.operands[1:]), (*cotangents, *args[1:]), strict=True))
-    (gradient,) = bind(other, op.spec, operands, (result,))
-    return [fit_gradient(gradient, args[0].aval.shape), None, None]
+def _transpose(
+    op: Op, cotangents: list[jax.Array], known: Arrays, linear: Mapping[str, Any]
+) -> Arrays:
+    own = op.operands[0]
+    other, operand, result = (input_grad_p, "dy", "dx") if own == "x" else (tangent_p, "x", "y")
+    (gradient,) = bind(other, op.spec, {operand: cotangents[0], **known}, (result,))
+    return {own: fit_gradient(gradient, linear[own].shape)}
 
 
-maximum_p.define(_maximum_jvp)
-select_p.define(
-    partial(_linear_jvp, select_p), partial(_transpose, scatter_p, "dy dx"), _define_select
-)
-scatter_p.define(partial(_linear_jvp, scatter_p), partial(_transpose, select_p, "x y"))
+_is_maximum = lambda op: op.spec.maximum
+forward_p.define(jvp=_maximum_jvp, when=_is_maximum)
+tangent_p.define(_define_select, partial(_linear_jvp, tangent_p), _transpose, _is_maximum)
+input_grad_p.define(None, partial(_linear_jvp, input_grad_p), _transpose, _is_maximum)

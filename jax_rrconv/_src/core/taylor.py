@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 from jax.experimental import jet
-from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.marks import MARKS
-from jax_rrconv._src.core.primitives import forward_p, input_grad_p, kernel_grad_p
+from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.primitives import forward_p, input_grad_p, is_plain, kernel_grad_p
 from jax_rrconv._src.core.spec import Op
 
 
 def _taylor_series(
-    primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *, op: Op
+    primitive: Operation, primals: Sequence[Any], series: Sequence[Any], *, op: Op
 ) -> tuple[list[jax.Array], list[list[Any]]]:
     """The coefficients of a product of two series."""
-    if len(primals) > 2 or op.spec.activation is not None:
-        raise NotImplementedError("jet takes no labels, bias, residual or activation.")
+    if len(primals) > 2 or op.spec.activation is not None or not is_plain(primitive, op):
+        raise NotImplementedError("jet takes no labels, bias, residual, activation or pool.")
     left, right = ([primal, *terms] for primal, terms in zip(primals, series, strict=True))
     product = lambda i, j: primitive.bind(left[i], right[j], op=op)[0]
     terms = [sum(product(i, k - i) for i in range(k + 1)) for k in range(1, len(left))]

@@ -1,24 +1,23 @@
 """Transposed convolution, which is the input gradient of a convolution in the other direction.
 
-`transposed_p` is that input gradient with a bias and an activation on its result.
+That input gradient may have a bias and an activation on its result.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._src.core.derivatives import constant_jvp, select, split_jvp
+from jax_rrconv._src.core.derivatives import select, where_positive
 from jax_rrconv._src.core.epilogue import activate, epilogue
+from jax_rrconv._src.core.operation import jvp_of
 from jax_rrconv._src.core.primitives import (
     bind,
     forward_p,
     input_grad_p,
     kernel_grad_p,
-    transposed_p,
 )
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
@@ -72,28 +71,25 @@ def transposed_conv(spec: Spec, arrays: Arrays) -> jax.Array:
     # Where sums come back from copies in the padding or from halos, no kernel sees them whole.
     is_whole = not (spec.window.modes or any(spec.mesh_axes))
     if is_whole and "residual" not in arrays and (spec.activation or "bias" in arrays):
-        return bind(transposed_p, spec, operands, ("dx",))[0]
+        return bind(input_grad_p, spec, operands, ("dx",))[0]
     return expand_transposed(Op(spec, tuple(operands), ("dx",)), operands)[0]
 
 
-def _jvp(primals: Sequence[Any], tangents_in: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
-    spec, (arrays, tangents) = op.spec, split_jvp(op, primals, tangents_in)
-    if not tangents:
-        return constant_jvp(transposed_p, op, primals)
-    linear = dataclasses.replace(op, spec=spec.linear())
-    sums = lambda varied: expand_transposed(linear, {**arrays, **varied})[0]
-    z, dz = jax.jvp(sums, (select(arrays, *tangents),), (tangents,))
+def has_epilogue(op: Op) -> bool:
+    return op.spec.activation is not None or "bias" in op.operands
+
+
+def _jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    spec, linear = op.spec, dataclasses.replace(op, spec=op.spec.linear())
+    (z,), (dz,) = jvp_of(expand_transposed, linear, arrays, tangents)
     if spec.activation == "relu":
-        # The result tells the slope, and the checkpoint keeps it in the place of the comparisons.
-        (y,) = transposed_p.bind(*primals, op=op)
-        return [y], [
-            jax.checkpoint(lambda y, dz: jnp.where(y > 0, dz, 0), prevent_cse=False)(y, dz)
-        ]
+        (y,) = bind(input_grad_p, spec, arrays, op.results)
+        return [y], [where_positive(y, dz)]
     if "bias" in arrays:
-        (z,) = transposed_p.bind(*primals, op=linear)
+        (z,) = bind(input_grad_p, linear.spec, arrays, op.results)
     if spec.activation is not None:
         z, dz = jax.jvp(partial(activate, *_on_result(spec, arrays)), (z,), (dz,))
     return [z], [dz]
 
 
-transposed_p.define(_jvp, expand=expand_transposed)
+input_grad_p.define(expand_transposed, _jvp, when=has_epilogue)

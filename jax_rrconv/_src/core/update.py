@@ -12,11 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
-from jax_rrconv._src.core.operation import Dims, Operation
+from jax_rrconv._src.core.operation import Dims, Operation, jvp_of
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
@@ -137,10 +136,6 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     return [served(y).astype(x.dtype), pool.at[written].set(latest, mode="drop")]
 
 
-def _defined(op: Update, *operands: jax.Array) -> list[jax.Array]:
-    return define_update(op, dict(zip(op.operands, operands, strict=True)))
-
-
 def _require_xla(op: Update, transformation: str) -> None:
     if op.implementation not in (None, "xla"):
         raise ValueError(
@@ -149,11 +144,9 @@ def _require_xla(op: Update, transformation: str) -> None:
         )
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Update) -> Any:
+def _jvp(op: Update, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     _require_xla(op, "differentiation")
-    varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    of_varied = lambda new: _defined(op, *(new.get(i, old) for i, old in enumerate(primals)))
-    return jax.jvp(of_varied, [{i: primals[i] for i in varied}], [{i: tangents[i] for i in varied}])
+    return jvp_of(define_update, op, arrays, tangents)
 
 
 class UpdateOperation(Operation):
@@ -164,8 +157,8 @@ class UpdateOperation(Operation):
 
     def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Update) -> list[jax.Array]:
         _require_xla(op, "vmap")
-        return jax.vmap(partial(_defined, op), tuple(dims))(*args)
+        return self.batch_expansion(args, dims, op)
 
 
 update_p = UpdateOperation("update", "update")
-update_p.define(_jvp, expand=define_update)
+update_p.define(define_update, _jvp)

@@ -12,17 +12,11 @@ from jax import lax
 
 from jax_rrconv._src.core.normalize import counts_taps
 from jax_rrconv._src.core.operation import Operation
-from jax_rrconv._src.core.primitives import (
-    bind,
-    forward_p,
-    input_grad_p,
-    kernel_grad_p,
-    maximum_p,
-    transposed_p,
-)
+from jax_rrconv._src.core.primitives import bind, forward_p, input_grad_p, is_plain
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
+from jax_rrconv._src.core.transposed import has_epilogue
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
 
@@ -36,10 +30,9 @@ _WITHIN_GROUPS = {
 
 def _splits_within_groups(primitive: Operation, op: Op, family: str | None) -> tuple[str, ...]:
     """Where the rule stands in for XLA's partitioner, it splits the channels that XLA would."""
-    if family is not None or primitive not in (forward_p, input_grad_p, kernel_grad_p):
+    if family is not None or not is_plain(primitive, op):
         return ()
-    has_epilogue = op.spec.activation or {"bias", "residual"} & set(op.operands)
-    return ("outs",) if has_epilogue else ("ins", "outs")
+    return ("outs",) if has_epilogue(op) or "residual" in op.operands else ("ins", "outs")
 
 
 def _factors(op: Op, within_groups: tuple[str, ...], role: str, array: Any) -> Factors:
@@ -94,9 +87,11 @@ def split_conv(primitive: Operation, op: Op, family: str | None, avals: Sequence
         arrays = dict(zip(op.operands, operands, strict=True))
         # A maximum, too, would take a halo's zeros for inputs, and a transposed call's sums are
         # not whole until those of the halos have come back.
-        expands = counts_taps(op) or primitive in (maximum_p, transposed_p)
-        if expands and any(local.spec.mesh_axes):
-            return POOL_DEFINITIONS.get(primitive, primitive.expanded)(local, arrays)
+        if any(local.spec.mesh_axes) and op.spec.maximum and primitive is forward_p:
+            return POOL_DEFINITIONS[primitive](local, arrays)
+        is_transposed = primitive is input_grad_p and has_epilogue(op)
+        if any(local.spec.mesh_axes) and (counts_taps(op) or is_transposed):
+            return primitive.expanded(local, arrays)
         return bind(primitive, local.spec, arrays, op.results, op.kept)
 
     roles = zip(op.operands + op.results, avals, strict=True)

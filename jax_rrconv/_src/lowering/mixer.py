@@ -1,19 +1,17 @@
 """Plans and lowers the primitives of a token mixer, and splits them over devices."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
-from jax.interpreters import mlir
 
-from jax_rrconv._src.backends import mixer_call, native
-from jax_rrconv._src.core import compat
+from jax_rrconv._src.backends import mixer_call
 from jax_rrconv._src.core.mixer import (
+    PER_TOKEN,
     Mixer,
-    MixerOperation,
     bind_mixer,
     halo,
     last_tokens,
@@ -24,32 +22,32 @@ from jax_rrconv._src.core.mixer import (
 )
 from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.roles import PARAMETERS
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shaped
-from jax_rrconv._src.lowering import partitioning, platforms
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily
+from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
-from jax_rrconv._src.lowering.plan import NATIVE_PLATFORMS, Plan
+from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
 
 
-def plan_mixer(
-    primitive: Operation, op: Mixer, arrays: Mapping[str, Shaped], device: native.Device
-) -> Plan:
-    """A plan without a family means: run the definition, and plan its convolutions in turn."""
-    sizes = [size for array in arrays.values() for size in array.shape]
-    is_forced = bool(op.forced_family)
-    if primitive is mixer_tangent_p or 0 in sizes or any(map(jax.export.is_symbolic_dim, sizes)):
-        return Plan(None, "the mixer's kernels have no forward mode, and need known sizes")
-    if device.kernels is None:
-        return Plan(None, "no native kernels run on this device")
-    if isinstance(op.implementation, ForcedFamily) and not is_forced:
-        return Plan(None, "another family was asked for")
-    cannot, slower, scratch_bytes = mixer_call.offer_mixer(op, arrays, device)
-    if cannot and is_forced:
-        raise ValueError(f"implementation={op.implementation!r} cannot run: mixer {cannot}")
-    if cannot or (slower and not is_forced):
-        return Plan(None, "", {"mixer": cannot or slower}, frozenset([] if cannot else ["mixer"]))
-    fastest = device.kernels.mixer_family() if device.platform == "cpu" else "mixer"
-    reason = "the fastest family that takes this call"
-    return Plan(op.forced_family or fastest, reason, scratch_bytes=scratch_bytes)
+def _offers(call: Call) -> Plan:
+    op, device = call.op, call.device
+    defined = Offer("a convolution between other passes", expand=call.primitive.expanded)
+    if call.obstacle or (isinstance(op.implementation, ForcedFamily) and not op.forced_family):
+        return Plan([defined], {})
+    if cannot := mixer_call.mixer_limit(op, call.arrays, device)[0]:
+        return Plan([] if op.forced_family else [defined], {"mixer": cannot})
+    family = device.kernels.mixer_family() if device.platform == "cpu" else "mixer"
+    family, work = op.forced_family or family, mixer_call.mixer_work(op, call.arrays)
+    return Plan([Offer(family, device.estimate(work), work, family), defined], {})
+
+
+def _scratch_bytes(call: Call, offer: Offer) -> int:
+    return mixer_call.mixer_limit(call.op, call.arrays, call.device)[1] * ("dy" in call.arrays)
+
+
+def _run(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
+    if offer.expand is not None:
+        return offer.expand(call.op, arrays)
+    return mixer_call.call_mixer(call.op, arrays, call.device.platform, _scratch_bytes(call, offer))
 
 
 def _backward_with_halo(op: Mixer, arrays: Arrays, names: MeshAxes) -> list[jax.Array]:
@@ -80,10 +78,12 @@ def _run_shard(
     return bind_mixer(primitive, op, with_halo(op, arrays, names))
 
 
-def _split(
-    primitive: Operation, op: Mixer, arrays: Mapping[str, Shaped], chosen: Plan
-) -> partitioning.Split:
-    """Slices of a wider x do not line up with its shards, so its channels stay whole."""
+def _split(call: Call, offers: list[Offer], _: Sequence[Any]) -> Callable[..., Any] | None:
+    """A mixer that runs as its definition is split by the same rule."""
+    primitive, op, arrays = call.primitive, call.op, call.arrays
+    if primitive is mixer_tangent_p or 0 in call.sizes:
+        return None
+    # Slices of a wider x do not line up with its shards, so its channels stay whole.
     channels = "groups" if arrays["x"].shape[-1] == arrays["kernel"].shape[-1] else None
     tokens = None if "past" in arrays else "tokens"
 
@@ -98,33 +98,22 @@ def _split(
         return [*batch, tokens] if role == "regions" else [*batch, tokens, channels]
 
     results = op.values if primitive is mixer_backward_p else ("x",)
-    return partitioning.Split(
+    split = partitioning.Split(
         [factors(role) for role in op.operands + results],
         {},
         partial(_run_shard, primitive, op),
-        f"{primitive} {chosen.family} {op}",
+        f"{primitive} {offers[0].family} {op}",
         sums=[True] * len(results),
     )
+    return partial(partitioning.call, split)
 
 
-def _lower(primitive: Operation, platform: str, ctx: Any, *operands: Any, op: Mixer) -> Any:
-    avals = dict(zip(op.operands, ctx.avals_in, strict=True))
-    chosen = plan_mixer(primitive, op, avals, native.find_device(platform))
-
-    def run(*values: jax.Array) -> list[jax.Array]:
-        arrays = dict(zip(op.operands, values, strict=True))
-        if chosen.family is None:
-            return primitive.expanded(op, arrays)
-        return mixer_call.call_mixer(op, arrays, platform, chosen.scratch_bytes)
-
-    # A mixer that runs as its definition is split by the same rule.
-    can_split = platform in NATIVE_PLATFORMS and compat.can_call_back(ctx)
-    if can_split and primitive is not mixer_tangent_p and all(a.size for a in ctx.avals_in):
-        ctx, devices = compat.with_device_assignment(ctx)
-        split_call = partial(partitioning.call, _split(primitive, op, avals, chosen), devices)
-        return mlir.lower_fun(split_call, multiple_results=True)(ctx, *operands)
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+def _describe(call: Call) -> str:
+    x, (window, count) = call.arrays["x"], call.arrays["kernel"].shape
+    given = zip(PER_TOKEN[1:], call.op.offsets[1:], strict=True)
+    parts = [f"{x.dtype.name} {x.shape}", f"window {window}", f"{count} channels"]
+    parts += [role for role, first in given if first is not None or role in call.arrays]
+    return ", ".join([*parts, "labels" if "regions" in call.arrays else "no labels"])
 
 
-for _primitive in MixerOperation.every():
-    platforms.register(_primitive, partial(_lower, _primitive))
+KINDS[Mixer] = Kind(_offers, _run, _split, _scratch_bytes, _describe)

@@ -1,233 +1,186 @@
-"""Chooses how a primitive runs on a device. The lowering and `explain` both ask here."""
+"""The one ranking of the ways to run a call. The lowering, `explain` and the drop-in all ask here.
+
+A way is a family of native kernels, a form on the XLA path, or a rewrite into simpler calls. Each
+makes an offer with an estimate, and the cheapest that fits in memory wins. Nothing is timed, so
+every process agrees.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from functools import partial
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.interpreters import partial_eval
 
-from jax_rrconv._src.backends import custom_call, native
-from jax_rrconv._src.core.derivatives import (
-    as_far_as_dz,
-    select,
-    through_dz,
-)
-from jax_rrconv._src.core.multiplier import on_repeated_channels
+from jax_rrconv._src.backends import native, xla, xla_forms
+from jax_rrconv._src.core.compat import inner_jaxprs
 from jax_rrconv._src.core.operation import Expansion, Operation
-from jax_rrconv._src.core.partial import with_zeros_in_holes
-from jax_rrconv._src.core.primitives import (
-    activated_p,
-    backward_p,
-    bind_with_border,
-    forward_p,
-    input_grad_p,
-    kernel_grad_p,
-    transposed_p,
-)
-from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import (
-    ForcedFamily,
-    Op,
-    Shaped,
-    has_outputs,
-    is_depthwise,
-    operand_dtype,
-)
-from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
-from jax_rrconv._src.core.transposed import mirrored
-from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
-from jax_rrconv._src.lowering.crossovers import (
-    labels_beat_zeros,
-    mirror_is_faster,
-    repeats_beat_groups,
-    xla_beats_tuned_kernels,
-    xla_beats_untuned_kernels,
-)
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily
 
-_GRADIENTS = (input_grad_p, kernel_grad_p)
-_PLAIN = (forward_p, *_GRADIENTS)
+# These move no data.
+_VIEWS = {"reshape", "squeeze", "stop_gradient", "optimization_barrier"}
 
-NATIVE_PLATFORMS = ("cpu", "cuda")
+
+class Call(NamedTuple):
+    primitive: Operation
+    op: Any
+    arrays: Mapping[str, Any]  # their abstract values
+    device: native.Device
+    partitioned: bool = False  # whether XLA will split what it is given by itself
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, device: native.Device) -> "Call":
+        primitive: Any = eqn.primitive
+        op = eqn.params["op"]
+        return cls(primitive, op, dict(zip(op.operands, _types(eqn.invars), strict=True)), device)
+
+    @property
+    def kind(self) -> "Kind":
+        return KINDS[type(self.op)]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size for array in self.arrays.values() for size in array.shape]
+
+    @property
+    def obstacle(self) -> str:
+        """Why no native kernel may run the call, whatever it computes."""
+        if self.primitive.direction == "tangent":
+            return "forward mode has no kernel of its own"
+        if self.op.implementation == "xla":
+            return "implementation='xla' was asked for"
+        if 0 in self.sizes:
+            return "an array is empty, so there is nothing to sum"
+        if self.device.platform not in native.NATIVE_PLATFORMS:
+            return "the native kernels need a CPU or an NVIDIA GPU"
+        if any(map(jax.export.is_symbolic_dim, self.sizes)):
+            return "the native kernels need sizes that are not symbolic"
+        return self.device.obstacle
+
+    @property
+    def lacks_kernels(self) -> bool:
+        return self.obstacle == self.device.obstacle != ""
+
+    @property
+    def is_priced(self) -> bool:
+        """Costs are known only beside the native kernels, and a forced family ignores them."""
+        has_sizes = all(not jax.export.is_symbolic_dim(size) and size > 0 for size in self.sizes)
+        is_forced = isinstance(self.op.implementation, ForcedFamily)
+        return self.device.kernels is not None and has_sizes and not is_forced
+
+    def traced(self, expand: Expansion) -> Jaxpr:
+        types = {role: jax.ShapeDtypeStruct(a.shape, a.dtype) for role, a in self.arrays.items()}
+        return without_dead_code(jax.make_jaxpr(functools.partial(expand, self.op))(types).jaxpr)
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    family: str | None  # a family of native kernels; None for an expansion or the XLA path
-    reason: str
-    refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    slower: frozenset[str] = frozenset()  # the refusing families that could run the call
-    scratch_bytes: int = 0
-    lacks_kernels: bool = False  # whether only the device's obstacle keeps this call off them
-    images_first: bool = False  # the order of the batch that the family gets
-    # The call in terms of simpler ones, which are then planned on their own.
-    expand: Expansion | None = None
+class Offer:
+    name: str  # of the family or the form; for a rewrite, what it does
+    microseconds: float = math.nan  # unknown, unless the call is priced
+    work: native.Work | None = None  # what that estimate is for
+    family: str | None = None
+    form: xla.Method | None = None
+    expand: Expansion | None = None  # the call in terms of simpler ones, which have their own plans
+    images_first: bool = False  # the order of the batch that a family gets
+    fits: bool = True  # whether a rewrite's arrays stay near the size of the call's own
+    is_fallback: bool = False  # whether it stands in for kernels that the device lacks
 
 
-def with_images_first(op: Op, images_first: bool) -> Op:
-    return dataclasses.replace(op, spec=dataclasses.replace(op.spec, images_first=images_first))
+class Plan(NamedTuple):
+    offers: list[Offer]  # the cheapest first
+    refusals: Mapping[str, str]  # why each other family cannot run the call
 
 
-def folded_results(op: Op, arrays: Mapping[str, Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
-    fold = BatchFold(op, arrays)
-    return {
-        role: jax.ShapeDtypeStruct(fold.shape(shape), op.result_dtype(role, arrays))
-        for role, shape in op.result_shapes(arrays).items()
-    }
+class Kind(NamedTuple):
+    """All that lowering and `explain` need to know of a kind of operation."""
+
+    offers: Callable[[Call], Plan]  # without prices, the first wins
+    run: Callable[[Call, Offer, Arrays], list[jax.Array]]  # on one device
+    # The call as a function of the devices and its operands, unless XLA may split it by itself.
+    split: Callable[[Call, list[Offer], Sequence[Any]], Callable[..., list[jax.Array]] | None]
+    scratch_bytes: Callable[[Call, Offer], int]  # for a family's offer
+    describe: Callable[[Call], str]
 
 
-def _choose_family(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> Plan:
-    spec, fold = op.spec, BatchFold(op, arrays)
-    types = {
-        role: jax.ShapeDtypeStruct(fold.shape(array.shape), operand_dtype(role, arrays))
-        for role, array in arrays.items()
-    }
-    family, tuned, scratch_bytes, refusals, slower = custom_call.choose(
-        device, primitive.direction, spec, types | folded_results(op, arrays)
-    )
-    if family is None:
-        reasons = "; ".join(f"{name} {reason}" for name, reason in refusals.items())
-        return Plan(None, f"no {device.platform.upper()} family takes this call: {reasons}")
-    if not tuned and primitive.expand and not isinstance(spec.implementation, ForcedFamily):
-        return Plan(None, "no tuned kernel takes the fused call", refusals, slower)
-    if not tuned and spec.implementation is None and xla_beats_untuned_kernels(spec, arrays):
-        reason = f"no tuned kernel takes this call, and XLA is faster than the {family} one"
-        return Plan(None, reason, refusals, slower)
-    reason = "the fastest family that takes this call"
-    return Plan(family, reason, refusals, slower, scratch_bytes, images_first=spec.images_first)
+# By the type of their ``op``. The module of each kind enters it here.
+KINDS: dict[type, Kind] = {}
 
 
-def _plan_whole(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> Plan:
-    """The family that runs the call as it stands, or why none does."""
-    implementation = op.spec.implementation
-    if primitive.direction == "tangent":
-        return Plan(None, "forward mode has no kernel of its own")
-    if implementation == "xla":
-        return Plan(None, "implementation='xla' was asked for")
-    shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
-    platform, direction = device.platform, primitive.direction
-    if _is_empty(op, arrays):
-        return Plan(None, "an array is empty, so there is nothing to sum")
-    if platform not in NATIVE_PLATFORMS:
-        return Plan(None, "the native kernels need a CPU or an NVIDIA GPU")
-    if implementation is None and xla_beats_tuned_kernels(platform, direction, op.spec, arrays):
-        return Plan(None, "XLA is the better choice for this many channels")
-    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
-        return Plan(None, "the native kernels need sizes that are not symbolic")
-    if device.kernels is None:
-        return Plan(None, device.obstacle, lacks_kernels=True)
-    if limit := custom_call.format_limit(direction, op):
-        return Plan(None, limit)
-    if has_images_first(op, arrays):
-        in_place = _choose_family(primitive, with_images_first(op, True), arrays, device)
-        if in_place.family is not None:
-            return in_place
-    return _choose_family(primitive, op, arrays, device)
+def _rank(offer: Offer) -> tuple[bool, bool, float]:
+    return math.isinf(offer.microseconds), not offer.fits, offer.microseconds
 
 
-def _plan_fused(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> Plan:
-    """As `_plan_whole`, but it saves no pass at the price of a slower family for the products."""
-    chosen = _plan_whole(primitive, op, arrays, device)
-    if chosen.family is None:
-        return chosen
-    if primitive is transposed_p:
-        plain, roles, result = input_grad_p, ("dy", "kernel"), "dx"
-    elif primitive is activated_p:
-        plain, roles, result = forward_p, ("x", "kernel"), "y"
-    elif (
-        has_outputs(arrays)
-        and primitive is backward_p
-        and is_depthwise(arrays)
-        and not op.spec.pool
-    ):
-        plain, roles, result = kernel_grad_p, ("x", "dy"), "dkernel"
-    else:
-        return chosen
-    operands = select(arrays, *roles, *LABELS)
-    products = Op(op.spec.linear(), tuple(operands), (result,), op.kept)
-    alone = _plan_whole(plain, products, operands, device)
-    # A family that gives up the products alone has judged that fusing makes up for them.
-    if chosen.family == alone.family or chosen.family in alone.slower:
-        return chosen
-    return Plan(None, "the fastest family for these products does not fuse the rest")
+def plan(call: Call) -> Plan:
+    offers, refusals = call.kind.offers(call)
+    if call.is_priced:
+        offers = sorted((_priced(call, offer) for offer in offers), key=_rank)
+    return Plan(offers, refusals)
 
 
-def _is_empty(op: Op, arrays: Mapping[str, Shaped]) -> bool:
-    shapes = [*(a.shape for a in arrays.values()), *op.result_shapes(arrays).values()]
-    return any(0 in shape for shape in shapes)
-
-
-def _prefers_zeros(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> bool:
-    """Whether a call with holes is faster on XLA's own code, which knows no labels."""
-    spec, values = op.spec, {role: a for role, a in arrays.items() if role not in LABELS}
-    if (
-        not spec.holes
-        or len(values) == len(arrays)
-        or primitive.direction in ("tangent", "backward")
-    ):
-        return False
-    if spec.implementation is not None:
-        return spec.implementation == "xla"
-    if labels_beat_zeros(device.gpu, spec, arrays):
-        return False
-    platform = device.platform
-    is_native = platform in NATIVE_PLATFORMS
-    return not is_native or xla_beats_tuned_kernels(platform, primitive.direction, spec, values)
-
-
-def _joins_border(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> bool:
-    """Whether to write out the copies in the padding, given that no kernel takes the whole call."""
-    if not op.spec.window.modes or primitive.direction == "tangent":
-        return False
-    if primitive is not backward_p or "dkernel" not in op.results:
-        return True
-    # Apart from the input gradient, the kernel gradient may need no copy of x.
-    factors = select(arrays, "x", "dy", *LABELS)
-    part = Op(op.spec.linear(), tuple(factors), ("dkernel",), op.kept)
-    return _plan_whole(kernel_grad_p, part, factors, device).family is None
-
-
-def _stops_at_dz(
-    primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device
-) -> bool:
-    """Whether a kernel takes all of a backward pass but its input gradient."""
-    if "dkernel" not in op.results or not (has_outputs(arrays) or "quotients" in arrays):
-        return False
-    return _plan_fused(primitive, as_far_as_dz(op), arrays, device).family is not None
-
-
-def plan(primitive: Operation, op: Op, arrays: Mapping[str, Shaped], device: native.Device) -> Plan:
-    if _prefers_zeros(primitive, op, arrays, device):
-        expand = partial(with_zeros_in_holes, primitive)
-        return Plan(None, "zeros stand in for the holes", expand=expand)
-    if primitive in _PLAIN and repeats_beat_groups(
-        device.platform, primitive.direction, op.spec, arrays
-    ):
-        expand = partial(on_repeated_channels, primitive)
-        return Plan(None, "the channels are repeated for a depthwise call", expand=expand)
-    if primitive in _GRADIENTS and mirror_is_faster(device.platform, op.spec, arrays):
-        return Plan(None, "x and dy trade places", expand=mirrored)
-    chosen = _plan_fused(primitive, op, arrays, device)
-    if chosen.family is not None:
-        return chosen
-    if op.spec.window.modes and "dx" in op.results and needs_wide_parts(op.spec, arrays["dy"]):
-        if primitive is input_grad_p:
-            return dataclasses.replace(chosen, expand=with_wide_margins)
-    elif _joins_border(primitive, op, arrays, device):
-        return dataclasses.replace(chosen, expand=partial(bind_with_border, primitive))
-    if _stops_at_dz(primitive, op, arrays, device):
-        return dataclasses.replace(chosen, expand=partial(through_dz, primitive))
-    if primitive.expand is not None:
-        return dataclasses.replace(chosen, expand=primitive.expand)
-    if op.spec.implementation not in (None, "xla") and not _is_empty(op, arrays):
-        raise ValueError(f"implementation={op.spec.implementation!r} cannot run: {chosen.reason}")
+def choose(call: Call) -> Plan:
+    """As `plan`, with an error unless there is an offer."""
+    chosen = plan(call)
+    if not chosen.offers:
+        reasons = "; ".join(f"{name} {reason}" for name, reason in chosen.refusals.items())
+        reason = (
+            call.obstacle or f"no {call.device.platform.upper()} family takes this call: {reasons}"
+        )
+        raise ValueError(f"implementation={call.op.implementation!r} cannot run: {reason}")
     return chosen
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def calls_in(jaxpr: Jaxpr, device: native.Device) -> Iterator[Call]:
+    """In program order."""
+    for eqn in jaxpr.eqns:
+        if isinstance(eqn.primitive, Operation):
+            yield Call.of(eqn, device)
+        for inner in inner_jaxprs(eqn):
+            yield from calls_in(inner, device)
+
+
+def _types(variables: Iterable[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in variables]
+
+
+def _priced(call: Call, offer: Offer) -> Offer:
+    if offer.expand is None:
+        return offer
+    jaxpr = call.traced(offer.expand)
+    largest = lambda arrays: max(map(xla_forms.size_in_bytes, arrays), default=0)
+    made = [array for part in calls_in(jaxpr, call.device) for array in part.arrays.values()]
+    fits = largest(made) <= largest(_types([*jaxpr.invars, *jaxpr.outvars])) + xla_forms.SPARE_BYTES
+    return dataclasses.replace(offer, microseconds=_price(jaxpr, call.device), fits=fits)
+
+
+def _price(jaxpr: Jaxpr, device: native.Device) -> float:
+    """The cheapest offer for each of our calls, and the passes that XLA makes between them.
+
+    Those read each stored array that they use, and write each one that a call or the caller needs.
+    """
+    total, stored = 0.0, set(jaxpr.invars)
+    reads: set[Var] = set()
+    writes: set[Var] = set()
+    for eqn in jaxpr.eqns:
+        operands = {v for v in eqn.invars if isinstance(v, Var)}
+        is_fused = False
+        if isinstance(eqn.primitive, Operation):
+            best = [*plan(Call.of(eqn, device)).offers, Offer("none", math.inf)][0]
+            total, is_fused = total + best.microseconds, best.form == "taps"
+        elif holders := [inner for inner in inner_jaxprs(eqn) if any(calls_in(inner, device))]:
+            total += sum(_price(inner, device) for inner in holders)
+        elif eqn.primitive.name not in _VIEWS or not operands <= stored:
+            reads |= operands & stored
+            continue
+        if not is_fused:
+            writes |= operands - stored
+            stored |= {*operands, *eqn.outvars}
+    writes |= {v for v in jaxpr.outvars if isinstance(v, Var)} - stored
+    moved = sum(map(xla_forms.size_in_bytes, _types([*reads, *writes])))
+    return total + device.estimate(xla_forms.passes(len(writes), moved))

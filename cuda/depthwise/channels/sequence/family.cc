@@ -1,14 +1,10 @@
 // Plans the sequence family's launches.
 #include "cuda/family.h"
 
-#include "cuda/common/reduce.h"
 #include "cuda/depthwise/channels/sequence/sequence.h"
 #include "cuda/depthwise/limits.h"
 
 namespace rrconv {
-
-extern const Family kPixelFamily;
-
 namespace sequence {
 namespace {
 
@@ -40,12 +36,8 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.blocks = CeilDiv(length, plan.run_length);
   plan.runs_per_set = p.images * plan.blocks * plan.phases;
 
-  int64_t splits = CeilDiv(plan.runs_per_set, kWarps);
-  if (p.sums_over_batch()) {
-    const int64_t most = kPartialSumBytes / (p.sets * SumsPerSplit(p) * sizeof(float));
-    splits = CeilDiv(splits, CeilDiv(splits, std::max<int64_t>(most, 1)));
-  }
-  plan.splits = splits;
+  const int64_t splits = CeilDiv(plan.runs_per_set, kWarps);
+  plan.splits = CeilDiv(splits, CeilDiv(splits, MostSplits(p, p.groups)));
   return plan;
 }
 
@@ -62,39 +54,19 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-const char* Slower(const Problem& p, const Gpu& gpu) {
-  // The pixel family comes first, but has no backward pass through a bias or an activation.
-  if (p.direction == Direction::kBackward) {
-    Problem part = p;
-    part.has_bias = false;
-    part.activation = Activation::kNone;
-    const Offer rival = kPixelFamily.offer(part, gpu);
-    if (!rival.cannot && !rival.slower) return "is slower on a few channels than separate passes";
-  }
-  // With pairs of channels, the strip family does a long window's products in fewer instructions.
-  const bool recomputes = p.direction == Direction::kBackward && p.activation != Activation::kNone;
-  if (p.width.taps <= kMaxVectorTaps || p.groups % 2 != 0 || recomputes) return nullptr;
-  return "is slower on more than 8 taps, except backward through an activation";
-}
-
-cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  if (p.direction == Direction::kForward) return LaunchForward(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  if (!WantsSums(plan)) return cudaSuccess;
-  return ReducePartials(
-      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.groups},
-      plan.b.dkernel, plan.b.dbias, stream);
+Work WorkOf(const Plan& plan) {
+  const double tokens = plan.run_length + plan.window;
+  const double values =
+      tokens * plan.p.sets * plan.runs_per_set * plan.split.slices * 32 * plan.vector;
+  return {{{"values", values}, {"products", values * plan.window}, {"steps", tokens}},
+          {{"scalar", plan.vector == 1}, {"window", std::log2(plan.window / 4)}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
-  const size_t sums = p.sums_over_batch() ? p.sets * SumsPerSplit(p) * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return {sums * sizeof(float), launch, Slower(p, gpu)};
+  const auto launch = p.direction == Direction::kForward ? LaunchForward : LaunchBackward;
+  return WithPartialSums(p, plan.splits, OfferToLaunch(plan, launch, WorkOf(plan)), p.groups);
 }
 
 }  // namespace

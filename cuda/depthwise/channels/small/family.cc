@@ -1,7 +1,6 @@
 // Plans the small family's launches.
 #include "cuda/family.h"
 
-#include "cuda/common/reduce.h"
 #include "cuda/depthwise/channels/small/small.h"
 #include "cuda/depthwise/limits.h"
 
@@ -31,11 +30,10 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.slices_per_block = CeilDiv(plan.split.slices, plan.slice_groups);
   // The backward blocks loop over tiles, and exactly one wave of them is fastest.
   const int64_t blocks = int64_t{p.sets} * plan.split.slices;
-  const int64_t bytes = p.sets * p.kernel_size() * sizeof(float);
   plan.splits = std::max<int64_t>(
       std::min({gpu.multiprocessors *
                     BackwardBlocksPerSm(SizeOf(p.type), p.width.taps, p.width.stride) / blocks,
-                kPartialSumBytes / bytes, CeilDiv(plan.tiles_per_set, plan.split.rows)}),
+                MostSplits(p), CeilDiv(plan.tiles_per_set, plan.split.rows)}),
       1);
   return plan;
 }
@@ -62,22 +60,20 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  if (!p.sums_over_batch()) return LaunchGather(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+Work WorkOf(const Plan& plan) {
+  const ChannelSplit& split = plan.split;
+  const double threads = 1. * plan.p.sets * plan.tiles_per_set * split.slices * split.lanes;
+  const int64_t tiles = CeilDiv(plan.tiles_per_set, plan.splits * split.rows);
+  return {{{"values", threads * kTilePixels * kVector},
+           {"steps", plan.p.sums_over_batch() ? tiles : plan.slices_per_block}},
+          {{"narrow", std::log2(32. / split.lanes)}, {"4x4", plan.p.width.taps == 4}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu);
-  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return {sums * sizeof(float), launch};
+  const auto launch = p.sums_over_batch() ? LaunchBackward : LaunchGather;
+  return WithPartialSums(p, plan.splits, OfferToLaunch(plan, launch, WorkOf(plan)));
 }
 
 }  // namespace

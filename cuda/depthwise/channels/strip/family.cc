@@ -191,16 +191,35 @@ cudaError_t Launch(Plan plan, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+// Rows of the window that lie outside the image are skipped, and so are many taps with labels.
+Work WorkOf(const Plan& plan) {
+  const Problem& p = plan.p;
+  const bool kernel_grad = p.direction == Direction::kKernelGrad;
+  const double strips = 1. * p.sets * plan.strips_per_set;
+  const double threads = strips * plan.split.slices * plan.split.lanes;
+  const double height = plan.g.src.height, reach = std::min<double>(plan.rows, 2 * height);
+  const double lines = plan.chunks * reach * (1 - reach / 4 / height);
+  const double passes =
+      CeilDiv(p.sets, plan.sets_per_pass) * CeilDiv(plan.strips_per_set, plan.strips_per_pass);
+  const double in_turn = kernel_grad ? passes * CeilDiv(plan.strips_per_pass, plan.splits) : lines;
+  return {{{"start", passes},
+           {"table", strips * plan.chunks * plan.mask_rows * Columns(plan.chunk_width)},
+           {"values", threads * kStrip},
+           {"loads", threads * lines * Columns(plan.chunk_width)},
+           {"products", threads * lines * kStrip * plan.chunk_width},
+           {"steps", in_turn * Columns(plan.chunk_width)}},
+          {{"scalar", plan.vector == 1},
+           {"narrow", std::log2(32. / plan.split.lanes)},
+           {"cramped", p.labelled() * std::min(reach / height, 0.5)}}};
+}
+
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan plan = MakePlan(p, gpu, {});
   if (plan.weights_per_set > 1 << 26) {
     return Offer::Cannot("would need over 1 GiB for its copy of the kernel");
   }
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return {ScratchLayout(plan).end, launch};
+  return OfferToLaunch(plan, Launch, WorkOf(plan), ScratchLayout(plan).end);
 }
 
 }  // namespace
@@ -212,7 +231,7 @@ LeftoverPlan PlanLeftovers(const Problem& p, const Gpu& gpu, const Leftovers& la
     bound.leftovers = leftovers;
     return Launch(bound, stream);
   };
-  return {ScratchLayout(plan).end, launch};
+  return {ScratchLayout(plan).end, launch, WorkOf(plan).counts.at("products")};
 }
 
 }  // namespace strip

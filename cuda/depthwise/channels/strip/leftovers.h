@@ -36,6 +36,7 @@ struct Leftovers {
 struct LeftoverPlan {
   size_t scratch_bytes = 0;
   std::function<cudaError_t(const Buffers&, const Leftovers&, cudaStream_t)> launch;
+  double products = 0;  // if every tile were left
 };
 
 // `layout` is what the launch will be given, without the pointers.

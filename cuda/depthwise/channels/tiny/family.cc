@@ -6,21 +6,15 @@
 #include "cuda/depthwise/limits.h"
 
 namespace rrconv {
-
-extern const Family kSmallFamily;
-
 namespace tiny {
 namespace {
 
-// The other families load each value far less often. These are the sizes at which they catch up on
-// an H100, and they shrink with the GPU.
-bool IsTiny(const Problem& p, const Gpu& gpu) {
-  const int64_t pixels = p.direction == Direction::kInputGrad ? p.in_pixels() : p.out_pixels();
-  const int64_t products = p.batch() * pixels * p.groups * Span(p) * Span(p) *
-                           kH100.multiprocessors / gpu.multiprocessors;
-  if (p.sums_over_batch()) return products <= 4 << 20 && p.images * pixels <= 2048;
-  const bool has_quick_rival = !kSmallFamily.offer(p, gpu).cannot;
-  return has_quick_rival ? products <= 4 << 20 : products * SizeOf(p.type) <= 32 << 20;
+Work WorkOf(const Problem& p) {
+  const double pixels = p.direction == Direction::kInputGrad ? p.in_pixels() : p.out_pixels();
+  const double values = pixels * p.batch() * p.groups, taps = Span(p) * Span(p);
+  return {{{"values", values},
+           {"products", values * taps},
+           {"steps", p.sums_over_batch() ? pixels * p.images : taps}}};
 }
 
 const char* Limits(const Problem& p) {
@@ -57,10 +51,10 @@ cudaError_t Launch(const Problem& p, const Buffers& b, cudaStream_t stream) {
   return p.sums_over_batch() ? LaunchKernelGrad(p, args, stream) : LaunchGather(p, args, stream);
 }
 
-Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+Offer MakeOffer(const Problem& p, const Gpu&) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const auto launch = [p](const Buffers& b, cudaStream_t stream) { return Launch(p, b, stream); };
-  return {0, launch, IsTiny(p, gpu) ? nullptr : "is slower on a problem that fills the GPU"};
+  return {0, launch, WorkOf(p)};
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "cuda/family.h"
 
 #include "cuda/common/reduce.h"
+#include "cuda/common/waves.h"
 #include "cuda/depthwise/channels/strip/leftovers.h"
 #include "cuda/depthwise/limits.h"
 #include "cuda/depthwise/mma/banded/banded.h"
@@ -10,24 +11,13 @@ namespace rrconv {
 namespace banded {
 namespace {
 
-// The split of a set's tiles that ends soonest, given that blocks run in waves.
-int64_t ChooseSplits(const Plan& plan, const Gpu& gpu) {
-  const Problem& p = plan.p;
-  const int64_t blocks = int64_t{p.sets} * plan.slices;
+Cut CutTiles(const Plan& plan, const Gpu& gpu) {
+  const int64_t blocks = int64_t{plan.p.sets} * plan.slices;
   const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kBlocksPerSm, plan.shared_bytes());
-  int64_t most = std::min<int64_t>(plan.tiles_per_set, CeilDiv(8 * wave, blocks));
-  if (plan.kernel_grad()) {
-    most = std::min<int64_t>(most, kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)));
-  }
+  const int64_t most = std::min(CeilDiv(8 * wave, blocks), MostSplits(plan.p));
   // A block's start and end cost about a third of a tile.
-  const auto time = [&](int64_t splits) {
-    return CeilDiv(blocks * splits, wave) * (3 * CeilDiv(plan.tiles_per_set, splits) + 1);
-  };
-  int64_t best = 1;
-  for (int64_t splits = 2; splits <= most; ++splits) {
-    if (time(splits) < time(best)) best = splits;
-  }
-  return best;
+  return CutIntoRuns(plan.tiles_per_set, INT_MAX, most, 1. / 3,
+                     [&](int64_t splits) { return CeilDiv(blocks * splits, wave); });
 }
 
 // The most shared memory that lets two blocks share a multiprocessor of an H100.
@@ -109,7 +99,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   LayOutShared(plan);
   CutChannels(plan, gpu);
   MakeRoomForStacks(plan, gpu);
-  plan.splits = ChooseSplits(plan, gpu);
+  plan.splits = CutTiles(plan, gpu).count;
   plan.shortest_run = plan.tiles_per_set / plan.splits;
   plan.longer_runs = plan.tiles_per_set % plan.splits;
   // Per-example gradients can be too large for partial sums. A block that stores its result
@@ -160,16 +150,19 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-// Compares the strip family's work for each pixel of whole tiles with the amount at which the two
-// families were measured to break even. With labels, the scan decides again on the device.
-const char* Slower(const Plan& plan) {
+// With labels, the scan decides on the device which tiles are cheaper for the strip kernels.
+Work WorkOf(const Plan& plan, const Gpu& gpu, double leftovers) {
   const Problem& p = plan.p;
-  const Side& dst = plan.g.dst;
-  const int64_t work =
-      dst.pixels() * std::min(p.height.taps, plan.g.src.height) * (p.width.taps + 2);
-  const int64_t area = RoundUp(dst.height, kBandRows) * RoundUp(dst.width, kTileWidth);
-  if (work >= area * (p.labelled() ? 80 : 40)) return nullptr;
-  return "is slower on a window or image this small";
+  const double rounds = CutTiles(plan, gpu).steps * plan.rounds;
+  const double values = 1. * p.sets * plan.tiles_per_set * plan.slices * plan.rounds * kWarps *
+                        plan.tile_height * kTileWidth;
+  const double taps = std::min(p.height.taps, 2 * plan.g.src.height) * (p.width.taps + 8);
+  return {{{"values", values},
+           {"products", values * taps},
+           {"scan", 1. * plan.scanned_tiles * p.labelled()},
+           {"leftovers", leftovers},
+           {"steps", rounds * (taps + 200)}},
+          {{"stacks", plan.record_words * 4 > plan.label_limit * int{sizeof(LabelRecord)}}}};
 }
 
 cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t stream) {
@@ -209,7 +202,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   const auto launch = [plan, fallback](const Buffers& b, cudaStream_t stream) {
     return Launch(WithBuffers(plan, b), fallback, stream);
   };
-  return WithRepair(p, gpu, {bytes + fallback.scratch_bytes, launch, Slower(plan)});
+  return WithRepair(p, gpu,
+                    {bytes + fallback.scratch_bytes, launch, WorkOf(plan, gpu, fallback.products)});
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Decides what the diagonal family takes, and cuts it into tracks.
 #include "cuda/family.h"
 
-#include "cuda/common/reduce.h"
+#include "cuda/common/waves.h"
 #include "cuda/depthwise/limits.h"
 #include "cuda/depthwise/mma/diagonal/diagonal.h"
 
@@ -10,35 +10,30 @@ namespace diagonal {
 namespace {
 
 // Each band adds the steps that its window reaches beyond it. More bands fill the GPU more evenly.
-void CutBands(Plan& plan, const Gpu& gpu) {
+Cut CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
   const int most = plan.has_floats() ? plan.window.FloatBlocksPerSm()
                                      : plan.window.BlocksPerSm(plan.kernel_grad());
   const int resident = gpu.Occupancy(most, plan.shared_bytes());
   const int64_t wave =
       std::max<int64_t>(gpu.multiprocessors * resident / (int64_t{p.sets} * plan.slices), 1);
-  const int64_t fitting = kPartialSumBytes / (p.sets * plan.partial_size() * sizeof(float));
-  const int64_t at_once = plan.kernel_grad() ? std::clamp<int64_t>(fitting, 1, wave) : wave;
+  const int64_t at_once = std::min(wave, MostSplits(p, p.has_output * p.groups));
   const int64_t pairs = CeilDiv(plan.runs_per_set, 2);
-  const int rows = plan.g.dst.height;
-  const auto cost = [&](int band_rows) {
-    constexpr int kStepsForSetUp = 4;
-    const int64_t tracks = pairs * CeilDiv(rows, band_rows);
-    // A last wave that is not full has more of each multiprocessor, and so runs faster.
-    const double waves = (CeilDiv(tracks, at_once) + 1. * tracks / at_once) / 2;
-    return waves * (band_rows + plan.window.side - 1 + kStepsForSetUp);
+  constexpr int kStepsForSetUp = 4;
+  // A last wave that is not full has more of each multiprocessor, and so runs faster.
+  const auto waves = [&](int64_t bands) {
+    return (CeilDiv(pairs * bands, at_once) + 1. * pairs * bands / at_once) / 2;
   };
-  plan.band_rows = std::min(rows, 256);
-  for (int band_rows = plan.band_rows - 1; band_rows > 0; --band_rows) {
-    if (cost(band_rows) < cost(plan.band_rows)) plan.band_rows = band_rows;
-  }
-  plan.bands = CeilDiv(rows, plan.band_rows);
+  const Cut cut =
+      CutIntoRuns(plan.g.dst.height, 256, INT_MAX, plan.window.side - 1 + kStepsForSetUp, waves);
+  plan.bands = cut.count, plan.band_rows = cut.length;
   plan.tracks_per_set = pairs * plan.bands;
   plan.splits =
       plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set) : plan.tracks_per_set;
+  return cut;
 }
 
-Plan MakePlan(const Problem& p, const Gpu& gpu) {
+Plan MakePlan(const Problem& p) {
   Plan plan = {
       p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), {p.depth.taps, p.width.taps}};
   const Side& dst = plan.g.dst;
@@ -55,7 +50,6 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.runs_per_set = p.images * dst.depth * plan.runs_across;
   plan.steps = dst.height + plan.window.side - 1;
   plan.slices = CeilDiv(p.groups, kSliceChannels);
-  CutBands(plan, gpu);
   return plan;
 }
 
@@ -85,51 +79,35 @@ const char* Limits(const Problem& p) {
   return p.direction == Direction::kBackward ? BackwardLimits(p) : nullptr;
 }
 
-// A step takes the same time whether its runs and its slice are full or not, and whether its pairs
-// count or not. The strip family skips those that do not, which are many in a small image.
-const char* Slower(const Plan& plan) {
-  const Problem& p = plan.p;
-  const Side& dst = plan.g.dst;
-  const bool is_image = plan.window.depth == 1, is_labelled_image = is_image && p.labelled();
-  const double filled =
-      1. * dst.width / (plan.runs_across * kRun) * p.groups / (plan.slices * kSliceChannels);
-  const bool gathers_floats = plan.has_floats() && !plan.kernel_grad();
-  const bool has_close_rival = is_labelled_image || (is_image && plan.has_floats());
-  if (filled < (!has_close_rival ? 0.4 : gathers_floats ? 0.8 : 0.7))
-    return "is slower with so few channels or so short rows";
-  if (!is_labelled_image) return nullptr;
-  if (gathers_floats && plan.votes) return "is slower in float32 where much can be skipped";
-  // Applying a smooth activation's slope here saves two passes over the cotangents.
-  const bool saves_passes = p.has_output && p.activation != Activation::kRelu;
-  const int least_height = !plan.kernel_grad() ? 24 : plan.has_floats() || saves_passes ? 0 : 48;
-  return dst.height < least_height ? "is slower on small images with labels" : nullptr;
+// A step takes the same time whether its runs and its slice are full or not.
+Work WorkOf(const Plan& plan, const Cut& cut) {
+  const double row =
+      1. * plan.p.sets * plan.slices * plan.tracks_per_set * kPixels * kSliceChannels;
+  const double products = row * cut.length * plan.p.taps();
+  return {{{"table", plan.mask_count()},
+           {"values", row * (cut.length + plan.window.side - 1) * plan.window.depth},
+           {plan.has_floats() ? "floats" : "products", products},
+           {"steps", cut.steps * (plan.p.taps() + 16)}},
+          {{"votes", plan.p.labelled() && plan.votes},
+           {"predicated", plan.p.labelled() && plan.has_floats()}}};
 }
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  if (p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
-  const auto launch = plan.has_floats()    ? LaunchFloats
-                      : plan.kernel_grad() ? LaunchKernelGrad
-                                           : LaunchGather;
-  RR_RETURN_IF_ERROR(launch(plan, stream));
-  if (!plan.kernel_grad()) return cudaSuccess;
-  return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size(),
-                         plan.partial_size() - p.kernel_size()},
-                        plan.b.dkernel, plan.b.dbias, stream);
+  if (plan.p.labelled()) RR_RETURN_IF_ERROR(LaunchMasks(plan, stream));
+  if (plan.has_floats()) return LaunchFloats(plan, stream);
+  return plan.kernel_grad() ? LaunchKernelGrad(plan, stream) : LaunchGather(plan, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan plan = MakePlan(p, gpu);
+  Plan plan = MakePlan(p);
   const int64_t mask_bytes = plan.mask_count() * sizeof(uint64_t);
   if (plan.mask_count() > 1 << 30 || mask_bytes > TableBudget(p)) {
     return Offer::Cannot("would need too much scratch memory for its masks");
   }
-  const size_t sums = plan.kernel_grad() ? p.sets * plan.partial_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  const Offer offer = {mask_bytes + sums * sizeof(float), launch, Slower(plan)};
+  const Work work = WorkOf(plan, CutBands(plan, gpu));
+  const Offer offer = WithPartialSums(p, plan.splits, OfferToLaunch(plan, Launch, work, mask_bytes),
+                                      p.has_output * p.groups);
   const bool skips = plan.has_floats() && p.labelled() && !plan.kernel_grad();
   return skips ? offer : WithRepair(p, gpu, offer);
 }

@@ -1,7 +1,7 @@
 // Decides what the toeplitz family takes, and shares its tiles out.
 #include "cuda/family.h"
 
-#include "cuda/common/reduce.h"
+#include "cuda/common/waves.h"
 #include "cuda/depthwise/limits.h"
 #include "cuda/depthwise/mma/toeplitz/toeplitz.h"
 
@@ -11,23 +11,13 @@ namespace {
 
 constexpr int kSpareRows = 2;  // of a tile with labels, for its boundaries
 
-// The fewest waves that keep the GPU full. A block's start or end costs about as much as a tile.
-int Splits(const Plan& plan, const Gpu& gpu) {
-  const Problem& p = plan.p;
-  const int most = plan.kernel_grad() ? kKernelGradBlocksPerSm : kGatherBlocksPerSm;
-  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(most, plan.shared_bytes());
-  const int64_t blocks = int64_t{p.sets} * plan.slices * plan.parts, tiles = plan.tiles_per_set;
-  const int64_t fitting =
-      plan.kernel_grad() ? kPartialSumBytes / (p.sets * p.kernel_size() * sizeof(float)) : tiles;
-  const auto cost = [&](int64_t splits) {
-    return CeilDiv(blocks * splits, wave) * (CeilDiv(tiles, splits) + 1);
-  };
-  int64_t best = 1;
-  for (int waves = 1; waves <= 8; ++waves) {
-    const int64_t splits = std::max<int64_t>(std::min({waves * wave / blocks, fitting, tiles}), 1);
-    if (cost(splits) < cost(best)) best = splits;
-  }
-  return best;
+Cut CutTiles(const Plan& plan, const Gpu& gpu) {
+  const int resident = plan.kernel_grad() ? kKernelGradBlocksPerSm : kGatherBlocksPerSm;
+  const int64_t wave = gpu.multiprocessors * gpu.Occupancy(resident, plan.shared_bytes());
+  const int64_t blocks = int64_t{plan.p.sets} * plan.slices * plan.parts;
+  // A block's start or end costs about as much as a tile.
+  return CutIntoRuns(plan.tiles_per_set, INT_MAX, std::min(8 * wave / blocks, MostSplits(plan.p)),
+                     1, [&](int64_t splits) { return CeilDiv(blocks * splits, wave); });
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
@@ -53,7 +43,7 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.dst = {plan.src.Plane(kPairs), segments, pitch(kRows)};
   plan.most_passes = p.labelled() ? CeilDiv(plan.dst.tokens(), kRows) : 1;
 
-  plan.splits = Splits(plan, gpu);
+  plan.splits = CutTiles(plan, gpu).count;
   return plan;
 }
 
@@ -70,25 +60,17 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-// A tile takes the same time for any window up to 33 taps, and whether it is full or not. The strip
-// family's time follows the products that count.
-const char* Slower(const Plan& plan) {
-  const Problem& p = plan.p;
-  const double filled = 1. * plan.g.dst.width /
-                        (plan.tiles_per_row * int64_t{kRows * kSegmentTokens}) * p.groups /
-                        (plan.slices * 2 * kPairs);
-  return p.width.taps <= 16 || filled * p.width.taps < 9 + 5 * plan.reach
-             ? "is slower on short windows, and on rows that leave its tiles this empty"
-             : nullptr;
+// A tile takes the same time whether it is full or not.
+Work WorkOf(const Plan& plan, const Gpu& gpu) {
+  const double values = 1. * plan.tiles() * plan.slices * 2 * kPairs * kRows * kSegmentTokens;
+  return {{{"values", values},
+           {"products", values * (plan.reach + 1)},
+           {"steps", CutTiles(plan, gpu).steps * (plan.reach + 3)}}};
 }
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
   RR_RETURN_IF_ERROR(LaunchDeal(plan, stream));
-  if (!plan.kernel_grad()) return LaunchGather(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials({p.gradient_type(), plan.partials(), p.sets, plan.splits, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+  return plan.kernel_grad() ? LaunchKernelGrad(plan, stream) : LaunchGather(plan, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
@@ -97,11 +79,8 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (plan.pass_bytes() > TableBudget(p)) {
     return Offer::Cannot("would need too much scratch memory for so few channels");
   }
-  const size_t sums = plan.kernel_grad() ? p.sets * p.kernel_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return WithRepair(p, gpu, {plan.pass_bytes() + sums * sizeof(float), launch, Slower(plan)});
+  const Offer offer = OfferToLaunch(plan, Launch, WorkOf(plan, gpu), plan.pass_bytes());
+  return WithRepair(p, gpu, WithPartialSums(p, plan.splits, offer));
 }
 
 }  // namespace

@@ -3,14 +3,10 @@
 
 #include <numeric>
 
-#include "cuda/common/reduce.h"
 #include "cuda/depthwise/pixels/elementwise.h"
 #include "cuda/depthwise/pixels/pixel/pixel.h"
 
 namespace rrconv {
-
-extern const Family kSmallFamily;
-
 namespace pixel {
 namespace {
 
@@ -127,11 +123,8 @@ Plan MakePlan(const Problem& p, const Gpu& gpu, int channels, int warps_down, in
   // A block loads its weights once for all its tiles. More blocks even out the cost of labels.
   const int most = ResidentWarps(plan.mode, SumBytes(p) == 8 || LabelBytes(p) == 8) / plan.warps;
   const int64_t wave = int64_t{gpu.multiprocessors} * gpu.Occupancy(most, plan.shared_bytes);
-  int64_t splits = wave * (p.sums_over_batch() ? 2 : 8) / p.sets / plan.slices;
-  if (p.sums_over_batch()) {
-    splits = std::min(splits, kPartialSumBytes / (p.sets * p.kernel_size() * SumBytes(p)));
-  }
-  plan.splits = std::clamp<int64_t>(splits, 1, plan.tiles_per_set);
+  const int64_t splits = wave * (p.sums_over_batch() ? 2 : 8) / p.sets / plan.slices;
+  plan.splits = std::clamp<int64_t>(std::min(splits, MostSplits(p)), 1, plan.tiles_per_set);
   // No block should get only tiles of the image's edge.
   while (plan.splits < plan.tiles_per_set && std::gcd(plan.splits, plan.tiles_per_set) > 1)
     --plan.splits;
@@ -180,35 +173,26 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-// Time here grows with the channels, and with the tiles whether they are full or not. That of the
-// families whose threads spread across channels hardly grows until there are 32.
-const char* Slower(const Plan& plan, const Gpu& gpu) {
-  const Problem& p = plan.p;
-  const bool has_rivals = p.type != ValueType::kF64;
-  if (Filled(plan) < 0.1 * (has_rivals ? std::min(p.groups, 5) : 1))
-    return "is slower on images this small";
-  const bool weighs = p.normalize == Normalize::kWeight || p.has_quotients;
-  if (!has_rivals || weighs || p.groups < 4) return nullptr;
-  const bool strided = p.height.stride > 1 || p.width.stride > 1;
-  const bool is_long_signal = p.height.trivial() && p.width.taps > 16;
-  if (p.groups > (is_long_signal ? 12 : 8) || strided || !kSmallFamily.offer(p, gpu).cannot) {
-    return "is slower with this many channels";
-  }
-  return nullptr;
+Work WorkOf(const Plan& plan) {
+  const double tiles = 1. * plan.sets * plan.slices * plan.tiles_per_set * plan.channels;
+  const double values = tiles * plan.tile.height * plan.tile.width;
+  const double taps = 1. * plan.passes * plan.pass_weights;
+  return {{{"values", values},
+           {"loads", tiles * plan.passes * plan.halo.height * plan.halo.width},
+           {"products", values * taps},
+           {"steps", CeilDiv(plan.tiles_per_set, plan.splits) * (taps + 16 * plan.passes)}},
+          {{"quads", plan.values.columns > 1},
+           {"sliced", plan.slices > 1},
+           {"channels", std::log2(int{plan.channels})}}};
 }
 
 cudaError_t Launch(Plan plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
   plan.values.data = plan.g.src.values;
   plan.factors.data = plan.b.factors;
   plan.quotients.data = plan.b.quotients;
   plan.labels.data = plan.g.src.labels;
   plan.own.data = plan.g.dst.values;
-  if (!p.sums_over_batch()) return LaunchGather(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  if (plan.b.dkernel == nullptr) return cudaSuccess;
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+  return plan.p.sums_over_batch() ? LaunchBackward(plan, stream) : LaunchGather(plan, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
@@ -220,11 +204,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (int64_t{plan.splits} * p.sets * plan.slices > INT32_MAX) {
     return Offer::Cannot("takes fewer than 2^31 tiles");
   }
-  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return {sums * SumBytes(p), launch, Slower(plan, gpu)};
+  return WithPartialSums(p, plan.splits, OfferToLaunch(plan, Launch, WorkOf(plan)));
 }
 
 }  // namespace

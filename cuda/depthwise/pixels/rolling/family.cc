@@ -1,13 +1,10 @@
 // Plans the rolling family's launches.
 #include "cuda/family.h"
 
-#include "cuda/common/reduce.h"
+#include "cuda/common/waves.h"
 #include "cuda/depthwise/pixels/rolling/rolling.h"
 
 namespace rrconv {
-
-extern const Family kSmallFamily;
-
 namespace rolling {
 namespace {
 
@@ -38,31 +35,24 @@ void LayOutSharedMemory(Plan& plan) {
 }
 
 // Each band adds the rows that its window reaches beyond it. More bands fill the GPU more evenly.
-void CutBands(Plan& plan, const Gpu& gpu) {
+Cut CutBands(Plan& plan, const Gpu& gpu) {
   const Problem& p = plan.p;
   const int resident =
       gpu.Occupancy(plan.window.ResidentWarps(plan.mode, IsWide(p)), plan.shared_bytes);
   const int64_t wave = std::max<int64_t>(gpu.multiprocessors * resident / p.sets, 1);
   const int64_t strips = int64_t{p.images} * plan.depth * plan.strips;
-  const int rows = plan.g.dst.height;
-  const auto cost = [&](int band_rows) {
-    constexpr int kStepsForSetUp = 3;
-    constexpr double kTailWaves = 0.3;  // lost while the last warps finish
-    const double waves = CeilDiv(strips * CeilDiv(rows, band_rows), wave) + kTailWaves;
-    return waves * (band_rows + plan.window.side - 1 + kStepsForSetUp);
-  };
-  plan.band_rows = std::min(rows, 512);
-  for (int band_rows = plan.band_rows - 1; band_rows > 0; --band_rows) {
-    if (cost(band_rows) < cost(plan.band_rows)) plan.band_rows = band_rows;
-  }
-  plan.bands = CeilDiv(rows, plan.band_rows);
+  constexpr int kStepsForSetUp = 3;
+  constexpr double kTailWaves = 0.3;  // lost while the last warps finish
+  const Cut cut =
+      CutIntoRuns(plan.g.dst.height, 512, INT_MAX, plan.window.side - 1 + kStepsForSetUp,
+                  [&](int64_t bands) { return CeilDiv(strips * bands, wave) + kTailWaves; });
+  plan.bands = cut.count, plan.band_rows = cut.length;
   plan.splits = plan.tracks_per_set = strips * plan.bands;
-  if (!SumsTaps(plan.mode)) return;
-  const int64_t fitting = kPartialSumBytes / (p.sets * p.kernel_size() * SumBytes(p));
-  plan.splits = std::clamp<int64_t>(std::min(fitting, wave), 1, plan.splits);
+  if (SumsTaps(plan.mode)) plan.splits = std::min({MostSplits(p), wave, int64_t{plan.splits}});
+  return cut;
 }
 
-Plan MakePlan(const Problem& p, const Gpu& gpu) {
+Plan MakePlan(const Problem& p) {
   Plan plan = {p,
                {},
                Gather(p, {}, GathersToInputs(p)),
@@ -82,7 +72,6 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.strips = CeilDiv(dst.width, plan.quads * kQuad);
   plan.depth = dst.depth;
   LayOutSharedMemory(plan);
-  CutBands(plan, gpu);
   return plan;
 }
 
@@ -100,35 +89,22 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-const char* Slower(const Plan& plan, const Gpu& gpu) {
-  const Problem& p = plan.p;
-  const double filled = 1. * plan.g.dst.width / (plan.strips * plan.quads * kQuad);
-  if (filled < 0.4) return "is slower on rows this short";
-  const bool weighs = p.normalize == Normalize::kWeight || p.has_quotients;
-  if (p.type == ValueType::kF64 || weighs) return nullptr;
-  if (!kSmallFamily.offer(p, gpu).cannot) return "is slower with this many channels";
-  return nullptr;
-}
-
-cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  if (!p.sums_over_batch()) return LaunchGather(plan, stream);
-  RR_RETURN_IF_ERROR(LaunchBackward(plan, stream));
-  if (plan.b.dkernel == nullptr) return cudaSuccess;
-  return ReducePartials({p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size()},
-                        plan.b.dkernel, nullptr, stream);
+Work WorkOf(const Plan& plan, const Cut& cut) {
+  const double rows = 1. * plan.sets * plan.tracks_per_set * (cut.length + plan.window.side - 1);
+  return {{{"values", rows * plan.window.depth * 32 * kQuad},
+           {"products", rows * plan.window.taps() * 32 * kQuad},
+           {"steps", cut.steps * (plan.window.taps() + 16)}},
+          {{"quads", plan.copies_quads}, {"channels", std::log2(int{plan.channels})}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan plan = MakePlan(p, gpu);
+  Plan plan = MakePlan(p);
   if (plan.shared_bytes > 48 << 10)
     return Offer::Cannot("has no room in shared memory for its rows");
-  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * plan.splits : 0;
-  const auto launch = [plan](const Buffers& b, cudaStream_t stream) {
-    return Launch(WithBuffers(plan, b), stream);
-  };
-  return {sums * SumBytes(p), launch, Slower(plan, gpu)};
+  const Work work = WorkOf(plan, CutBands(plan, gpu));
+  const auto launch = p.sums_over_batch() ? LaunchBackward : LaunchGather;
+  return WithPartialSums(p, plan.splits, OfferToLaunch(plan, launch, work));
 }
 
 }  // namespace

@@ -3,13 +3,9 @@
 
 #include <numeric>
 
-#include "cuda/common/reduce.h"
 #include "cuda/depthwise/pixels/stencil/stencil.h"
 
 namespace rrconv {
-
-extern const Family kRollingFamily;
-
 namespace stencil {
 namespace {
 
@@ -57,12 +53,10 @@ void ShareOutTiles(Plan& plan, const Gpu& gpu) {
   // A block has its weights, or its partial sums, once for all its tiles. But tiles take different
   // times, and only several waves of blocks finish together.
   const int resident = gpu.Occupancy(plan.shape.resident_warps() / plan.warps, plan.shared_bytes);
-  int64_t blocks = (p.sums_over_batch() ? 4 : 8) * gpu.multiprocessors * resident;
-  if (p.sums_over_batch())
-    blocks = std::min<int64_t>(blocks,
-                               kPartialSumBytes / (plan.warps * p.kernel_size() * sizeof(float)));
+  const int64_t blocks = (p.sums_over_batch() ? 4 : 8) * gpu.multiprocessors * resident;
   plan.sets = p.sets;
-  plan.splits = std::clamp<int64_t>(blocks / p.sets, 1, plan.work_per_set);
+  plan.splits = std::clamp<int64_t>(std::min(blocks / p.sets, MostSplits(p) / plan.warps), 1,
+                                    plan.work_per_set);
   // Otherwise some blocks would get all the tiles at the image's edge, which are slower.
   while (plan.splits < plan.work_per_set && std::gcd(plan.splits, int{plan.tiles_across}) > 1)
     --plan.splits;
@@ -110,31 +104,16 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-const char* Slower(const Problem& p, const Plan& plan, const Gpu& gpu) {
-  const Side& dst = plan.g.dst;
-  const double filled = 1. * dst.height * dst.width / plan.tiles_down / plan.tiles_across /
-                        (kTileRows * kTileColumns);
-  if (filled < 0.4) return "is slower on images this small";
-  if (!plan.halo_has_quads || !plan.tile_has_quads) {
-    return "is slower unless the window is centred and the rows are multiples of 4 pixels";
-  }
-  // Small windows wait for memory, which the rolling family reads only once in a backward pass.
-  const bool is_narrow_and_grey = p.groups == 1 && p.width.taps == 3;
-  const bool loses =
-      p.direction == Direction::kBackward
-          ? (p.groups == 1 && p.taps() <= 27) || (p.width.taps == 3 && p.type == ValueType::kF32)
-          : is_narrow_and_grey && (p.sums_over_batch() || plan.has_epilogue);
-  if (!loses) return nullptr;
-  const Offer rival = kRollingFamily.offer(p, gpu);
-  return rival.cannot || rival.slower ? nullptr : "is slower with so small a window";
-}
-
-cudaError_t SumTaps(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  RR_RETURN_IF_ERROR(LaunchKernelGrad(plan, stream));
-  return ReducePartials(
-      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits * plan.warps, p.kernel_size()},
-      plan.b.dkernel, nullptr, stream);
+Work WorkOf(const Plan& plan) {
+  const double warps = 1. * plan.sets * plan.work_per_set * plan.warps;
+  const double values = warps * kTileRows * kTileColumns * plan.p.groups;
+  const double taps = plan.p.taps();
+  return {
+      {{"values", values},
+       {"loads", warps / plan.warps * plan.halos * plan.halo_bytes},
+       {"products", values * taps},
+       {"steps", CeilDiv(plan.work_per_set, plan.splits) * plan.p.groups * (taps + 16)}},
+      {{"ragged", !plan.halo_has_quads || !plan.tile_has_quads}, {"colour", plan.p.groups > 1}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
@@ -145,13 +124,13 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (std::max(gather.shared_bytes, grad.shared_bytes) > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for this window");
   }
-  const size_t sums = p.sums_over_batch() ? p.sets * p.kernel_size() * grad.splits * grad.warps : 0;
   const auto launch = [gather, grad](const Buffers& b, cudaStream_t stream) {
     if (b.y != nullptr || b.dx != nullptr)
       RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
-    return b.dkernel != nullptr ? SumTaps(WithBuffers(grad, b), stream) : cudaSuccess;
+    return b.dkernel != nullptr ? LaunchKernelGrad(WithBuffers(grad, b), stream) : cudaSuccess;
   };
-  return {sums * sizeof(float), launch, Slower(p, gather, gpu)};
+  const Work work = WorkOf(p.sums_over_batch() ? grad : gather);
+  return WithPartialSums(p, grad.splits * grad.warps, {0, launch, work});
 }
 
 }  // namespace

@@ -33,22 +33,6 @@ const char* PlanLimits(const Problem& p, const WidePlans& plans) {
   return MaskLimits(p, plans.grad ? plans.grad->tiling : plans.gathers[0].tiling);
 }
 
-const char* Slower(const Problem& p, const Gpu& gpu, const WidePlans& plans) {
-  double cycles = plans.grad ? plans.grad->cycles : 0;
-  for (const WideGather& gather : plans.gathers) cycles += gather.cycles;
-  // The gemm family wins where this one would do fewer multiply-adds than `gemm_rate` a cycle and
-  // multiprocessor. The rates were measured on an H100.
-  const int narrower = std::min(p.in_per_group, p.out_per_group);
-  const bool is_strided = std::max({p.depth.stride, p.height.stride, p.width.stride}) > 1;
-  const bool suits_gemm = narrower <= 32 || (narrower < 64 && !is_strided);
-  const double gemm_rate = (suits_gemm ? 900. : plans.grad && p.tf32 ? 700 : 315) / SizeOf(p.type);
-  const double work = static_cast<double>(p.batch()) * p.out_pixels() * p.kernel_size();
-  const int columns = p.direction == Direction::kInputGrad ? p.in_per_group : p.out_per_group;
-  const bool is_wide = columns > 64 || narrower > 32;
-  if (is_wide && work >= cycles * gpu.multiprocessors * gemm_rate) return nullptr;
-  return "is slower on narrow groups and small problems, which do not fill its tiles";
-}
-
 cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, const Buffers& b,
                    cudaStream_t stream) {
   if (plans.skips_phases) RR_RETURN_IF_ERROR(ClearSkippedPhases(p, b, stream));
@@ -72,7 +56,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   const auto launch = [p, gpu, plans](const Buffers& b, cudaStream_t stream) {
     return Launch(p, gpu, plans, b, stream);
   };
-  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, Slower(p, gpu, plans)});
+  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, plans.work(p)});
 }
 
 }  // namespace

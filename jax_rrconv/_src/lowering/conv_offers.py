@@ -1,0 +1,121 @@
+"""The ways to run a convolution: on a family, in one of XLA's forms, or as other calls."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+
+from jax_rrconv._src.backends import custom_call, xla_forms
+from jax_rrconv._src.core.derivatives import as_far_as_dz, through_dz
+from jax_rrconv._src.core.multiplier import on_repeated_channels
+from jax_rrconv._src.core.partial import with_zeros_in_holes
+from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
+from jax_rrconv._src.core.spec import Op, channels, has_outputs, operand_dtype
+from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
+from jax_rrconv._src.core.transposed import mirrored
+from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
+from jax_rrconv._src.lowering.plan import Call, Offer, Plan
+
+
+def with_images_first(op: Op, images_first: bool) -> Op:
+    return dataclasses.replace(op, spec=dataclasses.replace(op.spec, images_first=images_first))
+
+
+def folded_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of the operands and the results, as a back end gets them."""
+    op, arrays, fold = call.op, call.arrays, BatchFold(call.op, call.arrays)
+    types = {role: (a.shape, operand_dtype(role, arrays)) for role, a in arrays.items()}
+    types |= {
+        role: (s, op.result_dtype(role, arrays)) for role, s in op.result_shapes(arrays).items()
+    }
+    return {role: jax.ShapeDtypeStruct(fold.shape(s), dtype) for role, (s, dtype) in types.items()}
+
+
+def _is_empty(call: Call) -> bool:
+    return 0 in call.sizes or any(0 in s for s in call.op.result_shapes(call.arrays).values())
+
+
+def _families(call: Call) -> Plan:
+    direction, device = call.primitive.direction, call.device
+    if call.obstacle or _is_empty(call):
+        return Plan([], {})
+    if limit := custom_call.format_limit(direction, call.op):
+        return Plan([], {"every family": f"has this limit: {limit}"})
+    offers, is_reordered = [], has_images_first(call.op, call.arrays)
+    for images_first in (True, False) if is_reordered else (False,):
+        op = with_images_first(call.op, images_first)
+        types = folded_types(call._replace(op=op))
+        bids, refusals = custom_call.rank(device, direction, op.spec, types)
+        transposes = 0.0
+        if is_reordered and not images_first:
+            moved = 2 * sum(map(xla_forms.size_in_bytes, types.values()))
+            transposes = device.estimate(xla_forms.passes(2, moved))
+        offers += [
+            Offer(family, microseconds + transposes, work, family, images_first=images_first)
+            for family, microseconds, work in bids
+        ]
+    return Plan(offers, refusals)
+
+
+def _forms(call: Call) -> Iterator[Offer]:
+    direction, op = call.primitive.direction, call.op
+    is_allowed = op.implementation in (None, "xla") or _is_empty(call)
+    if not call.primitive.expansion(op) and not op.spec.window.modes and is_allowed:
+        for form in xla_forms.forms(direction, op.spec, call.arrays, call.partitioned):
+            work, microseconds = None, math.nan
+            if call.is_priced:
+                work = xla_forms.work(form, direction, op, call.arrays)
+                microseconds = sum(
+                    map(call.device.estimate, [work, xla_forms.compiling(form, op.spec)])
+                )
+            is_at_home = form in ("conv", "dot") and channels(call.arrays)[1] == 1
+            is_fallback = call.lacks_kernels and not is_at_home
+            yield Offer(f"xla:{form}", microseconds, work, form=form, is_fallback=is_fallback)
+
+
+def _parts(call: Call) -> Iterator[Offer]:
+    """Rewrites that need less of a kernel: no copies in the padding, or less that is fused."""
+    primitive, op, arrays = call.primitive, call.op, call.arrays
+    has_copies = bool(op.spec.window.modes) and primitive.direction != "tangent"
+    if has_copies and "dx" in op.results and needs_wide_parts(op.spec, arrays["dy"]):
+        if primitive is input_grad_p:
+            yield Offer("the margins in float32", expand=with_wide_margins)
+    elif has_copies:
+        yield Offer("a padded copy of x", expand=partial(bind_with_border, primitive))
+    has_slopes = has_outputs(arrays) or "quotients" in arrays
+    may_stop = "dkernel" in op.results and "dz" not in op.results and has_slopes
+    if may_stop and _families(call._replace(op=as_far_as_dz(op))).offers:
+        yield Offer("the input gradient apart", expand=through_dz)
+    if primitive.expansion(op) and (not has_copies or primitive.direction == "backward"):
+        yield Offer("separate passes", expand=primitive.expanded)
+
+
+def _equivalents(call: Call) -> Iterator[Offer]:
+    """Rewrites into a convolution of another kind, whose kernels may suit the sizes better."""
+    primitive, op, arrays = call.primitive, call.op, call.arrays
+    ins, _, outs = channels(arrays)
+    if op.implementation is not None or op.spec.replaces_lax or not is_plain(primitive, op):
+        return
+    if ins == 1 < outs:
+        yield Offer("repeated channels", expand=partial(on_repeated_channels, primitive))
+    if primitive.direction != "forward" and xla_forms.is_last_layer(op.spec, arrays):
+        yield Offer("x and dy in each other's place", expand=mirrored)
+
+
+def _without_labels(call: Call) -> Iterator[Offer]:
+    """Holes need no labels if they hold zeros, and XLA's own convolution can then run the call."""
+    is_product = call.primitive.direction not in ("tangent", "backward")
+    has_holes = call.op.spec.holes and "regions" in call.arrays
+    if has_holes and is_product and call.op.implementation in (None, "xla"):
+        yield Offer("zeros in the holes", expand=partial(with_zeros_in_holes, call.primitive))
+
+
+def conv_offers(call: Call) -> Plan:
+    families, refusals = _families(call)
+    # The drop-in's other way is lax's convolution, which is far slower with one channel a group.
+    if families and call.op.spec.replaces_lax and not xla_forms.has_own_operation(call.arrays):
+        return Plan([*families, *_parts(call)], refusals)
+    others = (_without_labels, _forms, _parts, _equivalents)
+    return Plan(families + [offer for find in others for offer in find(call)], refusals)
