@@ -32,7 +32,7 @@ NEIGHBOURS = {
     "cpu-masked": _small(GROUPED["masked"]).but(shape=(1, 128, 128, 64)),
 }
 
-# For the automatic choice: run with `--with native xla`.
+# Where XLA is close: run with `--with native xla`.
 CROSSOVER = {
     f"cpu-width-{width}": _DENSE.but(shape=(1, 28, 28, 256), labels=None, groups=256 // width)
     for width in (128, 256)

@@ -81,7 +81,9 @@ def main() -> None:
     parser.add_argument("--judge", action="store_true")
     parser.add_argument("--seed", type=int, help="by default 0 for a fit and 1 to judge")
     parser.add_argument("--seconds", type=float, default=300, help="to spend on compiling")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument(
+        "--workers", type=int, default=os.cpu_count(), help="which share the memory"
+    )
     parser.add_argument("--values", type=int, help="the most in a layer's input or result")
     parser.add_argument("--worst", type=int, default=10, help="how many calls to list")
     parser.add_argument("--gpu", help="with --load, a model that is not at hand")
@@ -96,7 +98,7 @@ def main() -> None:
         samples = [sample for file in args.load for sample in pickle.loads(file.read_bytes())]
     else:
         seed = int(args.judge) if args.seed is None else args.seed
-        values = args.values or {"cuda": 2**26, "cpu": 2**21}[platform]
+        values = args.values or {"cuda": 2**25 if args.judge else 2**26, "cpu": 2**22}[platform]
         samples = time_offers(Draw(platform, seed, args.seconds, values, args.judge), args.workers)
     if args.save:
         args.save.write_bytes(pickle.dumps(samples))

@@ -106,7 +106,9 @@ def _run(call: Call, offer: Offer, arrays: dict[str, jax.Array]) -> list[jax.Arr
             call = call._replace(op=dataclasses.replace(call.op, spec=spec))
         else:
             call = call._replace(op=force(call.op, offer.family))
-    return call.kind.run(call, offer, {role: arrays[role] for role in call.arrays})
+    results = call.kind.run(call, offer, {role: arrays[role] for role in call.arrays})
+    # As the public functions do. XLA's copy of a result is slow on a CPU if the last axis is short.
+    return [jax.lax.collapse(result, max(result.ndim - 2, 0)) for result in results]
 
 
 def _with_parts(call: Call) -> Iterator[Call]:

@@ -280,7 +280,7 @@ GROUP_WIDTHS = {
     )
     for width in (2, 4, 8, 16)
 }
-# For the automatic choice: run with `--with native lax`.
+# Where XLA's convolution is close: run with `--with native lax`.
 CROSSOVER = {
     f"width-{width}-no-labels": GROUPED["resnext-8"].but(
         shape=(64, 28, 28, 384), groups=384 // width

@@ -28,11 +28,11 @@ def test_a_strip_table_that_needs_several_passes(sets):
 @needs_gpu
 @pytest.mark.parametrize("labels", ["noise", "cells", "mixed", "many", None])
 def test_banded_blocks_that_take_many_tiles(labels):
-    """With the automatic choice, which also weighs each tile's cost against the strip family's."""
+    """Also as the ranking would run it, when it weighs each tile's cost against strip's."""
     case = Case((24, 40, 70, 1024), (13, 13), labels=labels, dtype="bfloat16")
     operands = jax.device_put(case.operands(integers=True))
     wanted = run_on("general", case.step("general"), *operands)
-    for path in ("banded", None):
+    for path in ("banded", "banded?"):
         for result, other in zip(run_on("banded", case.step(path), *operands), wanted, strict=True):
             assert jnp.array_equal(result, other)
 

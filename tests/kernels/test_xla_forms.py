@@ -6,6 +6,7 @@ import pytest
 
 import jax_rrconv as rr
 from jax_rrconv._src.backends import xla_forms
+from tests.support.paths import cuda_text
 
 CALLS = {
     "grouped": {"feature_group_count": 2},
@@ -44,3 +45,11 @@ def test_the_forms_skip_the_same_taps(options, monkeypatch):
     assert all(np.isfinite(result).mean() > 0.25 for result in results[0])
     for other in results[1:]:
         np.testing.assert_array_equal(other, results[0])
+
+
+def test_the_input_gradient_of_a_float32_multiplier_never_takes_tf32():
+    kernel = np.ones((3, 3, 1, 8), np.float32)
+    conv = lambda x: rr.grouped_conv(x, kernel, feature_group_count=2, implementation="xla").sum()
+    text = cuda_text(jax.grad(conv), np.ones((1, 5, 5, 2), np.float32))
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

@@ -18,6 +18,7 @@ from tests.support.paths import (
     needs_cuda_build,
     needs_gpu,
     on_path,
+    prefer,
     run_on,
     skip_normalize_on,
 )
@@ -173,7 +174,8 @@ def test_sets_and_nan_in_kernels_that_spread_across_channels(path, case, normali
         on_path("wide", grouped((8, 56, 56, 128), (3, 3), 1)),
     ],
 )
-def test_gradients_of_weighted_groups_alone_and_for_each_kernel(path, case):
+def test_gradients_of_weighted_groups_alone_and_for_each_kernel(path, case, monkeypatch):
+    prefer(monkeypatch, "the input gradient apart")
     x, kernel, dy, regions = case.but(dtype="bfloat16").operands()
     kernels = np.stack([abs(kernel) + 1, kernel**2 + 1]).astype(kernel.dtype)
 
@@ -186,7 +188,12 @@ def test_gradients_of_weighted_groups_alone_and_for_each_kernel(path, case):
     reference = run_on("xla", partial(gradients, "xla", (0, 1)), *map(np.float32, values))
     for wanted in [(0, 1), (0,), (1,)]:
         # Only gemm divides, so the choice is left free.
-        results = run_on(path, partial(gradients, None, wanted), *values, helpers=path == "wide")
+        results = run_on(
+            path,
+            partial(gradients, path if path == "gemm" else None, wanted),
+            *values,
+            helpers=True,
+        )
         for result, i in zip(results, wanted, strict=True):
             error = np.float32(result) - reference[i]
             assert np.linalg.norm(error) < 0.01 * np.linalg.norm(reference[i])

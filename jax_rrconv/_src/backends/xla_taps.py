@@ -21,7 +21,15 @@ from jax import lax
 from jax_rrconv._src.core.epilogue import keep_pixels
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.slices import Index, pad_axes, strided_slice
-from jax_rrconv._src.core.spec import Arrays, Direction, Shape, Spec, accumulator
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    Direction,
+    Shape,
+    Spec,
+    accumulator,
+    channels,
+    value_dtype,
+)
 
 Form = Literal["taps", "loop", "products", "planes"]
 
@@ -234,4 +242,7 @@ def by_taps(
 ) -> jax.Array:
     """The sums, in the accumulator's type. They may lack a batch axis that no factor has."""
     factors = {role: arrays[role] for role in ("x", "kernel", "dy", *LABELS) if role in arrays}
+    if channels(arrays)[0] == 1 and value_dtype(arrays) == jnp.float32:
+        # A channel multiplier's input gradient is a matrix product, but keeps float32 accuracy.
+        spec = dataclasses.replace(spec, precision=(lax.Precision.HIGHEST,) * 2)
     return _sums(direction, spec.linear(), factors, kept, form)
