@@ -18,7 +18,7 @@ import tqdm
 from flax import nnx
 
 import jax_rrconv as rr
-from jax_rrconv.nnx import RegionConv, RegionConvTranspose
+from jax_rrconv.nnx import RegionConv, RegionConvTranspose, RegionGroupNorm
 
 WIDTHS, NOISE, EMPTY = (16, 32, 48), 0.15, 0
 CANVAS = (128, 160)
@@ -36,17 +36,20 @@ class UNet(nnx.Module):
         conv = partial(RegionConv, kernel_size=(3, 3), pad_label=EMPTY, rngs=rngs)
         up = partial(RegionConvTranspose, kernel_size=(4, 4), strides=2, pad_label=EMPTY, rngs=rngs)
         steps = list(zip((3, *WIDTHS), WIDTHS, strict=False))
-        self.encoder = nnx.List([conv(a, b, activation="relu") for a, b in steps])
+        norm = partial(RegionGroupNorm, num_groups=4, activation="relu", pad_label=EMPTY, rngs=rngs)
+        self.first = conv(*steps[0], activation="relu")
+        self.encoder = nnx.List([conv(a, b) for a, b in steps[1:]])
+        self.norms = nnx.List([norm(width) for width in WIDTHS[1:]])
         self.decoder = nnx.List([up(b, a, activation="relu") for a, b in steps[:0:-1]])
         self.head = conv(WIDTHS[0], 3)
 
     def __call__(self, image: jax.Array, regions: jax.Array) -> jax.Array:
-        x, skips = self.encoder[0](image, regions), []
-        for layer in list(self.encoder)[1:]:
+        x, skips = self.first(image, regions), []
+        for layer, norm in zip(self.encoder, self.norms, strict=True):
             skips.append((x, regions))
             x = rr.region_pool(x, regions, pool_window=(2, 2), pad_label=EMPTY)
             regions = rr.propagate_regions(regions, (2, 2), strides=2, padding="VALID")
-            x = layer(x, regions)
+            x = norm(layer(x, regions)[None], regions[None], len(PLACES) + 1)[0]
         for up, (skip, finer) in zip(self.decoder, reversed(skips), strict=True):
             x, regions = skip + up(x, regions, finer), finer
         return image + self.head(x, regions)

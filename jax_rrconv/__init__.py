@@ -24,6 +24,7 @@ from jax_rrconv._src.api.packing import (
 from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
 from jax_rrconv._src.api.resampling import region_conv_transpose, region_pool
 from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
+from jax_rrconv._src.api.statistics import region_broadcast, region_norm, region_reduce
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.version import __version__ as __version__
@@ -49,9 +50,12 @@ __all__ = [
     "propagate_mask",
     "propagate_regions",
     "quantized_conv",
+    "region_broadcast",
     "region_conv",
     "region_conv_transpose",
+    "region_norm",
     "region_pool",
+    "region_reduce",
     "regions_from_cumulative_lengths",
     "regions_from_lengths",
     "regions_from_positions",

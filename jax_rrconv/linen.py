@@ -1,6 +1,6 @@
 """Layers for Flax Linen.
 
-Each is a ``linen.Conv`` or ``linen.ConvTranspose``, with its fields, initialisers and parameters,
+Each is a ``linen.Conv``, ``ConvTranspose`` or ``GroupNorm``, with its fields and parameters,
 and has the keywords and methods of its namesake in `jax_rrconv.nnx`. Linen names a layer after its
 class, so pass ``name="Conv_0"`` and so on to load a checkpoint whose layers were named that way.
 """
@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.statistics import group_norm_layer
 from jax_rrconv._src.api.streaming import CausalState
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
@@ -26,6 +28,7 @@ __all__ = [
     "PartialConv",
     "RegionConv",
     "RegionConvTranspose",
+    "RegionGroupNorm",
 ]
 
 
@@ -163,3 +166,21 @@ class RegionConvTranspose(linen.ConvTranspose):
         out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
+
+
+class RegionGroupNorm(linen.GroupNorm):
+    """`region_norm` as a layer."""
+
+    activation: Activation = None
+    pad_label: int | None = None
+
+    @linen.compact
+    def __call__(  # type: ignore[override]
+        self, x: ArrayInput, regions: ArrayInput, num_regions: int
+    ) -> jax.Array:
+        shape, scale, bias = np.shape(x)[-1:], None, None
+        if self.use_scale:
+            scale = self.param("scale", self.scale_init, shape, self.param_dtype)
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, shape, self.param_dtype)
+        return group_norm_layer(self, x, regions, num_regions, scale, bias)

@@ -1,7 +1,8 @@
 """Layers for Flax NNX.
 
-Each but `RegionConvTranspose` is an ``nnx.Conv``, with its constructor arguments, initialisers and
-parameters, so checkpoints load either way. Each also takes ``activation``, ``padding_mode`` and
+Each convolution but `RegionConvTranspose` is an ``nnx.Conv``, with its constructor arguments,
+initialisers and parameters, so checkpoints load either way. Each also takes
+``activation``, ``padding_mode`` and
 ``implementation``, as `region_conv` does, and ``out_sharding`` in a call, as ``nnx.Conv`` does.
 ``input_dilation`` is for the layers without labels, a custom ``conv_general_dilated`` is an error,
 and ``preferred_element_type`` becomes the type of the operands.
@@ -16,6 +17,7 @@ from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.statistics import group_norm_layer
 from jax_rrconv._src.api.streaming import CausalState
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
@@ -28,6 +30,7 @@ __all__ = [
     "PartialConv",
     "RegionConv",
     "RegionConvTranspose",
+    "RegionGroupNorm",
 ]
 
 
@@ -205,3 +208,18 @@ class RegionConvTranspose(nnx.ConvTranspose):
         out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
+
+
+class RegionGroupNorm(nnx.GroupNorm):
+    """`region_norm` as an ``nnx.GroupNorm``, with its keywords ``activation`` and ``pad_label``."""
+
+    def __init__(
+        self, *args: Any, activation: Activation = None, pad_label: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+        self.pad_label = pad_label
+
+    def __call__(self, x: ArrayInput, regions: ArrayInput, num_regions: int) -> jax.Array:  # type: ignore[override]
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        return group_norm_layer(self, x, regions, num_regions, scale, bias)

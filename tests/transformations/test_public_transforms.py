@@ -111,6 +111,9 @@ DIFFERENTIABLE = {
         "x kernel",
         2,
     ),
+    "region_reduce": (partial(rr.region_reduce, num_regions=3, reduction="max"), "x regions", 1),
+    "region_broadcast": (lambda x, regions: rr.region_broadcast(x, regions), "x regions", 1),
+    "region_norm": (partial(rr.region_norm, num_regions=2, groups=1), "x bias residual regions", 1),
     "conv1x1_matmul": (rr.conv1x1_matmul, "a b", 1),
     "conv_general_dilated": (drop_in, "x kernel", 2),
     "region_restricted_conv": (megengine, "inp weight rin", 1),
@@ -182,7 +185,7 @@ def test_derivatives_agree_between_modes_and_orders(name):
     assert_trees_close((results, second[0]), (wanted, second[1]))
 
 
-@pytest.mark.parametrize("name", [n for n, row in DIFFERENTIABLE.items() if "bias" in row[1]])
+@pytest.mark.parametrize("name", [n for n, row in DIFFERENTIABLE.items() if _WEIGHTS in row[1]])
 def test_jacobians_in_the_parameters_alone(name):
     """Their tangents have a batch axis that x and the forward call's results lack."""
     function, names, width = DIFFERENTIABLE[name]

@@ -83,4 +83,5 @@ def convolutions_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
 
     JAX's ``dots_saveable`` knows only ``lax``'s. Join the two with ``save_from_both_policies``.
     """
-    return isinstance(primitive, Operation) or primitive is primitives.conv_general_dilated_p
+    is_ours = isinstance(primitive, Operation) and primitive.is_saveable
+    return is_ours or primitive is primitives.conv_general_dilated_p

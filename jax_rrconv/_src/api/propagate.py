@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
 from jax_rrconv._src.arguments.eager import eager_conv
-from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_window_over
-from jax_rrconv._src.arguments.labels import as_labels, as_mask, propagate, too_wide
+from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_window_over
+from jax_rrconv._src.arguments.labels import as_labels, as_mask, mark_mixed, propagate, too_wide
 from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
 from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
 from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.padding import Border
-from jax_rrconv._src.core.pooling import largest_tap
+from jax_rrconv._src.core.pooling import combine_taps
 
 
 @names_errors
@@ -26,6 +26,7 @@ def propagate_regions(
     strides: IntsLike = 1,
     padding: PaddingLike = "SAME",
     kernel_dilation: IntsLike = 1,
+    mixed_label: int | None = None,
 ) -> jax.Array:
     """The labels that `region_conv` gives its outputs by default, for use in the next layer.
 
@@ -40,6 +41,8 @@ def propagate_regions(
         strides: As in `region_conv`.
         padding: As in `region_conv`.
         kernel_dilation: As in `region_conv`.
+        mixed_label: A label for the outputs whose taps read several, which must fit the labels'
+            type. Under VALID, each packed item then keeps just the outputs that it has alone.
 
     Returns:
         Labels of the same type, ``(*batch, *out_spatial)``. NumPy labels that JAX would truncate
@@ -51,6 +54,8 @@ def propagate_regions(
     )
     check_no_channel_axis("regions", labels.shape, window.shape)
     result = propagate(labels, window)
+    if mixed_label is not None:
+        result = mark_mixed(labels, result, window, parse_int("mixed_label", mixed_label))
     return cast(jax.Array, result) if too_wide(result) else jnp.asarray(result)
 
 
@@ -89,6 +94,8 @@ def propagate_mask(
     check_no_channel_axis("mask", mask.shape, window.shape)
     dtype, batch = jax.dtypes.canonicalize_dtype(mask.dtype), mask.shape[: -window.rank]
     border = Border(with_modes(window, padding, padding_mode))
-    grow = lambda mask: largest_tap(border.remaining, border.fill(mask, len(batch)), len(batch))
+    grow = lambda mask: combine_taps(
+        jax.lax.max, border.remaining, border.fill(mask, len(batch)), len(batch)
+    )
     reached = over_whole_axes(grow, jnp.asarray(mask != 0, jnp.uint8), window, len(batch))
     return reached.astype(dtype)

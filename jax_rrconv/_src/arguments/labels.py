@@ -11,6 +11,7 @@ from jax import lax
 from jax_rrconv._src.arguments.checks import as_array
 from jax_rrconv._src.arguments.geometry import parse_int
 from jax_rrconv._src.core.marks import over_whole_axes
+from jax_rrconv._src.core.pooling import combine_taps
 from jax_rrconv._src.core.window import Window
 
 # Labels from the host stay NumPy arrays until it is clear that JAX will not narrow them.
@@ -131,3 +132,26 @@ def _take_labels(window: Window, regions: Any) -> Any:
             indices = xp.clip(xp.arange(count) * stride + first, 0, size - 1)
             regions = xp.take(regions, indices, axis=axis, mode="clip")
     return regions
+
+
+def mark_mixed(regions: Labels, outputs: Labels, window: Window, label: int) -> Labels:
+    """Gives ``label`` to the outputs whose taps, apart from those in the padding, read several."""
+    low, high = _limits(outputs if too_wide(regions) else jnp.asarray(outputs))
+    if not low <= label <= high:
+        raise ValueError(
+            f"mixed_label={label} does not fit regions, which is {outputs.dtype}. Pass it as int32."
+        )
+    if is_wide := too_wide(regions):
+        regions = np.unique(regions, return_inverse=True)[1].reshape(regions.shape)
+    # A window is mixed if some bit is set in one of its labels and clear in another.
+    bits = jnp.asarray(regions)
+    bits = bits.astype(f"uint{8 * bits.dtype.itemsize}")
+    batch_rank = bits.ndim - window.rank
+    in_any = partial(combine_taps, lax.bitwise_or, window, first_axis=batch_rank)
+    mixed = over_whole_axes(
+        lambda bits: in_any(bits) & in_any(~bits) != 0, bits, window, batch_rank
+    )
+    if is_wide:
+        return np.where(mixed, np.array(label, outputs.dtype), outputs)
+    outputs = jnp.asarray(outputs)
+    return jnp.where(mixed, np.array(label, outputs.dtype), outputs)

@@ -61,6 +61,7 @@ class Operation(Primitive):
     """
 
     multiple_results = True
+    is_saveable = True  # whether `convolutions_saveable` keeps its results
 
     def __init__(self, name: str, direction: Direction) -> None:
         super().__init__(f"rrconv_{name}")

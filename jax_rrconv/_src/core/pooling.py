@@ -25,8 +25,10 @@ def _pad(values: jax.Array, widths: list[tuple[int, int]]) -> jax.Array:
     return pad_axes(values, values.ndim - 2 - len(widths), [(*pair, 0) for pair in widths])
 
 
-def largest_tap(window: Window, values: jax.Array, first_axis: int) -> jax.Array:
-    """The maximum of nonnegative integers in each window, whose padding holds zeros."""
+def combine_taps(
+    combine: Callable[..., Any], window: Window, values: jax.Array, first_axis: int
+) -> jax.Array:
+    """The maximum or the union of each window's unsigned integers. The padding holds zeros."""
     spatial, zero = slice(first_axis, first_axis + window.rank), np.zeros((), values.dtype)
     if 0 in window.out_shape:
         shape = list(values.shape)
@@ -39,7 +41,7 @@ def largest_tap(window: Window, values: jax.Array, first_axis: int) -> jax.Array
             [value if i == first_axis + axis else 1 for i in range(values.ndim)] for value in along
         )
         values = lax.reduce_window(
-            values, zero, lax.max, shape, steps, "VALID", window_dilation=dilation
+            values, zero, combine, shape, steps, "VALID", window_dilation=dilation
         )
     return values
 

@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.operation import OPERATIONS, Operation
-from jax_rrconv._src.lowering import conv, mixer, update  # noqa: F401 (they enter their kinds)
+from jax_rrconv._src.lowering import conv, mixer, statistics, update  # noqa: F401 (their kinds)
 from jax_rrconv._src.lowering.plan import Call, choose
 
 
