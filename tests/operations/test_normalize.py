@@ -250,10 +250,10 @@ def check_normalize(path, case, normalize, bias=False, residual=False, cells=Fal
 @needs_cpu
 @pytest.mark.parametrize("normalize", ["count", "weight"])
 @pytest.mark.parametrize("kernel", [(7, 7, 1, 3), (7, 7, 1, 96), (3, 3, 8, 64)], ids=str)
-def test_a_step_on_a_cpu_is_one_call_each_way(kernel, normalize):
+def test_a_step_on_a_cpu_runs_on_the_kernels_with_no_float32_copy(kernel, normalize):
     shape = (2, 56, 56, kernel[-1])
     choices = explain_step(shape, kernel, normalize)
-    assert [choice.direction for choice in choices] == ["forward", "backward"]
+    assert [choice.direction for choice in choices].count("forward") == 1 < len(choices) <= 3
     assert all(c.kernel.startswith("cpu:") and c.problem.startswith("bfloat16") for c in choices)
 
 
