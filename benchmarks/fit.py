@@ -22,6 +22,10 @@ from benchmarks.sweep import describe
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.lowering.plan import Offer, plan
 
+# On a CPU, XLA falls back on plain loops for sizes that no count foretells, and then takes up to 50
+# times as long. In cross-validation this margin avoids those calls, and leaves the mean regret.
+_CAUTION = {"cpu": 1.25, "cuda": 1.0}
+
 
 def _timed_offers(sample: Sample, device: native.Device, fitting: bool) -> list[Offer]:
     """The cheapest first. A fit has no use for rewrites, whose prices take time to find."""
@@ -40,7 +44,9 @@ def fit(samples: list[Sample], device: native.Device) -> dict[str, dict[str, flo
         ]
         for sample in samples
     ]
-    return fit_costs([times for times in calls if times], device.scale[1])
+    return fit_costs(
+        [times for times in calls if times], device.scale[1], _CAUTION[device.platform]
+    )
 
 
 def _losses(samples: list[Sample], offers: list[list[Offer]]) -> Iterator[str]:

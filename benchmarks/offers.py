@@ -167,7 +167,7 @@ def _work(draw: Draw, indices: range, barrier: Any, lock: Any) -> list[Sample]:
                 programs = [p for call in calls for p in _compile(w, call, draw, rng)]
                 layers.append((jax.jit(partial(_operands, w, calls)).lower().compile(), programs))
     finally:
-        barrier.wait()
+        barrier.wait(draw.seconds + 120)  # a worker that aborts never comes
 
     def runs() -> Iterator[tuple[str, Callable[[], Any]]]:
         for make, programs in layers:

@@ -124,7 +124,10 @@ def _lower_regret(models: list[_Model], places: list[np.ndarray], regrets: np.nd
         model.values = own
 
 
-def fit_costs(calls: Sequence[Times], processors: int) -> dict[str, dict[str, float]]:
+def fit_costs(
+    calls: Sequence[Times], processors: int, caution: float = 1
+) -> dict[str, dict[str, float]]:
+    """``caution`` multiplies the estimates of XLA's forms."""
     regrets = np.zeros((len(calls), max(map(len, calls))))
     rows, places = collections.defaultdict(list), collections.defaultdict(list)
     for i, offers in enumerate(calls):
@@ -143,6 +146,9 @@ def fit_costs(calls: Sequence[Times], processors: int) -> dict[str, dict[str, fl
     for model in models.values():
         model.fit()
     _lower_regret(list(models.values()), [np.array(places[kernel]) for kernel in models], regrets)
+    for kernel, model in models.items():
+        is_rate = np.array([" " not in key for key in itertools.compress(model.keys, model.free)])
+        model.values += is_rate * kernel.startswith("xla:") * np.log(caution)
     costs = {
         kernel: dict(zip(itertools.compress(m.keys, m.free), np.exp(m.values), strict=True))
         for kernel, m in models.items()

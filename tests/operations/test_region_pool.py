@@ -160,3 +160,11 @@ def test_channels_first_half_values_and_no_labels():
 def test_errors(changes, message):
     with pytest.raises(ValueError, match=f"^region_pool: .*{message}"):
         rr.region_pool(**{"x": np.ones((1, 4, 2)), "regions": [0] * 4, "pool_window": 2} | changes)
+
+
+def test_a_bfloat16_maximum_compiles_on_the_xla_path():
+    x = np.random.default_rng(0).integers(-9, 9, (5, 165, 165, 3)).astype(jax.numpy.bfloat16)
+    options = {"pool_window": (3, 3), "pool_strides": 2, "pool_padding": "SAME"}
+    pool = lambda x: rr.region_pool(x, None, **options, implementation="xla")
+    y = run_on("xla", pool, x, optimized=True)
+    np.testing.assert_array_equal(np.float32(y), pool(np.float32(x)))

@@ -95,7 +95,7 @@ def _is_empty(spec: Spec) -> bool:
 
 def _find_winners(spec: Spec, arrays: Arrays) -> jax.Array:
     """-1 where no tap counts."""
-    x = lax.stop_gradient(arrays["x"])
+    x = lax.stop_gradient(arrays["x"]).astype(accumulator(arrays["x"].dtype))
     taps, shape = _Taps(spec, x), (*(1 for _ in spec.batch_of("x", x)), *spec.window.in_shape)
     values, present = taps.pad(x), taps.pad(jnp.ones(shape, bool))
     labels = taps.pad(arrays["regions"]) if "regions" in arrays else None
@@ -115,9 +115,10 @@ def _find_winners(spec: Spec, arrays: Arrays) -> jax.Array:
 
 def _select(spec: Spec, x: jax.Array, winners: jax.Array) -> jax.Array:
     taps = _Taps(spec, x)
-    values = taps.pad(x)
+    # On a CPU, XLA aborts as it compiles these selections for some shapes in bfloat16.
+    values = taps.pad(x.astype(accumulator(x.dtype)))
     step = lambda y, tap, start: jnp.where(winners == tap, taps.shift(values, start), y)
-    return jnp.asarray(taps.fold(step, jnp.zeros((), x.dtype)))
+    return jnp.asarray(taps.fold(step, jnp.zeros((), values.dtype)), x.dtype)
 
 
 def _define_maximum(op: Op, arrays: Arrays) -> list[jax.Array]:
