@@ -78,7 +78,7 @@ def check(
     for i, pair in enumerate(zip(results, wanted, strict=False)):
         largest, typical = errors(*pair)
         # Rounding moves a few values across a kink, where the gradient jumps.
-        kinked = i > 0 and workload.activation in ("relu", "hard_swish")
+        kinked = i > 0 and workload.activation in ("relu", "relu6", "hard_swish")
         if not (typical <= 5 * limit if kinked else largest <= limit):
             raise SystemExit(f"{what}: result {i} is wrong by {largest:.2g} of its largest value")
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/activation.h"
+
 namespace rrconv {
 namespace {
 
@@ -41,7 +43,6 @@ std::string KernelName(const std::string& family, bool sums_over_batch) {
 }
 
 Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
-  const bool is_smooth = p.activation != Activation::kNone && p.activation != Activation::kRelu;
   work.counts.insert({{"start", 1}, {"bytes", Bytes(p)}, {"scratch", scratch_bytes}});
   // The labels are not known. With a dozen regions, this share of an image's tiles has a boundary.
   const double crossed =
@@ -60,7 +61,7 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       {"signal", p.height.trivial()},
       {"volume", !p.depth.trivial()},
       {"epilogue", p.has_bias || p.has_residual || p.activation != Activation::kNone},
-      {"smooth", is_smooth},
+      {"smooth", SlopeNeedsSums(p.activation)},
       {"scaled", p.normalize != Normalize::kNone || p.given_factors()},
       {"pooled", p.pooled()},
       {"unaligned", p.result_channels() * SizeOf(p.type) % 16 != 0},

@@ -1,7 +1,7 @@
 // What a family of kernels can do beyond a plain convolution.
 #pragma once
 
-#include "core/problem.h"
+#include "core/activation.h"
 
 namespace rrconv {
 
@@ -32,8 +32,7 @@ inline const char* MissingOption(const Problem& p, unsigned options) {
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
   if (p.keeps_sums && lacks(kKeptSums)) return "does not keep its sums";
-  const bool is_smooth = p.activation != Activation::kNone && p.activation != Activation::kRelu;
-  if (p.has_output && lacks(is_smooth ? kFromSums : kFromRelu)) {
+  if (p.has_output && lacks(SlopeNeedsSums(p.activation) ? kFromSums : kFromRelu)) {
     return "has no backward pass from the output";
   }
   if (p.normalize == Normalize::kCount && !lacks(kCounting)) return nullptr;

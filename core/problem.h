@@ -20,7 +20,7 @@ enum class Direction {
 };
 enum class ValueType { kF16, kBF16, kF32, kF64, kI8 };
 enum class LabelType { kNone, kInt32, kInt64 };
-enum class Activation { kNone, kRelu, kSigmoid, kHardSwish, kSilu, kGelu };
+enum class Activation { kNone, kRelu, kSigmoid, kHardSwish, kSilu, kGelu, kGeluExact, kRelu6 };
 enum class Pool { kNone, kMax, kAvg };
 // What lies in the padding: nothing, or the copies that NumPy's pad makes in the mode of that name.
 enum class Padding { kZeros, kWrap, kReflect, kSymmetric, kEdge };

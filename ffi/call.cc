@@ -5,6 +5,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "core/activation.h"
 #include "ffi/roles.h"
 
 namespace rrconv {
@@ -55,9 +56,14 @@ const std::map<std::string, Direction> kDirections = {
     {"backward", Direction::kBackward},
 };
 const std::map<std::string, Activation> kActivations = {
-    {"", Activation::kNone},           {"relu", Activation::kRelu},
-    {"sigmoid", Activation::kSigmoid}, {"hard_swish", Activation::kHardSwish},
-    {"silu", Activation::kSilu},       {"gelu", Activation::kGelu},
+    {"", Activation::kNone},
+    {"relu", Activation::kRelu},
+    {"sigmoid", Activation::kSigmoid},
+    {"hard_swish", Activation::kHardSwish},
+    {"silu", Activation::kSilu},
+    {"gelu", Activation::kGelu},
+    {"gelu_exact", Activation::kGeluExact},
+    {"relu6", Activation::kRelu6},
 };
 const std::map<std::string, ValueType> kValueTypes = {
     {"float16", ValueType::kF16}, {"bfloat16", ValueType::kBF16}, {"float32", ValueType::kF32},
@@ -264,12 +270,12 @@ class Describer {
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
     p_.has_output = !p_.maximum && (Has("output") || Has("output_winners") || Has("given_sums"));
     p_.keeps_sums = Has("sums");
-    Require(!(p_.keeps_sums || Has("given_sums")) ||
-                (p_.activation != Activation::kNone && p_.activation != Activation::kRelu &&
-                 !p_.pooled() && !p_.has_pad_label && !Has("output") && !Has("given_factors") &&
-                 call_.normalize.empty() && p_.type != ValueType::kI8),
-            "sums are kept for an activation other than relu, without a pool, a pad label, "
-            "normalisation or int8");
+    Require(
+        !(p_.keeps_sums || Has("given_sums")) ||
+            (SlopeNeedsSums(p_.activation) && !p_.pooled() && !p_.has_pad_label && !Has("output") &&
+             !Has("given_factors") && call_.normalize.empty() && p_.type != ValueType::kI8),
+        "sums are kept for an activation other than relu, without a pool, a pad label, "
+        "normalisation or int8");
     p_.gives_dz = Has("dz");
     Require(!p_.gives_dz || ((p_.has_output || Has("quotients")) && Has("dkernel") && !Has("dx")),
             "dz comes from the output or the quotients, with dkernel and no dx");

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/problem.h"
+#include "core/activation.h"
 #include "cpu/kernels/vector.h"
 
 namespace rrconv::cpu::RRCONV_ISA {
@@ -41,13 +41,32 @@ void Sigmoid(Doubles (&values)[N]) {
   }
 }
 
-// SiLU is v * sigmoid(v), and the tanh form of GELU is v * sigmoid(v * (linear + cubic * v * v)).
-constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
+// The normal distribution function of each value, and its density.
+template <int N>
+RR_INLINE void Normal(const Floats (&values)[N], Floats (&cdf)[N], Floats (&density)[N]) {
+  RR_UNROLL
+  for (int i = 0; i < N; ++i)
+    cdf[i] = NormalLogit(values[i]), density[i] = values[i] * values[i] * -0.5f;
+  Sigmoid(cdf);
+  Sigmoid(density);  // s, of which exp is s / (1 - s)
+  RR_UNROLL
+  for (int i = 0; i < N; ++i) density[i] *= float(kNormalPeak) / (1 - density[i]);
+}
+
+template <int N>
+void Normal(const Doubles (&values)[N], Doubles (&cdf)[N], Doubles (&density)[N]) {
+  for (int i = 0; i < N; ++i) {
+    for (int j = 0; j < kLanes<double>; ++j) {
+      cdf[i][j] = 0.5 * std::erfc(-kRootHalf * values[i][j]);
+      density[i][j] = kNormalPeak * std::exp(-0.5 * values[i][j] * values[i][j]);
+    }
+  }
+}
 
 template <typename V, int N>
 RR_INLINE void Activate(Activation activation, V (&v)[N]) {
   using S = std::decay_t<decltype(v[0][0])>;
-  V gate[N];
+  V gate[N], density[N];
   switch (activation) {
     case Activation::kNone:
       return;
@@ -60,6 +79,15 @@ RR_INLINE void Activate(Activation activation, V (&v)[N]) {
       for (int i = 0; i < N; ++i) {
         v[i] *= v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : (v[i] + 3) * S(1. / 6);
       }
+      return;
+    case Activation::kRelu6:
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = v[i] < 0 ? V{} : v[i] > 6 ? V{} + 6 : v[i];
+      return;
+    case Activation::kGeluExact:
+      Normal(v, gate, density);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] *= gate[i];
       return;
     case Activation::kSigmoid:
       return Sigmoid(v);
@@ -81,7 +109,7 @@ RR_INLINE void Activate(Activation activation, V (&v)[N]) {
 template <typename V, int N>
 RR_INLINE void Differentiate(Activation activation, V (&v)[N]) {
   using S = std::decay_t<decltype(v[0][0])>;
-  V gate[N];
+  V gate[N], density[N];
   switch (activation) {
     case Activation::kNone:
       RR_UNROLL
@@ -96,6 +124,15 @@ RR_INLINE void Differentiate(Activation activation, V (&v)[N]) {
       for (int i = 0; i < N; ++i) {
         v[i] = v[i] <= -3 ? V{} : v[i] >= 3 ? V{} + 1 : v[i] * S(1. / 3) + S(0.5);
       }
+      return;
+    case Activation::kRelu6:
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = (v[i] > 0) & (v[i] < 6) ? V{} + 1 : V{};
+      return;
+    case Activation::kGeluExact:
+      Normal(v, gate, density);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = gate[i] + v[i] * density[i];
       return;
     case Activation::kSigmoid:
       // The slope is even, and 1 - sigmoid(v) loses no digits where v is negative.
@@ -125,7 +162,8 @@ RR_INLINE void Differentiate(Activation activation, V (&v)[N]) {
 // As in jax.nn, nothing passes a closed ReLU, not even NaN.
 template <typename V>
 RR_INLINE V TimesSlope(Activation activation, V dy, V slope) {
-  return activation != Activation::kRelu ? slope * dy : slope > 0 ? dy : V{};
+  const bool is_gate = activation == Activation::kRelu || activation == Activation::kRelu6;
+  return !is_gate ? slope * dy : slope > 0 ? dy : V{};
 }
 
 }  // namespace rrconv::cpu::RRCONV_ISA

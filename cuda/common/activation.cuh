@@ -1,6 +1,7 @@
 // The activations of jax.nn, applied to values in registers.
 #pragma once
 
+#include "core/activation.h"
 #include "cuda/common/problem.h"
 
 namespace rrconv {
@@ -14,8 +15,8 @@ __device__ __forceinline__ float Sigmoid(float v) {
 }
 __device__ __forceinline__ double Sigmoid(double v) { return 1. / (1. + exp(-v)); }
 
-// The tanh form of GELU is v * sigmoid(v * (kGeluLinear + kGeluCubic * v * v)).
-constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
+__device__ __forceinline__ float NormalCdf(float v) { return Sigmoid(NormalLogit(v)); }
+__device__ __forceinline__ double NormalCdf(double v) { return 0.5 * erfc(-kRootHalf * v); }
 
 template <int N, typename A, typename F>
 __device__ __forceinline__ void Transform(A* values, F f) {
@@ -41,6 +42,10 @@ __device__ __forceinline__ void Activate(Activation activation, A* values) {
     case Activation::kGelu:
       return Transform<N>(
           values, [](A v) { return v * Sigmoid(v * (A(kGeluLinear) + A(kGeluCubic) * v * v)); });
+    case Activation::kGeluExact:
+      return Transform<N>(values, [](A v) { return v * NormalCdf(v); });
+    case Activation::kRelu6:
+      return Transform<N>(values, [](A v) { return v < 0 ? A(0) : v > 6 ? A(6) : v; });
   }
 }
 
@@ -60,6 +65,10 @@ __device__ __forceinline__ void WithActivation(Activation activation, F f) {
       return f(Activation::kSilu);
     case Activation::kGelu:
       return f(Activation::kGelu);
+    case Activation::kGeluExact:
+      return f(Activation::kGeluExact);
+    case Activation::kRelu6:
+      return f(Activation::kRelu6);
   }
 }
 
@@ -94,6 +103,14 @@ __device__ __forceinline__ void PullBack(Activation activation, float* values, D
         const float linear = float(kGeluLinear) * v, cubic = float(kGeluCubic) * v * v * v;
         return gated(linear + cubic, linear + 3 * cubic);
       });
+    case Activation::kGeluExact:
+      return times([](float v) {
+        return fmaf(float(kNormalPeak) * v, __expf(-0.5f * v * v), NormalCdf(v));
+      });
+    case Activation::kRelu6:
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = values[i] > 0 && values[i] < 6 ? dy(i) : 0.f;
+      return;
   }
 }
 

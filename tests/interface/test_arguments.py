@@ -160,7 +160,7 @@ def test_precision_is_that_of_the_convolution_of_lax(precision, setting):
 @pytest.mark.parametrize(
     ("spelling", "name"),
     [("swish", "silu"), (jax.nn.swish, "silu"), (jax.nn.hard_silu, "hard_swish")]
-    + [(getattr(jax.nn, name), name) for name in ("relu", "sigmoid", "gelu")],
+    + [(getattr(jax.nn, name), name) for name in ("relu", "relu6", "sigmoid", "gelu")],
 )
 def test_other_spellings_of_an_activation_give_the_same_program(spelling, name):
     program = lambda a: str(jax.make_jaxpr(partial(conv, activation=a))(X, KERNEL, REGIONS))

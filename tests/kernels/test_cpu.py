@@ -178,7 +178,7 @@ def test_every_half_value_is_read_and_rounded_correctly(path, dtype, factor):
 
 
 @every_depthwise
-@pytest.mark.parametrize("activation", ["relu", "sigmoid", "hard_swish", "silu", "gelu"])
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])
 def test_activations_and_slopes_over_their_range(path, activation):
     x = np.concatenate([np.linspace(-12, 12, 990), np.linspace(-120, 120, 30), [-1e4, 1e4, np.nan]])
     x = np.float32(x).reshape(-1, 33)
@@ -192,7 +192,7 @@ def test_activations_and_slopes_over_their_range(path, activation):
     assert np.isnan(y[~real]).all()
     with np.errstate(over="ignore"):
         z = np.float64(x[real])
-        np.testing.assert_allclose(y[real], ACTIVATIONS[activation](z), rtol=2e-6, atol=2e-7)
+        np.testing.assert_allclose(y[real], ACTIVATIONS[activation](z), rtol=2e-6, atol=3e-7)
         np.testing.assert_allclose(slopes[real], slope(activation, z), atol=1e-5)
 
 

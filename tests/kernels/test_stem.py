@@ -109,7 +109,7 @@ def test_geometries(case, pool):
 
 @needs_gpu
 @every_pool
-@pytest.mark.parametrize("activation", ["relu", "sigmoid", "hard_swish", "silu", "gelu"])
+@pytest.mark.parametrize("activation", list(reference.ACTIVATIONS)[1:])
 def test_activations(activation, pool):
     check_values(TYPICAL, pool, activation, biased=pool != "max")
 

@@ -136,6 +136,8 @@ _EPILOGUES = [
     ("float32", "hard_swish", False),
     ("float32", "gelu", False),
     ("float32", "silu", False),
+    ("float32", "gelu_exact", True),
+    ("float32", "relu6", False),
     ("bfloat16", "silu", False),
     ("bfloat16", None, False),
     ("bfloat16", "relu", False),

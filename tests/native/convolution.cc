@@ -68,7 +68,7 @@ class Checker {
   void Epilogue() const {
     Problem p = In(Direction::kForward);
     p.has_bias = true;
-    p.activation = static_cast<Activation>(Draw(0, 5));
+    p.activation = static_cast<Activation>(Draw(0, 7));
     Values y = Multiply(x_, dy_).y, dz = dy_, dbias(bias_.size());
     for (size_t i = 0; i < y.size(); ++i) {
       const double z = y[i] + bias_[i % bias_.size()], live = Live(i / bias_.size());

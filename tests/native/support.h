@@ -73,8 +73,14 @@ inline ValueType Accumulator(ValueType type) {
 inline double Activate(Activation activation, double z) {
   const double sigmoid = 1 / (1 + std::exp(-z));
   const double gelu = z / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z)));
-  const double all[] = {
-      z, std::max(z, 0.), sigmoid, z * std::clamp(z + 3, 0., 6.) / 6, z * sigmoid, gelu};
+  const double all[] = {z,
+                        std::max(z, 0.),
+                        sigmoid,
+                        z * std::clamp(z + 3, 0., 6.) / 6,
+                        z * sigmoid,
+                        gelu,
+                        z / 2 * std::erfc(-z / std::sqrt(2.)),
+                        std::clamp(z, 0., 6.)};
   return all[static_cast<int>(activation)];
 }
 

@@ -9,7 +9,7 @@ namespace rrconv::testing {
 void CheckUpdate() {
   Update u;
   u.type = u.pool_type = static_cast<ValueType>(Draw(0, 3));
-  u.activation = static_cast<Activation>(Draw(0, 5));
+  u.activation = static_cast<Activation>(Draw(0, 7));
   u.channels = Draw(1, 70), u.window = Draw(1, 5), u.history = u.window + Draw(0, 2);
   u.requests = Draw(1, 4), u.capacity = u.requests + 1;
   std::vector<int32_t> slots(u.capacity + 1), bounds = {0};

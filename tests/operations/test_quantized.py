@@ -12,7 +12,7 @@ from jax_rrconv._src.backends.xla_int8 import divide_exactly
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths, wide
 from tests.support.checks import check_vmap_against_a_loop
 from tests.support.paths import GROUPED_PATHS, needs_cuda_build, needs_gpu, on_path, run_on
-from tests.support.reference import requantize
+from tests.support.reference import ACTIVATIONS, requantize
 from tests.support.tolerance import assert_same_bits
 
 every_path = pytest.mark.parametrize("path", [on_path(path) for path in GROUPED_PATHS])
@@ -72,7 +72,7 @@ def test_every_geometry_is_exact(path, case):
     np.testing.assert_array_equal(y, expected(case, a, None), strict=True)
 
 
-@pytest.mark.parametrize("activation", ["relu", "hard_swish", "sigmoid", "silu", "gelu"])
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])
 @also_wide
 def test_activations_without_a_bias(path, activation):
     case = TYPICAL["groups-of-8"].but(groups=1)
@@ -81,7 +81,7 @@ def test_activations_without_a_bias(path, activation):
     y = run_on(path, partial(quantized, path, case, activation=activation), a)
     error = abs(np.int32(y) - expected(case, a, activation))
     # An exponential's last bits depend on the device.
-    assert error.max() <= (activation not in ("relu", "hard_swish")) and error.mean() < 0.01
+    assert error.max() <= (activation not in ("relu", "relu6", "hard_swish")) and error.mean() < 0.01
 
 
 @pytest.mark.parametrize("constant", [False, True], ids=["traced", "constant"])

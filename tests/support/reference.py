@@ -3,14 +3,17 @@
 import itertools
 
 import numpy as np
+from scipy.special import ndtr
 
 ACTIVATIONS = {
     None: lambda v: v,
     "relu": lambda v: np.maximum(v, 0),
+    "relu6": lambda v: np.clip(v, 0, 6),
     "sigmoid": lambda v: 0.5 + 0.5 * np.tanh(v / 2),
     "hard_swish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
     "silu": lambda v: v * (0.5 + 0.5 * np.tanh(v / 2)),
     "gelu": lambda v: 0.5 * v * (1 + np.tanh(np.sqrt(2 / np.pi) * (v + 0.044715 * v**3))),
+    "gelu_exact": lambda v: v * ndtr(v),
 }
 
 

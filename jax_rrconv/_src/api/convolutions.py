@@ -90,8 +90,9 @@ def region_conv(
             gradient reaches ``x`` or ``kernel`` from there.
         bias: ``(out_channels,)``.
         residual: Added before the activation; it has the output's shape.
-        activation: ``"relu"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` (or ``"swish"``)
-            or ``"gelu"``, or the ``jax.nn`` function of that name.
+        activation: ``"relu"``, ``"relu6"``, ``"sigmoid"``, ``"hard_swish"``, ``"silu"`` (or
+            ``"swish"``), ``"gelu"``, which is JAX's tanh form, or ``"gelu_exact"``, which is
+            PyTorch's erf form; or the ``jax.nn`` function of that name.
         strides: An int, or one per spatial axis.
         padding: ``"SAME"``, ``"SAME_LOWER"``, ``"VALID"``, ``"CAUSAL"`` (1-D), ``"CIRCULAR"``,
             ``"REFLECT"``, an int, or per axis an int or ``(low, high)``; negative amounts crop.

@@ -76,7 +76,7 @@ def holds(dtype: Any, other: Any) -> bool:
 def parse_activation(activation: Any) -> str | None:
     """The name under which the primitives know an activation."""
     for name in ACTIVATIONS:
-        if activation is getattr(jax.nn, name):
+        if callable(activation) and activation is getattr(jax.nn, name, None):
             return name
     if activation is None or (isinstance(activation, str) and activation in _ACTIVATION_NAMES):
         return "silu" if activation == "swish" else activation

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,18 @@ def _relu_by_selection(z: jax.Array) -> jax.Array:
     return jnp.where(z > 0, z, jnp.where(jnp.isnan(z), jnp.nan, 0).astype(z.dtype))
 
 
+def _relu6(z: jax.Array) -> jax.Array:
+    return jnp.where(z >= 6, 6, _relu_by_selection(z))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": _relu_by_selection if MAXIMUM_DROPS_NAN else jax.nn.relu,
+    "relu6": _relu6,
     "sigmoid": jax.nn.sigmoid,
     "hard_swish": jax.nn.hard_swish,
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
+    "gelu_exact": partial(jax.nn.gelu, approximate=False),
 }
 
 
