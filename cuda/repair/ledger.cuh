@@ -10,6 +10,7 @@
 namespace rrconv::repair {
 
 constexpr int kWitnessBits = 7, kWitnesses = 1 << kWitnessBits;
+constexpr int kSharingRuns = 1024;
 
 // What witnesses.cuh finds in x or dy. The extremes are the greatest value and the least, negated.
 struct Findings {
@@ -22,6 +23,7 @@ struct Progress {
   unsigned blocks_ended;
   unsigned tasks_begun, tasks_ended, listed;
   Findings findings[2];
+  unsigned ends[kSharingRuns];  // see `Sums::Ends`, for the first runs in the list
 };
 
 struct Ledger {

@@ -17,7 +17,9 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   plan.taps_across = p.width.taps, plan.taps_down = p.height.taps;
   plan.src_per_group = plan.g.transposed ? p.out_per_group : p.in_per_group;
   plan.dst_per_group = plan.g.transposed ? p.in_per_group : p.out_per_group;
-  plan.taps = p.taps(), plan.terms = plan.taps * plan.src_per_group;
+  plan.members = plan.src_per_group % 4 == 0 ? 4 : 1;
+  plan.taps = p.taps(), plan.terms_per_tap = plan.src_per_group / plan.members;
+  plan.terms = plan.taps * plan.terms_per_tap;
   const Axis axes[] = {p.depth, p.height, p.width};
   for (int i = 0; i < 3; ++i) plan.reach[i] = {axes[i], plan.g.transposed};
   const int neighbours = p.depthwise() ? p.groups : int{plan.dst_per_group};

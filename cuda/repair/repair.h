@@ -61,7 +61,11 @@ struct Plan {
   int run;  // channels; they lie in one group, unless the call is depthwise
   FastDivisor width, height, depth, images;  // of the sums
   FastDivisor taps, taps_across, taps_down, src_per_group, dst_per_group;
-  int terms;       // of a sum of y or dx
+  // A *term* of a sum of y or dx has one tap, and this many neighbouring source channels of a
+  // group.
+  int members;
+  FastDivisor terms_per_tap;
+  int terms;
   Reach reach[3];  // depth, height and width
   int multiprocessors;
   size_t scratch_bytes;  // the family's, which it has finished with

@@ -10,9 +10,8 @@ namespace {
 // many.
 constexpr int kShortSum = 64;
 
-// A run of the sums at one pixel. Each of its terms has a tap, and a *member*: a source channel of
-// the run's group.
-template <typename T, int N>
+// A run of the sums at one pixel. A term has M members, which one instruction loads.
+template <typename T, int N, int M>
 class Run {
  public:
   __device__ __forceinline__ Run(const Plan& plan, const Pixel& at, int channel)
@@ -91,7 +90,8 @@ class Run {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       term(i, taps[i], members[i]);
-      counts[i] = (taps[i] < plan_.taps) & (members[i] < plan_.src_per_group);
+      counts[i] = (taps[i] < plan_.taps) & (members[i] < plan_.terms_per_tap);
+      members[i] *= M;
       Tap tap = Tap::Numbered(plan_, taps[i]);
       const Pixel from = {0, 0, plan_.reach[0].Source(at_.z, tap.z, counts[i]),
                           plan_.reach[1].Source(at_.y, tap.y, counts[i]),
@@ -107,47 +107,54 @@ class Run {
             LabelIf<Label>(counts[i], src.labels, first_label_ + pixels[i]) == Label(label_);
       }
     });
-    Term<T, N> terms[kCount];
-    const int line_bytes = p.out_channels() * sizeof(T);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      terms[i].LoadSource(
-          p, counts[i],
-          Advance(sources_ + members[i], pixels[i], p.groups * plan_.src_per_group * sizeof(T)));
-    }
-    if (plan_.g.transposed && !p.depthwise()) {
+    // A term's weights are M x N. In memory a row runs along the channels, or if transposed along
+    // the members. Depthwise, each channel has a source of its own.
+    const auto add = [&](auto depthwise, auto transposed) {
+      constexpr bool kDepthwise = depthwise.value, kTransposed = transposed.value;
+      constexpr int kSources = kDepthwise ? N : M, kRows = kTransposed ? N : M;
+      Packed<T, kSources> sources[kCount];
+      Packed<T, M * N / kRows> weights[kCount][kRows];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const T* first = Advance(weights_ + members[i], taps[i] * p.in_per_group, line_bytes);
-        float weights[N];
+        const int pixel_bytes = p.groups * plan_.src_per_group * sizeof(T);
+        sources[i] =
+            sources[i].LoadIf(counts[i], Advance(sources_ + members[i], pixels[i], pixel_bytes));
+        const int line = taps[i] * p.in_per_group + (kTransposed ? 0 : members[i]);
+        const T* first = weights_ + (kTransposed ? members[i] : 0);
 #pragma unroll
-        for (int c = 0; c < N; ++c)
-          weights[c] = Packed<T, 1>::LoadIf(counts[i], first + c * p.out_channels())[0];
-        terms[i].other = Packed<T, N>::Round(weights);
+        for (int row = 0; row < kRows; ++row) {
+          weights[i][row] = weights[i][row].LoadIf(
+              counts[i], Advance(first, line + row, p.out_channels() * sizeof(T)));
+        }
       }
-    } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const int line = taps[i] * p.in_per_group + members[i];
-        terms[i].other = Packed<T, N>::LoadIf(counts[i], Advance(weights_, line, line_bytes));
-      }
-    }
 #pragma unroll
-    for (Term<T, N>& term : terms) {
-      const float ones[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-      if (of_ones) term.source = Packed<T, N>::Round(ones);
-      sums.Add(p, term);
-    }
+        for (int s = 0; s < kSources; ++s) {
+          const float source = of_ones ? 1 : sources[i][s];
+#pragma unroll
+          for (int c = kDepthwise ? s : 0; c < (kDepthwise ? s + 1 : N); ++c) {
+            const float weight = kTransposed ? weights[i][c][s] : weights[i][s % M][c];
+            sums.values[c] = fmaf(source, weight, sums.values[c]);
+          }
+        }
+      }
+    };
+    if (M == 1 && p.depthwise()) return add(std::bool_constant<M == 1>(), std::false_type());
+    plan_.g.transposed ? add(std::false_type(), std::true_type())
+                       : add(std::false_type(), std::false_type());
   }
 
   // For channel `lane % N`, if that is wanted.
   __device__ __forceinline__ float Sum(uint32_t wanted, bool of_ones) const {
     Sums<N> sums;
 #pragma unroll 1
-    for (int first = 0; first < plan_.terms && sums.OpenInWarp(wanted); first += 32 * kAtOnce / 2) {
+    for (int first = 0;
+         first < plan_.terms && sums.OpenAmong(wanted, __reduce_or_sync(kAllLanes, sums.Ends()));
+         first += 32 * kAtOnce / 2) {
       const auto term = [&](int i, int& tap, int& member) {
         tap = first + 32 * i + threadIdx.x % 32;
-        member = plan_.src_per_group.DivMod(tap);
+        member = plan_.terms_per_tap.DivMod(tap);
       };
       Add<kAtOnce / 2>(sums, term, of_ones);
     }
@@ -163,7 +170,7 @@ class Run {
   int first_label_;
 };
 
-template <typename T, int N>
+template <typename T, int N, int M>
 struct Results {
   const Plan& plan;
   T* values = static_cast<T*>(plan.g.result);
@@ -194,7 +201,7 @@ struct Results {
     Pixel at = Locate(run, channel);
     at.z = PoolSpan(pool.depth, at.z).begin, at.y = PoolSpan(pool.height, at.y).begin;
     at.x = PoolSpan(pool.width, at.x).begin;
-    return Run<T, N>{plan, at, channel}.Screen(wanted, values + run * N);
+    return Run<T, N, M>{plan, at, channel}.Screen(wanted, values + run * N);
   }
 
   // The whole warp must call this.
@@ -203,7 +210,7 @@ struct Results {
     int channel, winner;
     const Pixel at = Locate(run, channel);
     const T value = Pooled<T>(p.pooling, at.z, at.y, at.x, winner, [&](int z, int y, int x) {
-      return Run<T, N>{plan, {at.set, at.image, z, y, x}, channel}.Value(wanted);
+      return Run<T, N, M>{plan, {at.set, at.image, z, y, x}, channel}.Value(wanted);
     });
     const int lane = threadIdx.x % 32;
     if (!TestBit(wanted, lane)) return;
@@ -212,13 +219,13 @@ struct Results {
   }
 };
 
-template <typename T, int N>
+template <typename T, int N, int M>
 __global__ void __launch_bounds__(kThreads, 1) ResultsKernel(const __grid_constant__ Plan plan) {
   const Report report(plan.b);
   if (!report.exists()) return;
   // A thread looks at kAtOnce runs, and has a byte for each, with a bit for each open channel.
   __shared__ uint32_t open[kThreads];
-  const Results<T, N> results = {plan};
+  const Results<T, N, M> results = {plan};
   // Neighbouring warps' runs go to different blocks, so that NaNs in one place keep many busy.
   const auto offset = [](int thread, int i) {
     return ((i * kWarps + thread / 32) * gridDim.x + blockIdx.x) * 32 + thread % 32;
@@ -257,8 +264,10 @@ __global__ void __launch_bounds__(kThreads, 1) ResultsKernel(const __grid_consta
 }  // namespace
 
 cudaError_t LaunchResults(const Plan& plan, cudaStream_t stream) {
-  return EnqueueRepair(
-      plan, stream, [](auto zero, auto run) { return ResultsKernel<decltype(zero), run.value>; });
+  return EnqueueRepair(plan, stream, [&](auto zero, auto run) {
+    using T = decltype(zero);
+    return plan.members == 4 ? ResultsKernel<T, run.value, 4> : ResultsKernel<T, run.value, 1>;
+  });
 }
 
 }  // namespace rrconv::repair

@@ -17,36 +17,9 @@ __device__ __forceinline__ uint32_t Nans(const Values& values) {
   return bits;
 }
 
-// The factors of one product for each channel of a run. Both are zeros if it does not count.
-template <typename T, int N>
-struct Term {
-  Packed<T, N> source, other;
-
-  // The channels of a group all read one value of the source.
-  __device__ __forceinline__ void LoadSource(const Problem& p, bool counts, const T* address) {
-    if (p.depthwise()) {
-      source = Packed<T, N>::LoadIf(counts, address);
-    } else {
-      source.words[0] = Packed<T, 1>::LoadIf(counts, address).words[0];
-    }
-  }
-};
-
 template <int N>
 struct Sums {
   float values[N] = {};
-
-  template <typename T>
-  __device__ __forceinline__ void Add(const Problem& p, const Term<T, N>& term) {
-    if (p.depthwise()) {
-#pragma unroll
-      for (int c = 0; c < N; ++c) values[c] = fmaf(term.source[c], term.other[c], values[c]);
-    } else {
-      const float source = term.source[0];
-#pragma unroll
-      for (int c = 0; c < N; ++c) values[c] = fmaf(source, term.other[c], values[c]);
-    }
-  }
 
   // By selections, since an index would move them out of registers.
   __device__ __forceinline__ float operator[](int channel) const {
@@ -68,14 +41,20 @@ struct Sums {
     return bits;
   }
 
-  // `Open` for the sums over the warp's lanes, where infinities of both signs make a NaN too.
-  __device__ __forceinline__ uint32_t OpenInWarp(uint32_t wanted) const {
+  // A bit for each sum that is infinity or NaN, and then one for each that is minus infinity or
+  // NaN.
+  __device__ __forceinline__ uint32_t Ends() const {
     uint32_t ends = 0;
 #pragma unroll
-    for (int c = 0; c < N; ++c)
-      ends |= uint32_t{!(values[c] < INFINITY)} << c | uint32_t{!(values[c] > -INFINITY)}
-                                                           << (N + c);
-    ends = __reduce_or_sync(kAllLanes, ends);
+    for (int c = 0; c < N; ++c) {
+      ends |= uint32_t{!(values[c] < INFINITY)} << c;
+      ends |= uint32_t{!(values[c] > -INFINITY)} << (N + c);
+    }
+    return ends;
+  }
+
+  // `Open` for sums in several parts, given all their ends. Infinities of both signs make a NaN.
+  static __device__ __forceinline__ uint32_t OpenAmong(uint32_t wanted, uint32_t ends) {
     return wanted & ~(ends & ends >> N);
   }
 

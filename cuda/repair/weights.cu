@@ -83,24 +83,39 @@ struct Run {
     for (const Pair& pair : pairs) any |= pair.exists;
     if (!any) return;
     const T* x = static_cast<const T*>(plan.b.x) + in_channel;
-    Term<T, N> terms[kAtOnce];
+    // The channels of a group all read one value of x.
+    const auto add = [&](auto count) {
+      constexpr int kSources = count.value;
+      Packed<T, kSources> sources[kAtOnce];
+      Packed<T, N> cotangents[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Pair& pair = pairs[i];
-      terms[i].LoadSource(p, pair.exists, Advance(x, pair.x, p.in_channels() * sizeof(T)));
-      terms[i].other = Call::Cotangents(plan, pair.dy, out_channel, pair.exists);
-    }
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Pair& pair = pairs[i];
+        sources[i] =
+            sources[i].LoadIf(pair.exists, Advance(x, pair.x, p.in_channels() * sizeof(T)));
+        cotangents[i] = Call::Cotangents(plan, pair.dy, out_channel, pair.exists);
+      }
 #pragma unroll
-    for (const auto& term : terms) sums.Add(p, term);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float first = sources[i][0];
+#pragma unroll
+        for (int c = 0; c < N; ++c)
+          sums.values[c] = fmaf(c % kSources ? sources[i][c % kSources] : first, cotangents[i][c],
+                                sums.values[c]);
+      }
+    };
+    p.depthwise() ? add(std::integral_constant<int, N>()) : add(std::integral_constant<int, 1>());
   }
 
-  // Over the set's output pixels [begin, end), or until all that are wanted are NaN.
-  __device__ __forceinline__ Sums<N> Sum(int begin, int end, uint32_t wanted) const {
+  // Over the set's output pixels [begin, end), or until all that are wanted are NaN. After each row
+  // it pools its `Ends` with those of the run's other parts, in `shared_ends` if there is room.
+  __device__ __forceinline__ Sums<N> Sum(int begin, int end, uint32_t wanted,
+                                         unsigned* shared_ends) const {
     const Axis& across = plan.p.width;
     const int left = tap.x * across.dilation - across.pad;
     Sums<N> sums;
 #pragma unroll 1
-    while (begin < end && sums.Open(wanted)) {
+    for (uint32_t ends = 0; begin < end && sums.OpenAmong(wanted, ends);) {
       Pixel out = Pixel::Numbered(plan, begin), in;
       const Range row = {out.x, Min(across.out, out.x + end - begin)};
       const Range inside = row.Inside(left, across.stride, across.in);
@@ -123,6 +138,9 @@ struct Run {
       }
 #pragma unroll
       for (int c = 0; c < N; ++c) sums.values[c] += of_row.values[c];
+      const uint32_t own = sums.Ends();
+      if (shared_ends && own & ~ends) atomicOr(shared_ends, own);
+      ends = own | (shared_ends ? __ldcg(shared_ends) : 0);
     }
     return sums;
   }
@@ -184,15 +202,16 @@ struct List {
   static constexpr int N = Call::N;
 
   const Plan& plan;
+  unsigned* ends;
   int size, parts;
   Sums<N>* partials = reinterpret_cast<Sums<N>*>(static_cast<char*>(plan.b.scratch) +
                                                  RoundUp(size * sizeof(int), 16));
 
   __device__ __forceinline__ List(const Plan& plan, Task task, Progress& progress)
-      : plan(plan), size(__ldcg(&progress.listed)) {
+      : plan(plan), ends(progress.ends), size(__ldcg(&progress.listed)) {
     const int64_t room =
         static_cast<char*>(plan.b.scratch) + plan.scratch_bytes - reinterpret_cast<char*>(partials);
-    const int64_t most = min(room / int64_t{sizeof(Sums<N>)}, int64_t{2} * task.threads());
+    const int64_t most = min(room / int64_t{sizeof(Sums<N>)}, int64_t{task.threads()});
     parts = Max(Min(most / Max(size, 1), pixels() / kShortestPart), 1);
   }
 
@@ -207,7 +226,8 @@ struct List {
       const Run<Call> run = (*this)[i % size];
       const int64_t part = i / size;
       const uint32_t wanted = run.StoredNans();
-      const Sums<N> sums = run.Sum(part * pixels() / parts, (part + 1) * pixels() / parts, wanted);
+      const Sums<N> sums = run.Sum(part * pixels() / parts, (part + 1) * pixels() / parts, wanted,
+                                   i % size < kSharingRuns ? ends + i % size : nullptr);
       if (parts > 1) {
         partials[i] = sums;
       } else {
