@@ -12,8 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 function(add_kernel_module name)
   nanobind_add_module(
     ${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-    core/cost.cc ffi/call.cc ffi/launch_counts.cc ffi/mixer_call.cc ffi/request.cc ffi/update_call.cc
-    ${ARGN})
+    core/cost.cc ffi/call.cc ffi/launch_counts.cc ffi/mixer_call.cc ffi/request.cc
+    ffi/statistic_call.cc ffi/update_call.cc ${ARGN})
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_include_directories(${name} SYSTEM PRIVATE "${RRCONV_FFI_HEADERS}")
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)

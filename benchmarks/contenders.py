@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_rrconv as rr
+from benchmarks import region_statistics
 from benchmarks.workloads import Inputs, Workload
 
 # Beyond these a rival takes minutes to compile, or is plainly slower than another.
 _MOST_UNROLLED_TAPS = 49
 _MOST_LABEL_PASSES = 8
+_MOST_ONE_HOT = 256
 
 BATCH_AXES = Inputs(x=0, kernel=None, regions=0, residual=0)  # type: ignore[arg-type]
 
@@ -27,6 +29,8 @@ def move_channels(a: Inputs, source: int, destination: int) -> Inputs:
 
 
 def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
+    if w.statistic:
+        return region_statistics.ours(w, a, **options)
     if w.is_matmul:
         return jax.vmap(lambda x: rr.conv1x1_matmul(x, a.kernel[0], **options))(a.x)
     if w.resampling == "max":
@@ -82,6 +86,8 @@ def _ours_by_example(w: Workload, a: Inputs) -> jax.Array:
 
 
 def _ours_channels_first(w: Workload, a: Inputs) -> jax.Array:
+    if w.statistic:
+        return ours(w, a, channel_axis=1)
     spatial = "DHW"[-len(w.window) :]
     return ours(w, a, dimension_numbers=(f"NC{spatial}", f"{spatial}IO", f"NC{spatial}"))
 
@@ -125,6 +131,8 @@ def _lax_conv(w: Workload, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
+    if w.statistic:
+        return region_statistics.ignoring_labels(w, a)
     if w.resampling == "max":
         window, strides = (1, *w.window, 1), (1, *[w.stride] * len(w.window), 1)
         return jnp.asarray(lax.reduce_window(a.x, -jnp.inf, lax.max, window, strides, w.padding))
@@ -146,6 +154,8 @@ def _integer_conv(w: Workload, a: Inputs) -> jax.Array:
 
 
 def _conv_per_label(w: Workload, a: Inputs) -> jax.Array:
+    if w.statistic:
+        return region_statistics.by_label(w, a)
     masks = [jnp.expand_dims(jnp.asarray(a.regions) == label, -1) for label in range(w.label_count)]
     terms = [jnp.where(m, _lax_conv(w, jnp.where(m, a.x, 0), a.kernel), 0) for m in masks]
     return _finish(w, a, sum(terms[1:], terms[0]))
@@ -242,14 +252,22 @@ CONTENDERS = {
     ),
     "shifted": Contender(
         _shifted_sums,
-        lambda w: not w.resampling and (w.labels is not None or w.kernel_shape[-2] == 1),
+        lambda w: (
+            not (w.resampling or w.statistic) and (w.labels is not None or w.kernel_shape[-2] == 1)
+        ),
         rival=True,
     ),
     "per-label": Contender(
         _conv_per_label,
-        lambda w: w.labels == "noise" and w.label_count <= _MOST_LABEL_PASSES,
+        lambda w: bool(w.labels == "noise" or w.statistic) and w.label_count <= _MOST_LABEL_PASSES,
         rival=True,
     ),
+    "one-hot": Contender(
+        region_statistics.by_product,
+        lambda w: bool(w.statistic) and w.label_count <= _MOST_ONE_HOT,
+        rival=True,
+    ),
+    "segment-sum": Contender(region_statistics.by_segment, lambda w: bool(w.statistic), rival=True),
     "lax": Contender(
         _ignoring_labels,
         lambda w: not (w.mixer or w.normalize),

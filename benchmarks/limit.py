@@ -55,6 +55,11 @@ def limit(w: Workload, rates: Rates = H100) -> list[float]:
     operands = _bytes(a.x) * _share_of_x(w) + _bytes([a.kernel, a.bias, a.regions])
     forward = operands + _bytes(y) + _bytes(a.residual) * _share_of_results(w)
     backward = operands + _bytes(y) * _share_of_results(w) + _bytes([a.x, a.kernel, a.residual])
+    if w.statistic == "mean":  # its gradient needs no x
+        backward -= _bytes(a.x)
+    elif w.statistic:  # a norm reads what it sums twice, and the residual for the slope
+        forward += _bytes(a.x)
+        backward += _bytes([a.x, y, a.residual if w.activation else None])
 
     on_tensor_cores = rates.tf32 if w.dtype == "float32" else rates.half
     rate = rates.float32 if w.kernel_shape[-2] == 1 else on_tensor_cores

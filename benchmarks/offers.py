@@ -85,6 +85,7 @@ def _operand(w: Workload, role: str, array: Any, grid: tuple[int, ...]) -> jax.A
     labels = _label_at(w, sum(indices[:-rank], jnp.int32(0)), position, grid)
     if w.density is not None and not w.partial:
         labels = (1 - labels) * (role == "out_regions")
+    labels = labels % w.label_count if w.statistic else labels
     return jnp.broadcast_to(labels, array.shape).astype(array.dtype)
 
 

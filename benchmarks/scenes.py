@@ -120,6 +120,21 @@ def _multiplier(rng: random.Random) -> Workload:
     return workload.but(out_channels=channels * rng.choice([2, 4, 8]), stride=rng.choice([1, 2]))
 
 
+def _statistic(rng: random.Random) -> Workload:
+    """A norm or a mean in a packed network, or over superpixels."""
+    *size, channels = rng.choice(
+        [(256, 256, 3), (256, 256, 64), (96, 96, 320), (48, 48, 768), (18, 18, 2048), (16000, 512)]
+    )
+    maps = [("canvas", 4), ("canvas", 25), ("cells", 32), ("cells", 400), ("noise", 8)]
+    workload = Workload(
+        (1, *size, channels), (1,) * len(size), rng.choice(_TYPES), *rng.choice(maps)
+    )
+    groups = rng.choice([1, math.gcd(channels, 32), channels])
+    options = {"activation": rng.choice([None, "relu", "silu"]), "residual": rng.random() < 0.25}
+    norm = workload.but(statistic="norm", groups=groups, **options)
+    return rng.choice([norm, norm, workload.but(statistic="mean")])
+
+
 SCENES: dict[str, Scene] = {
     "photograph": _photograph,
     "volume": _volume,
@@ -135,11 +150,12 @@ SCENES: dict[str, Scene] = {
     "last-layer": _last_layer,
     "residual": _residual,
     "multiplier": _multiplier,
+    "statistic": _statistic,
 }
 
 
 def draw(seed: int, scene: str, index: int, most_elements: int) -> Workload:
-    """One call in four has no labels, and one image or volume in four is channels-first.
+    """One convolution in four has no labels, and one image or volume in four is channels-first.
 
     The batch fills `x` to a random size, if one example fits.
     """
@@ -147,6 +163,7 @@ def draw(seed: int, scene: str, index: int, most_elements: int) -> Workload:
     workload = SCENES[scene](rng)
     batch = max(int(most_elements / 30 ** rng.random()) // math.prod(workload.shape), 1)
     workload = workload.but(shape=(batch, *workload.shape[1:]))
-    workload = workload if rng.random() < 0.75 else workload.but(labels=None, label_count=0)
+    has_labels = rng.random() < 0.75 or workload.statistic
+    workload = workload if has_labels else workload.but(labels=None, label_count=0)
     is_transposed = len(workload.window) > 1 and rng.random() < 0.25
     return workload.but(channels_first=True) if is_transposed else workload

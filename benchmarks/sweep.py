@@ -28,7 +28,8 @@ _LOSS, _CLIFF = 1.05, 4
 
 
 def _contenders(workload: Workload) -> list[str]:
-    rivals = [name for name in ("shifted", "lax") if CONTENDERS[name].same_answer(workload)]
+    names = ("per-label", "one-hot", "segment-sum") if workload.statistic else ("shifted", "lax")
+    rivals = [name for name in names if CONTENDERS[name].same_answer(workload)]
     return ["ours", *rivals]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -33,13 +34,29 @@ class Mixer(NamedTuple):
         }
 
 
+def _boxes(count: int, spatial: list[int], key: jax.Array) -> jax.Array:
+    """A grid of ``count`` boxes of unequal sizes, between which -1 fills about 4% of each axis."""
+    side, labels, is_gap = round(count ** (1 / len(spatial))), jnp.int32(0), jnp.bool(False)
+    keys = jax.random.split(key, len(spatial))
+    for own, size, index in zip(keys, spatial, jnp.indices(spatial, sparse=True), strict=True):
+        cuts = (
+            (jnp.arange(1, side) + jax.random.uniform(own, (side - 1,), minval=-0.3, maxval=0.3))
+            * size
+            / side
+        )
+        box = jnp.searchsorted(cuts, index)
+        labels = labels * side + box
+        is_gap |= box != jnp.searchsorted(cuts, index + 0.04 * size / max(side - 1, 1))
+    return jnp.where(is_gap, -1, labels)
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     shape: tuple[int, ...]  # (batch, *spatial, channels)
     window: tuple[int, ...]
     dtype: str
     labels: str | None = None
-    label_count: int = 0  # noise: distinct labels; cells: sites an image; packed: mean length
+    label_count: int = 0  # noise: labels; cells: sites; canvas: boxes; packed: the mean length
     groups: int | None = None  # None is depthwise
     stride: int = 1
     dilation: int = 1
@@ -57,6 +74,9 @@ class Workload:
     # "transpose" for region_conv_transpose, whose labels lie on the result's grid, or "max" for
     # region_pool, which ignores the kernel.
     resampling: str | None = None
+    # "mean" for region_reduce, or "norm" for region_norm, whose scale is the kernel and whose
+    # `groups` are its own. The window is all ones, and `label_count` counts the regions.
+    statistic: str | None = None
     channels_first: bool = False  # how x and the result lie in memory, whatever `shape` says
 
     def but(self, **changes: Any) -> "Workload":
@@ -72,11 +92,13 @@ class Workload:
 
     @property
     def kernel_shape(self) -> tuple[int, ...]:
+        if self.statistic:
+            return (*self.window, 1, self.channels)
         return (*self.window, self.channels // self.group_count, self.out_channels or self.channels)
 
     @property
     def is_matmul(self) -> bool:
-        return self.window == (1,) and self.groups == 1
+        return self.window == (1,) and self.groups == 1 and not self.statistic
 
     @property
     def is_quantized(self) -> bool:
@@ -108,6 +130,10 @@ class Workload:
             return jax.random.randint(key, (batch, *spatial), 0, self.label_count)
         if self.labels == "packed":
             return jnp.cumsum(jax.random.bernoulli(key, 1 / self.label_count, (batch, *spatial)), 1)
+        if self.labels == "canvas":
+            return jax.vmap(partial(_boxes, self.label_count, spatial))(
+                jax.random.split(key, batch)
+            )
         if self.labels == "cells":  # a Voronoi map
             sites = jax.random.uniform(key, (batch, self.label_count, len(spatial))) * jnp.array(
                 spatial
@@ -132,7 +158,7 @@ class Workload:
             )
         kernel = jax.random.normal(keys[0], kernel_shape) / math.sqrt(math.prod(kernel_shape[:-1]))
         kernel = abs(kernel) if self.normalize == "weight" else kernel
-        parameters = "float32" if self.mixer else self.dtype
+        parameters = "float32" if self.mixer or self.statistic else self.dtype
         out_shape = (self.shape[0], *(-(-n // self.stride) for n in self.shape[1:-1]), channels)
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
@@ -375,6 +401,19 @@ _SCALED = (
     "dense-region",
 )
 SCALING = {title: w for name in _SCALED for title, w in _tenfold(name).items()}
+_NORM = Workload(
+    (8, 128, 128, 320), (1, 1), "bfloat16", "canvas", 4, 32, activation="silu", statistic="norm"
+)
+_MEAN = Workload((16, 160, 160, 144), (1, 1), "bfloat16", "canvas", 4, statistic="mean")
+STATISTICS = {
+    "group-norm": _NORM,
+    "group-norm-vae": _NORM.but(shape=(2, 1024, 1024, 128)),
+    "time-norm": _NORM.but(shape=(8, 96000, 512), window=(1,), label_count=6, groups=512),
+    "squeeze": _MEAN,
+    "superpixel-mean": Workload(
+        (8, 512, 512, 64), (1, 1), "float32", "cells", 32, statistic="mean"
+    ),
+}
 
 SUITES = {
     "mge": MGE,
@@ -383,6 +422,7 @@ SUITES = {
     "normalized": NORMALIZED,
     "float64": FLOAT64,
     "mixers": MIXERS,
+    "statistics": STATISTICS,
     "networks": NETWORKS,
     "middle-windows": MIDDLE_WINDOWS,
     "losses": LOSSES,

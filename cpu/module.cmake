@@ -3,7 +3,7 @@ option(RRCONV_SANITIZE "Build the CPU kernels with AddressSanitizer and UBSan" O
 
 add_kernel_module(
   _cpu_kernels ffi/cpu_module.cc ffi/cpu_threads.cc cpu/family.cc
-  cpu/job.cc cpu/taps.cc cpu/mixer/job.cc cpu/pixel/halo.cc)
+  cpu/job.cc cpu/taps.cc cpu/mixer/job.cc cpu/pixel/halo.cc cpu/regions/job.cc)
 if(RRCONV_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   target_compile_options(_cpu_kernels PRIVATE ${sanitizers})
@@ -11,7 +11,7 @@ if(RRCONV_SANITIZE)
 endif()
 
 function(add_instruction_set name vector_bytes)
-  add_library(${name} OBJECT cpu/kernels/kernels.cc)
+  add_library(${name} OBJECT cpu/kernels/kernels.cc cpu/regions/kernels.cc)
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_compile_definitions(${name} PRIVATE RRCONV_ISA=${name} RRCONV_VECTOR_BYTES=${vector_bytes})
   # The kernels say what to unroll and vectorise, so -O3 would only add compile time.

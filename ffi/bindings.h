@@ -12,6 +12,7 @@
 #include "core/cost.h"
 #include "ffi/call.h"
 #include "ffi/plan_cache.h"
+#include "ffi/statistic_call.h"
 
 namespace rrconv {
 
@@ -26,6 +27,18 @@ inline Call MakeCall(const Arrays& arrays, const nanobind::dict& attributes) {
     if (attributes.contains(name)) value = nanobind::cast<Value>(attributes[name]);
   });
   return call;
+}
+
+// The step, the type, whether the channels come first; rows, positions, channels, regions and groups.
+using StatisticSizes = std::tuple<std::string, std::string, bool, int, int, int, int, int>;
+
+// A step of a statistic with all that decides its plan, and room for any scratch memory.
+inline Statistic SketchStatistic(const StatisticSizes& sizes) {
+  Statistic s;
+  std::string step, dtype;
+  std::tie(step, dtype, s.channels_first, s.rows, s.positions, s.channels, s.regions, s.groups) = sizes;
+  s.step = StepNamed(step), s.type = ValueTypeNamed(dtype), s.scratch_bytes = SIZE_MAX;
+  return s;
 }
 
 // For each family its name, why it cannot run the call or None, its estimate, scratch bytes, counts

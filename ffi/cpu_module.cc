@@ -1,5 +1,6 @@
 // jax_rrconv._cpu_kernels: the FFI handlers behind the native CPU kernels.
 #include "cpu/family.h"
+#include "cpu/regions/job.h"
 #include "ffi/attributes.h"
 #include "ffi/bindings.h"
 #include "ffi/cpu_threads.h"
@@ -47,6 +48,12 @@ Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   return JobOn(UpdateFamilies(), only, update, "update");
 }
 
+Job StatisticJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
+  std::string_view only;
+  const Statistic call = ReadStatistic(args, rets, attributes, only);
+  return JobOn(StatisticFamilies(), only, call, DirectionOf(call));
+}
+
 template <auto kMakeJob>
 ffi::Future Run(ffi::ThreadPool pool, Args args, Rets rets, ffi::Dictionary attributes) {
   ffi::Promise promise;
@@ -68,6 +75,7 @@ auto Binding() {
 XLA_FFI_DEFINE_HANDLER(kHandler, Run<ConvolutionJob>, Binding());
 XLA_FFI_DEFINE_HANDLER(kMixerHandler, Run<MixerJob>, Binding());
 XLA_FFI_DEFINE_HANDLER(kUpdateHandler, Run<UpdateJob>, Binding());
+XLA_FFI_DEFINE_HANDLER(kStatisticHandler, Run<StatisticJob>, Binding());
 
 }  // namespace
 }  // namespace rrconv::cpu
@@ -89,6 +97,12 @@ NB_MODULE(_cpu_kernels, m) {
     return std::make_tuple("", cpu::ScratchBytes(call));
   });
   m.def("update_family", [] { return cpu::UpdateFamilies()[0].name; });
+  m.def("statistic_handler",
+        [] { return nanobind::capsule(reinterpret_cast<void*>(cpu::kStatisticHandler)); });
+  m.def("statistic_family", [] { return cpu::StatisticFamilies()[0].name; });
+  m.def("offer_statistic", [](const StatisticSizes& sizes) {
+    return std::make_tuple("", cpu::StatisticPlan(SketchStatistic(sizes)).needed_bytes);
+  });
   m.def("rank", [](const Arrays& arrays, const nanobind::dict& attributes) {
     const Call call = MakeCall(arrays, attributes);
     return Report(cpu::Rank(Describe(call), call.family));

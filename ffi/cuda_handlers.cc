@@ -3,8 +3,10 @@
 #include <unordered_set>
 
 #include "cuda/mixer/mixer.h"
+#include "cuda/regions/regions.h"
 #include "ffi/mixer_call.h"
 #include "ffi/plan_cache.h"
+#include "ffi/statistic_call.h"
 #include "ffi/update_call.h"
 
 namespace rrconv {
@@ -68,6 +70,20 @@ ReadyCall UpdateCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
           [call](cudaStream_t stream) { return mixer::LaunchUpdate(call, CurrentGpu(), stream); }};
 }
 
+ReadyCall StatisticCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
+  std::string_view only;
+  const Statistic call = ReadStatistic(args, rets, attributes, only);
+  if (!only.empty() && only != "regions")
+    throw std::invalid_argument("no family takes statistics as " + std::string(only));
+  if (const char* limit = regions::Limits(call))
+    throw std::invalid_argument(std::string("regions ") + limit);
+  const regions::Plan plan = regions::MakePlan(call);
+  if (plan.needed_bytes > call.scratch_bytes) throw std::invalid_argument("scratch is too small");
+  const auto launch = call.reduces() ? regions::LaunchReduction : regions::LaunchMap;
+  return {"regions", LaunchCounter("regions", DirectionOf(call)),
+          [=](cudaStream_t stream) { return launch(plan, stream); }};
+}
+
 // CUDA loads a kernel at its first launch, and waits for the device to do so. That can hang while a
 // collective is running. So before a program starts, its calls are launched once into a graph that
 // is thrown away.
@@ -127,7 +143,7 @@ constexpr HandlerStages kStages = {Handle<kRead, true>, Handle<kRead, false>};
 }  // namespace
 
 const HandlerStages kConvolutionHandler = kStages<Convolution>,
-                    kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>;
+                    kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>, kStatisticHandler = kStages<StatisticCall>;
 
 Ranking RankAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
   const std::string_view name = FamilyName(family);

@@ -10,7 +10,7 @@ struct HandlerStages {
   XLA_FFI_Handler *initialize, *execute;
 };
 
-extern const HandlerStages kConvolutionHandler, kMixerHandler, kUpdateHandler;
+extern const HandlerStages kConvolutionHandler, kMixerHandler, kUpdateHandler, kStatisticHandler;
 
 // The attribute `family` is for tests. It is empty, or a family's name, or that and a known GPU to
 // plan for, as in "gemm@L4". A name with a question mark runs as if the ranking had chosen it.

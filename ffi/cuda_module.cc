@@ -1,6 +1,7 @@
 // jax_rrconv._cuda_kernels. Only the handlers and `query_gpu` touch the driver, so the module
 // imports, and plans, on a machine without one.
 #include "cuda/mixer/mixer.h"
+#include "cuda/regions/regions.h"
 #include "ffi/bindings.h"
 #include "ffi/cuda_handlers.h"
 
@@ -46,6 +47,17 @@ NB_MODULE(_cuda_kernels, m) {
   m.def("handler", [] { return ToPython(kConvolutionHandler); });
   m.def("mixer_handler", [] { return ToPython(kMixerHandler); });
   m.def("update_handler", [] { return ToPython(kUpdateHandler); });
+  m.def("statistic_handler", [] { return ToPython(kStatisticHandler); });
+  m.def("statistic_family", [] { return "regions"; });
+  m.attr("MOST_UNSORTED_REGIONS") = regions::kFewRegions;
+  // Why the kernels cannot run a step of a statistic, and its scratch bytes.
+  m.def("offer_statistic", [](const StatisticSizes& sizes) {
+    Statistic call = SketchStatistic(sizes);
+    const int32_t order = 0;
+    if (call.regions > regions::kFewRegions) call.order = &order;
+    const char* limit = regions::Limits(call);
+    return std::make_tuple(OrEmpty(limit), limit ? 0 : regions::MakePlan(call).needed_bytes);
+  });
   // Why the mixer's kernels cannot run the call, and a backward pass's scratch bytes.
   m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices,
                           int rows, int length) {

@@ -1,4 +1,4 @@
-// The buffers of a mixer's custom call, found by their roles and checked.
+// The buffers of the custom call of a mixer or a statistic, found by their roles and checked.
 #pragma once
 
 #include <algorithm>

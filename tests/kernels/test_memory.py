@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
-from tests.kernels import test_launches, test_non_finite, test_stem, test_values
+from tests.kernels import test_launches, test_non_finite, test_regions, test_stem, test_values
 from tests.operations import (
     test_channels_first,
     test_fused_gradients,
@@ -267,3 +267,12 @@ def test_serving_with_wild_indices(path, ragged):
 def test_int8(path, case):
     conv = partial(test_quantized.quantized, path, case)
     check_without_jit(path, conv, test_quantized.operands_of(case))
+
+
+@test_regions.native_cases
+def test_statistics_with_wild_labels(path, case):
+    """Under jit, as the labels must be traced. Each result is then an allocation of its own."""
+    operands = test_regions.norm_operands(case)
+    with jax.enable_x64(case.dtype == "float64"):
+        test_regions.test_reductions_and_the_broadcast_are_exact(path, case)
+        test_regions.check_norm(path, case, operands, epsilon=1e-2)

@@ -11,7 +11,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_rrconv as rr
-from tests.support.paths import needs_cpu
+from tests.support.paths import implementation, needs_cpu
 
 COUNT = 5  # the last region is empty
 NUMPY = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
@@ -222,7 +222,10 @@ X, REGIONS = problem()
         (lambda: rr.region_reduce(X, REGIONS, 5, reduction="avg"), "reduction='avg'"),
         (lambda: rr.region_reduce(X, REGIONS, 5, batch_rank=3), "0 spatial axes"),
         (lambda: rr.region_reduce(X, REGIONS, 5, channel_axis=0), "channel_axis=0"),
-        (lambda: rr.region_reduce(X, REGIONS, 5, implementation="native"), "cannot run"),
+        (
+            lambda: rr.region_reduce(X, REGIONS, 5, implementation=implementation("gemm")),
+            "cannot run",
+        ),
         (lambda: rr.region_norm(X, REGIONS, 5, groups=3), "groups=3 must divide the 4"),
         (lambda: rr.region_norm(X, REGIONS, 5, groups=1, scale=[1, 2]), r"scale has shape"),
         (lambda: rr.region_norm(X, REGIONS, 5, groups=1, epsilon=-1), "epsilon=-1"),

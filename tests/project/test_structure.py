@@ -15,6 +15,7 @@ NATIVE_LAYERS = {
     "cuda/depthwise": ["core", "cuda/common", "cuda/family.h"],
     "cuda/grouped": ["cuda/common", "cuda/family.h"],
     "cuda/mixer": ["core", "cuda/common"],
+    "cuda/regions": ["core", "cuda/common"],
     "cuda/repair": ["cuda/common", "cuda/family.h"],
     "cuda/general": ["cuda/common", "cuda/family.h"],
 }

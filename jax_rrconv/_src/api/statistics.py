@@ -13,6 +13,7 @@ from jax_rrconv._src.arguments.checks import (
     as_numbers,
     as_values,
     check_implementation,
+    holds,
     is_real,
     names_errors,
     parse_activation,
@@ -30,9 +31,9 @@ from jax_rrconv._src.arguments.statistics import (
     sharded_norm,
     sharded_reduce,
 )
-from jax_rrconv._src.core.region_norm import normalize_regions
+from jax_rrconv._src.core.region_norm import norm_p
 from jax_rrconv._src.core.spec import accumulator
-from jax_rrconv._src.core.statistics import Statistic, broadcast, reduce, sizes
+from jax_rrconv._src.core.statistics import Statistic, bind_statistic, broadcast, reduce
 
 _REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -51,13 +52,13 @@ def _parse(
     x: Any, regions: Any, num_regions: Any, pad_label: Any, batch_rank: Any, channel_axis: Any,
     implementation: Any,
 ) -> tuple[Statistic, jax.Array, jax.Array, int]:  # fmt: skip
-    """The call, x with its channels last, the labels, and where the channels were."""
+    """The call, x with its channels last or first, the labels, and where the channels were."""
     check_implementation(implementation)
     x, count = as_values({"x": x})["x"], parse_count("num_regions", num_regions)
     batch, axis = parse_axes(x.ndim, batch_rank, channel_axis, f"x has shape {x.shape}")
-    x, rank = jnp.moveaxis(x, axis, -1), x.ndim - 1 - batch
-    labels = parse_regions(regions, x.shape[:-1], rank, count, pad_label)
-    return Statistic(count, rank, x.dtype, implementation), x, labels, axis
+    op = Statistic(count, x.ndim - 1 - batch, x.dtype, implementation, axis == batch)
+    labels = parse_regions(regions, x.shape[:axis] + x.shape[axis + 1 :], op.rank, count, pad_label)
+    return op, jnp.moveaxis(x, axis, op.channel_axis), labels, axis
 
 
 @names_errors
@@ -89,7 +90,7 @@ def region_reduce(
         pad_label: A further static label that belongs to no region.
         batch_rank: The number of batch axes, which may be 0.
         channel_axis: The axis of ``x`` that has the channels, such as 1 for channels-first.
-        implementation: As in `region_conv`. There are no native kernels for statistics.
+        implementation: As in `region_conv`.
 
     Returns:
         ``(*batch, num_regions, channels)``, in the type of ``x``.
@@ -101,14 +102,9 @@ def region_reduce(
     op, x, labels, _ = _parse(
         x, regions, num_regions, pad_label, batch_rank, channel_axis, implementation
     )
-    if reduction in ("sum", "mean"):
-        result = reduce(op, x, labels)
-        if reduction == "mean":
-            result /= jnp.maximum(sizes(op, labels), 1)
-    else:
-        sign = 1 if reduction == "max" else -1
-        result = sign * reduce(dataclasses.replace(op, maximum=True), sign * x, labels)
-        result = jnp.where(sizes(op, labels) > 0, result, 0)
+    result, sizes = reduce(op, x, labels, reduction)
+    if reduction in ("max", "min"):
+        result = jnp.where(sizes[..., None] > 0, result, 0)
     return result.astype(x.dtype)
 
 
@@ -146,9 +142,11 @@ def region_broadcast(
     _, axis = parse_axes(
         labels.ndim + 1, len(batch), channel_axis, f"regions has shape {labels.shape}"
     )
-    op = Statistic(values.shape[-2], labels.ndim - len(batch), values.dtype, implementation)
+    rank, is_first = labels.ndim - len(batch), axis == len(batch)
+    op = Statistic(values.shape[-2], rank, values.dtype, implementation, is_first)
     labels = parse_regions(labels, labels.shape, op.rank, op.count, pad_label)
-    return jnp.moveaxis(broadcast(op, values.astype(accumulator(op.dtype)), labels), -1, axis)
+    result = broadcast(op, values.astype(accumulator(op.dtype)), labels)
+    return jnp.moveaxis(result, op.channel_axis, axis)
 
 
 def _operand(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -202,22 +200,32 @@ def region_norm(
     op, x, labels, axis = _parse(
         x, regions, num_regions, pad_label, batch_rank, channel_axis, implementation
     )
-    channels, groups = x.shape[-1], parse_count("groups", groups)
+    channels, groups = x.shape[op.channel_axis], parse_count("groups", groups)
     if channels % groups:
         raise ValueError(f"groups={groups} must divide the {channels} channels of x.")
     if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
         raise ValueError(
             f"epsilon={epsilon!r} must be a number, at least 0 and known while tracing."
         )
-    arrays = {"x": x, "regions": labels}
+    arrays, wide = {"x": x}, accumulator(x.dtype)
+    if residual is not None:
+        shape = (*labels.shape[:axis], channels, *labels.shape[axis:])
+        residual = jnp.moveaxis(_operand("residual", residual, shape), axis, op.channel_axis)
+        dtype = x.dtype if holds(x.dtype, residual.dtype) else wide
+        arrays = {"x": x.astype(dtype), "residual": residual.astype(dtype)}
     for name, value in ("scale", scale), ("bias", bias):
         if value is not None:
-            arrays[name] = _operand(name, value, (channels,))
-    if residual is not None:
-        shape = (*x.shape[:axis], channels, *x.shape[axis:-1])
-        arrays["residual"] = jnp.moveaxis(_operand("residual", residual, shape), axis, -1)
-    options = float(epsilon), parse_flag("center", center), parse_activation(activation)
-    return jnp.moveaxis(normalize_regions(op, arrays, groups, *options), -1, axis)
+            arrays[name] = _operand(name, value, (channels,)).astype(wide)
+    op = dataclasses.replace(
+        op,
+        dtype=arrays["x"].dtype,
+        group_channels=max(channels // groups, 1),
+        epsilon=float(epsilon),
+        center=parse_flag("center", center),
+        activation=parse_activation(activation),
+    )
+    y, _ = bind_statistic(norm_p, op, arrays | {"regions": labels})
+    return jnp.moveaxis(y.astype(x.dtype), op.channel_axis, axis)
 
 
 def group_norm_layer(

@@ -15,6 +15,7 @@ from jax_rrconv._src.backends import cuda_support
 TARGET = "jax_rrconv_conv"
 MIXER_TARGET = "jax_rrconv_mixer"
 UPDATE_TARGET = "jax_rrconv_update"
+STATISTIC_TARGET = "jax_rrconv_statistic"
 NATIVE_PLATFORMS = ("cpu", "cuda")
 # What `python -m benchmarks.fit` found, in a file for each platform and architecture.
 COSTS = pathlib.Path(__file__).with_name("costs")
@@ -41,6 +42,7 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
         TARGET: module.handler(),
         MIXER_TARGET: module.mixer_handler(),
         UPDATE_TARGET: module.update_handler(),
+        STATISTIC_TARGET: module.statistic_handler(),
     }
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)

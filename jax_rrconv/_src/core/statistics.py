@@ -1,8 +1,9 @@
 """The primitives of statistics within regions, and the JAX operations that define them.
 
-``x`` is ``(*batch, *spatial, channels)`` and ``values`` is ``(*batch, regions, channels)``, in the
-accumulator's type. ``regions`` is int32, ``(*batch, *spatial)``, and a label that is no row of
-``values`` belongs to no region. The sum and the broadcast transpose into each other.
+``x`` is ``(*batch, *spatial, channels)``, or has its channels before the spatial axes. ``values`` is
+``(*batch, regions, channels)``, in the accumulator's type. ``regions`` is int32,
+``(*batch, *spatial)``, and a label that is no row of ``values`` belongs to no region. A reduction
+also gives the regions' sizes. The sum and the broadcast transpose into each other.
 """
 
 import dataclasses
@@ -13,9 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._src.core.operation import Dims, Operation
+from jax_rrconv._src.core.operation import Dims, Operation, zero_tangent
 from jax_rrconv._src.core.primitives import vary_alike
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shape, accumulator
 
 # Positions are summed in runs of at least this many, so that rounding errors grow slowly.
 _SHORTEST_RUN = 1024
@@ -27,8 +28,45 @@ class Statistic:
     rank: int  # the number of spatial axes
     dtype: jnp.dtype  # that of x
     implementation: str | ForcedFamily | None
-    maximum: bool = False  # whether it takes the place of the sum
+    channels_first: bool = False
+    reduction: str = "sum"
+    # Those of a norm.
+    group_channels: int = 1
+    epsilon: float = 0.0
+    center: bool = True
+    activation: str | None = None
     operands: tuple[str, ...] = ()
+
+    @property
+    def channel_axis(self) -> int:
+        return -1 - self.rank if self.channels_first else -1
+
+    def laid_out(self, positions: Sequence[Any], channels: Any) -> tuple[Any, ...]:
+        """The axes of x, given those of the labels."""
+        place = len(positions) + 1 + self.channel_axis
+        return (*positions[:place], channels, *positions[place:])
+
+    def batch_of(self, regions: Any) -> Shape:
+        return tuple(regions.shape[: -self.rank])
+
+    def plain(self, reduction: str = "sum") -> "Statistic":
+        """A reduction or a broadcast over the same regions."""
+        layout = self.count, self.rank, self.dtype, self.implementation, self.channels_first
+        return Statistic(*layout, reduction)
+
+
+def typed_like(array: Any, shape: Shape, dtype: Any) -> Any:
+    """The abstract value of a result."""
+    sharding = array.sharding.update(spec=jax.P())
+    return array.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
+
+
+def mapped_first(size: Any, array: jax.Array, dim: int | None) -> jax.Array:
+    return (
+        jnp.broadcast_to(array, (size, *array.shape))
+        if dim is None
+        else jnp.moveaxis(array, dim, 0)
+    )
 
 
 class StatisticOperation(Operation):
@@ -37,42 +75,41 @@ class StatisticOperation(Operation):
     def result_types(self, *avals: Any, op: Statistic) -> list[Any]:
         source, regions = avals
         if self is broadcast_p:
-            shape, dtype = regions.shape, op.dtype
-        else:
-            shape, dtype = (*regions.shape[: -op.rank], op.count), accumulator(op.dtype)
-        sharding = source.sharding.update(spec=jax.P())
-        shape = (*shape, source.shape[-1])
-        return [source.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)]
+            return [typed_like(source, op.laid_out(regions.shape, source.shape[-1]), op.dtype)]
+        table = (*op.batch_of(regions), op.count)
+        values = typed_like(source, (*table, source.shape[op.channel_axis]), accumulator(op.dtype))
+        return [values, typed_like(source, table, "int32")]
 
     def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Statistic) -> list[jax.Array]:
-        first = (
-            jnp.broadcast_to(array, (size, *array.shape))
-            if dim is None
-            else jnp.moveaxis(array, dim, 0)
-            for array, dim in zip(args, dims, strict=True)
+        return self.bind(
+            *(mapped_first(size, *pair) for pair in zip(args, dims, strict=True)), op=op
         )
-        return self.bind(*first, op=op)
 
 
 reduce_p = StatisticOperation("reduce", "forward")
 broadcast_p = StatisticOperation("broadcast", "input_grad")
 
 
-def reduce(op: Statistic, x: jax.Array, regions: jax.Array) -> jax.Array:
-    """The maximum of an empty region is minus infinity."""
-    op = dataclasses.replace(op, dtype=x.dtype, operands=("x", "regions"))
-    return jnp.asarray(reduce_p.bind(*vary_alike([x, regions]), op=op)[0])
+def bind_statistic(primitive: Operation, op: Statistic, arrays: Arrays) -> list[jax.Array]:
+    op = dataclasses.replace(op, operands=tuple(arrays))
+    return primitive.bind(*vary_alike(list(arrays.values())), op=op)
+
+
+def reduce(
+    op: Statistic, x: jax.Array, regions: jax.Array, reduction: str = "sum"
+) -> list[jax.Array]:
+    """The values and the sizes. The maximum and minimum of an empty region are infinite."""
+    op = dataclasses.replace(op.plain(reduction), dtype=x.dtype)
+    return bind_statistic(reduce_p, op, {"x": x, "regions": regions})
 
 
 def broadcast(op: Statistic, values: jax.Array, regions: jax.Array) -> jax.Array:
-    op = dataclasses.replace(op, maximum=False, operands=("values", "regions"))
-    return jnp.asarray(broadcast_p.bind(*vary_alike([values, regions]), op=op)[0])
+    return bind_statistic(broadcast_p, op.plain(), {"values": values, "regions": regions})[0]
 
 
-def sizes(op: Statistic, regions: jax.Array) -> jax.Array:
-    """The positions of each region, as ``(*batch, regions, 1)``."""
-    ones = jnp.ones((*regions.shape, 1), accumulator(op.dtype))
-    return reduce(dataclasses.replace(op, maximum=False), ones, regions)
+def divided(sums: jax.Array, sizes: jax.Array) -> jax.Array:
+    """An empty region's mean is 0."""
+    return sums / jnp.maximum(sizes, 1).astype(sums.dtype)[..., None]
 
 
 def has_region(op: Statistic, regions: jax.Array) -> jax.Array:
@@ -86,19 +123,29 @@ def _as_rows(op: Statistic, regions: jax.Array) -> jax.Array:
 
 
 def _define_reduce(op: Statistic, arrays: Arrays) -> list[jax.Array]:
-    labels, channels = _as_rows(op, arrays["regions"]), arrays["x"].shape[-1]
-    x = arrays["x"].reshape(*labels.shape, channels).astype(accumulator(op.dtype))
+    labels, x = _as_rows(op, arrays["regions"]), jnp.moveaxis(arrays["x"], op.channel_axis, -1)
+    x = x.reshape(*labels.shape, x.shape[-1]).astype(accumulator(op.dtype))
     # Each run has sums of its own. Together they take at most a quarter of the memory of x.
     length = max(_SHORTEST_RUN, 4 * op.count)
     runs = jnp.arange(labels.shape[1], dtype=jnp.int32) // length
-    shape = (labels.shape[1] // length + 1, op.count, channels)
+    shape = (labels.shape[1] // length + 1, op.count, x.shape[-1])
 
-    def of_row(x: jax.Array, labels: jax.Array) -> jax.Array:
-        if op.maximum:
-            return jnp.full(shape[1:], -jnp.inf, x.dtype).at[labels].max(x, mode="drop")
-        return jnp.zeros(shape, x.dtype).at[runs, labels].add(x, mode="drop").sum(0)
+    def of_row(x: jax.Array, labels: jax.Array) -> list[jax.Array]:
+        if op.reduction == "sum":
+            values = jnp.zeros(shape, x.dtype).at[runs, labels].add(x, mode="drop").sum(0)
+        else:
+            sign = 1 if op.reduction == "max" else -1
+            lowest = jnp.full(shape[1:], -jnp.inf, x.dtype)
+            values = sign * lowest.at[labels].max(sign * x, mode="drop")
+        return [values, jnp.zeros(op.count, "int32").at[labels].add(1, mode="drop")]
 
-    return [jax.vmap(of_row)(x, labels).reshape(*arrays["regions"].shape[: -op.rank], *shape[1:])]
+    batch = op.batch_of(arrays["regions"])
+    return [table.reshape(*batch, *table.shape[1:]) for table in jax.vmap(of_row)(x, labels)]
+
+
+def _define_mean(op: Statistic, arrays: Arrays) -> list[jax.Array]:
+    sums, sizes = reduce(op, arrays["x"], arrays["regions"])
+    return [divided(sums, sizes), sizes]
 
 
 def _define_broadcast(op: Statistic, arrays: Arrays) -> list[jax.Array]:
@@ -107,22 +154,19 @@ def _define_broadcast(op: Statistic, arrays: Arrays) -> list[jax.Array]:
     rows = jax.vmap(lambda row, labels: row.at[labels].get(mode="fill", fill_value=0))(
         values, labels
     )
-    return [rows.reshape(*arrays["regions"].shape, channels)]
+    return [jnp.moveaxis(rows.reshape(*arrays["regions"].shape, channels), -1, op.channel_axis)]
 
 
-def _sum_jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
-    return [reduce(op, arrays["x"], arrays["regions"])], [
-        reduce(op, tangents["x"], arrays["regions"])
-    ]
-
-
-def _maximum_jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
-    """Ties share the gradient."""
-    x, regions, summing = arrays["x"], arrays["regions"], dataclasses.replace(op, maximum=False)
-    maxima = reduce(op, x, regions)
-    wins = x == broadcast(op, jax.lax.stop_gradient(maxima), regions)
-    ties = jnp.maximum(reduce(summing, wins.astype(x.dtype), regions), 1)
-    return [maxima], [reduce(summing, jnp.where(wins, tangents["x"], 0), regions) / ties]
+def _reduce_jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+    x, regions, tangent = arrays["x"], arrays["regions"], tangents["x"]
+    values, sizes = reduce(op, x, regions, op.reduction)
+    sums = lambda array: reduce(op, array, regions)[0]
+    if op.reduction in ("max", "min"):  # ties share the gradient
+        wins = x == broadcast(op, jax.lax.stop_gradient(values), regions)
+        result = sums(jnp.where(wins, tangent, 0)) / jnp.maximum(sums(wins.astype(x.dtype)), 1)
+    else:
+        result = divided(sums(tangent), sizes) if op.reduction == "mean" else sums(tangent)
+    return [values, sizes], [result, zero_tangent(sizes)]
 
 
 def _broadcast_jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
@@ -133,12 +177,17 @@ def _broadcast_jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any
 def _transpose(
     op: Statistic, cotangents: list[jax.Array], known: Arrays, linear: Mapping[str, Any]
 ) -> Arrays:
-    if op.maximum:
+    cotangent, regions = cotangents[0], known["regions"]
+    if "values" in linear:
+        return {"values": reduce(op, cotangent, regions)[0]}
+    if op.reduction in ("max", "min"):
         raise TypeError("a maximum is not linear, and cannot be transposed; use jax.vjp.")
-    other = broadcast if "x" in linear else reduce
-    return {op.operands[0]: other(op, cotangents[0], known["regions"])}
+    if op.reduction == "mean":
+        ones = jnp.ones(op.laid_out(regions.shape, 1), op.dtype)
+        cotangent = divided(cotangent, reduce(op, ones, regions)[1])
+    return {"x": broadcast(op, cotangent, regions)}
 
 
-reduce_p.define(_define_reduce, _sum_jvp, _transpose)
-reduce_p.define(_define_reduce, _maximum_jvp, _transpose, when=lambda op: op.maximum)
+reduce_p.define(_define_reduce, _reduce_jvp, _transpose)
+reduce_p.define(_define_mean, _reduce_jvp, _transpose, when=lambda op: op.reduction == "mean")
 broadcast_p.define(_define_broadcast, _broadcast_jvp, _transpose)

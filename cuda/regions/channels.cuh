@@ -1,0 +1,158 @@
+// A thread's channels of one row, in any layout.
+#pragma once
+
+#include "cuda/common/activation.cuh"
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/regions/regions.h"
+
+#ifndef NORM_REGS
+#define NORM_REGS 16
+#endif
+#ifndef MOST_BATCH
+#define MOST_BATCH 4
+#endif
+#define RR_UNROLL _Pragma("unroll")
+
+namespace rrconv::regions {
+
+// With kVectors they are neighbours in memory. Otherwise each is a load of its own, which serves any
+// number of channels and channels-first arrays: neighbouring threads then read neighbouring values.
+template <typename T, int N, bool kVectors>
+class Channels {
+ public:
+  using A = Accumulator<T>;
+  static constexpr int kWidth = N;
+  // As they were loaded. Widening them would wait for the load.
+  using Loaded = std::conditional_t<kVectors, Packed<T, kVectors ? N : 1>, T[N]>;
+  static constexpr int kRegisters = kVectors || sizeof(T) > 2 ? N * sizeof(T) / 4 : N;
+
+  // A thread beyond the last channel reads the first, and has none.
+  __device__ Channels(const Plan& p, int row, int slice, int lane) : p_(p), row_(row) {
+    first_ = slice * p.lanes * N + lane * (kVectors ? N : 1);
+    origin_ = (row * p.row_pitch() + (Has(0) ? first_ : 0) * p.channel_pitch()) * sizeof(T);
+    asm volatile("" : "+l"(origin_));  // or it is computed again for every load
+  }
+
+  __device__ int operator[](int i) const { return first_ + i * spacing(); }
+  __device__ bool Has(int i) const { return (*this)[kVectors ? 0 : i] < p_.channels; }
+
+  // Calls `f(i, place)` for each channel, and for any that the array lacks with the first one's.
+  template <typename F>
+  __device__ void ForEachPlace(int region, F f) const {
+    // Or the compiler finds all their addresses ahead, in registers that the main loop needs.
+    int row = row_, first = first_;
+    asm volatile("" : "+r"(row), "+r"(first));
+    RR_UNROLL
+    for (int i = 0; i < N; ++i) {
+      Place at = {row, region};
+      at.group = at.channel = first + (kVectors || Has(i) ? i * spacing() : 0);
+      p_.group_channels.DivMod(at.group);
+      f(i, at);
+    }
+  }
+
+  __device__ void Load(const void* array, int position, Loaded& loaded) const {
+    const T* first = First(array, position);
+    if constexpr (kVectors) {
+      loaded = Loaded::Load(first);
+    } else {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) loaded[i] = __ldg(Later(first, Has(i) ? i : 0));
+    }
+  }
+
+  __device__ void Store(const A (&values)[N], void* array, int position) const {
+    T* first = First(array, position);
+    if constexpr (kVectors) {
+      Loaded::Round(values).Store(first);
+    } else {
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (T* address = Later(first, i); Has(i)) *address = T(values[i]);
+      }
+    }
+  }
+
+ private:
+  __device__ int spacing() const { return kVectors ? 1 : int{p_.lanes}; }
+  __device__ T* First(const void* array, int position) const {
+    T* start = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(array) + origin_);
+    return Advance(start, position, p_.position_bytes);
+  }
+  template <typename Pointer>
+  __device__ Pointer Later(Pointer first, int i) const {
+    return Advance(first, i * sizeof(T), p_.scalar_pitch);
+  }
+
+  const Plan& p_;
+  int row_, first_;
+  int64_t origin_;  // in bytes
+};
+
+// What a norm's steps share: a region's coefficients, and the values on either side of the
+// activation.
+template <typename Channels, bool kResidual, bool kBackward, bool kForInputGrad = false>
+struct Norm {
+  static constexpr int N = Channels::kWidth;
+  static constexpr int kBatch = Min(Max(NORM_REGS / Channels::kRegisters / (1 + kResidual + kBackward), 2), MOST_BATCH);
+  struct Inputs {
+    typename Channels::Loaded x, residual, dy;
+  };
+
+  Coefficients<float> of[N];
+
+  __device__ void Enter(const Plan& p, const Channels& channels, int region) {
+    channels.ForEachPlace(region, [&](int i, const Place& at) {
+      of[i] = Coefficients<float>::At<kForInputGrad>(p, at);
+    });
+  }
+
+  static __device__ void Load(const Plan& p, const Channels& channels, int position, Inputs& in) {
+    channels.Load(p.x, position, in.x);
+    if (kBackward) channels.Load(p.dy, position, in.dy);
+    if (kResidual) channels.Load(p.residual, position, in.residual);
+  }
+
+  // Gives x - pivot, and y or in a backward pass dz.
+  __device__ void Evaluate(const Plan& p, const Inputs& in, float (&d)[N], float (&z)[N]) const {
+    RR_UNROLL
+    for (int i = 0; i < N; ++i) {
+      d[i] = float(in.x[i]) - of[i].pivot;
+      z[i] = fmaf(d[i], of[i].gain, of[i].shift);
+      if (kResidual) z[i] += float(in.residual[i]);
+    }
+    if constexpr (kBackward) {
+      PullBack<N>(p.activation, z, [&](int i) { return float(in.dy[i]); });
+    } else {
+      Activate<N>(p.activation, z);
+    }
+  }
+};
+
+// Calls `launch` with a constant that says whether to read the residual. A slope of 1 needs none.
+template <typename Launch>
+cudaError_t WithResidual(const Plan& p, Launch launch) {
+  const bool matters = p.step == Step::kNormalize || p.activation != Activation::kNone;
+  return WithConstant<0, 1>(p.residual && matters, launch);
+}
+
+// Calls `launch(channels)` with a null pointer to the plan's kind of `Channels`.
+template <Step kStep, typename Launch>
+cudaError_t WithChannels(const Plan& p, Launch launch) {
+  const auto with_type = [&](auto value) {
+    using T = decltype(value);
+    if constexpr (sizeof(T) < 8) {
+      using Vectors = Channels<T, VectorWidth(kStep, sizeof(T)), true>;
+      if (p.has_vectors) return launch(static_cast<Vectors*>(nullptr));
+    }
+    return launch(static_cast<Channels<T, kScalarWidth, false>*>(nullptr));
+  };
+  if constexpr (IsOfNorm(kStep)) {
+    return WithTunedType(p.type, with_type);
+  } else {
+    return WithAnyType(p.type, with_type);
+  }
+}
+
+}  // namespace rrconv::regions
