@@ -44,6 +44,7 @@ def region_conv(
     out_regions: ArrayInput | None = None,
     *,
     pad_label: int | None = None,
+    boundary: str = "skip",
     normalize: str | None = None,
     empty_value: ArrayLike = 0,
     bias: ArrayInput | None = None,
@@ -83,6 +84,9 @@ def region_conv(
         out_regions: The outputs' labels, likewise. By default `propagate_regions` gives them.
         pad_label: A static label. Inputs with it feed nothing and get zero gradient; outputs with
             it are exactly 0.
+        boundary: With ``"center"``, a tap that would be skipped reads ``x`` at the output's own
+            position instead. A Laplacian then has no flux through a region's edge, and Sobel gives
+            0 on a constant region. The output must have the input's grid, and no ``normalize``.
         normalize: Applied before the bias. ``"count"`` multiplies by window size / taps kept, as a
             partial convolution does. ``"weight"`` divides by the sum of the weights kept, as a
             smoothing filter does. Weights that cancel get a warning, unless they are traced.
@@ -123,13 +127,18 @@ def region_conv(
         ValueError, TypeError: While tracing, if a shape, type or option does not fit.
     """
     normalization = parse_normalization(normalize, empty_value)
+    if not (isinstance(boundary, str) and boundary in ("skip", "center")):
+        raise ValueError(f"boundary={boundary!r} must be 'skip' or 'center'.")
+    if boundary == "center" and normalize is not None:
+        raise ValueError(f"boundary='center' skips no tap, so it takes no normalize={normalize!r}.")
     conv = parse_conv(
         float_values(x, kernel, bias, residual, dtype), activation, strides, padding, padding_mode,
         kernel_dilation, feature_group_count, dimension_numbers, precision, implementation,
         spatial_axis_names,
     )  # fmt: skip
     check_weight_sums(normalize, kernel, conv.layout)
-    return conv.with_labels(regions, out_regions, pad_label).run(normalization)
+    conv = conv.with_labels(regions, out_regions, pad_label)
+    return conv.run_with_center() if boundary == "center" else conv.run(normalization)
 
 
 @names_errors

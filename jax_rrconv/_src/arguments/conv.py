@@ -44,6 +44,7 @@ from jax_rrconv._src.arguments.transposed import (
     parse_transposed_window,
     untransposed,
 )
+from jax_rrconv._src.core.center import skipped_terms
 from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.normalize import Normalization, normalized_conv
 from jax_rrconv._src.core.partial import partial_conv
@@ -54,6 +55,7 @@ from jax_rrconv._src.core.spec import (
     ForcedFamily,
     Shape,
     Spec,
+    accumulator,
     channels,
     parameter_type,
 )
@@ -85,6 +87,22 @@ class Conv:
         else:
             (y,) = bind(forward_p, spec, arrays, ("y",))
         return self._to_caller(from_planes(y) if by_planes else y)
+
+    def run_with_center(self) -> jax.Array:
+        """Half types run in float32, so that the two parts of a sum are rounded once."""
+        window, dtype = self.spec.window, self.arrays["x"].dtype
+        if not window.keeps_size:
+            raise ValueError(
+                "boundary='center' needs outputs on the grid of the inputs, at a stride of 1; "
+                f"{window.in_shape} gives {window.out_shape} at strides={window.strides}."
+            )
+        spec = dataclasses.replace(self.spec, wide_gradients=False)
+        arrays = {
+            role: a if role in LABELS else a.astype(accumulator(dtype))
+            for role, a in self.arrays.items()
+        }
+        arrays["residual"] = arrays.get("residual", 0) + skipped_terms(spec, arrays)
+        return dataclasses.replace(self, spec=spec, arrays=arrays).run().astype(dtype)
 
     def run_partial(self, mask: Any) -> tuple[jax.Array, jax.Array]:
         """The result, and the new mask in the order of the result's spatial axes."""
