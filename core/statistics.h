@@ -15,10 +15,10 @@ enum class Step {
   kMax,           // the same; an empty region has minus infinity
   kMin,           // and here infinity
   kMoments,       // `moments` from x
-  kGradientSums,  // `gradient_sums`, `dscale` and `dbias` from dy and the operands of kNormalize
+  kGradientMeans,  // `gradient_means`, `dscale` and `dbias` from dy and the operands of kNormalize
   kBroadcast,     // y from `values`
   kNormalize,     // y from x and `moments`, with scale, bias, residual and activation
-  kInputGrad,     // dx, in y's place, and `dresidual` from those, dy and `gradient_sums`
+  kInputGrad,     // dx, in y's place, and `dresidual` from those, dy and `gradient_means`
 };
 
 constexpr bool IsOfNorm(Step step) { return step >= Step::kMoments && step != Step::kBroadcast; }
@@ -30,10 +30,10 @@ struct alignas(16) Moments {
   A pivot, offset, variance, count;
 };
 
-// Over a group of channels in a region, with dz the cotangent before the activation: the sums of
+// Over a group of channels in a region, with dz the cotangent before the activation: the means of
 // dz * scale, and of that times the normalised x.
 template <typename A>
-struct GradientSums {
+struct alignas(8) GradientMeans {
   A plain, weighted;
 };
 
@@ -57,9 +57,14 @@ struct Statistic {
   struct Parameter {
     const void* data = nullptr;
     int64_t pitch = 0;
+
+    template <typename A>
+    RR_HOST_DEVICE A At(int row, int channel, A otherwise) const {
+      return data ? (static_cast<const A*>(data) + row * pitch)[channel] : otherwise;
+    }
   } scale, bias;
   void *values = nullptr, *dscale = nullptr, *dbias = nullptr;  // (rows, regions, channels)
-  void *moments = nullptr, *gradient_sums = nullptr;            // (rows, regions, groups)
+  void *moments = nullptr, *gradient_means = nullptr;            // (rows, regions, groups)
   int32_t* sizes = nullptr;                                     // (rows, regions)
   void* scratch = nullptr;
   size_t scratch_bytes = 0;
@@ -80,20 +85,14 @@ struct Place {
   int row, region, group, channel;
 };
 
-template <typename A>
-RR_HOST_DEVICE A Read(const Statistic::Parameter& parameter, const Place& at, A otherwise) {
-  const A* data = static_cast<const A*>(parameter.data);
-  return data ? data[at.row * parameter.pitch + at.channel] : otherwise;
-}
-
 // The entry of a table with one for each channel, and of one with an entry for each group.
 template <typename E>
 RR_HOST_DEVICE E& OfChannel(const Statistic& s, void* table, const Place& at) {
-  return static_cast<E*>(table)[s.Entry(at.row, at.region, s.channels) + at.channel];
+  return (static_cast<E*>(table) + s.Entry(at.row, at.region, s.channels))[at.channel];
 }
 template <typename E>
 RR_HOST_DEVICE E& OfGroup(const Statistic& s, void* table, const Place& at) {
-  return static_cast<E*>(table)[s.Entry(at.row, at.region, s.groups) + at.group];
+  return (static_cast<E*>(table) + s.Entry(at.row, at.region, s.groups))[at.group];
 }
 
 template <typename A>
@@ -105,34 +104,39 @@ RR_HOST_DEVICE A InverseDeviation(const Statistic& s, const Moments<A>& moments)
 #endif
 }
 
-// With d = x - pivot, the norm before its residual is d * gain + shift. Given the gradient sums,
+// With d = x - pivot, the norm before its residual is d * gain + shift. Given the gradient's means,
 // dx is dz * gain + d * slope + intercept.
 template <typename A>
 struct Coefficients {
   A pivot, gain, shift, slope, intercept;
 
+  // Before scale and bias, so the same for each channel of a group.
   template <bool kForInputGrad>
-  static RR_HOST_DEVICE Coefficients At(const Statistic& s, const Place& at) {
+  static RR_HOST_DEVICE Coefficients ForGroup(const Statistic& s, const Place& at) {
     const Moments<A> m = OfGroup<Moments<A>>(s, s.moments, at);
-    const A inverse = InverseDeviation(s, m), gain = inverse * Read<A>(s.scale, at, 1);
-    Coefficients c = {m.pivot, gain, Read<A>(s.bias, at, 0) - m.offset * gain, 0, 0};
+    const A inverse = InverseDeviation(s, m);
+    Coefficients c = {m.pivot, inverse, -m.offset * inverse, 0, 0};
     if constexpr (kForInputGrad) {
-      const auto sums = OfGroup<GradientSums<A>>(s, s.gradient_sums, at);
-      const A share = inverse / m.count;
-      c.slope = -sums.weighted * share * inverse;
-      c.intercept = -sums.plain * share - m.offset * c.slope;
+      const auto means = OfGroup<GradientMeans<A>>(s, s.gradient_means, at);
+      c.slope = -means.weighted * inverse * inverse;
+      c.intercept = -means.plain * inverse - m.offset * c.slope;
     }
     return c;
+  }
+
+  RR_HOST_DEVICE Coefficients Scaled(A scale, A bias) const {
+    return {pivot, gain * scale, shift * scale + bias, slope, intercept};
   }
 };
 
 // A reduction keeps a *tally* for each channel, in numbers of type S. `Merge` takes in another,
 // given how many values each has seen. In the end `FinishChannel` writes what there is to write for
 // a whole region, and returns the channel's part in its group, whose merged parts go to
-// `FinishGroup`. Both write the type A.
+// any `FinishGroup`. Both write the type A.
 
 template <typename S>
 struct SumTally {
+  static constexpr bool kHasGroups = false;
   S sum{};
 
   RR_HOST_DEVICE void Merge(const SumTally& other, S, S) { sum += other.sum; }
@@ -142,13 +146,12 @@ struct SumTally {
     if (at.channel == 0) s.sizes[s.Entry(at.row, at.region, 1)] = size;
     return *this;
   }
-  template <typename A>
-  RR_HOST_DEVICE void FinishGroup(const Statistic&, const Place&, S) const {}
 };
 
 // For a minimum it is given the values' negatives. A NaN wins.
 template <typename S>
 struct MaxTally {
+  static constexpr bool kHasGroups = false;
   S most = S{} - INFINITY;
 
   RR_HOST_DEVICE void Merge(const MaxTally& other, S, S) {
@@ -158,13 +161,12 @@ struct MaxTally {
   RR_HOST_DEVICE MaxTally FinishChannel(const Statistic& s, const Place& at, int size) const {
     return {SumTally<S>{most}.template FinishChannel<A>(s, at, size).sum};
   }
-  template <typename A>
-  RR_HOST_DEVICE void FinishGroup(const Statistic&, const Place&, S) const {}
 };
 
 // The sums of x - pivot and of its square. While the pivot is near the mean, nothing cancels.
 template <typename S>
 struct MomentTally {
+  static constexpr bool kHasGroups = true;
   S pivot{}, sum{}, squares{};
 
   RR_HOST_DEVICE void Add(S x) { sum += x - pivot, squares += (x - pivot) * (x - pivot); }
@@ -196,6 +198,7 @@ struct MomentTally {
 // The sums of dz, and of dz * (x - pivot) with the pivot of the region's moments.
 template <typename S>
 struct GradientTally {
+  static constexpr bool kHasGroups = true;
   S plain{}, weighted{};
 
   RR_HOST_DEVICE void Merge(const GradientTally& other, S, S) {
@@ -207,12 +210,14 @@ struct GradientTally {
     const S dscale = size ? (weighted - m.offset * plain) * InverseDeviation(s, m) : 0;
     if (s.dscale) OfChannel<A>(s, s.dscale, at) = dscale;
     if (s.dbias) OfChannel<A>(s, s.dbias, at) = plain;
-    const S scale = Read<A>(s.scale, at, 1);
+    const S scale = s.scale.At<A>(at.row, at.channel, 1);
     return {scale * plain, scale * dscale};
   }
   template <typename A>
   RR_HOST_DEVICE void FinishGroup(const Statistic& s, const Place& at, S) const {
-    OfGroup<GradientSums<A>>(s, s.gradient_sums, at) = {s.center ? A(plain) : 0, A(weighted)};
+    // On a shard, the moments count the whole region's values.
+    const S count = OfGroup<Moments<A>>(s, s.moments, at).count, share = count ? 1 / count : 0;
+    OfGroup<GradientMeans<A>>(s, s.gradient_means, at) = {s.center ? A(plain * share) : 0, A(weighted * share)};
   }
 };
 
@@ -232,7 +237,7 @@ struct Counted {
 
 // The numbers in a reduction's tally.
 constexpr int TallySize(Step step) {
-  return step == Step::kMoments ? 3 : step == Step::kGradientSums ? 2 : 1;
+  return step == Step::kMoments ? 3 : step == Step::kGradientMeans ? 2 : 1;
 }
 
 }  // namespace rrconv

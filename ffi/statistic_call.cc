@@ -10,7 +10,7 @@ constexpr struct {
   std::string_view name;
   const char* direction;
 } kSteps[] = {{"sum", "forward"},       {"max", "forward"},           {"min", "forward"},
-              {"moments", "forward"},   {"gradient_sums", "backward"}, {"broadcast", "input_grad"},
+              {"moments", "forward"},   {"gradient_means", "backward"}, {"broadcast", "input_grad"},
               {"normalize", "forward"}, {"input_grad", "backward"}};
 
 class Reader {
@@ -82,7 +82,7 @@ void ReadNorm(Reader& read, Statistic& s) {
   if (read.Has("residual", false)) s.residual = read.Array("residual", false);
   if (s.step == Step::kNormalize) return void(s.y = read.Array("y", true));
   s.dy = read.Array("dy", false);
-  s.gradient_sums = read.ByGroup("gradient_sums", s.reduces(), 2);
+  s.gradient_means = read.ByGroup("gradient_means", s.reduces(), 2);
   if (s.reduces()) {
     if (s.scale.data) s.dscale = read.ByChannel("dscale", true);
     if (s.bias.data) s.dbias = read.ByChannel("dbias", true);

@@ -17,7 +17,7 @@ StatisticKernels KernelsFor(const Statistic&);
 
 namespace {
 
-// A tile of a channels-first array has this many planes.
+// A tile of a channels-first array has up to this many planes, and room for a power of two.
 constexpr int kPlanes = 16;
 // A chunk has at least this many positions for each region, whose tallies it must merge.
 constexpr int kPositionsPerRegion = 64;
@@ -35,7 +35,8 @@ size_t Padded(int64_t bytes) { return CeilDiv(bytes, kLongestVector) * kLongestV
 }  // namespace
 
 StatisticPlan::StatisticPlan(const Statistic& call) : Statistic(call) {
-  strip = std::min(channels, channels_first ? kPlanes : kStatisticTile);
+  strip = channels_first ? kPlanes : std::min(channels, kStatisticTile);
+  while (strip / 2 >= channels) strip /= 2;
   strips = CeilDiv(channels, strip);
   padded_channels = Padded(channels * sizeof(double)) / sizeof(double);
   const size_t coefficient_bytes = sizeof(Coefficients<float>) * (type == ValueType::kF64 ? 2 : 1);

@@ -14,9 +14,10 @@ void FindCoefficients(const StatisticPlan& p, Share entries) {
     if (OfGroup<Moments<A>>(p, p.moments, at).count == 0) continue;
     A* planes = p.Scratch<A>(0) + entry * kPlanes * p.channels;
     for (const int group_channels = p.channels / p.groups; at.group < p.groups; ++at.group) {
+      const auto group = p.step == Step::kInputGrad ? Coefficients<A>::template ForGroup<true>(p, at)
+                                                  : Coefficients<A>::template ForGroup<false>(p, at);
       for (int i = 0; i < group_channels; ++i, ++at.channel) {
-        const auto c = p.step == Step::kInputGrad ? Coefficients<A>::template At<true>(p, at)
-                                                  : Coefficients<A>::template At<false>(p, at);
+        const auto c = group.Scaled(p.scale.At<A>(at.row, at.channel, 1), p.bias.At<A>(at.row, at.channel, 0));
         const A values[kPlanes] = {c.pivot, c.gain, c.shift, c.slope, c.intercept};
         for (int64_t k = 0; k < kPlanes; ++k) planes[k * p.channels + at.channel] = values[k];
       }
@@ -41,7 +42,7 @@ struct Norm {
     });
   }
 
-  void Evaluate(const StatisticPlan& p, const Tile<T>& tile) {
+  void Evaluate(const StatisticPlan& p, Tile<T>& tile) {
     tile.Read(p.x, other);
     WithCoefficients(p, tile, [&](int i, auto of) RR_INLINE_LAMBDA {
       const V centered = Load(other + i) - of(kPivot);
@@ -141,7 +142,7 @@ void Reduce(const StatisticPlan& p, int64_t task) {
     kGradients ? norm.Evaluate(p, tile) : tile.Read(p.x, norm.z);
     // A run of positions with one label keeps each tally in registers.
     for (int begin = 0, end = 0; begin < tile.positions; begin = end) {
-      const int label = tile.labels[begin], channels = tile.channels;
+      const int label = tile.labels[begin], channels = tile.channels, pitch = tile.pitch;
       while (end < tile.positions && tile.labels[end] == label) ++end;
       if (!p.IsRegion(label)) continue;
       Tallies* tallies = TalliesOf<Tally>(p, tile.row, tile.chunk, label);
@@ -150,9 +151,9 @@ void Reduce(const StatisticPlan& p, int64_t task) {
       for (int c = 0; c < channels; c += kLanes<double>, ++tallies) {
         Tallies tally = is_first ? Tallies{} : *tallies;
         if constexpr (kMoments) {
-          if (is_first) tally.pivot = LoadDoubles(norm.z + begin * channels + c);
+          if (is_first) tally.pivot = LoadDoubles(norm.z + begin * pitch + c);
         }
-        for (int i = begin; i < end; ++i) add(tally, i * channels + c);
+        for (int i = begin; i < end; ++i) add(tally, i * pitch + c);
         *tallies = tally;
       }
       sizes[label] += end - begin;
@@ -192,7 +193,7 @@ void Finish(const StatisticPlan& p, Share entries) {
         const auto channel = whole ? Lane(whole, at.channel) : Tally<double>{};
         group.Merge({{channel.template FinishChannel<A>(p, at, size)}, 1. * size});
       }
-      group.of[0].template FinishGroup<A>(p, at, group.count);
+      if constexpr (Tally<double>::kHasGroups) group.of[0].template FinishGroup<A>(p, at, group.count);
     }
   }
 }
@@ -206,7 +207,7 @@ StatisticKernels KernelsFor(Step step) {
   if (step == Step::kSum) return kReduction<T, SumTally>;
   if (step == Step::kMax || step == Step::kMin) return kReduction<T, MaxTally>;
   if (step == Step::kMoments) return kReduction<T, MomentTally>;
-  if (step == Step::kGradientSums) return kReduction<T, GradientTally>;
+  if (step == Step::kGradientMeans) return kReduction<T, GradientTally>;
   return {FindCoefficients<Sum<T>>, Map<T>, nullptr};
 }
 

@@ -28,6 +28,7 @@ class Tile {
   using A = Sum<T>;
 
   int row, chunk, strip, first_channel, channels;
+  int pitch;  // of a position in a buffer
   const int32_t* labels = nullptr;
   int positions = 0;
 
@@ -35,6 +36,7 @@ class Tile {
   Tile(const StatisticPlan& p, int64_t task) : p_(p) {
     strip = DivMod(task, p.strips), chunk = DivMod(task, p.chunks), row = task;
     first_channel = strip * p.strip, channels = std::min(p.strip, p.channels - first_channel);
+    pitch = p.channels_first ? p.strip : channels;
     const Share share(p.positions, p.chunks, chunk);
     first_ = share.begin, end_ = share.end;
   }
@@ -48,35 +50,38 @@ class Tile {
     return positions > 0;
   }
 
-  int size() const { return positions * channels; }
+  int size() const { return positions * pitch; }
   bool HasRegion() const {
     return std::any_of(labels, labels + positions, [&](int label) { return p_.IsRegion(label); });
   }
 
-  void Read(const void* array, Buffer<A>& to) const {
+  // Planes are interleaved like a deck of cards: each riffle of its halves doubles the channels that
+  // lie together.
+  void Read(const void* array, Buffer<A>& to) {
     const T* from = static_cast<const T*>(array) + offset_;
-    if (IsContiguous()) return Copy(from, to + 0, size());
-    A line[kStatisticTile];
-    for (int c = 0; c < channels; ++c) {
-      Copy(from + c * p_.channel_pitch(), line, positions);
-      RR_UNROLL_4
-      for (int i = 0; i < positions; ++i) to.values[i * channels + c] = line[i];
+    if (!p_.channels_first) return Copy(from, to + 0, size());
+    A *deck = to + 0, *next = spare_ + 0;
+    if (__builtin_ctz(pitch) % 2) std::swap(deck, next);
+    for (int c = 0; c < channels; ++c) Copy(from + c * p_.channel_pitch(), deck + c * positions, positions);
+    for (int together = 1, half = size() / 2; together < pitch; together *= 2, std::swap(deck, next)) {
+#pragma omp simd
+      for (int i = 0; i < half; ++i) next[2 * i] = deck[i], next[2 * i + 1] = deck[half + i];
     }
   }
 
-  // Positions in no region get zeros.
-  void Write(Buffer<A>& from, void* array) const {
+  // Positions in no region get zeros. It leaves anything in `from`.
+  void Write(Buffer<A>& from, void* array) {
     for (int i = 0; i < positions; ++i) {
-      if (!p_.IsRegion(labels[i])) std::fill_n(from + i * channels, channels, 0);
+      if (!p_.IsRegion(labels[i])) std::fill_n(from + i * pitch, channels, 0);
     }
     T* to = static_cast<T*>(array) + offset_;
-    if (IsContiguous()) return Copy(from + 0, to, size());
-    A line[kStatisticTile];
-    for (int c = 0; c < channels; ++c) {
-      RR_UNROLL_4
-      for (int i = 0; i < positions; ++i) line[i] = from.values[i * channels + c];
-      Copy(line, to + c * p_.channel_pitch(), positions);
+    if (!p_.channels_first) return Copy(from + 0, to, size());
+    A *deck = from + 0, *next = spare_ + 0;
+    for (int together = pitch, half = size() / 2; together > 1; together /= 2, std::swap(deck, next)) {
+#pragma omp simd
+      for (int i = 0; i < half; ++i) next[i] = deck[2 * i], next[half + i] = deck[2 * i + 1];
     }
+    for (int c = 0; c < channels; ++c) Copy(deck + c * positions, to + c * p_.channel_pitch(), positions);
   }
 
   // Calls `f(index in a buffer, index in a table)` for each vector of the positions that have a
@@ -84,27 +89,29 @@ class Tile {
   template <typename F>
   RR_INLINE void ForEachVector(int64_t width, F f) const {
     const int64_t origin = p_.Entry(row, 0, 1) * width + first_channel;
-    const int count = positions, strip = channels, regions = p_.regions;
+    const int count = positions, strip = channels, step = pitch, regions = p_.regions;
     for (int i = 0; i < count; ++i) {
       const int label = labels[i];
       if (unsigned(label) >= unsigned(regions)) continue;
-      for (int c = 0; c < strip; c += kLanes<A>) f(i * strip + c, origin + label * width + c);
+      for (int c = 0; c < strip; c += kLanes<A>) f(i * step + c, origin + label * width + c);
     }
   }
 
  private:
-  bool IsContiguous() const { return !p_.channels_first || channels == 1; }
-
   template <typename From, typename To>
   static void Copy(const From* from, To* to, int count) {
     int i = 0;
-    for (; i + kLanes<A> <= count; i += kLanes<A>) Store(Load(from + i), to + i);
+    for (; i + kLanes<A> <= count; i += kLanes<A>) {
+      __builtin_prefetch(from + i + count, 0, 2);  // the next tile's
+      Store(Load(from + i), to + i);
+    }
     if (i < count) Store(Load(from + i, count - i), to + i, count - i);
   }
 
   const StatisticPlan& p_;
   int first_, end_;
   int64_t offset_ = 0;
+  Buffer<A> spare_;
 };
 
 }  // namespace rrconv::cpu::RRCONV_ISA

@@ -6,12 +6,6 @@
 #include "cuda/common/vector.cuh"
 #include "cuda/regions/regions.h"
 
-#ifndef NORM_REGS
-#define NORM_REGS 16
-#endif
-#ifndef MOST_BATCH
-#define MOST_BATCH 4
-#endif
 #define RR_UNROLL _Pragma("unroll")
 
 namespace rrconv::regions {
@@ -22,7 +16,8 @@ template <typename T, int N, bool kVectors>
 class Channels {
  public:
   using A = Accumulator<T>;
-  static constexpr int kWidth = N;
+  static constexpr int kCount = N;
+  static constexpr bool kIsVector = kVectors;
   // As they were loaded. Widening them would wait for the load.
   using Loaded = std::conditional_t<kVectors, Packed<T, kVectors ? N : 1>, T[N]>;
   static constexpr int kRegisters = kVectors || sizeof(T) > 2 ? N * sizeof(T) / 4 : N;
@@ -90,12 +85,14 @@ class Channels {
   int64_t origin_;  // in bytes
 };
 
-// What a norm's steps share: a region's coefficients, and the values on either side of the
-// activation.
+// What a norm's steps share: their inputs, and the coefficients of the region at hand.
 template <typename Channels, bool kResidual, bool kBackward, bool kForInputGrad = false>
 struct Norm {
-  static constexpr int N = Channels::kWidth;
-  static constexpr int kBatch = Min(Max(NORM_REGS / Channels::kRegisters / (1 + kResidual + kBackward), 2), MOST_BATCH);
+  static constexpr int N = Channels::kCount;
+#ifndef NORM_REGS
+#define NORM_REGS 16
+#endif
+  static constexpr int kBatch = Min(Max(NORM_REGS / Channels::kRegisters / (1 + kResidual + kBackward), 2), 4);
   struct Inputs {
     typename Channels::Loaded x, residual, dy;
   };
@@ -103,8 +100,10 @@ struct Norm {
   Coefficients<float> of[N];
 
   __device__ void Enter(const Plan& p, const Channels& channels, int region) {
+    Coefficients<float> group;
     channels.ForEachPlace(region, [&](int i, const Place& at) {
-      of[i] = Coefficients<float>::At<kForInputGrad>(p, at);
+      if (i == 0 || !p.shares_groups) group = group.ForGroup<kForInputGrad>(p, at);
+      of[i] = group.Scaled(p.scale.At(at.row, at.channel, 1.f), p.bias.At(at.row, at.channel, 0.f));
     });
   }
 
@@ -114,18 +113,20 @@ struct Norm {
     if (kResidual) channels.Load(p.residual, position, in.residual);
   }
 
-  // Gives x - pivot, and y or in a backward pass dz.
-  __device__ void Evaluate(const Plan& p, const Inputs& in, float (&d)[N], float (&z)[N]) const {
+  // For each of kCount positions, gives x - pivot, and y or in a backward pass dz.
+  template <int kCount>
+  __device__ void Evaluate(const Plan& p, const Inputs* in, float* d, float* z) const {
     RR_UNROLL
-    for (int i = 0; i < N; ++i) {
-      d[i] = float(in.x[i]) - of[i].pivot;
-      z[i] = fmaf(d[i], of[i].gain, of[i].shift);
-      if (kResidual) z[i] += float(in.residual[i]);
+    for (int k = 0; k < kCount * N; ++k) {
+      const int i = k % N;
+      d[k] = float(in[k / N].x[i]) - of[i].pivot;
+      z[k] = fmaf(d[k], of[i].gain, of[i].shift);
+      if (kResidual) z[k] += float(in[k / N].residual[i]);
     }
     if constexpr (kBackward) {
-      PullBack<N>(p.activation, z, [&](int i) { return float(in.dy[i]); });
+      PullBack<kCount * N>(p.activation, z, [&](int k) { return float(in[k / N].dy[k % N]); });
     } else {
-      Activate<N>(p.activation, z);
+      Activate<kCount * N>(p.activation, z);
     }
   }
 };
@@ -143,10 +144,12 @@ cudaError_t WithChannels(const Plan& p, Launch launch) {
   const auto with_type = [&](auto value) {
     using T = decltype(value);
     if constexpr (sizeof(T) < 8) {
-      using Vectors = Channels<T, VectorWidth(kStep, sizeof(T)), true>;
-      if (p.has_vectors) return launch(static_cast<Vectors*>(nullptr));
+      if (p.access == Access::kVector) return launch(static_cast<Channels<T, kWidth, true>*>(nullptr));
     }
-    return launch(static_cast<Channels<T, kScalarWidth, false>*>(nullptr));
+    if constexpr (!IsOfNorm(kStep)) {
+      if (p.access == Access::kSingle) return launch(static_cast<Channels<T, 1, false>*>(nullptr));
+    }
+    return launch(static_cast<Channels<T, kWidth, false>*>(nullptr));
   };
   if constexpr (IsOfNorm(kStep)) {
     return WithTunedType(p.type, with_type);

@@ -5,17 +5,10 @@
 
 namespace rrconv::regions {
 
-// It follows every region's label.
-constexpr int kNoRegion = INT_MAX;
-
-struct Entry {
-  int label, position;
-};
-
 class List {
  public:
   struct Shared {
-    uint32_t entries[kLongestChunk];  // the label above the position in the chunk
+    int positions[kLongestChunk], labels[kLongestChunk];
     uint16_t counts[kWarps][kFewRegions];
     int warp_totals[kWarps];
   };
@@ -34,39 +27,30 @@ class List {
       if (records && threadIdx.x < p.regions) {
         sizes[p.Entry(row, threadIdx.x, p.chunks) + chunk] = size;
       }
-    } else if (records) {
-      RecordBounds(sizes + p.Entry(row, 0, 2));
+    } else {
+      Copy(records ? sizes + p.Entry(row, 0, 2) : nullptr);
     }
+    __syncthreads();
   }
 
   __device__ int size() const { return size_; }
-  __device__ int Label(int i) const { return (*this)[i].label; }
+  __device__ int Label(int i) const { return shared_.labels[i]; }
+  __device__ int Position(int i) const { return shared_.positions[i]; }
 
-  __device__ Entry operator[](int i) const {
-    if (p_.order == nullptr) return Sorted(i);
-    const int label = __ldg(p_.labels + origin_ + i), position = __ldg(p_.order + origin_ + i);
-    return {p_.IsRegion(label) ? label : kNoRegion, InRange(position, p_.positions) ? position : 0};
-  }
-
-  // Entries `first + b * step`, with no region from `end` on. Each has a position that can be read.
-  template <int N>
-  __device__ void Read(int first, int step, int end, Entry (&entries)[N]) const {
-    const auto read = [&](auto entry) {
-      RR_UNROLL
-      for (int b = 0, i = first; b < N; ++b, i += step) {
-        entries[b] = entry(Min(i, end - 1));
-        if (i >= end) entries[b].label = kNoRegion;
-      }
+  // The end of the entries with the label of `first`, or `end`. A whole warp searches together.
+  __device__ int EndOfRegion(int first, int end) const {
+    static_assert(kLongestChunk <= 64 * 32);
+    const int label = Label(first);
+    if (Label(end - 1) == label) return end;
+    const auto skip = [&](int step) {
+      const int i = first + (threadIdx.x % 32 + 1) * step;
+      first += step * (__ffs(__ballot_sync(kAllLanes, i >= end || Label(i) != label)) - 1);
     };
-    if (p_.order == nullptr) return read([&](int i) { return Sorted(i); });
-    read([&](int i) { return (*this)[i]; });
+    skip(64), skip(2), skip(1);
+    return first + 1;
   }
 
  private:
-  __device__ Entry Sorted(int i) const {
-    return {int(shared_.entries[i] >> 16), first_ + int(shared_.entries[i] & 0xffff)};
-  }
-
   // A stable counting sort, which leaves out what is in no region. Returns how many positions have
   // the label `threadIdx.x`.
   __device__ int Sort() {
@@ -122,20 +106,21 @@ class List {
     RR_UNROLL
     for (int r = 0; r < kMostRounds; ++r) {
       if (!p_.IsRegion(labels[r])) continue;
-      shared_.entries[counts[labels[r]] + ranks[r]] = labels[r] << 16 | (own + 32 * r);
+      const int i = counts[labels[r]] + ranks[r];
+      shared_.labels[i] = labels[r], shared_.positions[i] = first_ + own + 32 * r;
     }
-    __syncthreads();
     return total;
   }
 
-  // Where each region begins and ends in a sorted row. The table starts as zeros.
-  __device__ void RecordBounds(int* bounds) const {
-    const int32_t* labels = p_.labels + origin_ - first_;
-    for (int i = first_ + threadIdx.x; i < first_ + size_; i += kThreads) {
-      const int label = labels[i];
-      if (!p_.IsRegion(label)) continue;
-      if (i == 0 || labels[i - 1] != label) bounds[2 * label] = i;
-      if (i + 1 == p_.positions || labels[i + 1] != label) bounds[2 * label + 1] = i + 1;
+  // From a sorted row. Any `bounds` start as zeros, and get where each region begins and ends.
+  __device__ void Copy(int* bounds) {
+    const int32_t* labels = p_.labels + origin_;
+    for (int i = threadIdx.x; i < size_; i += kThreads) {
+      const int label = labels[i], position = p_.order[origin_ + i], at = first_ + i;
+      shared_.labels[i] = label, shared_.positions[i] = InRange(position, p_.positions) ? position : 0;
+      if (!bounds || !p_.IsRegion(label)) continue;
+      if (at == 0 || labels[i - 1] != label) bounds[2 * label] = at;
+      if (at + 1 == p_.positions || labels[i + 1] != label) bounds[2 * label + 1] = at + 1;
     }
   }
 

@@ -8,7 +8,7 @@ namespace {
 template <typename Channels>
 struct Broadcast {
   using A = typename Channels::A;
-  static constexpr int N = Channels::kWidth, kBatch = 4;
+  static constexpr int N = Channels::kCount, kBatch = 4;
   struct Inputs {};
 
   A values[N];
@@ -24,24 +24,24 @@ struct Broadcast {
 
 template <typename Channels, typename Residual>
 struct Normalize : Norm<Channels, Residual::value, false> {
-  static constexpr int N = Channels::kWidth;
+  static constexpr int N = Channels::kCount;
 
   __device__ void Write(const Plan& p, const Channels& channels, int position,
                         const typename Normalize::Inputs& in) const {
     float d[N], y[N];
-    this->Evaluate(p, in, d, y);
+    this->template Evaluate<1>(p, &in, d, y);
     channels.Store(y, p.y, position);
   }
 };
 
 template <typename Channels, typename Residual>
 struct InputGrad : Norm<Channels, Residual::value, true, true> {
-  static constexpr int N = Channels::kWidth;
+  static constexpr int N = Channels::kCount;
 
   __device__ void Write(const Plan& p, const Channels& channels, int position,
                         const typename InputGrad::Inputs& in) const {
     float d[N], dz[N];
-    this->Evaluate(p, in, d, dz);
+    this->template Evaluate<1>(p, &in, d, dz);
     if (p.dresidual) channels.Store(dz, p.dresidual, position);
     RR_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -100,7 +100,8 @@ template <Step kStep, template <typename...> typename Writer, typename... Option
 cudaError_t Launch(const Plan& p, cudaStream_t stream) {
   return WithChannels<kStep>(p, [&](auto* channels) {
     using C = std::decay_t<decltype(*channels)>;
-    return Enqueue(Map<C, Writer<C, Options...>, BlocksAtOnce(kStep)>, p.blocks(), kThreads / p.lanes * p.lanes, 0, stream, p);
+    constexpr int kBlocks = BlocksAtOnce(kStep) - (kStep == Step::kNormalize && !C::kIsVector);
+    return Enqueue(Map<C, Writer<C, Options...>, kBlocks>, p.blocks(), kThreads / p.lanes * p.lanes, 0, stream, p);
   });
 }
 

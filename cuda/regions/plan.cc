@@ -5,7 +5,7 @@ namespace rrconv::regions {
 #ifdef TRIAL
 extern int kWaves, kMapSteps, kForcedLanes, kPartSteps;
 #else
-constexpr int kWaves = 1, kMapSteps = 16, kForcedLanes = 0, kPartSteps = 16;
+constexpr int kWaves = 1, kMapSteps = 32, kForcedLanes = 0, kPartSteps = 128;
 #endif
 namespace {
 
@@ -27,16 +27,18 @@ int ReductionLanes(int vectors, int vector_bytes) {
     return 1. * vectors / slices * (32 / lanes) * bytes / (bytes + waste);
   };
   int best = 1;
-  for (int lanes = 2; lanes <= 32; ++lanes) best = worth(lanes) > worth(best) ? lanes : best;
+  for (int lanes = 2; lanes <= 32; ++lanes) best = worth(lanes) >= worth(best) ? lanes : best;
   return best;
 }
 
 void PlanReduction(Plan& p, int vectors) {
-  p.lanes = p.channels_first ? 1 : ReductionLanes(vectors, p.width * SizeOf(p.type));
+  p.lanes = p.channels_first ? 1 : ReductionLanes(vectors, kWidth * SizeOf(p.type));
   const int slices = CeilDiv(vectors, p.lanes), together = 32 / p.lanes;
-  // Where a chunk is too short to give each warp a part of some length, they take other slices.
-  const int64_t steps = std::min(p.positions, kLongestChunk) / together;
-  const int parts = PowerOfTwoFrom(steps / kPartSteps, kWarps);
+  // A warp's part should be long, as far as all warps then still have work. Where a chunk has too
+  // few such parts, warps take other slices of it.
+  const int64_t all_steps = int64_t{p.rows} * slices * CeilDiv(p.positions, together);
+  const int64_t steps = std::clamp<int64_t>(all_steps / (Wave(p) * kWarps), 8, kPartSteps);
+  const int parts = PowerOfTwoFrom(std::min(p.positions, kLongestChunk) / together / steps, kWarps);
   p.block_slices = PowerOfTwoFrom(slices, kWarps / parts);
   p.slice_blocks = CeilDiv(slices, p.block_slices);
 
@@ -54,11 +56,17 @@ void PlanReduction(Plan& p, int vectors) {
     p.needed_bytes = p.pieces_offset + p.rows * p.row_pieces * piece_bytes;
     if (p.needed_bytes <= room || wanted <= fewest) break;
   }
+}
 
+void PlanFinish(Plan& p) {
+  // A thread takes about four pieces, or as many groups.
   const int pieces = p.order ? p.chunks / p.regions : int{p.chunks};
-  p.team_chunks = PowerOfTwoFrom(pieces / 4, 1024 / PowerOfTwoFrom(p.group_channels, 32));
-  p.team_channels = PowerOfTwoFrom(p.group_channels, 1024 / p.team_chunks);
-  p.by_groups = p.groups, p.by_regions = p.regions;
+  p.team_chunks = PowerOfTwoFrom(pieces / 4, kLargestTeam / PowerOfTwoFrom(p.group_channels, 32));
+  p.team_channels = PowerOfTwoFrom(p.group_channels, kLargestTeam / p.team_chunks);
+  const int team = p.team_channels * p.team_chunks;
+  p.has_wide_teams = p.groups >= kWidth && team <= kThreads && p.Entry(p.rows, 0, p.groups) * team > kH100.threads();
+  p.region_teams = p.has_wide_teams ? CeilDiv(p.groups, kWidth) : p.groups;
+  p.block_teams = std::max(kThreads / team, 1), p.row_regions = p.regions;
 }
 
 void PlanMap(Plan& p, int vectors) {
@@ -84,12 +92,13 @@ const char* Limits(const Statistic& s) {
 
 Plan MakePlan(const Statistic& s) {
   Plan p = {s};
-  const int width = VectorWidth(s.step, SizeOf(s.type));
-  p.has_vectors = !s.channels_first && s.channels % width == 0 && s.type != ValueType::kF64;
-  p.width = p.has_vectors ? width : kScalarWidth;
+  const bool has_vectors = !s.channels_first && s.channels % kWidth == 0 && s.type != ValueType::kF64;
+  p.access = has_vectors ? Access::kVector : s.channels == 1 && !IsOfNorm(s.step) ? Access::kSingle : Access::kScalars;
   p.group_channels = s.channels / s.groups;
-  (s.reduces() ? PlanReduction : PlanMap)(p, CeilDiv(s.channels, p.width));
+  (s.reduces() ? PlanReduction : PlanMap)(p, CeilDiv(s.channels, kWidth));
+  if (s.reduces()) PlanFinish(p);
   p.position_bytes = s.position_pitch() * SizeOf(s.type);
+  p.shares_groups = s.groups == 1 || ((has_vectors || p.lanes == 1) && p.group_channels % kWidth == 0);
   p.scalar_pitch = s.channel_pitch() * p.lanes;
   return p;
 }

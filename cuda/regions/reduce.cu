@@ -8,13 +8,13 @@
 namespace rrconv::regions {
 namespace {
 
-// A step loads a batch of `Inputs`, and adds those of the region that it has entered to a thread's
-// tallies. This is what those that read only x have in common.
-template <typename Channels>
+// A step loads a batch of `Inputs`, all of the region that it has entered, and adds the first
+// `count` of them to a thread's tallies. These steps read only x.
+template <typename Channels, typename TallyType>
 struct OfValues {
   using A = typename Channels::A;
-  static constexpr int N = Channels::kWidth;
-  static constexpr int kBatch = RED_REGS / Channels::kRegisters;
+  using Tally = TallyType;
+  static constexpr int N = Channels::kCount, kBatch = Min(RED_REGS / Channels::kRegisters, 8);
   struct Inputs {
     typename Channels::Loaded x;
   };
@@ -23,59 +23,55 @@ struct OfValues {
   static __device__ void Load(const Plan& p, const Channels& channels, int position, Inputs& in) {
     channels.Load(p.x, position, in.x);
   }
-};
 
-template <typename Channels, typename A = typename Channels::A>
-struct Sums : OfValues<Channels> {
-  using Tally = SumTally<A>;
-  __device__ void Add(const Plan&, const typename Sums::Inputs& in, Tally* tallies, int) const {
+  __device__ void Add(const Plan& p, const Inputs* in, int count, Counted<Tally, int, N>& to) const {
+    constexpr bool kMoments = std::is_same_v<Tally, MomentTally<A>>;
+    const A sign = std::is_same_v<Tally, MaxTally<A>> && p.step == Step::kMin ? -1 : 1;
+    if constexpr (kMoments) {
+      // The pivot starts as the first value, and moves to the mean each time that the count has
+      // doubled. So an outlier costs few digits, even as the first value.
+      if ((to.count & (to.count - 1)) == 0) {
+        const A share = __fdividef(1, to.count);
+        RR_UNROLL
+        for (int i = 0; i < N; ++i) {
+          Tally& t = to.of[i];
+          t.MovePivot(to.count ? t.pivot + t.sum * share : A(in[0].x[i]), to.count);
+        }
+      }
+    }
     RR_UNROLL
-    for (int i = 0; i < Sums::N; ++i) tallies[i].sum += A(in.x[i]);
-  }
-};
-
-template <typename Channels, typename A = typename Channels::A>
-struct Maxima : OfValues<Channels> {
-  using Tally = MaxTally<A>;
-  __device__ void Add(const Plan& p, const typename Maxima::Inputs& in, Tally* tallies, int) const {
-    const A sign = p.step == Step::kMin ? -1 : 1;
-    RR_UNROLL
-    for (int i = 0; i < Maxima::N; ++i) tallies[i].Merge({sign * A(in.x[i])}, 0, 0);
+    for (int k = 0; k < kBatch * N; ++k) {
+      const A x = in[k / N].x[k % N];
+      if (k / N >= count) continue;
+      if constexpr (kMoments) {
+        to.of[k % N].Add(x);
+      } else {
+        to.of[k % N].Merge({sign * x}, 0, 0);
+      }
+    }
   }
 };
 
 template <typename Channels>
-struct Spreads : OfValues<Channels> {
-  using Tally = MomentTally<float>;
-  // The pivot starts as the first value, and moves to the mean each time that the count has grown
-  // fourfold. So an outlier costs few digits, even as the first value.
-  __device__ void Add(const Plan&, const typename Spreads::Inputs& in, Tally* tallies,
-                      int count) const {
-    if ((count & (count - 1)) == 0 && (count & 0xaaaaaaab) == 0) {
-      const float share = __fdividef(1, count);
-      RR_UNROLL
-      for (int i = 0; i < Spreads::N; ++i) {
-        Tally& t = tallies[i];
-        t.MovePivot(count ? fmaf(t.sum, share, t.pivot) : float(in.x[i]), count);
-      }
-    }
-    RR_UNROLL
-    for (int i = 0; i < Spreads::N; ++i) tallies[i].Add(float(in.x[i]));
-  }
-};
+using Sums = OfValues<Channels, SumTally<typename Channels::A>>;
+template <typename Channels>
+using Maxima = OfValues<Channels, MaxTally<typename Channels::A>>;
+template <typename Channels>
+using Spreads = OfValues<Channels, MomentTally<float>>;
 
 template <typename Channels, typename Residual>
 struct Gradients : Norm<Channels, Residual::value, true> {
-  using A = float;
   using Tally = GradientTally<float>;
-  static constexpr int N = Channels::kWidth;
+  static constexpr int N = Channels::kCount, kBatch = Gradients::Norm::kBatch;
 
-  __device__ void Add(const Plan& p, const typename Gradients::Inputs& in, Tally* tallies,
-                      int) const {
-    float d[N], dz[N];
-    this->Evaluate(p, in, d, dz);
+  __device__ void Add(const Plan& p, const typename Gradients::Inputs* in, int count,
+                      Counted<Tally, int, N>& to) const {
+    float d[kBatch * N], dz[kBatch * N];
+    this->template Evaluate<kBatch>(p, in, d, dz);
     RR_UNROLL
-    for (int i = 0; i < N; ++i) tallies[i].Merge({dz[i], dz[i] * d[i]}, 0, 0);
+    for (int k = 0; k < kBatch * N; ++k) {
+      if (k / N < count) to.of[k % N].Merge({dz[k], dz[k] * d[k]}, 0, 0);
+    }
   }
 };
 
@@ -98,7 +94,7 @@ __device__ void MergeAcrossWarp(Tallies& own, int lanes) {
 template <typename Channels, typename Reader, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     Reduce(const __grid_constant__ Plan p) {
-  constexpr int N = Channels::kWidth, kBatch = Reader::kBatch;
+  constexpr int N = Channels::kCount, kBatch = Reader::kBatch;
   using Tally = typename Reader::Tally;
   using Tallies = Counted<Tally, int, N>;
   __shared__ List::Shared list_memory;
@@ -118,57 +114,44 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const int begin = Min(part * length, list.size());
   const int end = __any_sync(kAllLanes, channels.Has(0)) ? Min(begin + length, list.size()) : begin;
   const bool is_active = own < together && channels.Has(0);
+  const bool has_head = part > 0 && begin < end && list.Label(begin - 1) == list.Label(begin);
+  if (threadIdx.x % 32 == 0) head_labels[warp] = has_head ? list.Label(begin) : -1;
 
-  Reader reader;
   Tallies tallies;
-  int region = begin < end ? list.Label(begin) : kNoRegion;
-  bool is_head = part > 0 && region != kNoRegion && list.Label(begin - 1) == region;
-  if (threadIdx.x % 32 == 0) head_labels[warp] = is_head ? region : -1;
-  const auto enter = [&] {
-    if (is_active && region != kNoRegion) reader.Enter(p, channels, region);
-  };
+  int region = -1;  // whose piece this warp has yet to write
   const auto write_piece = [&] {
-    if (own > 0 || region == kNoRegion) return;
-    auto* piece = reinterpret_cast<Tally*>(static_cast<char*>(p.scratch) + p.pieces_offset);
-    piece += p.Piece(row, chunk, region);
+    if (own > 0 || region < 0) return;
+    Tally* piece = p.Piece<Tally>(row, chunk, region);
     RR_UNROLL
     for (int i = 0; i < N; ++i) {
       if (channels.Has(i)) piece[channels[i]] = tallies.of[i];
     }
   };
-
-  enter();
-  for (int first = begin; first < end && region != kNoRegion; first += kBatch * together) {
-    Entry entries[kBatch];
-    typename Reader::Inputs inputs[kBatch];
-    list.Read(is_active ? first + own : end, together, end, entries);
-    RR_UNROLL
-    for (int b = 0; b < kBatch; ++b) Reader::Load(p, channels, entries[b].position, inputs[b]);
-    while (true) {
-      int next = kNoRegion;
+  for (int first = begin; first < end && p.IsRegion(list.Label(first));) {
+    write_piece();
+    region = list.Label(first), tallies = {};
+    const int last = list.EndOfRegion(first, end) - 1;
+    Reader reader;
+    if (is_active) reader.Enter(p, channels, region);
+    for (int i = first + own; is_active && i <= last;) {
+      typename Reader::Inputs inputs[kBatch];
+      int count = 0;
       RR_UNROLL
-      for (int b = 0; b < kBatch; ++b) {
-        if (entries[b].label == region) reader.Add(p, inputs[b], tallies.of, tallies.count++);
-        if (entries[b].label > region) next = Min(next, entries[b].label);
+      for (int b = 0; b < kBatch; ++b, i += together) {
+        Reader::Load(p, channels, list.Position(Min(i, last)), inputs[b]);
+        count += i <= last;
       }
-      if ((next = __reduce_min_sync(kAllLanes, next)) == kNoRegion) break;
-      MergeAcrossWarp(tallies, p.lanes);
-      if (is_head) {
-        heads[threadIdx.x] = tallies;
-      } else {
-        write_piece();
-      }
-      region = next, is_head = false, tallies = {};
-      enter();
+      reader.Add(p, inputs, count, tallies);
+      tallies.count += count;
     }
+    MergeAcrossWarp(tallies, p.lanes);
+    if (has_head && first == begin) heads[threadIdx.x] = tallies, region = -1;
+    first = last + 1;
   }
 
-  MergeAcrossWarp(tallies, p.lanes);
-  if (is_head) heads[threadIdx.x] = tallies;
   __syncthreads();
-  if (is_head) return;
-  for (int later = 1; part + later < parts && head_labels[warp + later] == region; ++later) {
-    tallies.Merge(heads[threadIdx.x + 32 * later]);
+  for (int w = 1; region >= 0 && part + w < parts && head_labels[warp + w] == region; ++w) {
+    tallies.Merge(heads[threadIdx.x + 32 * w]);
   }
   write_piece();
 }
@@ -189,9 +172,9 @@ cudaError_t Launch(const Plan& p, cudaStream_t stream) {
 cudaError_t LaunchReduction(const Plan& p, cudaStream_t stream) {
   if (p.step == Step::kSum) return Launch<Step::kSum, Sums>(p, stream);
   if (p.step == Step::kMoments) return Launch<Step::kMoments, Spreads>(p, stream);
-  if (p.step != Step::kGradientSums) return Launch<Step::kMax, Maxima>(p, stream);
+  if (p.step != Step::kGradientMeans) return Launch<Step::kMax, Maxima>(p, stream);
   return WithResidual(p, [&](auto residual) {
-    return Launch<Step::kGradientSums, Gradients, decltype(residual)>(p, stream);
+    return Launch<Step::kGradientMeans, Gradients, decltype(residual)>(p, stream);
   });
 }
 

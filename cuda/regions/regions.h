@@ -20,51 +20,50 @@
 namespace rrconv::regions {
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr int kLongestChunk = 2048;
+constexpr int kLongestChunk = 2048, kLargestTeam = 1024;
 // A block sorts its own chunk for up to this many regions, with a thread for each.
 constexpr int kFewRegions = kThreads;
 
-#ifndef WIDE
-#define WIDE 1
-#endif
-// The channels that a thread holds, where they are one load and where each is a load of its own.
-constexpr int VectorWidth(Step step, size_t value_bytes) {
-  const bool is_backward = step == Step::kGradientSums || step == Step::kInputGrad;
-  if (WIDE == 1 && step == Step::kMoments) return 4;
-  return value_bytes == 2 && !is_backward && WIDE ? 8 : 4;
-}
-constexpr int kScalarWidth = 4;
+// The channels that a thread holds. Twice as many in half types are no faster.
+constexpr int kWidth = 4;
 
-#ifndef NORM_BLOCKS
-#define NORM_BLOCKS 3
-#endif
-#ifndef RED_BLOCKS
-#define RED_BLOCKS 4
-#endif
 // The blocks that a multiprocessor has registers for.
-constexpr int BlocksAtOnce(Step step) { return IsOfNorm(step) ? NORM_BLOCKS : RED_BLOCKS; }
+#ifndef BLOCKS
+#define BLOCKS 3
+#endif
+constexpr int BlocksAtOnce(Step step) {
+  return step == Step::kGradientMeans || step == Step::kInputGrad ? BLOCKS : 4;
+}
+
+// How a thread loads its channels: as one vector, one by one, or as the only one that there is.
+enum class Access { kVector, kScalars, kSingle };
 
 struct Plan : Statistic {
-  bool has_vectors;
-  int width;
+  Access access;
   int position_bytes, scalar_pitch;  // the latter in values, between a thread's channels
   FastDivisor group_channels;
+  bool shares_groups;  // whether each thread's channels are of one group
   // Neighbouring `lanes` threads hold one position's slice. A block has the threads for
   // `block_slices`, and a row has `slice_blocks` for each of its `chunks`.
-  FastDivisor lanes, slice_blocks, chunks;
-  int block_slices, chunk;
+  FastDivisor lanes, slice_blocks, chunks, chunk;
+  int block_slices;
 
   // A reduction's scratch memory begins with the size of each piece, (rows, regions, chunks). With
   // sorted rows it has where each region begins and ends instead.
   size_t pieces_offset, needed_bytes;
   int64_t row_pieces;
   // In the second kernel, a team of threads merges each region's group. Both are powers of two.
-  int team_channels, team_chunks;
-  FastDivisor by_groups, by_regions;
+  FastDivisor team_channels, team_chunks, block_teams;
+  // Where there are many, a team takes `kWidth` groups, which lie `region_teams` apart.
+  bool has_wide_teams;
+  FastDivisor region_teams, row_regions;
 
   int64_t blocks() const { return int64_t{rows} * chunks * slice_blocks; }
-  RR_HOST_DEVICE int64_t Piece(int row, int chunk, int region) const {
-    return (row * row_pieces + int64_t{chunk} * (order ? 1 : regions) + region) * channels;
+  // It has a tally for each channel.
+  template <typename Tally>
+  RR_HOST_DEVICE Tally* Piece(int row, int chunk, int region) const {
+    const int64_t piece = row * row_pieces + int64_t{chunk} * (order ? 1 : regions) + region;
+    return reinterpret_cast<Tally*>(static_cast<char*>(scratch) + pieces_offset) + piece * channels;
   }
 };
 

@@ -88,6 +88,8 @@ def test_the_broadcast_is_the_transpose_of_the_sum():
     np.testing.assert_array_equal(spread, wanted)
     (transposed,) = jax.linear_transpose(lambda x: rr.region_reduce(x, regions, COUNT), x)(values)
     np.testing.assert_array_equal(transposed, wanted)
+    mean = partial(rr.region_reduce, regions=regions, num_regions=COUNT, reduction="mean")
+    np.testing.assert_allclose(jax.linear_transpose(mean, x)(values), jax.vjp(mean, x)[1](values))
     first = rr.region_broadcast(values, regions, channel_axis=1)
     np.testing.assert_array_equal(first, np.moveaxis(wanted, -1, 1))
 
@@ -163,6 +165,27 @@ def test_vmap_over_the_labels_alone(function):
     for i, alone in enumerate(map(jax.jit(partial(step, function, x, scale)), labels)):
         for result, wanted in zip(mapped, alone, strict=True):
             np.testing.assert_allclose(result[i], wanted, atol=1e-5)
+
+
+def test_vmap_over_the_scale_alone():
+    (x, regions), scales = problem(), np.arange(12, dtype="float32").reshape(4, 3)
+    one = lambda scale: step(norm, x, scale, regions)
+    mapped, each = jax.jit(jax.vmap(one, 1))(scales), jax.lax.map(one, scales.T)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), mapped, each)
+
+
+def test_a_residual_of_a_wider_type_is_not_rounded():
+    x, residual = jnp.array([[[-1.0], [1.0]]], "bfloat16"), np.float32([[[1 + 2**-10], [0]]])
+    y = rr.region_norm(x, [[0, 0]], 1, groups=1, epsilon=0, residual=residual)
+    assert y.dtype == x.dtype and y.ravel().tolist() == [2**-10, 1]
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)], ids=str)
+@every_function
+def test_empty_arrays(function, shape):
+    x, scale = np.ones(shape, "float32"), np.ones(shape[2], "float32")
+    y, dx, dscale = jax.jit(partial(step, function))(x, scale, np.zeros(shape[:2], "int32"))
+    assert dx.shape == shape and not y.any() and not dscale.any()
 
 
 @needs_cpu

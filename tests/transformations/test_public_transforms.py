@@ -114,6 +114,12 @@ DIFFERENTIABLE = {
     "region_reduce": (partial(rr.region_reduce, num_regions=3, reduction="max"), "x regions", 1),
     "region_broadcast": (lambda x, regions: rr.region_broadcast(x, regions), "x regions", 1),
     "region_norm": (partial(rr.region_norm, num_regions=2, groups=1), "x bias residual regions", 1),
+    "region_reduce mean": (
+        partial(rr.region_reduce, num_regions=3, reduction="mean"),
+        "x regions",
+        1,
+    ),
+    "region_conv center": (with_groups(rr.region_conv, boundary="center"), _ALL, 2),
     "conv1x1_matmul": (rr.conv1x1_matmul, "a b", 1),
     "conv_general_dilated": (drop_in, "x kernel", 2),
     "region_restricted_conv": (megengine, "inp weight rin", 1),

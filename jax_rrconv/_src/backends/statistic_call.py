@@ -58,7 +58,7 @@ class Steps:
     def scratch_bytes(self) -> int:
         return max(self._offer(step)[1] for step in self.names)
 
-    def work(self) -> native.Work:
+    def work(self, kernel: str) -> native.Work:
         (rows, positions, channels, regions, _), op = self.sizes, self.op
         values, read = rows * positions * channels, sum(r in self.arrays for r in _BY_POSITION)
         passes = sum(1 if step == "moments" else read + (step in _MAPS) for step in self.names)
@@ -72,12 +72,12 @@ class Steps:
         }
         traits = {
             "norm": len(self.names) > 1,
+            "half": op.dtype.itemsize == 2,
             "planes": op.channels_first,
             "unaligned": channels % 4 != 0,
         }
-        return native.Work(
-            f"regions {'gather' if 'values' in self.arrays else 'sums'}", counts, traits
-        )
+        kind = "gather" if "values" in self.arrays else "sums"
+        return native.Work(f"{kernel} {kind}", counts, traits)
 
     def _type(self, role: str) -> jax.ShapeDtypeStruct:
         """As the kernels have an array. Scale and bias may also have a single row."""
@@ -87,7 +87,7 @@ class Steps:
             return jax.ShapeDtypeStruct((rows, *inner), op.dtype)
         if role in ("regions", "sizes"):
             return jax.ShapeDtypeStruct((rows, regions if role == "sizes" else positions), "int32")
-        inner_shapes = {"moments": (groups, 4), "gradient_sums": (groups, 2)}
+        inner_shapes = {"moments": (groups, 4), "gradient_means": (groups, 2)}
         shape = (rows, regions, *inner_shapes.get(role, (channels,)))
         return jax.ShapeDtypeStruct(shape, accumulator(op.dtype))
 
@@ -125,7 +125,7 @@ class Steps:
             (moments,) = self._call(first, {r: arrays[r] for r in ("x", "regions")}, "moments")
             moments = _merged(moments, space) if space else moments
             return [*self._call("normalize", {**arrays, "moments": moments}, "y"), moments]
-        if first == "gradient_sums":
+        if first == "gradient_means":
             gradients = [f"d{role}" for role in differentiable(arrays)]
             whole = [role for role in gradients if role in _BY_POSITION]
             sums, *by_region = self._call(first, arrays, first, *gradients[len(whole) :])

@@ -4,8 +4,8 @@
 backward pass gives their gradients for each example.
 
 The forward pass also gives ``moments``, ``(*batch, regions, groups, 4)``: the mean as a sum of two
-numbers, the variance, and the count of values. They only save the backward kernels from finding them
-again. No definition reads them, so derivatives of every order follow from x alone.
+numbers, the variance, and the count of values. They only save the backward kernels from finding
+them again. No definition reads them, so derivatives of every order follow from x alone.
 """
 
 import dataclasses
@@ -116,20 +116,26 @@ def _primals(arrays: Arrays) -> dict[str, jax.Array]:
     return {role: arrays[role] for role in (*differentiable(arrays), "regions")}
 
 
+def _for_each_example(op: Statistic, arrays: Arrays) -> dict[str, jax.Array]:
+    batch = op.batch_of(arrays["regions"])
+    return {
+        role: jnp.broadcast_to(a, (*batch, a.shape[-1]))
+        if role.removeprefix("d") in BY_CHANNEL
+        else a
+        for role, a in arrays.items()
+    }
+
+
 def _define_tangent(op: Statistic, arrays: Arrays) -> list[jax.Array]:
+    arrays = _for_each_example(op, arrays)
     tangents = {role: arrays[f"d{role}"] for role in differentiable(arrays) if f"d{role}" in arrays}
     return list(jvp_of(_define_norm, op, _primals(arrays), tangents)[1][:1])
 
 
 def _define_backward(op: Statistic, arrays: Arrays) -> list[jax.Array]:
-    batch, roles = op.batch_of(arrays["regions"]), differentiable(arrays)
-    for_each = lambda array: jnp.broadcast_to(array, (*batch, array.shape[-1]))
-    values = {
-        role: for_each(arrays[role]) if role in BY_CHANNEL else arrays[role] for role in roles
-    }
-    norm = lambda values: _define_norm(op, {**values, "regions": arrays["regions"]})[0]
-    (gradients,) = jax.vjp(norm, values)[1](arrays["dy"])
-    return [gradients[role] for role in roles]
+    primals = _for_each_example(op, _primals(arrays))
+    (gradients,) = jax.vjp(lambda primals: _define_norm(op, primals)[0], primals)[1](arrays["dy"])
+    return [gradients[role] for role in differentiable(arrays)]
 
 
 def _jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
@@ -144,10 +150,12 @@ def _transpose_tangent(
     if differentiable(linear):
         return transpose_of(_define_tangent, op, cotangents, known, linear)
     operands = _primals(known) | {"moments": known["moments"], "dy": cotangents[0]}
-    gradients = zip(
-        differentiable(known), bind_statistic(norm_backward_p, op, operands), strict=True
-    )
-    return {f"d{role}": g.sum(range(g.ndim - known[role].ndim)) for role, g in gradients}
+    results = zip(differentiable(known), bind_statistic(norm_backward_p, op, operands), strict=True)
+    gradients = {f"d{role}": result for role, result in results}
+    return {
+        role: gradients[role].sum(range(gradients[role].ndim - a.ndim))
+        for role, a in linear.items()
+    }
 
 
 norm_p.define(_define_norm, _jvp)

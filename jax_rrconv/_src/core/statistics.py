@@ -1,7 +1,7 @@
 """The primitives of statistics within regions, and the JAX operations that define them.
 
-``x`` is ``(*batch, *spatial, channels)``, or has its channels before the spatial axes. ``values`` is
-``(*batch, regions, channels)``, in the accumulator's type. ``regions`` is int32,
+``x`` is ``(*batch, *spatial, channels)``, or has its channels before the spatial axes. ``values``
+is ``(*batch, regions, channels)``, in the accumulator's type. ``regions`` is int32,
 ``(*batch, *spatial)``, and a label that is no row of ``values`` belongs to no region. A reduction
 also gives the regions' sizes. The sum and the broadcast transpose into each other.
 """
@@ -30,6 +30,7 @@ class Statistic:
     implementation: str | ForcedFamily | None
     channels_first: bool = False
     reduction: str = "sum"
+    is_gradient: bool = False  # whether a broadcast is a sum's
     # Those of a norm.
     group_channels: int = 1
     epsilon: float = 0.0
@@ -185,7 +186,8 @@ def _transpose(
     if op.reduction == "mean":
         ones = jnp.ones(op.laid_out(regions.shape, 1), op.dtype)
         cotangent = divided(cotangent, reduce(op, ones, regions)[1])
-    return {"x": broadcast(op, cotangent, regions)}
+    op = dataclasses.replace(op.plain(), is_gradient=True)
+    return {"x": bind_statistic(broadcast_p, op, {"values": cotangent, "regions": regions})[0]}
 
 
 reduce_p.define(_define_reduce, _reduce_jvp, _transpose)

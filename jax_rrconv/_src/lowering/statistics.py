@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_rrconv._src.backends import xla_forms
 from jax_rrconv._src.backends.statistic_call import Steps
 from jax_rrconv._src.core.region_norm import BY_CHANNEL, differentiable, norm_backward_p, norm_p
 from jax_rrconv._src.core.spec import Arrays, forced_name
@@ -15,7 +16,7 @@ from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
 
-_NORM_STEPS = {norm_p: ("moments", "normalize"), norm_backward_p: ("gradient_sums", "input_grad")}
+_NORM_STEPS = {norm_p: ("moments", "normalize"), norm_backward_p: ("gradient_means", "input_grad")}
 
 
 def _steps(call: Call) -> Steps:
@@ -24,9 +25,9 @@ def _steps(call: Call) -> Steps:
 
 
 def _offers(call: Call) -> Plan:
-    """XLA's scatter is no rival to the kernels: on a GPU its sums have no fixed order."""
     op, device, forced = call.op, call.device, forced_name(call.op.implementation)
-    if call.primitive in (reduce_p, broadcast_p) and op.reduction != "mean":
+    is_plain = call.primitive in (reduce_p, broadcast_p) and op.reduction != "mean"
+    if is_plain:
         is_allowed = op.implementation in (None, "xla") or 0 in call.sizes
         others = [Offer("xla:taps", form="taps", is_fallback=call.lacks_kernels)] * is_allowed
     else:
@@ -35,10 +36,21 @@ def _offers(call: Call) -> Plan:
         return Plan(others, {})
     if forced and forced.partition("-")[0] != "regions":
         return Plan([], {forced: "takes no statistics"})
-    if cannot := _steps(call).limit():
+    steps = _steps(call)
+    if cannot := steps.limit():
         return Plan(others, {"regions": cannot})
-    family, work = forced or device.kernels.statistic_family(), _steps(call).work()
-    return Plan([Offer(family, device.estimate(work), work, family)], {})
+
+    family, work = forced or device.kernels.statistic_family(), steps.work("regions")
+    ours = device.estimate(work)
+    if call.primitive is broadcast_p and not op.is_gradient:
+        # XLA fuses its gather into what follows, which saves writing the result and reading it.
+        ours += device.estimate(xla_forms.passes(0, 2 * work.counts["bytes"]))
+    offers = [Offer(family, ours, work, family)]
+    # On a GPU, XLA's scatter sums in no fixed order.
+    if is_plain and others and (call.primitive is broadcast_p or device.platform == "cpu"):
+        work = steps.work("xla:regions")
+        offers.append(Offer("xla:taps", device.estimate(work), work, form="taps"))
+    return Plan(offers, {})
 
 
 def _run(call: Call, offer: Offer, arrays: Arrays, space: MeshAxes = ()) -> list[jax.Array]:
