@@ -11,14 +11,14 @@
 namespace rrconv {
 
 enum class Step {
-  kSum,           // `values` and `sizes` from x
-  kMax,           // the same; an empty region has minus infinity
-  kMin,           // and here infinity
-  kMoments,       // `moments` from x
+  kSum,            // `values` and `sizes` from x
+  kMax,            // the same; an empty region has minus infinity
+  kMin,            // and here infinity
+  kMoments,        // `moments` from x
   kGradientMeans,  // `gradient_means`, `dscale` and `dbias` from dy and the operands of kNormalize
-  kBroadcast,     // y from `values`
-  kNormalize,     // y from x and `moments`, with scale, bias, residual and activation
-  kInputGrad,     // dx, in y's place, and `dresidual` from those, dy and `gradient_means`
+  kBroadcast,      // y from `values`
+  kNormalize,      // y from x and `moments`, with scale, bias, residual and activation
+  kInputGrad,      // dx, in y's place, and `dresidual` from those, dy and `gradient_means`
 };
 
 constexpr bool IsOfNorm(Step step) { return step >= Step::kMoments && step != Step::kBroadcast; }
@@ -64,7 +64,7 @@ struct Statistic {
     }
   } scale, bias;
   void *values = nullptr, *dscale = nullptr, *dbias = nullptr;  // (rows, regions, channels)
-  void *moments = nullptr, *gradient_means = nullptr;            // (rows, regions, groups)
+  void *moments = nullptr, *gradient_means = nullptr;           // (rows, regions, groups)
   int32_t* sizes = nullptr;                                     // (rows, regions)
   void* scratch = nullptr;
   size_t scratch_bytes = 0;
@@ -217,7 +217,8 @@ struct GradientTally {
   RR_HOST_DEVICE void FinishGroup(const Statistic& s, const Place& at, S) const {
     // On a shard, the moments count the whole region's values.
     const S count = OfGroup<Moments<A>>(s, s.moments, at).count, share = count ? 1 / count : 0;
-    OfGroup<GradientMeans<A>>(s, s.gradient_means, at) = {s.center ? A(plain * share) : 0, A(weighted * share)};
+    OfGroup<GradientMeans<A>>(s, s.gradient_means, at) = {s.center ? A(plain * share) : 0,
+                                                          A(weighted * share)};
   }
 };
 

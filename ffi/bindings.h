@@ -29,14 +29,16 @@ inline Call MakeCall(const Arrays& arrays, const nanobind::dict& attributes) {
   return call;
 }
 
-// The step, the type, whether the channels come first; rows, positions, channels, regions and groups.
+// The step, the type, whether the channels come first; rows, positions, channels, regions and
+// groups.
 using StatisticSizes = std::tuple<std::string, std::string, bool, int, int, int, int, int>;
 
 // A step of a statistic with all that decides its plan, and room for any scratch memory.
 inline Statistic SketchStatistic(const StatisticSizes& sizes) {
   Statistic s;
   std::string step, dtype;
-  std::tie(step, dtype, s.channels_first, s.rows, s.positions, s.channels, s.regions, s.groups) = sizes;
+  std::tie(step, dtype, s.channels_first, s.rows, s.positions, s.channels, s.regions, s.groups) =
+      sizes;
   s.step = StepNamed(step), s.type = ValueTypeNamed(dtype), s.scratch_bytes = SIZE_MAX;
   return s;
 }

@@ -143,7 +143,8 @@ constexpr HandlerStages kStages = {Handle<kRead, true>, Handle<kRead, false>};
 }  // namespace
 
 const HandlerStages kConvolutionHandler = kStages<Convolution>,
-                    kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>, kStatisticHandler = kStages<StatisticCall>;
+                    kMixerHandler = kStages<PackedMixerCall>, kUpdateHandler = kStages<UpdateCall>,
+                    kStatisticHandler = kStages<StatisticCall>;
 
 Ranking RankAsAsked(const Problem& problem, Gpu gpu, std::string_view family) {
   const std::string_view name = FamilyName(family);

@@ -9,9 +9,14 @@ namespace {
 constexpr struct {
   std::string_view name;
   const char* direction;
-} kSteps[] = {{"sum", "forward"},       {"max", "forward"},           {"min", "forward"},
-              {"moments", "forward"},   {"gradient_means", "backward"}, {"broadcast", "input_grad"},
-              {"normalize", "forward"}, {"input_grad", "backward"}};
+} kSteps[] = {{"sum", "forward"},
+              {"max", "forward"},
+              {"min", "forward"},
+              {"moments", "forward"},
+              {"gradient_means", "backward"},
+              {"broadcast", "input_grad"},
+              {"normalize", "forward"},
+              {"input_grad", "backward"}};
 
 class Reader {
  public:

@@ -46,7 +46,8 @@ StatisticPlan::StatisticPlan(const Statistic& call) : Statistic(call) {
   for (;; --chunks) {
     const int64_t tables = reduces() * Entry(rows, 0, chunks);
     tallies_offset = sizes_offset + Padded(tables * strips * sizeof(int));
-    const size_t used = tallies_offset + tables * padded_channels * TallySize(step) * sizeof(double);
+    const size_t used =
+        tallies_offset + tables * padded_channels * TallySize(step) * sizeof(double);
     // With room to align the start, and for a vector to read past the end.
     needed_bytes = used ? used + 2 * kLongestVector : 0;
     if (needed_bytes <= scratch_bytes || chunks == 1) break;
@@ -72,7 +73,8 @@ Job MakeJob(const Statistic& call, const InstructionSet& instructions) {
     return Stage{[=](int64_t task) { kernel(p, Share(entries, tasks, task)); }, tasks};
   };
   const int64_t tasks = int64_t{p.rows} * p.chunks * p.strips;
-  const double vectors = 1. * p.rows * p.positions * CeilDiv(4 * p.channels, instructions.vector_bytes);
+  const double vectors =
+      1. * p.rows * p.positions * CeilDiv(4 * p.channels, instructions.vector_bytes);
   Job job = {{}, 0, int64_t(std::min<double>(1 + 8 * vectors / kWorkPerThread, tasks))};
   if (p.has_coefficients()) job.stages.push_back(over_regions(kernels.find_coefficients));
   job.stages.push_back({[=](int64_t task) { kernels.walk(p, task); }, tasks});

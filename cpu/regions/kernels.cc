@@ -14,10 +14,12 @@ void FindCoefficients(const StatisticPlan& p, Share entries) {
     if (OfGroup<Moments<A>>(p, p.moments, at).count == 0) continue;
     A* planes = p.Scratch<A>(0) + entry * kPlanes * p.channels;
     for (const int group_channels = p.channels / p.groups; at.group < p.groups; ++at.group) {
-      const auto group = p.step == Step::kInputGrad ? Coefficients<A>::template ForGroup<true>(p, at)
-                                                  : Coefficients<A>::template ForGroup<false>(p, at);
+      const auto group = p.step == Step::kInputGrad
+                             ? Coefficients<A>::template ForGroup<true>(p, at)
+                             : Coefficients<A>::template ForGroup<false>(p, at);
       for (int i = 0; i < group_channels; ++i, ++at.channel) {
-        const auto c = group.Scaled(p.scale.At<A>(at.row, at.channel, 1), p.bias.At<A>(at.row, at.channel, 0));
+        const auto c =
+            group.Scaled(p.scale.At<A>(at.row, at.channel, 1), p.bias.At<A>(at.row, at.channel, 0));
         const A values[kPlanes] = {c.pivot, c.gain, c.shift, c.slope, c.intercept};
         for (int64_t k = 0; k < kPlanes; ++k) planes[k * p.channels + at.channel] = values[k];
       }
@@ -168,7 +170,9 @@ Tally<double> Lane(const Tally<Doubles>* tallies, int channel) {
   const auto* vectors = reinterpret_cast<const Doubles*>(tallies + channel / kLanes<double>);
   double numbers[kNumbers];
   for (int i = 0; i < kNumbers; ++i) numbers[i] = vectors[i][channel % kLanes<double>];
-  return __builtin_bit_cast(Tally<double>, numbers);
+  Tally<double> tally;
+  std::memcpy(static_cast<void*>(&tally), numbers, sizeof tally);
+  return tally;
 }
 
 template <typename A, template <typename> typename Tally>
@@ -193,7 +197,8 @@ void Finish(const StatisticPlan& p, Share entries) {
         const auto channel = whole ? Lane(whole, at.channel) : Tally<double>{};
         group.Merge({{channel.template FinishChannel<A>(p, at, size)}, 1. * size});
       }
-      if constexpr (Tally<double>::kHasGroups) group.of[0].template FinishGroup<A>(p, at, group.count);
+      if constexpr (Tally<double>::kHasGroups)
+        group.of[0].template FinishGroup<A>(p, at, group.count);
     }
   }
 }

@@ -1,8 +1,9 @@
-// A few positions of a strip, copied to buffers in the accumulator's type and with the channels last.
+// A few positions of a strip, copied to buffers in the accumulator's type and with the channels
+// last.
 //
-// So the arithmetic knows nothing of types and layouts, and an activation fills its vectors with any
-// number of channels. What depends on the label goes position by position, in whole vectors: one
-// that reaches past a position's channels leaves values that the next position replaces.
+// So the arithmetic knows nothing of types and layouts, and an activation fills its vectors with
+// any number of channels. What depends on the label goes position by position, in whole vectors:
+// one that reaches past a position's channels leaves values that the next position replaces.
 #pragma once
 
 #include <algorithm>
@@ -46,7 +47,8 @@ class Tile {
     first_ += positions;
     positions = std::min(kStatisticTile / p_.strip, end_ - first_);
     labels = p_.labels + int64_t{row} * p_.positions + first_;
-    offset_ = row * p_.row_pitch() + first_ * p_.position_pitch() + first_channel * p_.channel_pitch();
+    offset_ =
+        row * p_.row_pitch() + first_ * p_.position_pitch() + first_channel * p_.channel_pitch();
     return positions > 0;
   }
 
@@ -55,15 +57,17 @@ class Tile {
     return std::any_of(labels, labels + positions, [&](int label) { return p_.IsRegion(label); });
   }
 
-  // Planes are interleaved like a deck of cards: each riffle of its halves doubles the channels that
-  // lie together.
+  // Planes are interleaved like a deck of cards: each riffle of its halves doubles the channels
+  // that lie together.
   void Read(const void* array, Buffer<A>& to) {
     const T* from = static_cast<const T*>(array) + offset_;
     if (!p_.channels_first) return Copy(from, to + 0, size());
     A *deck = to + 0, *next = spare_ + 0;
     if (__builtin_ctz(pitch) % 2) std::swap(deck, next);
-    for (int c = 0; c < channels; ++c) Copy(from + c * p_.channel_pitch(), deck + c * positions, positions);
-    for (int together = 1, half = size() / 2; together < pitch; together *= 2, std::swap(deck, next)) {
+    for (int c = 0; c < channels; ++c)
+      Copy(from + c * p_.channel_pitch(), deck + c * positions, positions);
+    for (int together = 1, half = size() / 2; together < pitch;
+         together *= 2, std::swap(deck, next)) {
 #pragma omp simd
       for (int i = 0; i < half; ++i) next[2 * i] = deck[i], next[2 * i + 1] = deck[half + i];
     }
@@ -77,11 +81,13 @@ class Tile {
     T* to = static_cast<T*>(array) + offset_;
     if (!p_.channels_first) return Copy(from + 0, to, size());
     A *deck = from + 0, *next = spare_ + 0;
-    for (int together = pitch, half = size() / 2; together > 1; together /= 2, std::swap(deck, next)) {
+    for (int together = pitch, half = size() / 2; together > 1;
+         together /= 2, std::swap(deck, next)) {
 #pragma omp simd
       for (int i = 0; i < half; ++i) next[i] = deck[2 * i], next[half + i] = deck[2 * i + 1];
     }
-    for (int c = 0; c < channels; ++c) Copy(deck + c * positions, to + c * p_.channel_pitch(), positions);
+    for (int c = 0; c < channels; ++c)
+      Copy(deck + c * positions, to + c * p_.channel_pitch(), positions);
   }
 
   // Calls `f(index in a buffer, index in a table)` for each vector of the positions that have a

@@ -3,6 +3,7 @@
 
 #include "cuda/common/activation.cuh"
 #include "cuda/common/dispatch.cuh"
+#include "cuda/common/ptx/prefetch.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/regions/regions.h"
 
@@ -10,8 +11,12 @@
 
 namespace rrconv::regions {
 
-// With kVectors they are neighbours in memory. Otherwise each is a load of its own, which serves any
-// number of channels and channels-first arrays: neighbouring threads then read neighbouring values.
+// A thread loads a batch of positions at a time, into about this many registers.
+constexpr int kLoadRegisters = 16;
+
+// With kVectors they are neighbours in memory. Otherwise each is a load of its own, which serves
+// any number of channels and channels-first arrays: neighbouring threads then read neighbouring
+// values.
 template <typename T, int N, bool kVectors>
 class Channels {
  public:
@@ -47,20 +52,29 @@ class Channels {
     }
   }
 
-  __device__ void Load(const void* array, int position, Loaded& loaded) const {
+  __device__ void Load(const void* array, int position, bool streams, Loaded& loaded) const {
     const T* first = First(array, position);
     if constexpr (kVectors) {
-      loaded = Loaded::Load(first);
+      const auto* address = reinterpret_cast<const typename Loaded::Bits*>(first);
+      const auto bits = streams ? __ldcs(address) : __ldg(address);
+      memcpy(&loaded, &bits, sizeof bits);
     } else {
       RR_UNROLL
       for (int i = 0; i < N; ++i) loaded[i] = __ldg(Later(first, Has(i) ? i : 0));
     }
   }
 
+  __device__ void Expect(const void* array, int position) const {
+    Prefetch(First(array, position));
+  }
+
   __device__ void Store(const A (&values)[N], void* array, int position) const {
     T* first = First(array, position);
     if constexpr (kVectors) {
-      Loaded::Round(values).Store(first);
+      const Loaded rounded = Loaded::Round(values);
+      typename Loaded::Bits bits, *address = reinterpret_cast<decltype(bits)*>(first);
+      memcpy(&bits, &rounded, sizeof bits);
+      p_.streams ? __stcs(address, bits) : void(*address = bits);
     } else {
       RR_UNROLL
       for (int i = 0; i < N; ++i) {
@@ -86,13 +100,12 @@ class Channels {
 };
 
 // What a norm's steps share: their inputs, and the coefficients of the region at hand.
-template <typename Channels, bool kResidual, bool kBackward, bool kForInputGrad = false>
+template <typename Channels, bool kResidual, Step kStep>
 struct Norm {
+  static constexpr bool kBackward = kStep != Step::kNormalize;
   static constexpr int N = Channels::kCount;
-#ifndef NORM_REGS
-#define NORM_REGS 16
-#endif
-  static constexpr int kBatch = Min(Max(NORM_REGS / Channels::kRegisters / (1 + kResidual + kBackward), 2), 4);
+  static constexpr int kBatch =
+      Min(Max(kLoadRegisters / Channels::kRegisters / (1 + kResidual + kBackward), 2), 4);
   struct Inputs {
     typename Channels::Loaded x, residual, dy;
   };
@@ -102,15 +115,25 @@ struct Norm {
   __device__ void Enter(const Plan& p, const Channels& channels, int region) {
     Coefficients<float> group;
     channels.ForEachPlace(region, [&](int i, const Place& at) {
-      if (i == 0 || !p.shares_groups) group = group.ForGroup<kForInputGrad>(p, at);
+      if (i == 0 || !p.shares_groups) group = group.ForGroup<kStep == Step::kInputGrad>(p, at);
       of[i] = group.Scaled(p.scale.At(at.row, at.channel, 1.f), p.bias.At(at.row, at.channel, 0.f));
     });
   }
 
   static __device__ void Load(const Plan& p, const Channels& channels, int position, Inputs& in) {
-    channels.Load(p.x, position, in.x);
-    if (kBackward) channels.Load(p.dy, position, in.dy);
-    if (kResidual) channels.Load(p.residual, position, in.residual);
+    // A map is faster without the hint.
+    const bool streams = kStep == Step::kGradientMeans && p.streams;
+    channels.Load(p.x, position, streams, in.x);
+    if (kBackward) channels.Load(p.dy, position, streams, in.dy);
+    if (kResidual) channels.Load(p.residual, position, streams, in.residual);
+  }
+
+  // A batch in a half type is too few bytes to keep the memory busy, unless it has a residual.
+  static __device__ void Expect(const Plan& p, const Channels& channels, int position) {
+    if constexpr (Channels::kRegisters < N && !kResidual) {
+      channels.Expect(p.x, position);
+      if (kBackward) channels.Expect(p.dy, position);
+    }
   }
 
   // For each of kCount positions, gives x - pivot, and y or in a backward pass dz.
@@ -144,7 +167,8 @@ cudaError_t WithChannels(const Plan& p, Launch launch) {
   const auto with_type = [&](auto value) {
     using T = decltype(value);
     if constexpr (sizeof(T) < 8) {
-      if (p.access == Access::kVector) return launch(static_cast<Channels<T, kWidth, true>*>(nullptr));
+      if (p.access == Access::kVector)
+        return launch(static_cast<Channels<T, kWidth, true>*>(nullptr));
     }
     if constexpr (!IsOfNorm(kStep)) {
       if (p.access == Access::kSingle) return launch(static_cast<Channels<T, 1, false>*>(nullptr));

@@ -1,4 +1,5 @@
-// The second kernel of a reduction, which merges each region's pieces and then its groups' channels.
+// The second kernel of a reduction, which merges each region's pieces and then its groups'
+// channels.
 #pragma once
 
 #include "cuda/regions/channels.cuh"
@@ -33,12 +34,13 @@ __global__ void __launch_bounds__(kLargestTeam / N, N) Finish(const __grid_const
   const auto for_each_group = [&](int channel, auto f) {
     RR_UNROLL
     for (int i = 0, group = first_group; i < N; ++i, group += p.region_teams) {
-      if (i == 0 || group < p.groups) f(i, Place{row, region, group, group * p.group_channels + channel});
+      if (i == 0 || group < p.groups)
+        f(i, Place{row, region, group, group * p.group_channels + channel});
     }
   };
 
   const int* sizes = static_cast<const int*>(p.scratch);
-  sizes += p.Entry(row, region, p.order ? 2 : int{p.chunks});
+  sizes += p.Entry(row, region, p.region_sizes());
   const Range bounds = p.order ? Range{sizes[0], sizes[1]} : Range{0, p.positions};
   int first_chunk = bounds.begin, end_chunk = bounds.end + p.chunk - 1;
   p.chunk.DivMod(first_chunk), p.chunk.DivMod(end_chunk);
@@ -49,7 +51,8 @@ __global__ void __launch_bounds__(kLargestTeam / N, N) Finish(const __grid_const
   };
 
   OfGroup groups;
-  for (int channel = own_channel; channel - own_channel < p.group_channels; channel += p.team_channels) {
+  for (int channel = own_channel; channel - own_channel < p.group_channels;
+       channel += p.team_channels) {
     const bool is_active = has_work && channel < p.group_channels;
     OfRegion whole;
     for (int chunk = first_chunk + own_chunk; is_active && chunk < end_chunk;) {
@@ -65,7 +68,8 @@ __global__ void __launch_bounds__(kLargestTeam / N, N) Finish(const __grid_const
       RR_UNROLL
       for (int b = 0; b < kBatch; ++b) whole.Merge(batch[b]);
     }
-    MergeAcrossBlock(whole, own_chunk, p.team_chunks, p.team_channels * p.block_teams, reinterpret_cast<OfRegion*>(shared));
+    MergeAcrossBlock(whole, own_chunk, p.team_chunks, p.team_channels * p.block_teams,
+                     reinterpret_cast<OfRegion*>(shared));
     if (!is_active || own_chunk > 0) continue;
     OfGroup parts = {{}, A(whole.count)};
     for_each_group(channel, [&](int i, Place at) {
@@ -77,7 +81,8 @@ __global__ void __launch_bounds__(kLargestTeam / N, N) Finish(const __grid_const
     const int index = own_chunk == 0 ? own_channel : int{p.team_channels};
     MergeAcrossBlock(groups, index, p.team_channels, 1, reinterpret_cast<OfGroup*>(shared));
     if (!has_work || index > 0) return;
-    for_each_group(0, [&](int i, Place at) { groups.of[i].template FinishGroup<A>(p, at, groups.count); });
+    for_each_group(
+        0, [&](int i, Place at) { groups.of[i].template FinishGroup<A>(p, at, groups.count); });
   }
 }
 

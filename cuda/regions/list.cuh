@@ -115,12 +115,18 @@ class List {
   // From a sorted row. Any `bounds` start as zeros, and get where each region begins and ends.
   __device__ void Copy(int* bounds) {
     const int32_t* labels = p_.labels + origin_;
-    for (int i = threadIdx.x; i < size_; i += kThreads) {
-      const int label = labels[i], position = p_.order[origin_ + i], at = first_ + i;
-      shared_.labels[i] = label, shared_.positions[i] = InRange(position, p_.positions) ? position : 0;
-      if (!bounds || !p_.IsRegion(label)) continue;
-      if (at == 0 || labels[i - 1] != label) bounds[2 * label] = at;
-      if (at + 1 == p_.positions || labels[i + 1] != label) bounds[2 * label + 1] = at + 1;
+    RR_UNROLL
+    for (int round = 0; round < kLongestChunk / kThreads; ++round) {
+      const int own = round * kThreads + threadIdx.x, i = Min(own, size_ - 1);
+      const int position = __ldg(p_.order + origin_ + i);
+      shared_.labels[own] = __ldg(labels + i);
+      shared_.positions[own] = InRange(position, p_.positions) ? position : 0;
+    }
+    for (int i = threadIdx.x, at = first_ + i; bounds && i < size_; i += kThreads, at += kThreads) {
+      const int label = shared_.labels[i];
+      if (!p_.IsRegion(label)) continue;
+      if (at == 0 || __ldg(labels + i - 1) != label) bounds[2 * label] = at;
+      if (at + 1 == p_.positions || __ldg(labels + i + 1) != label) bounds[2 * label + 1] = at + 1;
     }
   }
 

@@ -14,16 +14,18 @@ struct Broadcast {
   A values[N];
 
   __device__ void Enter(const Plan& p, const Channels& channels, int region) {
-    channels.ForEachPlace(region, [&](int i, Place at) { values[i] = OfChannel<A>(p, p.values, at); });
+    channels.ForEachPlace(region,
+                          [&](int i, Place at) { values[i] = OfChannel<A>(p, p.values, at); });
   }
   static __device__ void Load(const Plan&, const Channels&, int, Inputs&) {}
+  static __device__ void Expect(const Plan&, const Channels&, int) {}
   __device__ void Write(const Plan& p, const Channels& channels, int position, Inputs) const {
     channels.Store(values, p.y, position);
   }
 };
 
 template <typename Channels, typename Residual>
-struct Normalize : Norm<Channels, Residual::value, false> {
+struct Normalize : Norm<Channels, Residual::value, Step::kNormalize> {
   static constexpr int N = Channels::kCount;
 
   __device__ void Write(const Plan& p, const Channels& channels, int position,
@@ -35,7 +37,7 @@ struct Normalize : Norm<Channels, Residual::value, false> {
 };
 
 template <typename Channels, typename Residual>
-struct InputGrad : Norm<Channels, Residual::value, true, true> {
+struct InputGrad : Norm<Channels, Residual::value, Step::kInputGrad> {
   static constexpr int N = Channels::kCount;
 
   __device__ void Write(const Plan& p, const Channels& channels, int position,
@@ -82,6 +84,10 @@ __global__ void __launch_bounds__(kThreads, kBlocks) Map(const __grid_constant__
       Writer::Load(p, channels, position, inputs[b]);
     }
     read_labels(first + kBatch * together);
+    if (p.IsRegion(labels[kBatch - 1]) && first + (2 * kBatch - 1) * together < end) {
+      RR_UNROLL
+      for (int b = 0; b < kBatch; ++b) Writer::Expect(p, channels, first + (kBatch + b) * together);
+    }
     RR_UNROLL
     for (int b = 0; b < kBatch; ++b) {
       const int position = first + b * together;
@@ -100,8 +106,10 @@ template <Step kStep, template <typename...> typename Writer, typename... Option
 cudaError_t Launch(const Plan& p, cudaStream_t stream) {
   return WithChannels<kStep>(p, [&](auto* channels) {
     using C = std::decay_t<decltype(*channels)>;
+    // Scalars take more registers.
     constexpr int kBlocks = BlocksAtOnce(kStep) - (kStep == Step::kNormalize && !C::kIsVector);
-    return Enqueue(Map<C, Writer<C, Options...>, kBlocks>, p.blocks(), kThreads / p.lanes * p.lanes, 0, stream, p);
+    return Enqueue(Map<C, Writer<C, Options...>, kBlocks>, p.blocks(), kThreads / p.lanes * p.lanes,
+                   0, stream, p);
   });
 }
 

@@ -2,14 +2,16 @@
 #include "cuda/regions/regions.h"
 
 namespace rrconv::regions {
-#ifdef TRIAL
-extern int kWaves, kMapSteps, kForcedLanes, kPartSteps;
-#else
-constexpr int kWaves = 1, kMapSteps = 32, kForcedLanes = 0, kPartSteps = 128;
-#endif
 namespace {
 
+// About what the L2 cache keeps of an array until the next kernel reads it.
+constexpr int64_t kCachedBytes = 32 << 20;
+// The positions that a thread of a reduction takes: enough to pay for the sort, if there are so
+// many.
+constexpr int kFewestSteps = 8, kAmpleSteps = 128;
+
 int Wave(const Plan& p) { return BlocksAtOnce(p.step) * kH100.multiprocessors; }
+int64_t ArrayBytes(const Plan& p) { return p.rows * p.row_pitch() * SizeOf(p.type); }
 
 int PowerOfTwoFrom(int64_t least, int most) {
   int power = 1;
@@ -17,66 +19,73 @@ int PowerOfTwoFrom(int64_t least, int most) {
   return power;
 }
 
-// The lanes of a slice that leave the fewest threads of a warp idle. Short slices cost more, and so
-// do those that split a sector of memory.
+// The lanes of a slice that leave the fewest threads of a warp idle. Each slice costs a sort, and
+// more if it splits a line or a sector of memory.
 int ReductionLanes(int vectors, int vector_bytes) {
-  if (kForcedLanes) return std::min(kForcedLanes, vectors);
   const auto worth = [&](int lanes) {
     const int slices = CeilDiv(vectors, lanes), bytes = lanes * vector_bytes;
-    const int waste = slices == 1 || bytes % 128 == 0 ? 0 : bytes % 32 == 0 ? 16 : 48;
+    const int starts = bytes | vectors * vector_bytes;  // has the low bits of any slice's start
+    const int waste = slices == 1 || starts % 128 == 0 ? 16 : starts % 32 == 0 ? 40 : 80;
     return 1. * vectors / slices * (32 / lanes) * bytes / (bytes + waste);
   };
   int best = 1;
-  for (int lanes = 2; lanes <= 32; ++lanes) best = worth(lanes) >= worth(best) ? lanes : best;
+  for (int lanes = 2; lanes <= std::min(vectors, 32); ++lanes) {
+    if (worth(lanes) >= worth(best)) best = lanes;
+  }
   return best;
 }
 
 void PlanReduction(Plan& p, int vectors) {
   p.lanes = p.channels_first ? 1 : ReductionLanes(vectors, kWidth * SizeOf(p.type));
   const int slices = CeilDiv(vectors, p.lanes), together = 32 / p.lanes;
-  // A warp's part should be long, as far as all warps then still have work. Where a chunk has too
-  // few such parts, warps take other slices of it.
+  // Where a chunk has too few parts of this many steps, warps take other slices of it.
   const int64_t all_steps = int64_t{p.rows} * slices * CeilDiv(p.positions, together);
-  const int64_t steps = std::clamp<int64_t>(all_steps / (Wave(p) * kWarps), 8, kPartSteps);
+  const int steps = std::clamp<int64_t>(all_steps / (Wave(p) * kWarps), kFewestSteps, kAmpleSteps);
   const int parts = PowerOfTwoFrom(std::min(p.positions, kLongestChunk) / together / steps, kWarps);
   p.block_slices = PowerOfTwoFrom(slices, kWarps / parts);
   p.slice_blocks = CeilDiv(slices, p.block_slices);
 
+  // Chunks fill whole waves, as far as they stay long enough and their pieces have room.
   const int64_t lines = int64_t{p.rows} * p.slice_blocks;
   const int64_t fewest = CeilDiv(p.positions, kLongestChunk);
-  const int64_t filling = RoundUp(lines * fewest, kWaves * Wave(p)) / lines;
-  const int64_t shortest = 8 * together * kWarps / p.block_slices;
+  const int64_t filling = RoundUp(lines * fewest, Wave(p)) / lines;
+  const int64_t shortest = kFewestSteps * together * kWarps / p.block_slices;
   const int64_t piece_bytes = std::max<size_t>(SizeOf(p.type), 4) * TallySize(p.step) * p.channels;
-  const size_t room = std::min(p.scratch_bytes, p.rows * p.row_pitch() * SizeOf(p.type) + (32 << 20));
+  const size_t room = std::min<size_t>(p.scratch_bytes, ArrayBytes(p) + (32 << 20));
   for (int64_t wanted = std::min(filling, p.positions / shortest);; wanted -= 1 + wanted / 8) {
     p.chunk = CeilDiv(p.positions, std::max(wanted, fewest));
     p.chunks = CeilDiv(p.positions, p.chunk);
     p.row_pieces = p.order ? p.regions + p.chunks : int64_t{p.regions} * p.chunks;
-    p.pieces_offset = RoundUp(p.Entry(p.rows, 0, p.order ? 2 : int{p.chunks}) * sizeof(int), 128);
+    p.pieces_offset = RoundUp(p.Entry(p.rows, 0, p.region_sizes()) * sizeof(int), 128);
     p.needed_bytes = p.pieces_offset + p.rows * p.row_pieces * piece_bytes;
     if (p.needed_bytes <= room || wanted <= fewest) break;
   }
 }
 
+// A thread takes about four pieces, or more if the teams would not all run at once.
 void PlanFinish(Plan& p) {
-  // A thread takes about four pieces, or as many groups.
+  const int64_t room = kH100.threads() / 2 / p.Entry(p.rows, 0, p.groups);
   const int pieces = p.order ? p.chunks / p.regions : int{p.chunks};
-  p.team_chunks = PowerOfTwoFrom(pieces / 4, kLargestTeam / PowerOfTwoFrom(p.group_channels, 32));
-  p.team_channels = PowerOfTwoFrom(p.group_channels, kLargestTeam / p.team_chunks);
+  const int narrowest = PowerOfTwoFrom(p.group_channels, std::clamp<int64_t>(room, 4, 32));
+  p.team_chunks =
+      PowerOfTwoFrom(std::min<int64_t>(pieces / 4, room / narrowest), kLargestTeam / narrowest);
+  const int widest = std::clamp<int64_t>(room, narrowest * p.team_chunks, kLargestTeam);
+  p.team_channels = PowerOfTwoFrom(p.group_channels, widest / p.team_chunks);
   const int team = p.team_channels * p.team_chunks;
-  p.has_wide_teams = p.groups >= kWidth && team <= kThreads && p.Entry(p.rows, 0, p.groups) * team > kH100.threads();
+  p.has_wide_teams = room == 0 && team == 1;
   p.region_teams = p.has_wide_teams ? CeilDiv(p.groups, kWidth) : p.groups;
   p.block_teams = std::max(kThreads / team, 1), p.row_regions = p.regions;
 }
 
 void PlanMap(Plan& p, int vectors) {
   // A slice that is not the whole position is whole cache lines.
-  const int whole = CeilDiv(vectors, CeilDiv(vectors, kThreads / 2));
-  p.lanes = p.channels_first ? 1 : whole == vectors ? whole : RoundUp(whole, 16);
+  const int even = CeilDiv(vectors, CeilDiv(vectors, kThreads / 2));
+  p.lanes = p.channels_first ? 1 : even == vectors ? even : RoundUp(even, 16);
   p.slice_blocks = CeilDiv(vectors, p.lanes);
-  const int together = kThreads / p.lanes;
+  // Several waves end evenly, but a norm's thread must also pay for its first coefficients.
+  const int together = kThreads / p.lanes, most_steps = p.step == Step::kBroadcast ? 8 : 32;
   const int64_t steps = int64_t{p.rows} * p.slice_blocks * CeilDiv(p.positions, together);
-  p.chunk = together * PowerOfTwoFrom(std::max<int64_t>(steps / (4 * Wave(p)), 4), kMapSteps);
+  p.chunk = together * PowerOfTwoFrom(std::max<int64_t>(steps / (8 * Wave(p)), 4), most_steps);
   p.chunks = CeilDiv(p.positions, p.chunk);
 }
 
@@ -92,14 +101,17 @@ const char* Limits(const Statistic& s) {
 
 Plan MakePlan(const Statistic& s) {
   Plan p = {s};
-  const bool has_vectors = !s.channels_first && s.channels % kWidth == 0 && s.type != ValueType::kF64;
-  p.access = has_vectors ? Access::kVector : s.channels == 1 && !IsOfNorm(s.step) ? Access::kSingle : Access::kScalars;
+  const bool has_vectors = !s.channels_first && s.channels % kWidth == 0 && SizeOf(s.type) < 8;
+  const bool is_single = s.channels == 1 && !IsOfNorm(s.step);
+  p.access = has_vectors ? Access::kVector : is_single ? Access::kSingle : Access::kScalars;
+  p.streams = ArrayBytes(p) > kCachedBytes;
   p.group_channels = s.channels / s.groups;
   (s.reduces() ? PlanReduction : PlanMap)(p, CeilDiv(s.channels, kWidth));
   if (s.reduces()) PlanFinish(p);
   p.position_bytes = s.position_pitch() * SizeOf(s.type);
-  p.shares_groups = s.groups == 1 || ((has_vectors || p.lanes == 1) && p.group_channels % kWidth == 0);
   p.scalar_pitch = s.channel_pitch() * p.lanes;
+  const bool holds_neighbours = has_vectors || p.lanes == 1;
+  p.shares_groups = s.groups == 1 || (holds_neighbours && p.group_channels % kWidth == 0);
   return p;
 }
 

@@ -2,9 +2,6 @@
 #include "cuda/regions/finish.cuh"
 #include "cuda/regions/list.cuh"
 
-#ifndef RED_REGS
-#define RED_REGS 16
-#endif
 namespace rrconv::regions {
 namespace {
 
@@ -14,17 +11,18 @@ template <typename Channels, typename TallyType>
 struct OfValues {
   using A = typename Channels::A;
   using Tally = TallyType;
-  static constexpr int N = Channels::kCount, kBatch = Min(RED_REGS / Channels::kRegisters, 8);
+  static constexpr int N = Channels::kCount, kBatch = Min(kLoadRegisters / Channels::kRegisters, 8);
   struct Inputs {
     typename Channels::Loaded x;
   };
 
   __device__ void Enter(const Plan&, const Channels&, int) {}
   static __device__ void Load(const Plan& p, const Channels& channels, int position, Inputs& in) {
-    channels.Load(p.x, position, in.x);
+    channels.Load(p.x, position, p.streams, in.x);
   }
 
-  __device__ void Add(const Plan& p, const Inputs* in, int count, Counted<Tally, int, N>& to) const {
+  __device__ void Add(const Plan& p, const Inputs* in, int count,
+                      Counted<Tally, int, N>& to) const {
     constexpr bool kMoments = std::is_same_v<Tally, MomentTally<A>>;
     const A sign = std::is_same_v<Tally, MaxTally<A>> && p.step == Step::kMin ? -1 : 1;
     if constexpr (kMoments) {
@@ -60,7 +58,7 @@ template <typename Channels>
 using Spreads = OfValues<Channels, MomentTally<float>>;
 
 template <typename Channels, typename Residual>
-struct Gradients : Norm<Channels, Residual::value, true> {
+struct Gradients : Norm<Channels, Residual::value, Step::kGradientMeans> {
   using Tally = GradientTally<float>;
   static constexpr int N = Channels::kCount, kBatch = Gradients::Norm::kBatch;
 
@@ -91,9 +89,17 @@ __device__ void MergeAcrossWarp(Tallies& own, int lanes) {
   }
 }
 
+// The first wave would otherwise leave the memory idle meanwhile.
+__device__ void PrefetchDuringSort(const Plan& p, int row, int chunk, int slice_block) {
+  const int first = chunk * p.chunk, positions = Min(p.chunk, p.positions - first);
+  const char* start =
+      static_cast<const char*>(p.x) + (int64_t{row} * p.positions + first) * p.position_bytes;
+  const int64_t offset = (slice_block * kThreads + threadIdx.x) * int64_t{64};
+  if (offset < int64_t{positions} * p.position_bytes) Prefetch(start + offset);
+}
+
 template <typename Channels, typename Reader, int kBlocks>
-__global__ void __launch_bounds__(kThreads, kBlocks)
-    Reduce(const __grid_constant__ Plan p) {
+__global__ void __launch_bounds__(kThreads, kBlocks) Reduce(const __grid_constant__ Plan p) {
   constexpr int N = Channels::kCount, kBatch = Reader::kBatch;
   using Tally = typename Reader::Tally;
   using Tallies = Counted<Tally, int, N>;
@@ -105,6 +111,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 
   int row = blockIdx.x, own = threadIdx.x % 32;
   const int slice_block = p.slice_blocks.DivMod(row), chunk = p.chunks.DivMod(row);
+  if (!p.channels_first) PrefetchDuringSort(p, row, chunk, slice_block);
   const List list(p, row, chunk, slice_block == 0, list_memory);
 
   // A warp takes `together` positions at a time, of which the thread has number `own`.
@@ -162,7 +169,8 @@ cudaError_t Launch(const Plan& p, cudaStream_t stream) {
   return WithChannels<kStep>(p, [&](auto* channels) {
     using C = std::decay_t<decltype(*channels)>;
     using R = Reader<C, Options...>;
-    RR_RETURN_IF_ERROR(Enqueue(Reduce<C, R, BlocksAtOnce(kStep)>, p.blocks(), kThreads, 0, stream, p));
+    RR_RETURN_IF_ERROR(
+        Enqueue(Reduce<C, R, BlocksAtOnce(kStep)>, p.blocks(), kThreads, 0, stream, p));
     return LaunchFinish<typename R::Tally, typename C::A>(p, stream);
   });
 }

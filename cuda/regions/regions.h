@@ -28,11 +28,8 @@ constexpr int kFewRegions = kThreads;
 constexpr int kWidth = 4;
 
 // The blocks that a multiprocessor has registers for.
-#ifndef BLOCKS
-#define BLOCKS 3
-#endif
 constexpr int BlocksAtOnce(Step step) {
-  return step == Step::kGradientMeans || step == Step::kInputGrad ? BLOCKS : 4;
+  return step == Step::kGradientMeans || step == Step::kInputGrad ? 3 : 4;
 }
 
 // How a thread loads its channels: as one vector, one by one, or as the only one that there is.
@@ -47,6 +44,8 @@ struct Plan : Statistic {
   // `block_slices`, and a row has `slice_blocks` for each of its `chunks`.
   FastDivisor lanes, slice_blocks, chunks, chunk;
   int block_slices;
+  // Whether the arrays are too large to stay in the L2 cache, and so should be the first to leave.
+  bool streams;
 
   // A reduction's scratch memory begins with the size of each piece, (rows, regions, chunks). With
   // sorted rows it has where each region begins and ends instead.
@@ -58,6 +57,7 @@ struct Plan : Statistic {
   bool has_wide_teams;
   FastDivisor region_teams, row_regions;
 
+  RR_HOST_DEVICE int region_sizes() const { return order ? 2 : int{chunks}; }
   int64_t blocks() const { return int64_t{rows} * chunks * slice_blocks; }
   // It has a tally for each channel.
   template <typename Tally>

@@ -271,8 +271,6 @@ def test_int8(path, case):
 
 @test_regions.native_cases
 def test_statistics_with_wild_labels(path, case):
-    """Under jit, as the labels must be traced. Each result is then an allocation of its own."""
-    operands = test_regions.norm_operands(case)
-    with jax.enable_x64(case.dtype == "float64"):
-        test_regions.test_reductions_and_the_broadcast_are_exact(path, case)
-        test_regions.check_norm(path, case, operands, epsilon=1e-2)
+    """Wild labels must be traced, so this runs under jit."""
+    test_regions.test_reductions_and_the_broadcast_are_exact(path, case)
+    test_regions.check_norm(path, case, test_regions.norm_operands(case), epsilon=1e-2)

@@ -78,6 +78,7 @@ CASES = {
     "three-channels": Case((3, 2500, 3), 6, 4, "bfloat16", 3),
     "odd-channels": Case((2, 300, 135), 5, 9, "float16", 5),
     "many-regions": Case((2, 9000, 16), 3000, 2, "bfloat16", 2),
+    "many-statistics": Case((2, 2500, 70), 1000, 2, "float32", 70),
     "many-long-regions": Case((2, 30000, 5), 257, 3000, "float32", 5),
     "one-position": Case((5, 1, 8), 2, 1, "float32"),
     "planes": Case((2, 2300, 42), 6, 60, "bfloat16", 6, first=True),

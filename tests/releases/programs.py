@@ -115,6 +115,21 @@ def _update(is_ragged, implementation, pool, x, kernel, bias):
     return list(rr.causal_conv1d_update(pool, x, kernel, *requests, activation="relu", **options))
 
 
+def _norm(options, implementation, x, residual, scale, bias, regions):
+    def f(x, residual, scale, bias):
+        arrays = {"residual": residual, "scale": scale, "bias": bias}
+        return rr.region_norm(x, regions, 2, **arrays, **options, implementation=implementation)
+
+    return _with_gradients(f, x, residual, scale, bias)
+
+
+def _reductions(count, implementation, x, regions):
+    reduce = partial(
+        rr.region_reduce, regions=regions, num_regions=count, implementation=implementation
+    )
+    return [*_with_gradients(reduce, x), reduce(x, reduction="max"), reduce(x, reduction="min")]
+
+
 def programs(platform):
     region, image, depthwise = partial(_program, rr.region_conv), (2, 9, 10, 8), (3, 3, 1, 8)
     photo, rgb, weights = (2, 40, 64, 3), (5, 5, 1, 3), _types("float32", (4, 256), (256,))
@@ -149,6 +164,16 @@ def programs(platform):
     for pool in ("max", "avg"):
         types = _types("float32", image) + _types("int32", image[:-1])
         found[f"region-{pool}"] = partial(_pool, pool), types
+    x, labels, by_channel = (
+        *_types("float32", (2, 8, 8)),
+        *_types("int32", (2, 8)),
+        _types("float32", (8,), (8,)),
+    )
+    norms = {"norm": {"activation": "silu"}, "norm-first": {"center": False, "channel_axis": 1}}
+    for name, options in norms.items():
+        found[name] = partial(_norm, options | {"groups": 2}), [x, x, *by_channel, labels]
+    for count in 2, 300:
+        found[f"reduce-{count}"] = partial(_reductions, count), [x, labels]
     if platform == "cpu":
         return found
     shapes = {(2, 9, 10, 8): "int8", (3, 3, 8, 16): "int8", (16,): "int32"}

@@ -151,7 +151,7 @@ def _define_mean(op: Statistic, arrays: Arrays) -> list[jax.Array]:
 
 def _define_broadcast(op: Statistic, arrays: Arrays) -> list[jax.Array]:
     labels, channels = _as_rows(op, arrays["regions"]), arrays["values"].shape[-1]
-    values = arrays["values"].reshape(len(labels), op.count, channels).astype(op.dtype)
+    values = arrays["values"].reshape(labels.shape[0], op.count, channels).astype(op.dtype)
     rows = jax.vmap(lambda row, labels: row.at[labels].get(mode="fill", fill_value=0))(
         values, labels
     )

@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_rrconv._src.backends import xla_forms
 from jax_rrconv._src.backends.statistic_call import Steps
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.region_norm import BY_CHANNEL, differentiable, norm_backward_p, norm_p
 from jax_rrconv._src.core.spec import Arrays, forced_name
 from jax_rrconv._src.core.statistics import Statistic, bind_statistic, broadcast_p, reduce_p
@@ -16,7 +17,10 @@ from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
 
-_NORM_STEPS = {norm_p: ("moments", "normalize"), norm_backward_p: ("gradient_means", "input_grad")}
+_NORM_STEPS: dict[Operation, tuple[str, ...]] = {
+    norm_p: ("moments", "normalize"),
+    norm_backward_p: ("gradient_means", "input_grad"),
+}
 
 
 def _steps(call: Call) -> Steps:
@@ -84,16 +88,17 @@ def _split(call: Call, offers: list[Offer], _: Sequence[Any]) -> Callable[..., A
     primitive, op, arrays = call.primitive, call.op, call.arrays
     if 0 in call.sizes or offers[0].expand:
         return None
-    batch = [f"batch{i}" for i in range(arrays["regions"].ndim - op.rank)]
+    batch: Factors = [f"batch{i}" for i in range(arrays["regions"].ndim - op.rank)]
     positions: Factors = [*batch, *(f"space{i}" for i in range(op.rank))]
     by_role: dict[str, Factors] = {
         "regions": positions,
         "values": [*batch, None, "groups"],
         "sizes": [*batch, None],
         "moments": [*batch, None, "groups", None],
-        **{role: [*batch, "groups"][-arrays[role].ndim :] for role in BY_CHANNEL if role in arrays},
-        **{f"d{role}": [*batch, "groups"] for role in BY_CHANNEL},
     }
+    for role in arrays.keys() & BY_CHANNEL:
+        by_role[f"d{role}"] = [*batch, "groups"]
+        by_role[role] = by_role[f"d{role}"][-arrays[role].ndim :]
     results = {
         reduce_p: ["values", "sizes"],
         broadcast_p: ["y"],
