@@ -52,6 +52,7 @@ class Channels {
     }
   }
 
+  // What `streams` is the first to leave the cache.
   __device__ void Load(const void* array, int position, bool streams, Loaded& loaded) const {
     const T* first = First(array, position);
     if constexpr (kVectors) {
@@ -128,7 +129,8 @@ struct Norm {
     if (kResidual) channels.Load(p.residual, position, streams, in.residual);
   }
 
-  // A batch in a half type is too few bytes to keep the memory busy, unless it has a residual.
+  // Announces a position of the next batch. One batch of vectors in a half type is too few bytes
+  // to keep the memory busy, unless it has a residual.
   static __device__ void Expect(const Plan& p, const Channels& channels, int position) {
     if constexpr (Channels::kRegisters < N && !kResidual) {
       channels.Expect(p.x, position);

@@ -57,7 +57,7 @@ struct InputGrad : Norm<Channels, Residual::value, Step::kInputGrad> {
 template <typename Channels, typename Writer, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks) Map(const __grid_constant__ Plan p) {
   constexpr int kBatch = Writer::kBatch;
-  // From the end, which the reduction before has left in the L2 cache.
+  // From the end, which is likeliest to be in the L2 cache.
   int row = gridDim.x - 1 - blockIdx.x, first = threadIdx.x;
   const int slice = p.slice_blocks.DivMod(row), chunk = p.chunks.DivMod(row);
   const Channels channels(p, row, slice, p.lanes.DivMod(first));

@@ -51,7 +51,7 @@ struct Plan : Statistic {
   // sorted rows it has where each region begins and ends instead.
   size_t pieces_offset, needed_bytes;
   int64_t row_pieces;
-  // In the second kernel, a team of threads merges each region's group. Both are powers of two.
+  // In the second kernel, a team of threads merges a region's group. These are powers of two.
   FastDivisor team_channels, team_chunks, block_teams;
   // Where there are many, a team takes `kWidth` groups, which lie `region_teams` apart.
   bool has_wide_teams;
@@ -70,8 +70,7 @@ struct Plan : Statistic {
 // Why the kernels cannot run the call, or null.
 const char* Limits(const Statistic& s);
 
-// It is the same for every GPU, and so are the bits of the results. It keeps within
-// `s.scratch_bytes` if it can.
+// It is the same for every GPU, and keeps within `s.scratch_bytes` if it can.
 Plan MakePlan(const Statistic& s);
 
 cudaError_t LaunchReduction(const Plan& p, cudaStream_t stream);

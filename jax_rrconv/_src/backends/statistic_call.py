@@ -128,8 +128,8 @@ class Steps:
         if first == "gradient_means":
             gradients = [f"d{role}" for role in differentiable(arrays)]
             whole = [role for role in gradients if role in _BY_POSITION]
-            sums, *by_region = self._call(first, arrays, first, *gradients[len(whole) :])
-            summed = {**arrays, first: lax.psum(sums, space) if space else sums}
+            means, *by_region = self._call(first, arrays, first, *gradients[len(whole) :])
+            summed = {**arrays, first: lax.psum(means, space) if space else means}
             return [*self._call("input_grad", summed, *whole), *(g.sum(1) for g in by_region)]
         return self._call(first, arrays, *(("y",) if first == "broadcast" else ("values", "sizes")))
 

@@ -78,9 +78,8 @@ def _run_shard(
         return results
     if op.reduction == "sum":
         return list(lax.psum(results, space))
-    extremes = lax.all_gather(
-        results[0], space
-    )  # a NaN must win, which an all-reduce does not promise
+    # A NaN must win, which XLA's all-reduce does not promise.
+    extremes = lax.all_gather(results[0], space)
     return [getattr(extremes, op.reduction)(0), lax.psum(results[1], space)]
 
 
