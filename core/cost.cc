@@ -9,6 +9,8 @@ namespace rrconv {
 namespace {
 
 constexpr double kUnfitted = 1e12;
+// From about this size on, a GPU's cache holds nothing of a call when it starts.
+constexpr double kCachedBytes = 1e8;
 
 double Bytes(const Problem& p) {
   const double in = p.in_pixels(), out = p.pooled() ? p.pooling.pixels() : p.out_pixels();
@@ -63,6 +65,8 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       {"epilogue", p.has_bias || p.has_residual || p.activation != Activation::kNone},
       {"smooth", SlopeNeedsSums(p.activation)},
       {"scaled", p.normalize != Normalize::kNone || p.given_factors()},
+      {"uncached", std::min(Bytes(p) / kCachedBytes, 1.)},
+      {"pad", p.has_pad_label},
       {"pooled", p.pooled()},
       {"unaligned", p.result_channels() * SizeOf(p.type) % 16 != 0},
   });

@@ -16,7 +16,7 @@ struct Work {
   // Tiles count in full, however little of them lies in the image. "start" counts launches, and
   // "steps" what the slowest thread does one after another. All processors share the other counts.
   Figures counts;
-  // 1 where a trait holds and otherwise 0, or the logarithm of a size.
+  // How far a trait holds, from 0 to 1, or the logarithm of a size.
   Figures traits;
 };
 

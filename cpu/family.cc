@@ -49,12 +49,8 @@ const char* Limits(const Problem& p, Method method) {
 // others first list the taps of each pixel.
 Work WorkOf(const Problem& p, Method method) {
   const bool transposed = p.direction == Direction::kInputGrad;
-  const int lanes = 32 / std::max(SizeOf(p.type), sizeof(float));
-  const int ins = transposed ? p.out_per_group : p.in_per_group;
-  const int outs = transposed ? p.in_per_group : p.out_per_group;
-  const Blocking blocking = method == Method::kGrouped
-                                ? Blocking(lanes, p.groups, ins, outs, p.taps())
-                                : Blocking(lanes, p.out_channels());
+  const Blocking blocking = BlockingOf(p, method, transposed, /*vector_bytes=*/32);
+  const int lanes = blocking.lanes;
   const double pixels = 1. * p.batch() * p.out_pixels();
   const double results = transposed ? 1. * p.batch() * p.in_pixels() : pixels;
   if (method == Method::kPixel) {

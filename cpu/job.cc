@@ -54,11 +54,7 @@ class Planner {
     pass.problem = p_;
     pass.buffers = b_;
     pass.transposed = transposed;
-    const int lanes = vector_bytes_ / std::max(SizeOf(p_.type), sizeof(float));
-    const int ins = transposed ? p_.out_per_group : p_.in_per_group;
-    const int outs = transposed ? p_.in_per_group : p_.out_per_group;
-    pass.blocking = method_ == Method::kGrouped ? Blocking(lanes, p_.groups, ins, outs, p_.taps())
-                                                : Blocking(lanes, p_.out_channels());
+    pass.blocking = BlockingOf(p_, method_, transposed, vector_bytes_);
     pass.tiles = CeilDiv(pass.pixels(), kTilePixels);
     pass.rows = p_.taps();
     if (method_ == Method::kPixel) {
@@ -181,6 +177,13 @@ class Planner {
 };
 
 }  // namespace
+
+Blocking BlockingOf(const Problem& p, Method method, bool transposed, int vector_bytes) {
+  const int lanes = vector_bytes / std::max(SizeOf(p.type), sizeof(float));
+  if (method != Method::kGrouped) return {lanes, p.out_channels()};
+  const int ins = p.in_per_group, outs = p.out_per_group;
+  return {lanes, p.groups, transposed ? outs : ins, transposed ? ins : outs, p.taps()};
+}
 
 Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
             const InstructionSet& instructions) {

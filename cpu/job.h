@@ -28,6 +28,9 @@ struct Job {
   int64_t useful_threads = 1;  // more would take longer to wake than to do their share
 };
 
+// Of the forward pass, or if `transposed` of the input gradient.
+Blocking BlockingOf(const Problem& problem, Method method, bool transposed, int vector_bytes);
+
 Job MakeJob(const Problem& problem, const Buffers& buffers, Method method,
             const InstructionSet& instructions);
 

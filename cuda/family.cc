@@ -32,7 +32,7 @@ int64_t SplitBytes(const Problem& p, int64_t biases) {
 }  // namespace
 
 Offer WithPartialSums(const Problem& p, int64_t splits, Offer offer, int64_t biases) {
-  if (!p.sums_over_batch()) return offer;
+  if (offer.cannot || !p.sums_over_batch()) return offer;
   offer.launch = [=, launch = offer.launch, offset = offer.scratch_bytes](const Buffers& b,
                                                                           cudaStream_t stream) {
     RR_RETURN_IF_ERROR(launch(b, stream));

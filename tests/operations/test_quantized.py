@@ -81,7 +81,9 @@ def test_activations_without_a_bias(path, activation):
     y = run_on(path, partial(quantized, path, case, activation=activation), a)
     error = abs(np.int32(y) - expected(case, a, activation))
     # An exponential's last bits depend on the device.
-    assert error.max() <= (activation not in ("relu", "relu6", "hard_swish")) and error.mean() < 0.01
+    assert (
+        error.max() <= (activation not in ("relu", "relu6", "hard_swish")) and error.mean() < 0.01
+    )
 
 
 @pytest.mark.parametrize("constant", [False, True], ids=["traced", "constant"])

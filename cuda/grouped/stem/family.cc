@@ -178,7 +178,7 @@ const char* Limits(const Problem& p) {
 
 // `pixels` counts the outputs of whole tiles.
 template <typename Plan, typename Launch>
-Offer OfferPlan(const Plan& plan, Launch launch, double pixels, int slice, size_t sums = 0) {
+Offer OfferPlan(const Plan& plan, Launch launch, double pixels, int slice) {
   const Problem& p = plan.p;
   if (plan.shared_bytes() > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for these weights and labels");
@@ -192,7 +192,7 @@ Offer OfferPlan(const Plan& plan, Launch launch, double pixels, int slice, size_
                       {"products", values * taps},
                       {"steps", taps}},
                      {{"channels", std::log2(p.in_per_group)}}};
-  return OfferToLaunch(plan, launch, work, sums * p.sets * sizeof(float));
+  return OfferToLaunch(plan, launch, work);
 }
 
 Offer OfferProducts(const Problem& p, const Gpu& gpu) {
@@ -204,13 +204,14 @@ Offer OfferProducts(const Problem& p, const Gpu& gpu) {
   if (p.direction == Direction::kBackward) {
     const PoolBackwardPlan plan = PlanPoolBackward(p, gpu);
     const double pixels = 4. * p.sets * plan.tracks_per_set * plan.band_rows * plan.kQuads;
-    return OfferPlan(plan, LaunchPoolBackward, pixels, kGradChannels,
-                     plan.partial_size() * plan.splits);
+    return WithPartialSums(p, plan.splits,
+                           OfferPlan(plan, LaunchPoolBackward, pixels, kGradChannels),
+                           p.out_per_group);
   }
   const KernelGradPlan plan = PlanKernelGrad(p, gpu);
   const double pixels = 1. * p.sets * plan.tiles_per_set * plan.kSide * plan.kSide;
-  return OfferPlan(plan, LaunchKernelGrad, pixels, kGradChannels,
-                   plan.partial_splits() * p.kernel_size());
+  return WithPartialSums(p, plan.splits * plan.row_warps(),
+                         OfferPlan(plan, LaunchKernelGrad, pixels, kGradChannels));
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

@@ -31,7 +31,6 @@ struct KernelGradPlan {
                        kBox = kOwnLabels + kSide * kSide * 4;
   RR_HOST_DEVICE int labels_offset() const { return kBox + box_pixels * 8; }
   int shared_bytes() const { return labels_offset() + box_pixels * 4; }
-  int64_t partial_splits() const { return int64_t{splits} * row_warps(); }
 };
 
 // The input gradient. A block takes a tile of inputs, and keeps in registers the cotangents of the

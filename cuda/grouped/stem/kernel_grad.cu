@@ -3,7 +3,6 @@
 #include "cuda/common/ptx/copy.cuh"
 #include "cuda/common/ptx/mma.cuh"
 #include "cuda/common/ptx/prefetch.cuh"
-#include "cuda/common/reduce.h"
 #include "cuda/common/report_nan.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/grouped/stem/gradients.h"
@@ -214,10 +213,7 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                           kPortableSharedBytes));
   const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
-  RR_RETURN_IF_ERROR(Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan));
-  return ReducePartials(
-      {p.gradient_type(), plan.b.scratch, p.sets, plan.partial_splits(), p.kernel_size()},
-      plan.b.dkernel, nullptr, stream);
+  return Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // The stem family's backward pass through a 2x2 maximum.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/common/reduce.h"
 #include "cuda/common/report_nan.cuh"
 #include "cuda/grouped/stem/pool_sums.cuh"
 
@@ -54,11 +53,7 @@ cudaError_t Launch(const PoolBackwardPlan& plan, cudaStream_t stream) {
     return Enqueue(PoolBackwardKernel<T, kWindow.side, kWindow.channels>, blocks, 32, 0, stream,
                    plan);
   };
-  RR_RETURN_IF_ERROR((WithConstant<0, 1, 2>(IndexOf(kPoolWindows, plan.window), launch)));
-  const Problem& p = plan.p;
-  return ReducePartials(
-      {p.gradient_type(), plan.b.scratch, p.sets, plan.splits, p.kernel_size(), p.out_per_group},
-      plan.b.dkernel, plan.b.dbias, stream);
+  return WithConstant<0, 1, 2>(IndexOf(kPoolWindows, plan.window), launch);
 }
 
 }  // namespace

@@ -136,12 +136,14 @@ def _take_labels(window: Window, regions: Any) -> Any:
 
 def mark_mixed(regions: Labels, outputs: Labels, window: Window, label: int) -> Labels:
     """Gives ``label`` to the outputs whose taps, apart from those in the padding, read several."""
-    low, high = _limits(outputs if too_wide(regions) else jnp.asarray(outputs))
+    is_wide = too_wide(regions)
+    outputs = outputs if is_wide else jnp.asarray(outputs)
+    low, high = _limits(outputs)
     if not low <= label <= high:
         raise ValueError(
             f"mixed_label={label} does not fit regions, which is {outputs.dtype}. Pass it as int32."
         )
-    if is_wide := too_wide(regions):
+    if is_wide:
         regions = np.unique(regions, return_inverse=True)[1].reshape(regions.shape)
     # A window is mixed if some bit is set in one of its labels and clear in another.
     bits = jnp.asarray(regions)
@@ -151,7 +153,4 @@ def mark_mixed(regions: Labels, outputs: Labels, window: Window, label: int) -> 
     mixed = over_whole_axes(
         lambda bits: in_any(bits) & in_any(~bits) != 0, bits, window, batch_rank
     )
-    if is_wide:
-        return np.where(mixed, np.array(label, outputs.dtype), outputs)
-    outputs = jnp.asarray(outputs)
-    return jnp.where(mixed, np.array(label, outputs.dtype), outputs)
+    return (np.where if is_wide else jnp.where)(mixed, np.array(label, outputs.dtype), outputs)

@@ -113,7 +113,6 @@ def work(form: Method, direction: Direction, op: Op, arrays: Mapping[str, Shaped
     is_matrix = sources > 1
     is_loop = form == "loop" or (form == "maximum" and window.taps > SHORT_WINDOW)
     is_apart = is_loop or (form in ("taps", "products") and is_matrix)
-    has_epilogue = "bias" in arrays or "residual" in arrays or op.spec.activation is not None
     # cuDNN pads both ends alike, so XLA first writes a copy with any other padding.
     is_padded = form == "conv" and any(low != high for low, high in window.padding)
     counts = {
@@ -122,7 +121,9 @@ def work(form: Method, direction: Direction, op: Op, arrays: Mapping[str, Shaped
         "bytes": moved,
         "values": values,
         "copies": size
-        * (batch * math.prod(window.in_shape) * groups * ins * is_padded + values * has_epilogue),
+        * (
+            batch * math.prod(window.in_shape) * groups * ins * is_padded + values * op.has_epilogue
+        ),
         "passes" if is_apart else "taps": values * window.taps * (form not in ("conv", "dot")),
         "loads": pixels * groups * sources * window.taps * is_matrix,
         "products": values * window.taps * sources * is_matrix,
@@ -139,7 +140,7 @@ def work(form: Method, direction: Direction, op: Op, arrays: Mapping[str, Shaped
         "dilated": max(window.dilation) > 1,
         "signal": window.rank == 1,
         "volume": window.rank == 3,
-        "epilogue": has_epilogue,
+        "epilogue": op.has_epilogue,
         "smooth": op.spec.activation not in (None, "relu"),
         "widened": sums and op.spec.wide_gradients and size == 2,
         "grouped": groups > 1,

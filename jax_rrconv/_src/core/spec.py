@@ -102,6 +102,10 @@ class Op:
     def implementation(self) -> str | ForcedFamily | None:
         return self.spec.implementation
 
+    @property
+    def has_epilogue(self) -> bool:
+        return self.spec.activation is not None or bool({"bias", "residual"} & set(self.operands))
+
     def result_shapes(self, arrays: Mapping[str, Shaped]) -> dict[str, Shape]:
         window, batch = self.spec.window, self.spec.batch_shape(arrays)
         ins, groups, outs = channels(arrays)

@@ -56,7 +56,7 @@ def _on_result(spec: Spec, arrays: Arrays) -> tuple[Spec, Arrays]:
 def expand_transposed(op: Op, arrays: Arrays) -> list[jax.Array]:
     operands = select(arrays, "dy", "kernel", *LABELS)
     (sums,) = bind(input_grad_p, op.spec.linear(), operands, ("dx",))
-    if op.spec.activation is None and len(operands) == len(arrays):
+    if not op.has_epilogue:
         return [sums]
     z = sums.astype(accumulator(sums.dtype))
     return [epilogue(*_on_result(op.spec, arrays), z).astype(sums.dtype)]
@@ -75,10 +75,6 @@ def transposed_conv(spec: Spec, arrays: Arrays) -> jax.Array:
     return expand_transposed(Op(spec, tuple(operands), ("dx",)), operands)[0]
 
 
-def has_epilogue(op: Op) -> bool:
-    return op.spec.activation is not None or "bias" in op.operands
-
-
 def _jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     spec, linear = op.spec, dataclasses.replace(op, spec=op.spec.linear())
     (z,), (dz,) = jvp_of(expand_transposed, linear, arrays, tangents)
@@ -92,4 +88,4 @@ def _jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     return [z], [dz]
 
 
-input_grad_p.define(expand_transposed, _jvp, when=has_epilogue)
+input_grad_p.define(expand_transposed, _jvp, when=lambda op: op.has_epilogue)

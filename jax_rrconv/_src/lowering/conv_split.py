@@ -16,7 +16,6 @@ from jax_rrconv._src.core.primitives import bind, forward_p, input_grad_p, is_pl
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.core.spec import Op, Spec
-from jax_rrconv._src.core.transposed import has_epilogue
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes, Split
 
@@ -32,7 +31,7 @@ def _splits_within_groups(primitive: Operation, op: Op, family: str | None) -> t
     """Where the rule stands in for XLA's partitioner, it splits the channels that XLA would."""
     if family is not None or not is_plain(primitive, op):
         return ()
-    return ("outs",) if has_epilogue(op) or "residual" in op.operands else ("ins", "outs")
+    return ("outs",) if op.has_epilogue else ("ins", "outs")
 
 
 def _factors(op: Op, within_groups: tuple[str, ...], role: str, array: Any) -> Factors:
@@ -89,7 +88,7 @@ def split_conv(primitive: Operation, op: Op, family: str | None, avals: Sequence
         # not whole until those of the halos have come back.
         if any(local.spec.mesh_axes) and op.spec.maximum and primitive is forward_p:
             return POOL_DEFINITIONS[primitive](local, arrays)
-        is_transposed = primitive is input_grad_p and has_epilogue(op)
+        is_transposed = primitive is input_grad_p and op.has_epilogue
         if any(local.spec.mesh_axes) and (counts_taps(op) or is_transposed):
             return primitive.expanded(local, arrays)
         return bind(primitive, local.spec, arrays, op.results, op.kept)

@@ -11,13 +11,22 @@ namespace rrconv {
 namespace banded {
 namespace {
 
-Cut CutTiles(const Plan& plan, const Gpu& gpu) {
-  const int64_t blocks = int64_t{plan.p.sets} * plan.slices;
+Cut CutTiles(Plan& plan, const Gpu& gpu) {
+  const Problem& p = plan.p;
+  const int64_t blocks = int64_t{p.sets} * plan.slices;
   const int64_t wave = gpu.multiprocessors * gpu.Occupancy(kBlocksPerSm, plan.shared_bytes());
-  const int64_t most = std::min(CeilDiv(8 * wave, blocks), MostSplits(plan.p));
+  const int64_t most = std::min(CeilDiv(8 * wave, blocks), MostSplits(p));
   // A block's start and end cost about a third of a tile.
-  return CutIntoRuns(plan.tiles_per_set, INT_MAX, most, 1. / 3,
-                     [&](int64_t splits) { return CeilDiv(blocks * splits, wave); });
+  const Cut cut = CutIntoRuns(plan.tiles_per_set, INT_MAX, most, 1. / 3,
+                              [&](int64_t splits) { return CeilDiv(blocks * splits, wave); });
+  plan.splits = cut.count;
+  plan.shortest_run = plan.tiles_per_set / plan.splits;
+  plan.longer_runs = plan.tiles_per_set % plan.splits;
+  // Per-example gradients can be too large for partial sums. A block that stores its result
+  // directly must check every tile for one that is left to the strip family, so tiles must be few.
+  plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
+                plan.tiles_per_set <= kTilesPerRun && plan.scanned_tiles <= 16 * kThreads;
+  return cut;
 }
 
 // The most shared memory that lets two blocks share a multiprocessor of an H100.
@@ -99,13 +108,6 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
   LayOutShared(plan);
   CutChannels(plan, gpu);
   MakeRoomForStacks(plan, gpu);
-  plan.splits = CutTiles(plan, gpu).count;
-  plan.shortest_run = plan.tiles_per_set / plan.splits;
-  plan.longer_runs = plan.tiles_per_set % plan.splits;
-  // Per-example gradients can be too large for partial sums. A block that stores its result
-  // directly must check every tile for one that is left to the strip family, so tiles must be few.
-  plan.direct = plan.kernel_grad() && p.sets * p.kernel_size() * sizeof(float) > kPartialSumBytes &&
-                plan.tiles_per_set <= kTilesPerRun && plan.scanned_tiles <= 16 * kThreads;
   return plan;
 }
 
@@ -151,9 +153,9 @@ const char* Limits(const Problem& p) {
 }
 
 // With labels, the scan decides on the device which tiles are cheaper for the strip kernels.
-Work WorkOf(const Plan& plan, const Gpu& gpu, double leftovers) {
+Work WorkOf(const Plan& plan, const Cut& cut, double leftovers) {
   const Problem& p = plan.p;
-  const double rounds = CutTiles(plan, gpu).steps * plan.rounds;
+  const double rounds = cut.steps * plan.rounds;
   const double values = 1. * p.sets * plan.tiles_per_set * plan.slices * plan.rounds * kWarps *
                         plan.tile_height * kTileWidth;
   const double taps = std::min(p.height.taps, 2 * plan.g.src.height) * (p.width.taps + 8);
@@ -190,7 +192,8 @@ cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t 
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan plan = MakePlan(p, gpu);
+  Plan plan = MakePlan(p, gpu);
+  const Cut cut = CutTiles(plan, gpu);
   const int64_t bytes = ScratchLayout(plan).end;
   if (bytes > p.batch() * plan.g.dst.pixels() * p.groups + (28 << 20)) {
     return Offer::Cannot("would need too much scratch memory");
@@ -203,7 +206,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
     return Launch(WithBuffers(plan, b), fallback, stream);
   };
   return WithRepair(p, gpu,
-                    {bytes + fallback.scratch_bytes, launch, WorkOf(plan, gpu, fallback.products)});
+                    {bytes + fallback.scratch_bytes, launch, WorkOf(plan, cut, fallback.products)});
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ Cut CutTiles(const Plan& plan, const Gpu& gpu) {
                      1, [&](int64_t splits) { return CeilDiv(blocks * splits, wave); });
 }
 
-Plan MakePlan(const Problem& p, const Gpu& gpu) {
+Plan MakePlan(const Problem& p) {
   Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
   const Axis& axis = p.width;
   plan.before = plan.g.transposed ? axis.taps - 1 - axis.pad : axis.pad;
@@ -42,8 +42,6 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
               pitch(kRows + plan.reach + 1)};
   plan.dst = {plan.src.Plane(kPairs), segments, pitch(kRows)};
   plan.most_passes = p.labelled() ? CeilDiv(plan.dst.tokens(), kRows) : 1;
-
-  plan.splits = CutTiles(plan, gpu).count;
   return plan;
 }
 
@@ -61,11 +59,11 @@ const char* Limits(const Problem& p) {
 }
 
 // A tile takes the same time whether it is full or not.
-Work WorkOf(const Plan& plan, const Gpu& gpu) {
+Work WorkOf(const Plan& plan, const Cut& cut) {
   const double values = 1. * plan.tiles() * plan.slices * 2 * kPairs * kRows * kSegmentTokens;
   return {{{"values", values},
            {"products", values * (plan.reach + 1)},
-           {"steps", CutTiles(plan, gpu).steps * (plan.reach + 3)}}};
+           {"steps", cut.steps * (plan.reach + 3)}}};
 }
 
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
@@ -75,11 +73,13 @@ cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
-  const Plan plan = MakePlan(p, gpu);
+  Plan plan = MakePlan(p);
   if (plan.pass_bytes() > TableBudget(p)) {
     return Offer::Cannot("would need too much scratch memory for so few channels");
   }
-  const Offer offer = OfferToLaunch(plan, Launch, WorkOf(plan, gpu), plan.pass_bytes());
+  const Cut cut = CutTiles(plan, gpu);
+  plan.splits = cut.count;
+  const Offer offer = OfferToLaunch(plan, Launch, WorkOf(plan, cut), plan.pass_bytes());
   return WithRepair(p, gpu, WithPartialSums(p, plan.splits, offer));
 }
 
