@@ -1,6 +1,6 @@
 """Seeded random calls of every kind and size, on which costs are fitted and judged.
 
-They stray much further from real models than the sweep's, since every kernel needs calls on which
+Most stray much further from real models than the sweep's, since every kernel needs calls on which
 it loses as well as calls on which it wins.
 """
 
@@ -8,7 +8,7 @@ import math
 import random
 
 from benchmarks.scenes import SCENES
-from benchmarks.workloads import Mixer, Workload
+from benchmarks.workloads import WORKLOADS, Mixer, Workload
 
 _FEWEST_VALUES = 2**13
 
@@ -160,11 +160,32 @@ def _any_layer(rng: random.Random) -> Workload:
     return rng.choice(options) if rng.random() < 0.4 else labelled
 
 
+def _ordinary_layer(rng: random.Random) -> Workload:
+    """Of the kind of some workload, but with other sizes. Close calls matter most among these."""
+    w = rng.choice([w for w in WORKLOADS.values() if not (w.block or w.mixer or w.is_matmul)])
+    _, *grid, channels = w.shape
+    step = 2 if min(grid) < 24 else rng.choice([4, 8, 16])
+    change = rng.choice([-1, 1]) * step * _between(rng, 1, max(min(grid) / 2 / step, 1))
+    is_even = channels % 32 == 0 and all(
+        n in (None, 1) or n % 2 == 0 for n in (w.groups, w.out_channels)
+    )
+    factor = rng.choice([1, 2, 0.5, 1.5]) if is_even else 1
+    scaled = lambda count: count if count in (None, 1) else round(count * factor)
+    wider = 2 * rng.randint(-1, 1) * (min(w.window) > 3) * max(min(w.window) // 8, 1)
+    return w.but(
+        shape=(1, *(size + change for size in grid), scaled(channels)),
+        out_channels=scaled(w.out_channels),
+        groups=scaled(w.groups),
+        window=tuple(size + wider for size in w.window),
+    )
+
+
 def draw_layer(seed: int, index: int, most_values: int) -> Workload:
     """Most calls have between a thirtieth of ``most_values`` and all, in x or the result."""
     rng = random.Random(f"{seed} {index}")
     while True:
-        w = rng.choice(list(SCENES.values()))(rng) if rng.random() < 0.25 else _any_layer(rng)
+        scene = rng.choice(list(SCENES.values()))
+        w = rng.choice([scene, _ordinary_layer, _any_layer, _any_layer])(rng)
         spread = w.stride ** len(w.window) if w.resampling == "transpose" else 1
         widest = max(w.shape[-1], w.kernel_shape[-1] * spread)
         values = math.prod(w.shape[1:-1]) * widest

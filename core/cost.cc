@@ -51,6 +51,7 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       std::min(7. * (24 + p.width.taps) / std::sqrt(p.height.out * 1. * p.width.out), 1.);
   if (p.labelled() && !p.height.trivial())
     work.counts["comparisons"] = crossed * work.counts["products"];
+  const int sources = p.direction == Direction::kInputGrad ? p.out_channels() : p.in_channels();
   work.traits.insert({
       {"transposed", p.direction == Direction::kInputGrad},
       {"fused", p.direction == Direction::kBackward},
@@ -69,6 +70,7 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       {"pad", p.has_pad_label},
       {"pooled", p.pooled()},
       {"unaligned", p.result_channels() * SizeOf(p.type) % 16 != 0},
+      {"unaligned-source", sources * SizeOf(p.type) % 16 != 0},
   });
   return work;
 }

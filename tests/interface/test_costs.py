@@ -12,7 +12,7 @@ from benchmarks import offers
 from benchmarks.random_layers import draw_layer
 from benchmarks.rates import fit_costs
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.lowering.plan import plan
+from jax_rrconv._src.lowering.plan import calls_in, plan
 from tests.interface.test_dispatch import problem
 from tests.support.paths import needs_cpu, needs_cuda_build
 
@@ -68,9 +68,16 @@ def test_an_estimate_grows_with_the_call_and_shrinks_with_the_gpu():
 @needs_cuda_build
 def test_a_rewrite_whose_arrays_outgrow_the_call_loses():
     """Repeating the channels of a strided multiplier would take four times its result."""
-    x = jax.ShapeDtypeStruct((64, 512, 512, 3), "float32")
-    kernel = jax.ShapeDtypeStruct((7, 7, 1, 24), "float32")
+    kernel, device = (
+        jax.ShapeDtypeStruct((7, 7, 1, 24), "float32"),
+        native.find_device("cuda", "H100"),
+    )
     conv = lambda x, kernel: rr.grouped_conv(x, kernel, strides=2, feature_group_count=3)
-    (large,) = rr.explain(conv, x, kernel, gpu="H100")
-    (small,) = rr.explain(conv, x.update(shape=(8, 256, 256, 3)), kernel, gpu="H100")
-    assert "depthwise" in small.problem and "depthwise" not in large.problem
+
+    def ranked(*shape):
+        jaxpr = jax.make_jaxpr(conv)(jax.ShapeDtypeStruct(shape, "float32"), kernel).jaxpr
+        return plan(next(calls_in(jaxpr, device))).offers
+
+    *others, last = ranked(64, 512, 512, 3)
+    assert last.name == "repeated channels" and last.microseconds < others[-1].microseconds
+    assert ranked(8, 256, 256, 3)[-1].name != last.name
