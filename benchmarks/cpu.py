@@ -7,6 +7,7 @@ from benchmarks.workloads import (
     MIXERS,
     NETWORKS,
     NORMALIZED,
+    STATISTICS,
     Workload,
     mge,
 )
@@ -84,7 +85,19 @@ NORMALIZING = {
     for normalize in (None, "count", "weight")
 } | {"cpu-pool-region": _small(NETWORKS["pool-region"])}
 
+_STATISTICS = {
+    "group-norm": (1, 128, 128, 320),
+    "group-norm-vae": (1, 192, 192, 128),
+    "time-norm": (1, 12000, 512),
+    "squeeze": (2, 160, 160, 144),
+    "superpixel-mean": (1, 256, 256, 64),
+}
+
 SUITES = {
+    "cpu-statistics": {
+        f"cpu-{name}": _small(STATISTICS[name]).but(shape=shape)
+        for name, shape in _STATISTICS.items()
+    },
     "cpu-normalize-and-pool": NORMALIZING,
     "cpu-composed": COMPOSED,
     "cpu": ROWS,

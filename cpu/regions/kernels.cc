@@ -139,9 +139,17 @@ void Reduce(const StatisticPlan& p, int64_t task) {
   Tile<T> tile(p, task);
   int* sizes = SizesOf(p, tile.row, tile.chunk, tile.strip);
   std::fill_n(sizes, p.regions, 0);
+  // A plain sum is too little work to hide a copy. Where channels fill a vector, runs are short
+  // enough to be summed in the accumulator's type, straight from x.
+  const bool sums_in_place =
+      std::is_same_v<Tallies, SumTally<Doubles>> && !p.channels_first && p.strip >= kLanes<T>;
   while (tile.Advance()) {
     if (!tile.HasRegion()) continue;
-    kGradients ? norm.Evaluate(p, tile) : tile.Read(p.x, norm.z);
+    if (kGradients) {
+      norm.Evaluate(p, tile);
+    } else if (!sums_in_place) {
+      tile.Read(p.x, norm.z);
+    }
     // A run of positions with one label keeps each tally in registers.
     for (int begin = 0, end = 0; begin < tile.positions; begin = end) {
       const int label = tile.labels[begin], channels = tile.channels, pitch = tile.pitch;
@@ -150,12 +158,14 @@ void Reduce(const StatisticPlan& p, int64_t task) {
       Tallies* tallies = TalliesOf<Tally>(p, tile.row, tile.chunk, label);
       tallies += tile.first_channel / kLanes<double>;
       const bool is_first = sizes[label] == 0;
+      if (sums_in_place) tile.SumRun(p.x, begin, end, norm.z);
+      const int first = sums_in_place ? 0 : begin, last = sums_in_place ? 0 : end - 1;
       for (int c = 0; c < channels; c += kLanes<double>, ++tallies) {
         Tallies tally = is_first ? Tallies{} : *tallies;
         if constexpr (kMoments) {
           if (is_first) tally.pivot = LoadDoubles(norm.z + begin * pitch + c);
         }
-        for (int i = begin; i < end; ++i) add(tally, i * pitch + c);
+        for (int i = first; i <= last; ++i) add(tally, i * pitch + c);
         *tallies = tally;
       }
       sizes[label] += end - begin;

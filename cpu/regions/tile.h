@@ -73,6 +73,19 @@ class Tile {
     }
   }
 
+  // Gives the buffer one position, the sum of those from `begin` to `end`. Channels must be last.
+  void SumRun(const void* array, int begin, int end, Buffer<A>& to) const {
+    const T *from = static_cast<const T*>(array) + offset_, *next_tile = from + size();
+    for (int c = 0, step = pitch; c < channels; c += kLanes<A>) {
+      Vector<T> sum = {};
+      for (int i = begin * step + c; i < end * step; i += step) {
+        __builtin_prefetch(next_tile + i, 0, 2);
+        sum += Load(from + i, next_tile - from - i);
+      }
+      Store(sum, to + c);
+    }
+  }
+
   // Positions in no region get zeros. It leaves anything in `from`.
   void Write(Buffer<A>& from, void* array) {
     for (int i = 0; i < positions; ++i) {
