@@ -160,6 +160,17 @@ def test_rivals_agree_on_a_residual_and_a_channel_multiplier(channels_first):
     assert [len(timings) for timings in row.values()] == [2, 2]
 
 
+@pytest.mark.parametrize(
+    "changes", [{"statistic": "mean"}, {"residual": True, "channels_first": True}]
+)
+def test_rivals_agree_on_statistics(changes):
+    workload = Workload((2, 30, 9, 4), (1, 1), "float32", "canvas", 4, 2, statistic="norm")
+    names = ["ours", "per-label", "one-hot", "segment-sum", "lax"]
+    with jax.numpy_rank_promotion("allow"):
+        ((_, row),) = time_all({"call": workload.but(**changes)}, lambda _: names)
+    assert list(row) == names
+
+
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

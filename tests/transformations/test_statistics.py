@@ -76,6 +76,17 @@ def test_an_export_keeps_the_kernels(name):
 
 
 @needs_cuda_build
+def test_a_broadcast_is_left_to_fuse_on_a_gpu_unless_it_is_a_gradient():
+    def step(x, labels):
+        means, pull = jax.vjp(lambda x: rr.region_reduce(x, labels, 4, reduction="mean"), x)
+        return x * rr.region_broadcast(means, labels), pull(means)
+
+    x = jax.ShapeDtypeStruct((16, 160, 160, 144), "bfloat16")
+    choices = rr.explain(step, x, jax.ShapeDtypeStruct(x.shape[:-1], "int32"), gpu="H100")
+    assert [choice.kernel for choice in choices] == ["cuda:regions", "xla:taps", "cuda:regions"]
+
+
+@needs_cuda_build
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("count", [4, 1000])
 def test_no_sum_on_a_gpu_is_a_scatter(count, dtype):

@@ -121,7 +121,8 @@ def region_broadcast(
 ) -> jax.Array:
     """Gives each position its region's row of ``values``, or 0 if it has no region.
 
-    This is the transpose of `region_reduce`'s sum, whose other arguments it has.
+    This is the transpose of `region_reduce`'s sum, whose other arguments it has. By default it
+    mostly runs as XLA's gather, which fuses into the operations that use the result.
 
     Args:
         values: ``(*batch, num_regions, channels)``.
