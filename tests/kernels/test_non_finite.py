@@ -62,10 +62,12 @@ def check_against_general(path, step_on, operands, count=3, compare=np.testing.a
         jax.tree.map(assert_same_bits, step(*arrays), results)
 
 
-# These have more weights than the repair has threads, or more pixels than a part of its sums.
+# These have more weights than the repair has threads, more pixels than a part of its sums, or more
+# tracks than the diagonal family has blocks.
 LARGE = {
     "many-weights": Case((2, 5, 7, 256), (3, 3), "wide gemm", 1, 264, dtype="float16"),
     "many-pixels": Case((5, 60, 50, 32), (7, 7), "diagonal banded", dtype="float16"),
+    "many-tracks": Case((2201, 5, 9, 8), (5, 5), "diagonal", labels=None, dtype="float16"),
 }
 CASES = GEOMETRY | LARGE | {n: c.but(tuned="banded") for n, c in test_launches.STACKED.items()}
 

@@ -28,8 +28,16 @@ Cut CutBands(Plan& plan, const Gpu& gpu) {
       CutIntoRuns(plan.g.dst.height, 256, INT_MAX, plan.window.side - 1 + kStepsForSetUp, waves);
   plan.bands = cut.count, plan.band_rows = cut.length;
   plan.tracks_per_set = pairs * plan.bands;
-  plan.splits =
-      plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set) : plan.tracks_per_set;
+  // A block loads its weights once, which for a short track is a sixth of the work. So without
+  // labels, and in a half type, it takes several such tracks in turn.
+  constexpr int kStepsOfABlock = 64;
+  const bool takes_turns = !plan.has_floats() && !p.labelled();
+  const int most_turns =
+      takes_turns ? Max(kStepsOfABlock / (cut.length + plan.window.side - 1), 1) : 1;
+  const int64_t rounds = CeilDiv(plan.tracks_per_set, wave);
+  const int64_t turns = CeilDiv(rounds, CeilDiv(rounds, most_turns));
+  plan.splits = plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set)
+                                   : CeilDiv(plan.tracks_per_set, turns);
   return cut;
 }
 

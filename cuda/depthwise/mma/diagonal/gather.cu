@@ -10,33 +10,36 @@ namespace {
 template <typename T, int kDepth, int kSide>
 class RollingRows {
  public:
-  __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block, const Track& track) {
+  __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block) {
     const Problem& p = plan.p;
     const int lane = threadIdx.x % 32, r = lane / 4, t = lane % 4;
-    const int channel =
-        Min(block.channel + threadIdx.x / 32 * kWarpChannels, p.groups - kWarpChannels);
     const int last = kSide * kColumns - 1, step = (plan.g.transposed ? -2 : 2) * p.groups;
     const T* first = static_cast<const T*>(plan.b.kernel) +
                      p.steps.kernel(block.set, 0) * p.kernel_size() +
-                     (plan.g.transposed ? last * p.groups : 0) + channel + 2 * t;
+                     (plan.g.transposed ? last * p.groups : 0) + FirstChannel(p, block);
     masks_ = PinnedAddress(Window{kDepth, kSide}.masks() + r * sizeof(uint64_t));
     results_ =
         PinnedAddress(r * kSumsPitch + (threadIdx.x / 32 * kWarpChannels + 2 * t) * sizeof(float));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Run run(plan, Min(track.first_run + i, plan.runs_per_set - 1));
-      const auto bias = LoadBias<T, 2>(p, plan.b, block.set, run.image, channel + 2 * t);
-      // Factors come before the bias, which the epilogue then adds.
-      for (int c = 0; c < 2; ++c) bias_[2 * i + c] = p.given_factors() ? 0 : bias[c];
-    }
-#pragma unroll
-    for (auto& row : sums_) memcpy(row, bias_, sizeof(bias_));
     const uint32_t on_diagonal = r / 2 != t ? 0 : r % 2 ? 0xffff0000 : 0xffff;
 #pragma unroll
     for (int tap = 0; tap <= last; ++tap) {
       weights_[tap / kSide % kSide][tap / (kSide * kSide) * kSide + tap % kSide] =
           Packed<T, 2>::Load(Advance(first, tap, step)).words[0] & on_diagonal;
     }
+  }
+
+  __device__ __forceinline__ void BeginTrack(const Plan& plan, const Block& block,
+                                             const Track& track) {
+    const Problem& p = plan.p;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Run run(plan, Min(track.first_run + i, plan.runs_per_set - 1));
+      const auto bias = LoadBias<T, 2>(p, plan.b, block.set, run.image, FirstChannel(p, block));
+      // Factors come before the bias, which the epilogue then adds.
+      for (int c = 0; c < 2; ++c) bias_[2 * i + c] = p.given_factors() ? 0 : bias[c];
+    }
+#pragma unroll
+    for (auto& row : sums_) memcpy(row, bias_, sizeof(bias_));
   }
 
   // Adds the step at this offset, and writes the row that it finishes to another.
@@ -57,6 +60,12 @@ class RollingRows {
 
  private:
   static constexpr int kColumns = kDepth * kSide;
+
+  static __device__ __forceinline__ int FirstChannel(const Problem& p, const Block& block) {
+    const int thread = FreshThreadIndex();
+    return Min(block.channel + thread / 32 * kWarpChannels, p.groups - kWarpChannels) +
+           thread % 4 * 2;
+  }
 
   template <Masking kMasking>
   __device__ __forceinline__ void Add(int offset, float (&sums)[kSide][4]) const {
@@ -107,10 +116,10 @@ struct ThreadResults {
   int set, image, first_pixel, channel;
   int rows;  // 0 if it lies outside the result
 
-  __device__ __forceinline__ explicit ThreadResults(const Plan& plan) {
+  __device__ __forceinline__ ThreadResults(const Plan& plan, int track_index) {
     const Side& dst = plan.g.dst;
     const Block block(plan);
-    const Track track(plan, block.split);
+    const Track track(plan, track_index);
     const int thread = FreshThreadIndex(), pixel = thread / kPixelThreads;
     const Run run(plan, track.first_run + pixel / kRun);
     const int x = run.x + pixel % kRun;
@@ -144,7 +153,7 @@ struct ChunkOutputs : BasicOutputs {
 
   const Plan& plan;
   T* result;  // in the track's first row
-  int rows, top;
+  int track, rows, top;
   uint32_t live;  // a bit for each row that is not under the pad label
 
   __device__ __forceinline__ bool Exists(int i) const { return InRange(top + i, rows); }
@@ -155,7 +164,7 @@ struct ChunkOutputs : BasicOutputs {
 
   template <typename F>
   __device__ __forceinline__ void ReadFactors(const Operand& factors, F f) const {
-    const ThreadResults own(plan);
+    const ThreadResults own(plan, track);
     const float* first = static_cast<const float*>(factors.data) + own.Pixel(plan, factors.steps);
     float values[kChunkSteps];
 #pragma unroll
@@ -165,7 +174,7 @@ struct ChunkOutputs : BasicOutputs {
   }
   template <typename F>
   __device__ __forceinline__ void ReadBias(const Operand& bias, F f) const {
-    const ThreadResults own(plan);
+    const ThreadResults own(plan, track);
     const Vector values =
         Vector::LoadIf(rows > 0, static_cast<const T*>(bias.data) +
                                      bias.steps(own.set, own.image) * plan.p.groups + own.channel);
@@ -173,8 +182,8 @@ struct ChunkOutputs : BasicOutputs {
   }
   template <typename F>
   __device__ __forceinline__ void ReadResidual(const Operand& residual, F f) const {
-    const T* first =
-        static_cast<const T*>(residual.data) + ThreadResults(plan).Element(plan, residual.steps);
+    const T* first = static_cast<const T*>(residual.data) +
+                     ThreadResults(plan, track).Element(plan, residual.steps);
     Vector values[kChunkSteps];
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i) values[i] = Vector::LoadIf(Exists(i), InRow(first, i));
@@ -185,7 +194,8 @@ struct ChunkOutputs : BasicOutputs {
 
   __device__ __forceinline__ void Keep(void* kept,
                                        const float (&sums)[kChunkSteps][kThreadChannels]) const {
-    T* first = static_cast<T*>(kept) + ThreadResults(plan).Element(plan, plan.p.dense_steps());
+    T* first =
+        static_cast<T*>(kept) + ThreadResults(plan, track).Element(plan, plan.p.dense_steps());
 #pragma unroll
     for (int i = 0; i < kChunkSteps; ++i)
       Vector::Round(sums[i]).StoreIf(Exists(i), InRow(first, i));
@@ -219,17 +229,16 @@ __device__ __forceinline__ uint32_t FinishesLive(int masks) {
   return live;
 }
 
-template <typename T, int kDepth, int kSide, bool kLabelled, bool kVotes>
-__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
-    GatherKernel(const __grid_constant__ Plan plan) {
+template <bool kLabelled, bool kVotes, typename T, int kDepth, int kSide>
+__device__ __forceinline__ void Walk(const Plan& plan, const Block& block, int index,
+                                     RollingRows<T, kDepth, kSide>& rows) {
   using Steps = Ring<kDepth, kSide, 0>;
-  const Block block(plan);
-  const Track track(plan, block.split);
+  const Track track(plan, index);
   // Steps above the image would add nothing.
   const int first = Max(Min(-track.SourceRow(plan, 0), kSide - 1), 0), end = track.rows + kSide - 1;
   Steps ring(plan, block, track, first, end);
-  RollingRows<T, kDepth, kSide> rows(plan, block, track);
-  const ThreadResults own(plan);
+  rows.BeginTrack(plan, block, track);
+  const ThreadResults own(plan, index);
   constexpr int kSums = Window{kDepth, kSide}.RingBytes(0);
   T* result =
       KeepInRegisters(static_cast<T*>(plan.g.result) + own.Element(plan, plan.p.dense_steps()));
@@ -241,8 +250,8 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
     const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
     if (step > first && top > -kChunkSteps)
-      has_nan |=
-          StoreChunk<T>({{}, plan, result, own.rows, top, live}, sums + (turn ^ kChunkSumsBytes));
+      has_nan |= StoreChunk<T>({{}, plan, result, index, own.rows, top, live},
+                               sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
     const int row = track.SourceRow(plan, step);
     int sources_end = plan.g.src.height - row;
@@ -267,6 +276,20 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
   }
   AwaitCopies();
   if (has_nan) ReportNan(plan.b);
+}
+
+template <typename T, int kDepth, int kSide, bool kLabelled, bool kVotes>
+__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
+    GatherKernel(const __grid_constant__ Plan plan) {
+  const Block block(plan);
+  RollingRows<T, kDepth, kSide> rows(plan, block);
+  int index = block.split;
+#pragma unroll 1
+  do {
+    Walk<kLabelled, kVotes>(plan, block, index, rows);
+    if (kLabelled) break;  // a loop would spill its registers
+    __syncthreads();
+  } while ((index += plan.splits) < plan.tracks_per_set);
 }
 
 }  // namespace
