@@ -94,7 +94,10 @@ def test_channels_first_images(path, case):
     ("path", "case"),
     [row for row in on_all_paths(TYPICAL, cpu=False) if row.values[0] in test_non_finite.REPAIRED]
     + [on_path("gemm", test_non_finite.LARGE["many-weights"], name="many-weights")]
-    + [on_path("diagonal", test_non_finite.LARGE["many-pixels"], name="many-pixels")],
+    + [
+        on_path("diagonal", test_non_finite.LARGE[n], name=n)
+        for n in ("many-pixels", "many-tracks")
+    ],
 )
 def test_repairs(path, case):
     x, kernel, dy, regions = case.operands(integers=True)

@@ -153,4 +153,5 @@ def mark_mixed(regions: Labels, outputs: Labels, window: Window, label: int) -> 
     mixed = over_whole_axes(
         lambda bits: in_any(bits) & in_any(~bits) != 0, bits, window, batch_rank
     )
-    return (np.where if is_wide else jnp.where)(mixed, np.array(label, outputs.dtype), outputs)
+    mark = np.array(label, outputs.dtype)
+    return np.where(mixed, mark, outputs) if is_wide else jnp.where(mixed, mark, outputs)
