@@ -35,23 +35,37 @@ __device__ __forceinline__ int2 Scan(int value) {
   return sums;
 }
 
+// This thread's share of the sum of `count(items[i])`. A canvas has so many that the loads must not
+// wait for each other.
+template <typename Item, typename Count>
+__device__ __forceinline__ int AddUp(const Item* items, int size, Count count) {
+  constexpr int kAtOnce = 16;
+  int sum = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < size; first += kAtOnce * kMaskThreads) {
+    Item loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * kMaskThreads;
+      loaded[i] = index < size ? __ldg(items + index) : Item{};
+    }
+#pragma unroll
+    for (const Item& item : loaded) sum += count(item);
+  }
+  return sum;
+}
+
 // How many of a set's first patches are busy. `count` is a multiple of 16, or all that there are.
 __device__ __forceinline__ int CountPatches(const uint8_t* is_busy, int count) {
-  int busy = threadIdx.x < count % 16 && is_busy[count / 16 * 16 + threadIdx.x];
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count / 16; i += kMaskThreads) {
-    const uint4 flags = reinterpret_cast<const uint4*>(is_busy)[i];
-    busy += __popc(flags.x) + __popc(flags.y) + __popc(flags.z) + __popc(flags.w);
-  }
-  return busy;
+  const int rest = threadIdx.x < count % 16 && is_busy[count / 16 * 16 + threadIdx.x];
+  return rest + AddUp(reinterpret_cast<const uint4*>(is_busy), count / 16, [](uint4 flags) {
+           return __popc(flags.x | flags.y << 1 | flags.z << 2 | flags.w << 3);
+         });
 }
 
 // Likewise the rows, of the comparison's first blocks.
 __device__ __forceinline__ int CountRows(const int* counts, int blocks) {
-  int busy = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < blocks; i += kMaskThreads) busy += counts[i];
-  return busy;
+  return AddUp(counts, blocks, [](int count) { return count; });
 }
 
 // Busy items keep their order, so that a kernel gradient sums them in a fixed one. Idle ones fill
