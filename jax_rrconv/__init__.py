@@ -16,6 +16,7 @@ from jax_rrconv._src.api.convolutions import (
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.api.explain import Explanation, KernelChoice, explain
 from jax_rrconv._src.api.exporting import export_checks
+from jax_rrconv._src.api.pack import pack, unpack
 from jax_rrconv._src.api.packing import (
     regions_from_cumulative_lengths,
     regions_from_lengths,
@@ -26,6 +27,7 @@ from jax_rrconv._src.api.resampling import region_conv_transpose, region_pool
 from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
 from jax_rrconv._src.api.statistics import region_broadcast, region_norm, region_reduce
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
+from jax_rrconv._src.core.packed import Packed
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.version import __version__ as __version__
 
@@ -33,6 +35,7 @@ __all__ = [
     "CausalState",
     "Explanation",
     "KernelChoice",
+    "Packed",
     "accelerate",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -46,6 +49,7 @@ __all__ = [
     "grouped_conv",
     "masked_conv",
     "megengine",
+    "pack",
     "partial_conv",
     "propagate_mask",
     "propagate_regions",
@@ -59,6 +63,7 @@ __all__ = [
     "regions_from_cumulative_lengths",
     "regions_from_lengths",
     "regions_from_positions",
+    "unpack",
 ]
 
 # A pickle names the module of each class and function in it. New ones name this package, and those
