@@ -16,7 +16,7 @@ from jax_rrconv._src.api.convolutions import (
 from jax_rrconv._src.api.drop_in import conv_general_dilated
 from jax_rrconv._src.api.explain import Explanation, KernelChoice, explain
 from jax_rrconv._src.api.exporting import export_checks
-from jax_rrconv._src.api.pack import pack, unpack
+from jax_rrconv._src.api.pack import pack, pack_batches, unpack
 from jax_rrconv._src.api.packing import (
     regions_from_cumulative_lengths,
     regions_from_lengths,
@@ -50,6 +50,7 @@ __all__ = [
     "masked_conv",
     "megengine",
     "pack",
+    "pack_batches",
     "partial_conv",
     "propagate_mask",
     "propagate_regions",
