@@ -3,7 +3,6 @@
 import sys as _sys
 
 from jax_rrconv import megengine
-from jax_rrconv._src.api.accelerate import accelerate, convolutions_saveable
 from jax_rrconv._src.api.convolutions import (
     conv1x1_matmul,
     conv_pool,
@@ -29,6 +28,7 @@ from jax_rrconv._src.api.statistics import region_broadcast, region_norm, region
 from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.core.packed import Packed
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
+from jax_rrconv._src.transforms.accelerate import accelerate, convolutions_saveable
 from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [

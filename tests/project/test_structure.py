@@ -6,7 +6,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-PYTHON_LAYERS = ["core", "backends", "arguments", "lowering", "api"]
+PYTHON_LAYERS = ["core", "backends", "arguments", "lowering", "api", "transforms"]
 # For each folder of C++, those whose headers it may include beside its own.
 NATIVE_LAYERS = {
     "core": [],

@@ -1,0 +1,1 @@
+"""Transformations of whole functions: `accelerate`, `per_item` and `per_region`."""
