@@ -29,6 +29,7 @@ from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.core.packed import Packed
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.transforms.accelerate import accelerate, convolutions_saveable
+from jax_rrconv._src.transforms.per_item import per_item
 from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "pack",
     "pack_batches",
     "partial_conv",
+    "per_item",
     "propagate_mask",
     "propagate_regions",
     "quantized_conv",
