@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/activation.h"
+
 namespace rrconv {
 namespace {
 
 constexpr double kUnfitted = 1e12;
+// From about this size on, a GPU's cache holds nothing of a call when it starts.
+constexpr double kCachedBytes = 1e8;
 
 double Bytes(const Problem& p) {
   const double in = p.in_pixels(), out = p.pooled() ? p.pooling.pixels() : p.out_pixels();
@@ -41,7 +45,6 @@ std::string KernelName(const std::string& family, bool sums_over_batch) {
 }
 
 Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
-  const bool is_smooth = p.activation != Activation::kNone && p.activation != Activation::kRelu;
   work.counts.insert({{"start", 1}, {"bytes", Bytes(p)}, {"scratch", scratch_bytes}});
   // The labels are not known. With a dozen regions, this share of an image's tiles has a boundary.
   const double crossed =
@@ -60,8 +63,10 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       {"signal", p.height.trivial()},
       {"volume", !p.depth.trivial()},
       {"epilogue", p.has_bias || p.has_residual || p.activation != Activation::kNone},
-      {"smooth", is_smooth},
+      {"smooth", SlopeNeedsSums(p.activation)},
       {"scaled", p.normalize != Normalize::kNone || p.given_factors()},
+      {"uncached", std::min(Bytes(p) / kCachedBytes, 1.)},
+      {"pad", p.has_pad_label},
       {"pooled", p.pooled()},
       {"unaligned", p.result_channels() * SizeOf(p.type) % 16 != 0},
   });
