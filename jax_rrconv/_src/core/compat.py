@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax._src import checkify, config
+from jax._src import checkify, config, core, dtypes
+from jax._src.export import shape_poly
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -158,3 +159,42 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
 
     map_jaxprs(collect, eqn.params)
     return found
+
+
+# JAX's shape rules catch this where they can do without an answer.
+UndecidedComparison: Any = core.InconclusiveDimensionOperation
+# Libraries such as Keras know a symbolic dimension by this base class.
+SymbolicDimension: Any = shape_poly._DimExpr
+
+
+def register_dimension_type(cls: type) -> None:
+    """Lets instances stand in shapes and for Python integers, as those of ``jax.export`` do.
+
+    This can go when JAX has a public way to define a symbolic dimension.
+    """
+    core.pytype_aval_mappings[cls] = lambda _: core.dim_value_aval()
+    dtypes.register_weak_scalar_type(cls)
+    dtypes.python_scalar_types.add(cls)
+    dtypes.python_scalar_types_to_dtypes[cls] = dtypes.python_scalar_types_to_dtypes[int]
+    dtypes.register_canonicalize_value_handler(cls, None)
+
+
+def dimension_as_value(dimension: Any) -> jax.Array:
+    """Stages a ``dim_as_value``. This can go with `register_dimension_type`."""
+    return shape_poly.dim_as_value_p.bind(dim=dimension)
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr and its constants. This can go once the oldest JAX has one class for both kinds."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands are constants, and how many are carried.
+
+    This can go once JAX 0.12.1 is the oldest.
+    """
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)

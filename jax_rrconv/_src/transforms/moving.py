@@ -1,0 +1,249 @@
+"""Moves values from one layout to another, and along their varying axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rrconv._src.api.statistics import region_broadcast
+from jax_rrconv._src.transforms.items import Items
+from jax_rrconv._src.transforms.sizes import Dim, Shape, Size, replaced, varying_axes
+from jax_rrconv._src.transforms.values import (
+    Layout,
+    Operand,
+    Place,
+    Value,
+    coordinate,
+    data_shape,
+    from_grid,
+    full,
+    labels,
+    layout_for,
+    lookup,
+    masked,
+    places_of,
+    transposed,
+)
+
+_MOST_SHIFTS = 8  # from here on, one gather is cheaper than a choice among shifted copies
+
+
+def is_float(x: Any) -> bool:
+    return x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+
+
+def may_have_gradient(data: Any) -> bool:
+    return isinstance(data, jax.core.Tracer) and jnp.issubdtype(data.dtype, jnp.inexact)
+
+
+def per_element(items: Items, layout: Layout, size: Dim) -> Any:
+    return lookup(items, layout, items.size(size)) if isinstance(size, Size) else size
+
+
+def _position(items: Items, x: Operand, axis: int, index: Any, layout: Layout) -> Any:
+    """Where an index of an item's axis lies in the data of ``x``. The inverse of `coordinate`."""
+    if not any(axis in place.axes for place in places_of(x)):
+        return index
+    position, weight, factors = 0, 1, x.layout.factors(axis)
+    for i, factor in reversed(list(enumerate(factors))):
+        index, part = divmod(index, per_element(items, layout, factor)) if i else (0, index)
+        if isinstance(factor, Size):
+            part += lookup(items, layout, items.start(factor))
+        position += part * weight
+        weight *= items.extent(factor) if isinstance(factor, Size) else factor
+    return position
+
+
+def take(
+    items: Items,
+    x: Operand,
+    layout: Layout,
+    indices: Mapping[int, Any],
+    whole: Mapping[int, int],
+    inside: Any = True,
+) -> jax.Array:
+    """The general move: each element of the result names an element of its item in ``x``.
+
+    Args:
+        indices: For axes of ``x``, an index for each element of the result.
+        whole: For its other axes, which do not vary, the axis of the result that each becomes.
+        inside: Elements for which this is false are 0.
+    """
+    own = labels(items, layout)
+    inside &= own >= 0
+    positions = [_position(items, x, axis, index, layout) for axis, index in indices.items()]
+    source = transposed(x, (*indices, *sorted(whole, key=whole.__getitem__)))
+    if not isinstance(x, Value):
+        source, positions = source[None], [0, *positions]
+    elif bool(x.places) == bool(layout.places):
+        source, positions = source.data[:, None], [0, *positions]
+    else:
+        first = lookup(items, layout, items.row) if x.places else items.owners(own)
+        source, positions = source.data, [first, *positions]
+    # An index past the end reads nothing, and so passes no cotangent.
+    positions[0] = jnp.where(inside, positions[0], 2**30)
+    kept = sorted(1 + axis for axis in whole.values())
+    positions = [jnp.squeeze(p, kept) for p in jnp.broadcast_arrays(*positions)]
+    zero = np.zeros((), x.dtype).item()
+    read = lambda a, *at: a.at[at].get(mode="fill", fill_value=zero, wrap_negative_indices=False)
+    is_batched = isinstance(x, Value) and bool(x.places) == bool(layout.places)
+    found = (jax.vmap(read) if is_batched else read)(source, *positions)
+    return jnp.moveaxis(found, range(-len(kept), 0), kept)
+
+
+def reindexed(
+    items: Items, x: Operand, layout: Layout, indices: Mapping[int, Any], inside: Any = True
+) -> jax.Array:
+    """`take`, where the axes that have no index are the result's own."""
+    others = [axis for axis in varying_axes(x.shape) if axis not in indices]
+    repeated = {axis: 0 for axis in varying_axes(layout.shape) if x.shape[axis] == 1}
+    indices = {**repeated, **indices, **{axis: coordinate(items, layout, axis) for axis in others}}
+    whole = {axis: axis for axis in range(len(x.shape)) if axis not in indices}
+    return take(items, x, layout, indices, whole, inside)
+
+
+def _spread(items: Items, x: Value, layout: Layout, place: Place) -> jax.Array:
+    """Gives each position of a place its item's value. The transpose is a sum over regions."""
+    own = from_grid(items, layout, place, items.labels(place.grid))
+    own = own.reshape(items.rows, *(own.shape[1 + axis] for axis in place.axes))
+    own = own if len(place.axes) <= 3 else own.reshape(items.rows, -1)
+    table = items.by_row(x.data.reshape(items.count, -1))
+    if is_float(x):
+        spread = region_broadcast(table, own)
+    else:
+        spread = jax.vmap(lambda rows, at: rows[jnp.maximum(at, 0)])(table, own)
+    others = [axis for axis in range(len(x.shape)) if axis not in place.axes]
+    extents = data_shape(items, layout)
+    spread = spread.reshape(
+        items.rows, *(extents[1 + a] for a in place.axes), *(x.shape[a] for a in others)
+    )
+    return spread.transpose(0, *(1 + np.argsort([*place.axes, *others])))
+
+
+def conform(items: Items, x: Operand, layout: Layout) -> Any:
+    """The data of ``x``, to broadcast against the layout's. Its shape broadcasts likewise."""
+    rank = len(layout.shape)
+    if not isinstance(x, Value):
+        data, is_complete = x.reshape(1, *(x.shape or (1,) * rank)), False
+    else:
+        x = Value(x.data.reshape(-1, *(1,) * rank), Layout((1,) * rank)) if not x.shape else x
+        is_complete = varying_axes(x.shape) == varying_axes(layout.shape)
+        if set(x.places) <= set(layout.places) and bool(x.places) == bool(layout.places):
+            data = x.data
+        elif not varying_axes(x.shape):
+            data, is_complete = _spread(items, x, layout, layout.places[0]), len(layout.places) == 1
+        else:
+            return reindexed(items, x, layout, {})
+    # The transpose of a broadcast is a sum, which must leave out what belongs to no item.
+    return data if is_complete or not may_have_gradient(data) else masked(items, layout, data)
+
+
+def laid_out(items: Items, x: Operand, layout: Layout) -> Value:
+    is_ready = isinstance(x, Value) and x.layout == layout
+    return x if is_ready else full(items, layout, conform(items, x, layout))
+
+
+def stacked(items: Items, x: Operand) -> Value:
+    return laid_out(items, x, Layout(x.shape))
+
+
+def settled(items: Items, x: Operand) -> Operand:
+    """Back on the canvas, if it is stacked and has a place there."""
+    is_stacked = isinstance(x, Value) and not x.places
+    return laid_out(items, x, layout_for(items, x.shape)) if is_stacked else x
+
+
+def resized_layout(items: Items, x: Operand, shape: Shape) -> Layout:
+    """For a shape like that of ``x``, in which the places whose axes have not changed stay."""
+    same = (p for p in places_of(x) if all(x.shape[axis] is shape[axis] for axis in p.axes))
+    return layout_for(items, shape, same)
+
+
+def scale_between(source: Layout, target: Layout, axis: int) -> Any:
+    """How many positions of ``source`` lie along an axis for each of ``target``, in every item.
+
+    It is None unless the items start at corresponding positions, so that one window or one slice
+    over the whole data serves them all.
+    """
+    if [p.axes for p in source.places] != [p.axes for p in target.places]:
+        return None
+    (a, *more), (b, *others) = source.factors(axis), target.factors(axis)
+    if source.factors(axis) == target.factors(axis):
+        return 1
+    is_plain = not (more or others) and isinstance(a, Size) and isinstance(b, Size)
+    return a.slope / b.slope if is_plain and len(a.axes) == 1 and a.axes == b.axes else None
+
+
+def _slice(data: jax.Array, fill: Any, axis: int, start: int, step: int, count: int) -> jax.Array:
+    """It may reach past both ends."""
+    stop = start + (count - 1) * step + 1
+    config = replaced([(0, 0, 0)] * data.ndim, {axis: (-start, stop - data.shape[axis], 0)})
+    data = lax.pad(data, np.asarray(fill, data.dtype), config)
+    return lax.slice_in_dim(data, 0, None, step, axis) if step > 1 else data
+
+
+def _lines_up(x: Operand, layout: Layout, axis: int, step: int) -> bool:
+    if not (isinstance(x, Value) and step > 0 and isinstance(x.shape[axis], Size)):
+        return False
+    scales = (scale_between(x.layout, layout, a) for a in range(len(layout.shape)))
+    is_stacked = not (x.places or layout.places)
+    return is_stacked or all(s == (step if a == axis else 1) for a, s in enumerate(scales))
+
+
+def shifted(items: Items, x: Operand, layout: Layout, axis: int, start: Dim, step: int = 1) -> Any:
+    """``x[start + i * step]`` along one axis, for each ``i`` of the layout, and where that exists.
+
+    Elsewhere the data is arbitrary, and the caller must select.
+    """
+    starts, first = (
+        np.unique(items.scope.samples(start)).tolist(),
+        per_element(items, layout, start),
+    )
+    if len(starts) > _MOST_SHIFTS or not _lines_up(x, layout, axis, step):
+        index = first + coordinate(items, layout, axis) * step
+        inside = (index >= 0) & (index < per_element(items, layout, x.shape[axis]))
+        inside &= labels(items, layout) >= 0
+        if x.shape[axis] == 1:
+            return conform(items, x, layout), inside
+        return reindexed(items, x, layout, {axis: index}, inside), inside
+
+    def move(data: jax.Array, fill: int) -> jax.Array:
+        # XLA fuses these copies into their consumer, and their transposes need no scatter.
+        count = data_shape(items, layout)[1 + axis]
+        moved, *others = (_slice(data, fill, 1 + axis, s, step, count) for s in starts)
+        for value, other in zip(starts[1:], others, strict=True):
+            moved = jnp.where(first == value, other, moved)
+        return moved
+
+    own = labels(items, layout)
+    return move(x.data, 0), (move(labels(items, x.layout), -1) == own) & (own >= 0)
+
+
+def sliced(
+    items: Items, x: Operand, axis: int, start: Dim, size: Dim, step: int = 1, fill: Any = 0
+) -> Operand:
+    """``size`` elements along one axis. Those beyond either end of ``x`` are ``fill``."""
+    if size == x.shape[axis] and start == 0 and step == 1:
+        return x
+    layout = resized_layout(items, x, replaced(x.shape, {axis: size}))
+    data, inside = shifted(items, x, layout, axis, start, step)
+    fill = conform(items, fill if hasattr(fill, "dtype") else np.asarray(fill, x.dtype), layout)
+    return full(items, layout, jnp.where(inside, data, fill))
+
+
+def padded(items: Items, x: Operand, axis: int, config: tuple[Dim, Dim, int], fill: Any = 0) -> Any:
+    """One axis of ``lax.pad``."""
+    (low, high, between), size = config, x.shape[axis]
+    size = low + size + (size - 1) * between + high
+    if not between:
+        return sliced(items, x, axis, -low, size, fill=fill)
+    layout = resized_layout(items, x, replaced(x.shape, {axis: size}))
+    spread = coordinate(items, layout, axis) - per_element(items, layout, low)
+    index, remainder = divmod(spread, between + 1)
+    inside = (remainder == 0) & (index >= 0) & (index < per_element(items, layout, x.shape[axis]))
+    data = reindexed(items, x, layout, {axis: index}, inside)
+    fill = conform(items, fill if hasattr(fill, "dtype") else np.asarray(fill, x.dtype), layout)
+    return full(items, layout, jnp.where(inside, data, fill))

@@ -1,0 +1,16 @@
+"""The rules of `per_item` and `per_region`, one module for each subject.
+
+A rule takes the items, a step and its operands, and gives exactly what each item would get alone,
+or raises `NoRule`. `values` describes the operands.
+"""
+
+from jax_rrconv._src.transforms.rules import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    sources,
+    windows,
+)
