@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from benchmarks import scenes
+from benchmarks import packed, scenes
 from benchmarks.limit import Rates, limit
 from benchmarks.runner import time_all
 from benchmarks.workloads import Workload
@@ -93,6 +94,45 @@ def test_packed_unet(tmp_path):
     assert figures(printed, "denoised")[0] < figures(printed, "squared error")[0]
     assert figures(printed, "own call by")[0] < 1e-4 and figures(printed, "elsewhere:") == [0]
     assert matplotlib.image.imread(tmp_path / "canvas.png").std() > 0.1
+
+
+def needs_weights(model):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(model, "model.safetensors")
+    except OSError as error:  # which the client's errors of network and access are
+        pytest.skip(f"{model} cannot be had: {error}")
+
+
+def test_classify_photographs(tmp_path):
+    needs_weights("timm/resnet18.a1_in1k")
+    printed = run("-m", "examples.classify_photographs", "--output", tmp_path / "canvas.png")
+    assert "451x300: Egyptian cat" in printed and "600x400: espresso" in printed
+    assert figures(printed, "own call by")[0] < 1e-3
+    assert matplotlib.image.imread(tmp_path / "canvas.png").std() > 0.1
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
+def test_transcribe(tmp_path):
+    needs_weights("facebook/wav2vec2-base-960h")
+    lines = {tmp_path / "a.wav": "quick brown fox", tmp_path / "b.wav": "all men are created equal"}
+    for file, words in lines.items():
+        subprocess.run(["espeak-ng", "-s", "140", "-w", file, words], check=True)
+    first, second = run("-m", "examples.transcribe", *lines).splitlines()
+    assert "BROWN FOX" in first and "CREATED EQUAL" in second
+
+
+def test_packed_benchmark():
+    models = list(packed.MODELS) if EXHAUSTIVE else ["wav2vec2"]
+    options = ["--items", 3, "--shrink", 32, "--blocks", 1, "--check", "--models", *models]
+    printed = run("-m", "benchmarks.packed", *options)
+    errors = re.findall(r"\| ours \|.* ([\d.]+)% \|$", printed, re.MULTILINE)
+    assert len(errors) == len(models) and max(map(float, errors)) < 5
+
+
+def test_map_items_benchmark():
+    printed = run("-m", "benchmarks.map_items", "--items", 2, "--shrink", 16, "--blocks", 1)
+    assert printed.count(" s\n") == 3 and figures(printed, "differ by")[0] < 1e-4
 
 
 def test_model_benchmark():
