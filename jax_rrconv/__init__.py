@@ -29,7 +29,9 @@ from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
 from jax_rrconv._src.core.packed import Packed
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.transforms.accelerate import accelerate, convolutions_saveable
+from jax_rrconv._src.transforms.map_items import map_items
 from jax_rrconv._src.transforms.per_item import per_item
+from jax_rrconv._src.transforms.per_region import per_region
 from jax_rrconv._src.version import __version__ as __version__
 
 __all__ = [
@@ -48,12 +50,14 @@ __all__ = [
     "explain",
     "export_checks",
     "grouped_conv",
+    "map_items",
     "masked_conv",
     "megengine",
     "pack",
     "pack_batches",
     "partial_conv",
     "per_item",
+    "per_region",
     "propagate_mask",
     "propagate_regions",
     "quantized_conv",

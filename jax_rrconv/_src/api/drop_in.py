@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.backends import native
+from jax_rrconv._src.core.compat import is_exported_dimension
 from jax_rrconv._src.core.marks import unsplit
 from jax_rrconv._src.core.window import Window
 from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk
@@ -94,6 +95,8 @@ def conv_general_dilated(
     is_transposed = lhs_dilation is not None and any(step != 1 for step in lhs_dilation)
     same_type = wanted.dtype == jax.typeof(lhs).dtype == jax.typeof(rhs).dtype
     has_both_strides = is_transposed and any(step != 1 for step in window_strides)
+    if any(jax.export.is_symbolic_dim(n) and not is_exported_dimension(n) for n in wanted.shape):
+        return theirs(lhs, rhs)  # per_item puts it on our kernels, with labels
     if has_both_strides or batch_group_count != 1 or wanted.weak_type or not same_type:
         return handed_back(lhs, rhs)
 

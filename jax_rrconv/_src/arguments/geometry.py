@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_rrconv._src.core.compat import is_exported_dimension
 from jax_rrconv._src.core.window import Pairs, Pool, Window
 
 IntsLike = int | Sequence[int]
@@ -80,7 +81,7 @@ def _with_explicit_padding(name: str, padding: PaddingLike, window: Window) -> W
     window = dataclasses.replace(window, padding=_explicit_padding(name, padding, window.rank))
     if any(abs(side) > _MAX_REACH for pair in window.padding for side in pair):
         raise ValueError(f"{name}={padding!r} must be at most 2^30 on each side.")
-    if min(window.padded_shape) < 0:
+    if any(size < 0 for size in window.padded_shape):
         raise ValueError(f"{name}={padding!r} crops more than the spatial shape {window.in_shape}.")
     return window
 
@@ -105,7 +106,8 @@ def _named_padding(padding: str, window: Window) -> Pairs:
             )
         return tuple(((extent - 1) // 2, extent // 2) for extent in window.extent)
     pairs = lax.padtype_to_pads(window.in_shape, window.extent, window.strides, name)
-    return tuple((int(low), int(high)) for low, high in pairs)
+    as_size = lambda amount: amount if jax.export.is_symbolic_dim(amount) else int(amount)
+    return tuple((as_size(low), as_size(high)) for low, high in pairs)
 
 
 def parse_window(
@@ -116,7 +118,7 @@ def parse_window(
     kernel_dilation: IntsLike | None,
 ) -> Window:
     rank = len(shape)
-    if any(jax.export.is_symbolic_dim(size) for size in (*in_shape, *shape)):
+    if any(map(is_exported_dimension, in_shape)) or any(map(jax.export.is_symbolic_dim, shape)):
         raise ValueError(
             "spatial sizes must not be symbolic, though batch sizes may be; "
             f"got {in_shape} and window {shape}."

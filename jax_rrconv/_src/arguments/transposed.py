@@ -45,7 +45,7 @@ def parse_transposed_window(
     else:
         raise ValueError(f"padding={padding!r} must be SAME, VALID, CIRCULAR or numbers.")
     sizes = tuple(n + e - 1 - sum(pair) for n, e, pair in zip(spread, w.extent, pairs, strict=True))
-    if min(sizes) < 0 or max(sizes) > 2**30:
+    if not all(0 <= size <= 2**30 for size in sizes):
         raise ValueError(
             f"strides={strides!r} and padding={padding!r} give the result the spatial shape "
             f"{sizes}; each size must be from 0 to 2^30."

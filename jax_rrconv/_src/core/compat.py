@@ -167,6 +167,11 @@ UndecidedComparison: Any = core.InconclusiveDimensionOperation
 SymbolicDimension: Any = shape_poly._DimExpr
 
 
+def is_exported_dimension(size: Any) -> bool:
+    """Whether it is one of ``jax.export``'s own, and not of an item's sizes under `per_item`."""
+    return type(size) is SymbolicDimension
+
+
 def register_dimension_type(cls: type) -> None:
     """Lets instances stand in shapes and for Python integers, as those of ``jax.export`` do.
 

@@ -39,6 +39,8 @@ def suits_planes(spec: Spec, arrays: Arrays) -> bool:
     ins, groups, outs = channels(arrays)
     if ins > 1 or spec.pool is not None or is_quantized(arrays) or spec.replaces_lax:
         return False
+    if any(map(jax.export.is_symbolic_dim, spec.window.in_shape)):  # an item's, under per_item
+        return False
     window, suits_stencil = spec.window, _suits_stencil(spec.window, arrays)
     if outs == 1:
         return 1 < groups <= _MOST_PLANES * (2 if suits_stencil else 1)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import jax
 import numpy as np
 
 # The samples are three runs of this length: the smallest sizes, scattered ones, and large ones.
@@ -50,6 +51,10 @@ class Formula:
             a, b = (
                 x if isinstance(x, int) else x.evaluate(variables, known) for x in self.operands
             )
+            if self.symbol in (">=", "==") and any(isinstance(x, jax.Array) for x in (a, b)):
+                a, b = (
+                    min(max(x, -(2**31)), 2**31 - 1) if isinstance(x, int) else x for x in (a, b)
+                )
             known[self] = _OPERATIONS[self.symbol](a, b)
         return known[self]
 

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import may_have_gradient, settled
+from jax_rrconv._src.transforms.passes.counts import attach_counts
 from jax_rrconv._src.transforms.passes.epilogues import fuse_epilogues
 from jax_rrconv._src.transforms.passes.norms import find_norms
 from jax_rrconv._src.transforms.passes.simplify import simplified
@@ -50,7 +50,7 @@ def without_varying_axes(items: Items, step: Step, *operands: Operand) -> list[O
     def filled(x: Value) -> jax.Array:
         valid = items.valid.reshape(-1, *[1] * len(x.shape))
         copy = jnp.asarray(x.data)[jnp.argmax(items.valid), None]
-        copy = jnp.where(jnp.any(items.valid), lax.stop_gradient(copy), jnp.zeros_like(copy))
+        copy = jnp.where(jnp.any(items.valid), copy, jnp.zeros_like(copy))
         return jnp.where(valid, x.data, copy)
 
     arrays = [filled(x) if isinstance(x, Value) else x for x in operands]
@@ -81,6 +81,8 @@ def run(items: Items, jaxpr: Any, operands: Sequence[Operand], fuse: bool = True
     if fuse:
         find_norms(program)
         fuse_epilogues(program)
+    if not items.are_boxes:
+        attach_counts(program)
     values = dict(zip(program.inputs, operands, strict=True))
     read = lambda node: values.get(node, node.constant)
     last_users = {node: users[-1] for node, users in program.users().items()}
@@ -89,8 +91,7 @@ def run(items: Items, jaxpr: Any, operands: Sequence[Operand], fuse: bool = True
             with compat.keeping_types([*step.inputs, *step.outputs]):
                 results = _apply(items, step, list(map(read, step.inputs)))
         except NoRule as reason:
-            message = f"{step.describe()} cannot be done exactly for each item: {reason}."
-            raise TypeError(message) from None
+            raise step.refusal(reason) from None
         values.update(zip(step.outputs, results, strict=True))
         for node in step.inputs:  # outside jit, this frees the memory
             if last_users[node] is step:

@@ -65,6 +65,7 @@ class Items:
     rows = property(lambda self: self.canvas[0])
     rank = property(lambda self: len(self.align))
     labels_per_row = count
+    are_boxes = True
 
     def inner(self, arrays: dict[str, Any] | None = None) -> Self:
         """For use under another trace, whose values must not be remembered outside it."""
@@ -80,11 +81,8 @@ class Items:
     def stand_in(self) -> int | None:
         return None if self.axis_name is None else STAND_INS[0]
 
-    def follow_window(self, *_: Any) -> None:
-        """Boxes need no labels to be carried from grid to grid."""
-
-    def regridded(self, _: Any, result: Any) -> Any:
-        return result
+    def follow(self, old: Grid, new: Grid, source: Callable[[int, Any], Any]) -> None:
+        """Says how a grid comes from another. The labels of boxes follow from their sizes."""
 
     def remember(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self.known:
@@ -98,8 +96,8 @@ class Items:
         value = lambda: size.formula.evaluate(self.arrays["variables"], self.known)
         return self.remember(size, lambda: jnp.where(self.arrays["suited"], value(), 1))
 
-    def number(self, size: Size) -> Any:
-        """For each item, what a size means as a number."""
+    def number(self, size: Size, grids: list[Grid]) -> Any:
+        """For each item, what a size means as a number, beside an array on these grids."""
         return self.size(size)
 
     def bound(self, size: Size) -> int:
@@ -149,8 +147,9 @@ class Items:
             if len(size.axes) == 1:
                 origins = self.arrays["origins"][:, 1 + size.axes[0]]
                 return origins // size.slope.denominator * size.slope.numerator
+            is_used = self.arrays["variables"][0] > 0
             is_before = np.tri(self.count, k=-1, dtype=bool) & (self.row[:, None] == self.row[None])
-            return (is_before * (self.size(size) * self.valid)[None]).sum(1, dtype=jnp.int32)
+            return (is_before * (self.size(size) * is_used)[None]).sum(1, dtype=jnp.int32)
 
         return self.remember(("start", size), find)
 

@@ -1,6 +1,6 @@
 """Moves values from one layout to another, and along their varying axes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.api.statistics import region_broadcast
+from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.sizes import Dim, Shape, Size, replaced, varying_axes
 from jax_rrconv._src.transforms.values import (
@@ -72,6 +73,8 @@ def take(
         whole: For its other axes, which do not vary, the axis of the result that each becomes.
         inside: Elements for which this is false are 0.
     """
+    if places_of(x) and not items.are_boxes:
+        raise NoRule("it would treat a region as a box")
     own = labels(items, layout)
     inside &= own >= 0
     positions = [_position(items, x, axis, index, layout) for axis, index in indices.items()]
@@ -177,6 +180,15 @@ def scale_between(source: Layout, target: Layout, axis: int) -> Any:
     return a.slope / b.slope if is_plain and len(a.axes) == 1 and a.axes == b.axes else None
 
 
+def follow(items: Items, old: Layout, new: Layout, source: Callable[[int, Any], Any]) -> None:
+    """Regions take their labels on a new grid from the old. ``source`` maps an axis's positions."""
+    for before, after in zip(old.places, new.places, strict=True):
+        axes = [next(a for a in after.axes if size in new.factors(a)) for size in after.grid]
+        is_same = [a is b for a, b in zip(before.grid, after.grid, strict=True)]
+        along = lambda i, at: at if is_same[i] else source(axes[i], at)  # noqa: B023
+        items.follow(before.grid, after.grid, along)
+
+
 def _slice(data: jax.Array, fill: Any, axis: int, start: int, step: int, count: int) -> jax.Array:
     """It may reach past both ends."""
     stop = start + (count - 1) * step + 1
@@ -218,6 +230,7 @@ def shifted(items: Items, x: Operand, layout: Layout, axis: int, start: Dim, ste
             moved = jnp.where(first == value, other, moved)
         return moved
 
+    follow(items, x.layout, layout, lambda _, at: starts[0] + at * step)
     own = labels(items, layout)
     return move(x.data, 0), (move(labels(items, x.layout), -1) == own) & (own >= 0)
 

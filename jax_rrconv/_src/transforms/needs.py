@@ -10,9 +10,9 @@ import numpy as np
 
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.transforms.passes.simplify import simplified
-from jax_rrconv._src.transforms.program import trace, varies
+from jax_rrconv._src.transforms.program import varies
 from jax_rrconv._src.transforms.sizes import Scope, Shape, Size, replaced
-from jax_rrconv._src.transforms.tracing import trace_item
+from jax_rrconv._src.transforms.tracing import trace_function, trace_item
 
 
 def _shapes(jaxpr: Any) -> Iterator[Shape]:
@@ -92,6 +92,19 @@ class Needs:
     def smallest(self) -> tuple[int, ...]:
         return tuple(self._limit(axis, np.min) for axis in range(len(self.scope.variables)))
 
+    def check_packing(self, *given: tuple[int, ...]) -> None:
+        """Of items packed with this ``align``, ``gap`` and ``multiple_of``."""
+        align = tuple(a if a % n == 0 else n for a, n in zip(given[0], self.align, strict=True))
+        wanted = align, tuple(map(max, given[1], self.gap_for(align))), self.multiple_of
+        options = zip(("align", "gap", "multiple_of"), given, wanted, strict=True)
+        if changes := [(name, pair) for name, *pair in options if pair[0] != pair[1]]:
+            show = lambda value: value[0] if len(set(value)) == 1 else value
+            old, new = (", ".join(f"{n}={show(pair[i])}" for n, pair in changes) for i in (0, 1))
+            raise ValueError(
+                f"per_item: the items are packed with {old}, which this function cannot work with. "
+                f"Pack them with {new}."
+            )
+
     def check(self, sizes: np.ndarray) -> None:
         """``sizes`` is ``(items, axes)``, with zeros for an unused slot."""
         sizes = np.asarray(sizes, np.int64)
@@ -114,7 +127,7 @@ def find_needs(fn: Callable[[Any], Any], item: Any, spatial_axes: Sequence[int])
     def tracing(sizes: Sequence[Size]) -> Any:
         shape = replaced(item.shape, dict(zip(spatial_axes, sizes, strict=True)))
         dtype = jax.dtypes.canonicalize_dtype(item.dtype)
-        return trace(fn, [jax.ShapeDtypeStruct(shape, dtype)])
+        return trace_function(fn, [jax.ShapeDtypeStruct(shape, dtype)])[0]
 
     found = trace_item(tracing, [1] * len(spatial_axes))
     return Needs.of(found.scope, found.result, len(spatial_axes))

@@ -62,15 +62,16 @@ class Step:
         }
         return primitive.bind(*arrays, **primitive.get_bind_params(params | changes))
 
-    def describe(self) -> str:
-        """The operation, by the name of the library function around it too, and the user's line."""
+    def refusal(self, reason: object) -> TypeError:
+        """It names the operation, the library function around it, and the user's line."""
         frames = [
             (frame.file_name, frame.line_num)
             for eqn in self.origin
             for frame in getattr(eqn.source_info.traceback, "frames", ())
         ]
         outer = "".join(f" (in {eqn.params.get('name')})" for eqn in self.origin[1:2])
-        return f"{self.name}{outer}{users_line(frames)}"
+        what = f"{self.name}{outer}{users_line(frames)}"
+        return TypeError(f"{what} cannot be done exactly for each item: {reason}.")
 
 
 def mentions_size(value: Any) -> bool:
@@ -125,7 +126,11 @@ class Program:
     def _add(self, step: Step) -> list[Node]:
         if found := self._substitute(step):
             function, inputs = found
-            return self._inline(trace(function, inputs), inputs, step.origin)
+            try:
+                jaxpr = trace(function, inputs)
+            except compat.UndecidedComparison as error:
+                raise step.refusal(error) from None
+            return self._inline(jaxpr, inputs, step.origin)
         if step.name in _CALLS:
             return self._inline(compat.inner_jaxprs(step.origin[0])[0], step.inputs, step.origin)
         self.steps.append(step)

@@ -21,6 +21,7 @@ from jax_rrconv._src.transforms.formulas import LARGE, RUN, Formula, algebra
 
 Dim = Any  # an int or a Size
 Shape = tuple[Dim, ...]
+_NO_LIMIT = 2**30  # JAX compares sizes with such numbers to choose an integer type
 
 
 class DependsOnSize(TypeError, compat.UndecidedComparison):  # type: ignore[misc]
@@ -29,10 +30,11 @@ class DependsOnSize(TypeError, compat.UndecidedComparison):  # type: ignore[misc
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """A comparison in the traced function's own code, which has both answers."""
+    """A comparison whose other answer is worth a second trace."""
 
     answer: bool
     text: str
+    is_users: bool  # if not, JAX may have been checking a limit, which matters only if it fails
 
 
 def _is_asked_by_jax() -> bool:
@@ -85,15 +87,19 @@ class Scope:
                     raise DependsOnSize(f"({a}) // {b} takes a total stride of over {RUN}")
                 self.strides[axis] = math.lcm(self.strides[axis], stride)
             return quotient
-        if quotient * b == a or (a >= 0 and b > a):
-            return quotient if quotient * b == a else 0
+        if quotient * b == a:
+            return quotient
+        if not isinstance(a, Size) and b >= abs(a) + (a > 0):
+            return -1 if a < 0 else 0
         raise DependsOnSize(f"{a} is divided by {b}, which leaves a remainder")
 
     def samples(self, size: Dim) -> np.ndarray:
         """Its values for items that meet the conditions."""
         return size.formula.samples[self.allowed] if isinstance(size, Size) else np.array([size])
 
-    def decide(self, symbol: str, a: Dim, b: Dim, prefer: bool | None = None) -> bool:
+    def decide(
+        self, symbol: str, a: Dim, b: Dim, prefer: bool | None = None, may_be_check: bool = False
+    ) -> bool:
         """``a >= b`` or ``a == b``.
 
         If that changes at some size, the answer is ``prefer``, or else that of large items. If it
@@ -113,18 +119,19 @@ class Scope:
             if is_trivial := longest[holds != large[0]].max(initial=0) <= 1:
                 prefer = None
             answer = bool(large[0]) if prefer is None else prefer
-            if not (is_trivial or _is_asked_by_jax()):
-                answer = self._branch(answer, f"{a} {symbol} {b}")
+            is_users = not _is_asked_by_jax()
+            if not is_trivial and (is_users or (may_be_check and self.is_tracing)):
+                answer = self._branch(answer, f"{a} {symbol} {b}", is_users)
         self.conditions[truth.formula] = answer
         self.allowed = self.allowed & (truth.formula.samples == answer)
         return answer
 
-    def _branch(self, answer: bool, text: str) -> bool:
+    def _branch(self, answer: bool, text: str, is_users: bool) -> bool:
         if not self.is_tracing:
             raise DependsOnSize(f"a derivative rule branches on {text}")
         if len(self.branches) < len(self._answers):
             answer = self._answers[len(self.branches)]
-        self.branches.append(Branch(answer, f"{text}{users_line()}"))
+        self.branches.append(Branch(answer, f"{text}{users_line()}", is_users))
         return answer
 
 
@@ -154,8 +161,9 @@ def _methods(on_arrays: Callable[[Any, Any], Any], on_sizes: Any = None) -> tupl
 
 
 def _at_least(scope: Scope, a: Dim, b: Dim) -> bool:
-    # Code checks that a size is at least, or at most, some number. Such a check should pass.
-    return scope.decide(">=", a, b, None if isinstance(a, Size) and isinstance(b, Size) else True)
+    if isinstance(a, Size):
+        return scope.decide(">=", a, b, prefer=None if isinstance(b, Size) else True)
+    return scope.decide(">=", a, b, prefer=bool(a >= _NO_LIMIT), may_be_check=a < _NO_LIMIT)
 
 
 def _divmod(scope: Scope, a: Dim, b: Dim) -> tuple[Dim, Dim]:
@@ -238,7 +246,9 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
     def _choose(self, a: Dim, b: Dim, is_maximum: bool) -> Dim:
         """The larger or smaller of two, for items in which ``a >= b`` if that has a threshold."""
         try:
-            is_ordered = a >= b
+            is_ordered = self.scope.decide(
+                ">=", a, b, None if isinstance(a, Size) and isinstance(b, Size) else True
+            )
         except DependsOnSize:
             is_ordered = self.scope.apply(">=", a, b)
         return b + is_ordered * (a - b) if is_maximum else a + is_ordered * (b - a)

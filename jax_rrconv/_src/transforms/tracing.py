@@ -6,8 +6,14 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax_rrconv._src.core.compat import UndecidedComparison
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rrconv._src.core import compat
 from jax_rrconv._src.transforms.errors import users_line
+from jax_rrconv._src.transforms.items import STAND_INS
+from jax_rrconv._src.transforms.program import Step
 from jax_rrconv._src.transforms.sizes import Scope
 
 # From the sizes of an item's varying axes to a jaxpr, or anything else that is made by tracing.
@@ -21,6 +27,49 @@ class Trace:
     error: Exception | None = None
 
 
+def _check_reshapes(jaxpr: Any, calls: tuple[Any, ...] = ()) -> None:
+    """JAX leaves this check out for symbolic sizes."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "reshape":
+            old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+            if math.prod(old) != math.prod(new):
+                reason = f"{old} and {new} do not always have as many elements"
+                raise Step("reshape", [], {}, (eqn, *calls)).refusal(reason)
+        for inner in compat.inner_jaxprs(eqn):
+            _check_reshapes(inner, (eqn, *calls))
+
+
+def trace_function(
+    function: Callable[..., Any], types: Sequence[Any], axis_name: Any = None
+) -> Any:
+    """The jaxpr of a function of arrays, and the structure of its result."""
+    trees = []
+
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        results, tree = jax.tree.flatten(function(*arrays))
+        trees.append(tree)
+        return list(map(jnp.asarray, results))
+
+    axes = [None] if axis_name is None else [[(axis_name, size)] for size in STAND_INS]
+    with jax.disable_jit(False):
+        jaxprs = [jax.make_jaxpr(flat, axis_env=axis)(*types) for axis in axes]
+    _check_reshapes(jaxprs[0])
+    if axis_name is not None and not _differ_only_in_count(*jaxprs):
+        raise TypeError(
+            f"the number of items along {axis_name!r} is not known while tracing, so Python cannot "
+            "compute with it. Apply jnp.asarray to it first."
+        )
+    return jaxprs[0], trees[0]
+
+
+def _differ_only_in_count(*jaxprs: Any) -> bool:
+    """Two traces with different stand-ins show any use of the count that is not the bare number."""
+    texts = {str(j).replace(str(n), "count") for j, n in zip(jaxprs, STAND_INS, strict=True)}
+    constants = ([c for c in jaxpr.consts if isinstance(c, np.ndarray)] for jaxpr in jaxprs)
+    pairs = zip(*constants, strict=False)
+    return len(texts) == 1 and all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+
 def _every_path(tracing: Tracing, scope: Scope, decided: int = 0) -> Iterator[Trace]:
     """One trace for each way through the function's branches on a size."""
     try:
@@ -31,8 +80,9 @@ def _every_path(tracing: Tracing, scope: Scope, decided: int = 0) -> Iterator[Tr
     yield trace
     answers = [branch.answer for branch in scope.branches]
     for i in reversed(range(decided, len(answers))):
-        other = Scope(scope.multiples, [*answers[:i], not answers[i]])
-        yield from _every_path(tracing, other, i + 1)
+        if scope.branches[i].is_users or (trace.error and i == len(answers) - 1):
+            other = Scope(scope.multiples, [*answers[:i], not answers[i]])
+            yield from _every_path(tracing, other, i + 1)
 
 
 def _trace(tracing: Tracing, scope: Scope) -> Trace:
@@ -51,13 +101,27 @@ def _trace(tracing: Tracing, scope: Scope) -> Trace:
 _ONE_PROGRAM = "one program must serve items of all sizes"
 
 
-def _explained(error: Exception) -> Exception:
-    if not isinstance(error, UndecidedComparison):
-        return error
+def _explained(tracing: Tracing, trace: Trace) -> Exception:
+    """An error that ordinary sizes would not cause becomes a `TypeError` that says so."""
+    error = trace.error
+    assert error is not None
+    if not isinstance(error, compat.UndecidedComparison):
+        if str(error).startswith(_ONE_PROGRAM) or not _works_for_one_size(tracing, trace.scope):
+            return error
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     cause = str(error).partition("\n")[0].rstrip(".")
-    explained = TypeError(f"{_ONE_PROGRAM}, but{users_line(frames[::-1])}, {cause}.")
-    return explained.with_traceback(error.__traceback__)
+    explained = TypeError(f"{_ONE_PROGRAM}, but{users_line(frames[::-1])}: {cause}.")
+    explained.__cause__ = error
+    return explained
+
+
+def _works_for_one_size(tracing: Tracing, scope: Scope) -> bool:
+    sizes = [scope.samples(variable) for variable in scope.variables]
+    try:
+        tracing([int(each[np.abs(each - 256).argmin()]) for each in sizes])
+    except Exception:
+        return False
+    return True
 
 
 def _prime_factors(number: int) -> list[int]:
@@ -71,7 +135,7 @@ def trace_item(tracing: Tracing, multiples: Sequence[int]) -> Trace:
     while trace.error is not None:
         larger = tuple(map(math.lcm, trace.scope.multiples, trace.scope.strides))
         if larger == trace.scope.multiples:
-            raise _explained(trace.error if given.error is None else given.error)
+            raise _explained(tracing, given)
         trace = _trace(tracing, Scope(larger))
     for axis, multiple in enumerate(multiples):
         failed = set()
@@ -88,5 +152,5 @@ def trace_array(tracing: Tracing, shape: Sequence[int]) -> Trace:
     """For axes of known sizes. They are still symbolic, so that their uses show."""
     trace = _trace(tracing, Scope(shape, is_pinned=True))
     if trace.error is not None:
-        raise _explained(trace.error)
+        raise _explained(tracing, trace)
     return trace

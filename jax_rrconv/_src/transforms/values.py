@@ -83,6 +83,10 @@ class Value:
 Operand = Any  # a Value, or an array that all items share
 
 
+def data_of(x: Operand) -> Any:
+    return x.data if isinstance(x, Value) else x
+
+
 def places_of(x: Operand) -> tuple[Place, ...]:
     return x.places if isinstance(x, Value) else ()
 

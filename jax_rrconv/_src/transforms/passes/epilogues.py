@@ -44,13 +44,13 @@ _LONGEST = 12  # steps in any of them
 def suits_kernels(step: Step) -> bool:
     """Whether `region_conv` can run this convolution, given a shared kernel."""
     (x, kernel), params = step.inputs[:2], step.params
-    (batch, channels, *spatial), _, (_, features, *_) = params["dimension_numbers"]
+    _, channels, *spatial = params["dimension_numbers"].lhs_spec
     return (
         all(node.dtype in FLOATS for node in (x, kernel, *step.outputs))
         and jnp.promote_types(x.dtype, step.outputs[0].dtype) == step.outputs[0].dtype
         and bool(varying_axes(x.shape))
         and not isinstance(x.shape[channels], Size)
-        and 1 <= len(spatial) + isinstance(x.shape[batch], Size) <= 3
+        and 1 <= len(spatial) <= 3
         and params["batch_group_count"] == 1
         and 1 in (max(params["lhs_dilation"], default=1), max(params["window_strides"], default=1))
     )

@@ -6,10 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.transforms.passes.constants import (
     Ramp,
     integer,
@@ -17,6 +19,7 @@ from jax_rrconv._src.transforms.passes.constants import (
     number,
     ramp,
 )
+from jax_rrconv._src.transforms.passes.library import expand_operation
 from jax_rrconv._src.transforms.passes.resize import resize
 from jax_rrconv._src.transforms.program import Node, Program, Step, Substitute, varies
 from jax_rrconv._src.transforms.sizes import Size, replaced, varying_axes
@@ -54,16 +57,20 @@ def _as_slice(step: Step, ramps: dict[int, Ramp], sizes: Any, order: Any) -> Sub
     ]
 
 
-def _gather(step: Step) -> Substitute | None:
-    """With sizes that it does not know, JAX makes a gather of any ``x[...]``."""
-    (x, indices), numbers = step.inputs, step.params["dimension_numbers"]
+def _ramps(indices: Node, axes: Sequence[int]) -> dict[int, Ramp] | None:
+    """For each axis that a gather or scatter indexes, if all their indices are known."""
     joined = indices.made_by("concatenate")
     is_by_column = joined and joined.params["dimension"] == len(indices.shape) - 1
     columns = joined.inputs if joined and is_by_column else [indices]
-    found = [ramp(column) for column in columns if column.shape[-1] == 1]
-    if None in found or len(found) != indices.shape[-1] or numbers.operand_batching_dims:
+    found = [known for column in columns if column.shape[-1] == 1 and (known := ramp(column))]
+    return dict(zip(axes, found, strict=True)) if len(found) == len(axes) else None
+
+
+def _gather(step: Step) -> Substitute | None:
+    """With sizes that it does not know, JAX makes a gather of any ``x[...]``."""
+    (x, indices), numbers = step.inputs, step.params["dimension_numbers"]
+    if (ramps := _ramps(indices, numbers.start_index_map)) is None or numbers.operand_batching_dims:
         return None
-    ramps: dict[int, Any] = dict(zip(numbers.start_index_map, found, strict=True))
     batch = [axis for axis in range(len(step.shape)) if axis not in numbers.offset_dims]
     running = {axis: r.axis for axis, r in ramps.items() if r.axis is not None}
     kept = (axis for axis in range(len(x.shape)) if axis not in numbers.collapsed_slice_dims)
@@ -124,6 +131,7 @@ def _join_padding(step: Step) -> Substitute | None:
         set(step.params["base_dilation" if is_pool else "lhs_dilation"]) == {1}
         and all(c == (0, 0, 0) or (axis in axes and c[2] == 0) for axis, c in enumerate(config))
         and all(is_never_negative(n) for amounts in config for n in amounts)
+        and not any(isinstance(low, Size) and low.slope for low, _, _ in config)
     )
     pairs = zip(axes, step.params["padding"], strict=True)
     padding = tuple((low + config[axis][0], high + config[axis][1]) for axis, (low, high) in pairs)
@@ -146,8 +154,30 @@ def _pool(step: Step) -> Substitute | None:
     return (lambda x: step.bind(reduce(x, axes, keepdims=True).astype(x.dtype), **changes)), [x]
 
 
+def _scatter(step: Step) -> Substitute | None:
+    """``x.at[1:].add(y)``, and the gradient of a slice."""
+    (x, indices, updates), numbers = step.inputs, step.params["dimension_numbers"]
+    ramps, sizes = _ramps(indices, numbers.scatter_dims_to_operand_dims), iter(updates.shape)
+    if ramps is None or len(indices.shape) > 1 or numbers.operand_batching_dims:
+        return None
+    shape = [1 if a in numbers.inserted_window_dims else next(sizes) for a in range(len(x.shape))]
+    starts = [ramps.get(axis, Ramp(0)).start for axis in range(len(shape))]
+    config = [(a, n - a - size, 0) for a, n, size in zip(starts, x.shape, shape, strict=True)]
+    if not all(is_never_negative(n) for amounts in config for n in amounts):
+        return None
+
+    def update(x: jax.Array, updates: jax.Array) -> jax.Array:
+        new = lax.pad(updates.reshape(shape), np.zeros((), x.dtype), config)
+        inside = lax.pad(jnp.ones(shape, bool), False, config)
+        return jnp.where(inside, new if step.name == "scatter" else x + new, x)
+
+    return update, [x, updates]
+
+
 _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
     "gather": _gather,
+    "scatter": _scatter,
+    "scatter-add": _scatter,
     "dynamic_slice": _dynamic_slice,
     "concatenate": _concatenate,
     "stack": _stack,
@@ -163,6 +193,8 @@ _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
 def _substitute(step: Step) -> Substitute | None:
     if step.name == "select_n":
         return _select(step)
+    if isinstance(step.origin[0].primitive, Operation) and varies(step):
+        return expand_operation(step)
     return _SUBSTITUTES[step.name](step) if step.name in _SUBSTITUTES and varies(step) else None
 
 

@@ -6,11 +6,15 @@ or raises `NoRule`. `values` describes the operands.
 
 from jax_rrconv._src.transforms.rules import (  # noqa: F401
     control,
+    convolutions,
+    derivatives,
     elementwise,
     indexing,
+    library,
+    pools,
     products,
     reductions,
     shapes,
+    slicing,
     sources,
-    windows,
 )

@@ -1,4 +1,4 @@
-"""Steps that hold programs of their own: loops, branches, checkpoints and custom derivatives."""
+"""Steps that hold programs of their own: loops, branches and checkpoints."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,30 +13,33 @@ from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule, run, without_varying_axes
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out, stacked
-from jax_rrconv._src.transforms.program import Node, Step, trace, varies
+from jax_rrconv._src.transforms.program import Step, varies
 from jax_rrconv._src.transforms.sizes import Size, varying_axes
-from jax_rrconv._src.transforms.values import Layout, Operand, Value, masked
+from jax_rrconv._src.transforms.values import Layout, Operand, Value, layout_for, masked
 
 Form = Layout | None  # None for a shared array
 
 
-def _form(x: Operand) -> Form:
+def form_of(x: Operand) -> Form:
     return x.layout if isinstance(x, Value) else None
 
 
-def _in_forms(items: Items, operands: Sequence[Operand], forms: Sequence[Form]) -> list[Operand]:
+def in_forms(items: Items, operands: Sequence[Operand], forms: Sequence[Form]) -> list[Operand]:
     pairs = zip(operands, forms, strict=True)
     return [x if form is None else laid_out(items, x, form) for x, form in pairs]
 
 
 def _forms_of(items: Items, jaxpr: Any, operands: Sequence[Operand]) -> list[Form]:
     """Those of its results."""
-    return list(map(_form, jax.eval_shape(lambda: run(items.inner(), jaxpr, operands))))
+    return list(map(form_of, jax.eval_shape(lambda: run(items.inner(), jaxpr, operands))))
 
 
 def _is_plain(items: Items, step: Step) -> bool:
     """Whether ``vmap`` can take it."""
-    return not varies(step) and not _uses_named_axis(items, step.origin[0])
+    eqn = step.origin[0]
+    with eqn.ctx.manager:  # its jaxprs cannot run as they are once those axes are Auto
+        has_explicit_types = bool(jax.sharding.get_abstract_mesh().explicit_axes)
+    return not (varies(step) or has_explicit_types or _uses_named_axis(items, eqn))
 
 
 def _uses_named_axis(items: Items, eqn: Any) -> bool:
@@ -50,7 +53,7 @@ def _uses_named_axis(items: Items, eqn: Any) -> bool:
     )
 
 
-def _unless_plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def unless_plain(function: Callable[..., Any]) -> Callable[..., Any]:
     def choose(items: Items, step: Step, *operands: Operand) -> Any:
         is_plain = _is_plain(items, step)
         return (without_varying_axes if is_plain else function)(items, step, *operands)
@@ -59,25 +62,41 @@ def _unless_plain(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @rule("remat2 checkpoint", always=True)
-@_unless_plain
+@unless_plain
 def _checkpoint(items: Items, step: Step, *operands: Operand) -> Any:
     body = lambda operands: run(items.inner(), step.params["jaxpr"], operands)
     prevent_cse = bool(np.any(step.params["prevent_cse"]))
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=step.params["policy"])(operands)
 
 
+def _every_branch(items: Items, step: Step, index: Value, operands: Sequence[Operand]) -> Any:
+    """As under ``vmap``, all branches run. Each sees only its own items."""
+    if step.origin[0].effects:
+        raise NoRule("its branch depends on the item, and has effects or collectives")
+    layouts = [layout_for(items, node.shape) for node in step.outputs]
+    results = [np.zeros((), node.dtype) for node in step.outputs]
+    for number, branch in enumerate(step.params["branches"]):
+        inner = items.only(index.data == number)
+        own = [
+            Value(masked(inner, x.layout, x.data), x.layout) if form_of(x) else x for x in operands
+        ]
+        found = in_forms(inner, run(inner, branch, own), layouts)
+        results = [masked(inner, x.layout, x.data, y) for x, y in zip(found, results, strict=True)]
+    return list(map(Value, results, layouts))
+
+
 @rule("cond", always=True)
-@_unless_plain
+@unless_plain
 def _cond(items: Items, step: Step, index: Operand, *operands: Operand) -> Any:
-    if isinstance(index, Value):
-        raise NoRule("its branch depends on the item; use jnp.where")
     branches = step.params["branches"]
+    if isinstance(index, Value):
+        return _every_branch(items, step, index, operands)
     found = zip(*(_forms_of(items, branch, operands) for branch in branches), strict=True)
     forms = [next(filter(None, each), None) for each in found]
 
     def call(branch: Any) -> Callable[[], Any]:
         inner = items.inner()
-        return lambda: _in_forms(inner, run(inner, branch, operands), forms)
+        return lambda: in_forms(inner, run(inner, branch, operands), forms)
 
     if (platforms := step.params.get("branches_platforms")) is not None:
         pairs = zip(platforms, branches, strict=True)
@@ -88,11 +107,11 @@ def _cond(items: Items, step: Step, index: Operand, *operands: Operand) -> Any:
 
 def _steady(items: Items, body: Any, before: Any, carry: Any, after: Any = ()) -> list[Operand]:
     """The first carry, in the forms that it keeps: a shared value may become one for each item."""
-    while None in (forms := list(map(_form, carry))):
+    while None in (forms := list(map(form_of, carry))):
         found = _forms_of(items, body, [*before, *carry, *after])
         if (new := [old or form for old, form in zip(forms, found, strict=False)]) == forms:
             break
-        carry = _in_forms(items, carry, new)
+        carry = in_forms(items, carry, new)
     return list(carry)
 
 
@@ -112,7 +131,7 @@ def _steps_second(x: Operand, length: Any) -> Any:
 
 
 @rule("scan", always=True)
-@_unless_plain
+@unless_plain
 def _scan(items: Items, step: Step, *operands: Operand) -> Any:
     body, length = step.params["jaxpr"], step.params["length"]
     first, count = compat.scan_counts(dict(step.params))
@@ -131,12 +150,12 @@ def _scan(items: Items, step: Step, *operands: Operand) -> Any:
     xs = list(map(_steps_first, xs))
     one_step = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
     carry = _steady(items, body, constants, carry, one_step)
-    forms = list(map(_form, carry))
+    forms = list(map(form_of, carry))
 
     def scanned(carry: list[Operand], inputs: Any) -> Any:
         inner = items.only(inputs[0] < items.size(length)) if recurs else items.inner()
         results = run(inner, body, [*constants, *carry, *inputs[1]])
-        new, ys = _in_forms(inner, results[:count], forms), results[count:]
+        new, ys = in_forms(inner, results[:count], forms), results[count:]
         if not recurs:
             return new, ys
         keep = lambda a, b: Value(masked(inner, a.layout, a.data, b.data), a.layout)
@@ -148,122 +167,19 @@ def _scan(items: Items, step: Step, *operands: Operand) -> Any:
 
 
 @rule("while", always=True)
-@_unless_plain
+@unless_plain
 def _while(items: Items, step: Step, *operands: Operand) -> Any:
     test, body = step.params["cond_jaxpr"], step.params["body_jaxpr"]
     i, j = step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
     carry = _steady(items, body, operands[i:j], operands[j:])
-    forms = list(map(_form, carry))
+    forms = list(map(form_of, carry))
     if _forms_of(items, test, [*operands[:i], *carry]) != [None]:
         raise NoRule("its number of steps depends on the item")
 
     def advance(carry: list[Operand]) -> list[Operand]:
         inner = items.inner()
-        return _in_forms(inner, run(inner, body, [*operands[i:j], *carry]), forms)
+        return in_forms(inner, run(inner, body, [*operands[i:j], *carry]), forms)
 
     return lax.while_loop(
         lambda c: run(items.inner(), test, [*operands[:i], *c])[0], advance, carry
     )
-
-
-class _Custom:
-    """A call with a derivative of its own, which is traced for one item when JAX asks for it.
-
-    That may be after the trace around it has ended, so the items come in as an argument.
-    """
-
-    def __init__(self, items: Items, step: Step) -> None:
-        self.items, self.step, self.forms = items.inner({}), step, None
-        floats = (i for i, node in enumerate(step.inputs) if _is_inexact(node))
-        self.varied = [i for i in floats if i >= step.params["num_consts"]]
-        self.results = [i for i, node in enumerate(step.outputs) if _is_inexact(node)]
-
-    def of_varied(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        def call(*varied: Any) -> Any:
-            given = dict(zip(self.varied, varied, strict=True))
-            return self.step.bind(*(given.get(i, x) for i, x in enumerate(inputs)))
-
-        return call
-
-    def run(self, arrays: Any, function: Any, more: list[Node], operands: Any) -> list[Operand]:
-        jaxpr = trace(function, [*self.step.inputs, *more])
-        return run(self.items.inner(arrays), jaxpr, operands, fuse=False)
-
-    def in_forms(self, arrays: Any, results: list[Operand]) -> list[Operand]:
-        """The call and its derivative rule must give the same layouts."""
-        self.forms = self.forms or list(map(_form, results))
-        return _in_forms(self.items.inner(arrays), results, self.forms)
-
-    def call(self, arrays: Any, operands: Sequence[Operand]) -> list[Operand]:
-        jaxpr = self.step.params["call_jaxpr"]
-        return self.in_forms(arrays, run(self.items.inner(arrays), jaxpr, operands))
-
-    def jvp(self, primals: Any, tangents: Any) -> Any:
-        (arrays, operands), count = primals, len(self.step.inputs)
-
-        def derivative(*inputs: Any) -> Any:
-            varied = tuple(inputs[i] for i in self.varied)
-            results, slopes = jax.jvp(self.of_varied(inputs[:count]), varied, inputs[count:])
-            return *results, *(slopes[i] for i in self.results)
-
-        more = [self.step.inputs[i] for i in self.varied]
-        found = self.run(
-            arrays, derivative, more, [*operands, *(tangents[1][i] for i in self.varied)]
-        )
-        results = self.in_forms(arrays, found[: len(self.step.outputs)])
-        slopes = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), results)
-        forms = [_form(results[i]) for i in self.results]
-        given = _in_forms(self.items.inner(arrays), found[len(results) :], forms)
-        for i, slope in zip(self.results, given, strict=True):
-            slopes[i] = slope
-        return results, slopes
-
-    def forward(self, arrays: Any, operands: Sequence[Operand]) -> Any:
-        """The rule's own forward pass may give other values than the call."""
-        primal = lambda *xs: jax.vjp(self.of_varied(xs), *(xs[i] for i in self.varied))[0]
-        return self.in_forms(arrays, self.run(arrays, primal, [], operands)), (arrays, operands)
-
-    def backward(self, kept: Any, cotangents: Any) -> Any:
-        (arrays, operands), count = kept, len(self.step.inputs)
-
-        def derivative(*inputs: Any) -> Any:
-            pick = lambda *varied: [
-                self.of_varied(inputs[:count])(*varied)[i] for i in self.results
-            ]
-            return jax.vjp(pick, *(inputs[i] for i in self.varied))[1](list(inputs[count:]))
-
-        more = [self.step.outputs[i] for i in self.results]
-        found = self.run(
-            arrays, derivative, more, [*operands, *(cotangents[i] for i in self.results)]
-        )
-        items, gradients = self.items.inner(arrays), [None] * count
-        for i, gradient in zip(self.varied, found, strict=True):
-            if isinstance(operands[i], Value):
-                gradients[i] = laid_out(items, gradient, operands[i].layout)
-            elif isinstance(gradient, Value):
-                gradients[i] = masked(items, gradient.layout, gradient.data).sum(0)
-            else:
-                gradients[i] = gradient
-        return None, tuple(gradients)
-
-
-def _is_inexact(node: Node) -> bool:
-    return jnp.issubdtype(node.dtype, jnp.inexact)
-
-
-@rule("custom_jvp_call", always=True)
-@_unless_plain
-def _custom_jvp(items: Items, step: Step, *operands: Operand) -> Any:
-    custom = _Custom(items, step)
-    call = jax.custom_jvp(custom.call)
-    call.defjvp(custom.jvp)
-    return call(items.arrays, operands)
-
-
-@rule("custom_vjp_call", always=True)
-@_unless_plain
-def _custom_vjp(items: Items, step: Step, *operands: Operand) -> Any:
-    custom = _Custom(items, step)
-    call = jax.custom_vjp(custom.call)
-    call.defvjp(custom.forward, custom.backward)
-    return call(items.arrays, operands)

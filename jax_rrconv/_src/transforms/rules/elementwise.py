@@ -17,6 +17,7 @@ from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
     Value,
+    data_of,
     full,
     layout_for,
     masked,
@@ -35,7 +36,7 @@ def elementwise(items: Items, step: Step, *operands: Operand) -> Operand:
     return full(items, layout, step.bind(*arrays))
 
 
-@rule("sharding_constraint reshard layout_constraint device_put")
+@rule("sharding_constraint reshard layout_constraint device_put rrconv_unsplit rrconv_stored")
 def _hint(items: Items, step: Step, *operands: Operand) -> Any:
     """Where one item's array should lie says nothing about a canvas."""
     return list(operands)
@@ -64,9 +65,9 @@ def on_layout(items: Items, step: Step, layout: Layout, *operands: Operand) -> l
     changes = {k: with_extents(v, extents) for k, v in step.params.items() if type(v) is tuple}
     axes = [0 if isinstance(x, Value) else None for x in arrays]
     call = jax.vmap(lambda *arrays: step.bind(*arrays, **changes), axes)
-    results = jax.tree.leaves(call(*(x.data if isinstance(x, Value) else x for x in arrays)))
+    results = jax.tree.leaves(call(*map(data_of, arrays)))
     layouts = [layout.like(node.shape) for node in step.outputs]
-    if any(not varying_axes(x.shape) and may_have_gradient(getattr(x, "data", x)) for x in arrays):
+    if any(not varying_axes(x.shape) and may_have_gradient(data_of(x)) for x in arrays):
         results = [masked(items, *pair) for pair in zip(layouts, results, strict=True)]
     return [Value(*pair) for pair in zip(results, layouts, strict=True)]
 
@@ -88,11 +89,4 @@ def acts_on_varying(x: Operand, axes: Iterable[int]) -> bool:
 def _fft(items: Items, step: Step, x: Operand) -> Any:
     if acts_on_varying(x, range(-len(step.params["fft_lengths"]), 0)):
         raise NoRule("a Fourier transform along a varying axis differs for each length")
-    return along_other_axes(items, step, x)
-
-
-@rule("top_k")
-def _top_k(items: Items, step: Step, x: Operand) -> Any:
-    if acts_on_varying(x, [step.params.get("axis", -1)]):
-        raise NoRule("it runs along an axis that varies; sort instead")
     return along_other_axes(items, step, x)

@@ -7,25 +7,26 @@ import jax.numpy as jnp
 
 from jax_rrconv._src.core.spec import accumulator
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import laid_out
 from jax_rrconv._src.transforms.program import Step
-from jax_rrconv._src.transforms.rules.shapes import reshaped
-from jax_rrconv._src.transforms.values import Layout, Operand, Value
+from jax_rrconv._src.transforms.reshaping import reshaped
+from jax_rrconv._src.transforms.values import Operand, Value
 
 
 class Epilogue:
     """``activation(scale * y + bias + residual)``. Any of the four may be None."""
 
-    def __init__(self, step: Step, operands: Sequence[Operand], channels: int) -> None:
-        self.dtype, self._shape = step.outputs[0].dtype, step.shape
+    def __init__(
+        self, items: Items, step: Step, operands: Sequence[Operand], channels: int
+    ) -> None:
+        self.dtype, self._items, self._shape = step.outputs[0].dtype, items, step.shape
         self.shape = step.params.get("unfused_shape", step.shape)
         self.activation = step.params.get("activation")
         self.scale: Any = None
         self.bias: Any = None
-        self._residual: Any = None
+        self.residual: Any = None
         for link, operand in zip(step.params.get("links", ()), operands, strict=True):
             if link == "residual":
-                self._residual = operand
+                self.residual = reshaped(items, operand, self.shape)
                 continue
             vector = jnp.broadcast_to(
                 jnp.ravel(operand).astype(accumulator(self.dtype)), (channels,)
@@ -37,10 +38,6 @@ class Epilogue:
                 self.scale = vector if self.scale is None else self.scale * vector
                 self.bias = None if self.bias is None else self.bias * vector
 
-    def residual(self, items: Items, layout: Layout) -> Value | None:
-        if self._residual is None:
-            return None
-        return laid_out(items, reshaped(items, self._residual, layout.shape), layout)
-
-    def finish(self, items: Items, y: Value) -> Value:
-        return y if y.shape == self._shape else reshaped(items, y, self._shape)
+    def finish(self, y: Value) -> Value:
+        """The kernel's result, in the shape that the last of the steps gives it."""
+        return reshaped(self._items, y, self._shape)

@@ -1,6 +1,5 @@
-"""Slicing, padding, joining and indexing."""
+"""Reading and writing at indices that are known only when the program runs."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,93 +12,32 @@ from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import (
     conform,
-    padded,
+    is_float,
+    laid_out,
     per_element,
     reindexed,
     resized_layout,
-    shifted,
-    sliced,
     stacked,
     take,
 )
-from jax_rrconv._src.transforms.program import Step, mentions_size
+from jax_rrconv._src.transforms.program import Step
 from jax_rrconv._src.transforms.rules.elementwise import (
-    acts_on_varying,
     along_other_axes,
 )
-from jax_rrconv._src.transforms.sizes import Size, replaced, varying_axes
+from jax_rrconv._src.transforms.sizes import Shape, Size, varying_axes
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
     Value,
     all_of,
     coordinate,
+    data_of,
     expanded,
     full,
     layout_for,
     masked,
     places_of,
 )
-
-
-def _data(x: Operand) -> tuple[Any, int]:
-    """And how many axes it has before an item's."""
-    return (x.data, 1) if isinstance(x, Value) else (x, 0)
-
-
-def _with_data(x: Operand, data: Any, axis: int) -> Operand:
-    """After a change to the length of one axis that does not vary."""
-    if not isinstance(x, Value):
-        return data
-    return Value(data, x.layout.like(replaced(x.shape, {axis: data.shape[1 + axis]})))
-
-
-@rule("slice")
-def _slice(items: Items, step: Step, x: Operand) -> Operand:
-    starts, strides = step.params["start_indices"], step.params["strides"] or [1] * len(x.shape)
-    for axis in sorted(range(len(x.shape)), key=lambda axis: isinstance(x.shape[axis], Size)):
-        start, size, stride = starts[axis], step.shape[axis], strides[axis]
-        if mentions_size([x.shape[axis], start, size]):
-            x = sliced(items, x, axis, start, size, stride)
-        elif size != x.shape[axis]:
-            data, first = _data(x)
-            stop = step.params["limit_indices"][axis]
-            x = _with_data(x, lax.slice_in_dim(data, start, stop, stride, first + axis), axis)
-    return x
-
-
-@rule("pad")
-def _pad(items: Items, step: Step, x: Operand, fill: Operand) -> Any:
-    config = step.params["padding_config"]
-    changed = [axis for axis, amounts in enumerate(config) if amounts != (0, 0, 0)]
-    if not (acts_on_varying(x, changed) or mentions_size(config) or isinstance(fill, Value)):
-        return along_other_axes(items, step, x, fill)
-    for axis in changed:
-        x = padded(items, x, axis, config[axis], fill)
-    return x
-
-
-@rule("concatenate")
-def _concatenate(items: Items, step: Step, *parts: Operand) -> Any:
-    axis = step.params["dimension"]
-    if not any(acts_on_varying(part, [axis]) for part in parts):
-        return along_other_axes(items, step, *parts)
-    layout, result = resized_layout(items, parts[0], step.shape), None
-    starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    for part, start in zip(parts, starts, strict=False):
-        data, inside = shifted(items, part, layout, axis, -start)
-        result = jnp.where(inside, data, jnp.zeros((), data.dtype) if result is None else result)
-    return full(items, layout, result)
-
-
-@rule("rev")
-def _reverse(items: Items, step: Step, x: Value) -> Any:
-    axes = step.params["dimensions"]
-    if not acts_on_varying(x, axes):
-        return along_other_axes(items, step, x)
-    last = lambda axis: per_element(items, x.layout, x.shape[axis]) - 1
-    indices = {axis: last(axis) - coordinate(items, x.layout, axis) for axis in axes}
-    return full(items, x.layout, reindexed(items, x, x.layout, indices))
 
 
 def _clamped(items: Items, layout: Layout, start: Any, room: Any) -> Any:
@@ -135,66 +73,83 @@ def _update(items: Items, step: Step, x: Operand, update: Operand, *starts: Oper
     return full(items, layout, jnp.where(inside, new, conform(items, x, layout)))
 
 
-@rule("gather")
-def _gather(items: Items, step: Step, x: Operand, indices: Operand) -> Any:
-    numbers, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
+def _windows(numbers: lax.GatherDimensionNumbers, x: Operand) -> dict[int, int]:
+    """For each axis of ``x`` that the slices keep, the axis that it becomes."""
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = (axis for axis in range(len(x.shape)) if axis not in dropped)
-    offsets = dict(zip(kept, numbers.offset_dims, strict=True))
-    batch = [axis for axis in range(len(step.shape)) if axis not in numbers.offset_dims]
-    is_whole = lambda axis: axis in offsets and sizes[axis] == x.shape[axis]
-    uncut = {a: offsets[a] for a in offsets if is_whole(a) and a not in numbers.start_index_map}
-    if not isinstance(indices, Value) and varying_axes(step.shape):
-        sources = [uncut.get(axis) for axis in varying_axes(x.shape)]
-        if sources == list(varying_axes(step.shape)):
-            return along_other_axes(items, step, x, indices)
+    return dict(zip(kept, numbers.offset_dims, strict=True))
 
+
+def _uncut(windows: dict[int, int], numbers: Any, sizes: Any, x: Operand) -> dict[int, int]:
+    """Those that each slice has whole."""
+    is_whole = lambda axis: sizes[axis] == x.shape[axis] and axis not in numbers.start_index_map
+    return {axis: to for axis, to in windows.items() if is_whole(axis)}
+
+
+@rule("gather")
+def _gather(items: Items, step: Step, x: Operand, indices: Operand) -> Any:
+    numbers, axes = step.params["dimension_numbers"], varying_axes(x.shape)
+    uncut = _uncut(_windows(numbers, x), numbers, step.params["slice_sizes"], x)
+    is_carried = axes and [uncut.get(axis) for axis in axes] == list(varying_axes(step.shape))
+    if is_carried and not isinstance(indices, Value):
+        return along_other_axes(items, step, x, indices)
+    return _gathered(items, step.params, step.shape, x, indices)
+
+
+def _gathered(items: Items, params: Any, shape: Shape, x: Operand, indices: Operand) -> Value:
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    offsets = _windows(numbers, x)
+    uncut = _uncut(offsets, numbers, sizes, x)
+    batch = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
     preferred = [place.moved(batch) for place in places_of(indices) if max(place.axes) < len(batch)]
     preferred += [place.moved(uncut) for place in places_of(x) if set(place.axes) <= set(uncut)]
-    layout = layout_for(items, step.shape, preferred)
+    layout = layout_for(items, shape, preferred)
     whole = {axis: to for axis, to in uncut.items() if not isinstance(x.shape[axis], Size)}
     at = {a: coordinate(items, layout, to) for a, to in offsets.items() if a not in whole}
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     at |= {axis: coordinate(items, layout, batch[i]) for axis, i in pairs}
     at |= {axis: 0 for axis in numbers.collapsed_slice_dims}
-    columns = expanded(indices, len(step.shape) + 1, [*batch, len(step.shape)])
+    columns = expanded(indices, len(shape) + 1, [*batch, len(shape)])
     inside: Any = True
     for i, axis in enumerate(numbers.start_index_map):
-        column = _data(columns)[0][..., i]
+        column = data_of(columns)[..., i]
         if isinstance(columns, Value):
             column = Value(column, columns.layout.like(columns.shape[:-1]))
         start = conform(items, column, layout).astype(jnp.int32)
         clamped = _clamped(items, layout, start, x.shape[axis] - sizes[axis])
         at[axis], inside = at[axis] + clamped, inside & (clamped == start)
-    if step.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return full(items, layout, take(items, x, layout, at, whole))
     found = take(items, x, layout, at, whole, inside)
-    return full(
-        items, layout, jnp.where(inside, found, jnp.asarray(step.params["fill_value"], x.dtype))
-    )
+    return full(items, layout, jnp.where(inside, found, jnp.asarray(params["fill_value"], x.dtype)))
 
 
 @rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(items: Items, step: Step, x: Operand, indices: Operand, updates: Operand) -> Any:
-    numbers = step.params["dimension_numbers"]
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    kept = (axis for axis in range(len(x.shape)) if axis not in dropped)
-    windows = dict(zip(kept, numbers.update_window_dims, strict=True))
-    indexed = numbers.scatter_dims_to_operand_dims
-    for axis, source in windows.items():
-        size = updates.shape[source]
-        if isinstance(size, Size) and (size is not x.shape[axis] or axis in indexed):
-            raise NoRule("it writes to a part of an axis that varies; use jnp.where")
-        if axis in indexed and size != 1 and isinstance(x.shape[axis], Size):
-            raise NoRule("it writes windows along an axis that varies; use jnp.where")
-    if not isinstance(indices, Value) and set(varying_axes(x.shape)) <= set(windows) - set(indexed):
-        if all(updates.shape[windows[axis]] is x.shape[axis] for axis in varying_axes(x.shape)):
-            return along_other_axes(items, step, x, indices, updates)
+    numbers = lax.GatherDimensionNumbers(*step.params["dimension_numbers"])
+    windows, indexed = _windows(numbers, x), numbers.start_index_map
+    sizes = [updates.shape[windows[a]] if a in windows else 1 for a in range(len(x.shape))]
+    uncut = _uncut(windows, numbers, sizes, x)
+    if not isinstance(indices, Value) and set(varying_axes(x.shape)) <= set(uncut):
+        return along_other_axes(items, step, x, indices, updates)
+    if step.name == "scatter-add" and is_float(x):  # the transpose of a gather
+        is_clipped = step.params["mode"] == lax.GatherScatterMode.CLIP
+        mode = step.params["mode"] if is_clipped else lax.GatherScatterMode.FILL_OR_DROP
+        params = {"dimension_numbers": numbers, "slice_sizes": sizes, "mode": mode, "fill_value": 0}
+        x = laid_out(items, x, layout_for(items, x.shape, places_of(x)))
+        read, transpose = jax.vjp(
+            lambda x: _gathered(items.inner(), params, updates.shape, x, indices), x
+        )
+        return Value(x.data + transpose(laid_out(items, updates, read.layout))[0].data, x.layout)
+    is_cut = lambda a: (
+        isinstance(sizes[a], Size) or (sizes[a] != 1 and isinstance(x.shape[a], Size))
+    )
+    if any(map(is_cut, set(windows) - set(uncut))):
+        raise NoRule("it writes windows along an axis that varies; use jnp.where")
     x, indices, updates = (stacked(items, operand) for operand in (x, indices, updates))
     at = indices.data.astype(jnp.int32)
     if step.params["mode"] == lax.GatherScatterMode.CLIP:
-        rooms = [x.shape[a] - (updates.shape[windows[a]] if a in windows else 1) for a in indexed]
-        ends = jnp.stack([items.size(room) for room in rooms], 1)
+        ends = jnp.stack([items.size(x.shape[axis] - sizes[axis]) for axis in indexed], 1)
         at = jnp.clip(at, 0, ends.reshape(items.count, *[1] * (at.ndim - 2), -1))
     # What is written past an item's end lands in its padding, and the padding writes nowhere.
     at = masked(items, indices.layout, at, -1)

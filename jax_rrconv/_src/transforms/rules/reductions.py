@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.api.statistics import region_norm, region_reduce
+from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import is_float, stacked
+from jax_rrconv._src.transforms.moving import is_float, laid_out, stacked
 from jax_rrconv._src.transforms.program import Step
 from jax_rrconv._src.transforms.rules.elementwise import acts_on_varying, along_other_axes
 from jax_rrconv._src.transforms.rules.epilogues import Epilogue
-from jax_rrconv._src.transforms.sizes import varying_axes
+from jax_rrconv._src.transforms.sizes import Size, varying_axes
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
@@ -26,8 +27,6 @@ from jax_rrconv._src.transforms.values import (
     transposed,
     with_constant_axes,
 )
-
-_KINDS = {"and": "min", "or": "max", "xor": "sum", "logsumexp": "max"}
 
 
 def identity(name: str, dtype: Any) -> Any:
@@ -56,10 +55,10 @@ def _as_positions(items: Items, x: Value, axes: Sequence[int]) -> tuple[jax.Arra
 
 
 def reduce_regions(items: Items, x: Value, axes: Sequence[int], kind: str) -> Value:
-    """Over axes that include all of the value's one place."""
+    """Over axes that include all that vary."""
     # Ties among maxima share the gradient, so those are found in one step. Sums take two, the first
     # of which keeps the channels side by side.
-    first = sorted(axes if kind in ("max", "min") else x.places[0].axes)
+    first = sorted(axes if kind in ("max", "min") else varying_axes(x.shape))
     data, own = _as_positions(items, x, first)
     if is_float(x):
         by_row = region_reduce(data, own, items.labels_per_row, reduction=kind)
@@ -131,14 +130,26 @@ def _sort(items: Items, step: Step, *operands: Value) -> Any:
     return [Value(result, layout) for result in results]
 
 
+@rule("top_k")
+def _top_k(items: Items, step: Step, x: Value) -> Any:
+    axis = step.params.get("axis", len(x.shape) - 1)
+    if not acts_on_varying(x, [axis]):
+        return along_other_axes(items, step, x)
+    if isinstance(step.params["k"], Size):
+        raise NoRule("k varies with the item; sort instead")
+    x = stacked(items, x)
+    results = jax.vmap(step.bind)(masked(items, x.layout, x.data, identity("max", x.dtype)))
+    return [Value(result, Layout(step.shape)) for result in results]
+
+
 @rule("norm")
 def _norm(items: Items, step: Step, x: Value, *more: Operand) -> Value:
     """A group norm that `find_norms` has found. The channels are all axes that do not vary."""
     x = x if len(x.places) == 1 else stacked(items, x)
     axes = varying_axes(x.shape)
     data, own = _as_positions(items, x, axes)
-    epilogue = Epilogue(step, more, data.shape[-1])
-    residual = epilogue.residual(items, x.layout)
+    epilogue = Epilogue(items, step, more, data.shape[-1])
+    residual = epilogue.residual and laid_out(items, epilogue.residual, x.layout)
     result = region_norm(
         data.astype(epilogue.dtype), own, items.labels_per_row, groups=step.params["groups"],
         scale=epilogue.scale, bias=epilogue.bias, epsilon=step.params["epsilon"],
@@ -148,4 +159,4 @@ def _norm(items: Items, step: Step, x: Value, *more: Operand) -> Value:
     order = [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)]
     ordered = transposed(x, order)
     result = Value(result.reshape(ordered.data.shape), ordered.layout)
-    return epilogue.finish(items, transposed(result, np.argsort(order).tolist()))
+    return epilogue.finish(transposed(result, np.argsort(order).tolist()))
