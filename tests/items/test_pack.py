@@ -120,6 +120,13 @@ def test_unpack_has_a_gradient():
     np.testing.assert_array_equal(jax.grad(second)(packed.values), packed.regions == 1)
 
 
+def test_an_exported_program_takes_and_gives_a_packed():
+    packed = rr.pack([np.ones((2, 4)), np.ones((2, 6))], (1, 16), align=4, spatial_axes=1)
+    stored = jax.export.export(jax.jit(rr.per_item(lambda x: x[:, ::2])))(packed).serialize()
+    halves = rr.unpack(jax.export.deserialize(stored).call(packed))
+    assert [half.shape for half in halves] == [(2, 2), (2, 3)]
+
+
 A, B = np.ones((4, 6, 3), np.float32), np.ones((5, 2, 3), np.float32)
 ROW = (1, 8, 8)
 ERRORS = {

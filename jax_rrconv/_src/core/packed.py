@@ -1,6 +1,7 @@
 """Items of different sizes on one canvas."""
 
 import dataclasses
+import json
 from typing import Any
 
 import jax
@@ -39,3 +40,12 @@ class Packed:
     align: tuple[int, ...] = _static()
     gap: tuple[int, ...] = _static()
     multiple_of: tuple[int, ...] = _static()
+
+
+# An exported program that takes or gives a Packed stores its static fields under this name.
+jax.export.register_pytree_node_serialization(
+    Packed,
+    serialized_name="jax_rrconv.Packed",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda stored: tuple(map(tuple, json.loads(stored))),
+)
