@@ -38,6 +38,11 @@ def rule(names: str, *, always: bool = False) -> Callable[[_R], _R]:
     return register
 
 
+def is_shared(step: Step, *operands: Operand) -> bool:
+    """Whether nothing about it depends on the item, so that it can run as it is."""
+    return not any(isinstance(x, Value) for x in operands) and not varies(step)
+
+
 def without_varying_axes(items: Items, step: Step, *operands: Operand) -> list[Operand]:
     """Any primitive at all, by ``vmap``.
 

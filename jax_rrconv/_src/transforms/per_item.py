@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_rrconv._src.transforms.rules  # noqa: F401
 from jax_rrconv._src.core.packed import Packed
@@ -24,6 +25,10 @@ from jax_rrconv._src.transforms.values import (
 
 def _is_packed(x: Any) -> bool:
     return isinstance(x, Packed)
+
+
+def _is_numpy_table(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _axes_of_leaves(in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -103,6 +108,8 @@ def per_item(
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs), _is_packed)
+        # A NumPy table could not be cut to an item's length.
+        leaves = [jnp.asarray(x) if _is_numpy_table(x) else x for x in leaves]
         given = {i: leaf for i, leaf in enumerate(leaves) if _is_packed(leaf)}
         packs = Packs(list(given.values()))
         axes = enumerate(_axes_of_leaves(in_axes, args, kwargs))

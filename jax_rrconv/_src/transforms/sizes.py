@@ -224,7 +224,7 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
         return self != 0
 
     def __index__(self) -> int:
-        raise DependsOnSize(f"{self} is used as a Python number")
+        raise DependsOnSize(f"len, range, math and NumPy cannot take {self}; jax.numpy can")
 
     __int__ = __index__
 

@@ -131,11 +131,11 @@ def _prime_factors(number: int) -> list[int]:
 
 def trace_item(tracing: Tracing, multiples: Sequence[int]) -> Trace:
     """With the least multiples of these that work: a skip connection may need even sizes."""
-    given = trace = _trace(tracing, Scope(multiples))
+    trace = _trace(tracing, Scope(multiples))
     while trace.error is not None:
         larger = tuple(map(math.lcm, trace.scope.multiples, trace.scope.strides))
         if larger == trace.scope.multiples:
-            raise _explained(tracing, given)
+            raise _explained(tracing, trace)
         trace = _trace(tracing, Scope(larger))
     for axis, multiple in enumerate(multiples):
         failed = set()

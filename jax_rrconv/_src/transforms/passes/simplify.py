@@ -89,6 +89,10 @@ def _dynamic_slice(step: Step) -> Substitute | None:
     return _as_slice(step, dict(enumerate(map(Ramp, starts))), step.shape, range(len(starts)))
 
 
+def _slice(step: Step) -> Substitute | None:
+    return _unchanged(step.inputs[0]) if step.shape == step.inputs[0].shape else None
+
+
 def _select(step: Step) -> Substitute | None:
     which = integer(step.inputs[0])
     return _unchanged(step.inputs[1 + which]) if isinstance(which, int) else None
@@ -175,6 +179,7 @@ def _scatter(step: Step) -> Substitute | None:
 
 
 _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
+    "slice": _slice,
     "gather": _gather,
     "scatter": _scatter,
     "scatter-add": _scatter,

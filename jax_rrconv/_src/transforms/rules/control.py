@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.transforms.errors import NoRule
-from jax_rrconv._src.transforms.interpreter import rule, run, without_varying_axes
+from jax_rrconv._src.transforms.interpreter import is_shared, rule, run, without_varying_axes
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out, stacked
 from jax_rrconv._src.transforms.program import Step, varies
@@ -34,14 +34,6 @@ def _forms_of(items: Items, jaxpr: Any, operands: Sequence[Operand]) -> list[For
     return list(map(form_of, jax.eval_shape(lambda: run(items.inner(), jaxpr, operands))))
 
 
-def _is_plain(items: Items, step: Step) -> bool:
-    """Whether ``vmap`` can take it."""
-    eqn = step.origin[0]
-    with eqn.ctx.manager:  # its jaxprs cannot run as they are once those axes are Auto
-        has_explicit_types = bool(jax.sharding.get_abstract_mesh().explicit_axes)
-    return not (varies(step) or has_explicit_types or _uses_named_axis(items, eqn))
-
-
 def _uses_named_axis(items: Items, eqn: Any) -> bool:
     if items.axis_name is None:
         return False
@@ -53,16 +45,20 @@ def _uses_named_axis(items: Items, eqn: Any) -> bool:
     )
 
 
-def unless_plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def unless_shared(function: Callable[..., Any]) -> Callable[..., Any]:
     def choose(items: Items, step: Step, *operands: Operand) -> Any:
-        is_plain = _is_plain(items, step)
-        return (without_varying_axes if is_plain else function)(items, step, *operands)
+        with step.origin[0].ctx.manager:  # such jaxprs cannot run once their mesh axes are Auto
+            has_explicit_types = bool(jax.sharding.get_abstract_mesh().explicit_axes)
+        can_run = not (has_explicit_types or _uses_named_axis(items, step.origin[0]))
+        if can_run and is_shared(step, *operands):
+            return step.bind(*operands)
+        return function(items, step, *operands)
 
     return choose
 
 
 @rule("remat2 checkpoint", always=True)
-@unless_plain
+@unless_shared
 def _checkpoint(items: Items, step: Step, *operands: Operand) -> Any:
     body = lambda operands: run(items.inner(), step.params["jaxpr"], operands)
     prevent_cse = bool(np.any(step.params["prevent_cse"]))
@@ -86,7 +82,7 @@ def _every_branch(items: Items, step: Step, index: Value, operands: Sequence[Ope
 
 
 @rule("cond", always=True)
-@unless_plain
+@unless_shared
 def _cond(items: Items, step: Step, index: Operand, *operands: Operand) -> Any:
     branches = step.params["branches"]
     if isinstance(index, Value):
@@ -131,7 +127,7 @@ def _steps_second(x: Operand, length: Any) -> Any:
 
 
 @rule("scan", always=True)
-@unless_plain
+@unless_shared
 def _scan(items: Items, step: Step, *operands: Operand) -> Any:
     body, length = step.params["jaxpr"], step.params["length"]
     first, count = compat.scan_counts(dict(step.params))
@@ -167,14 +163,16 @@ def _scan(items: Items, step: Step, *operands: Operand) -> Any:
 
 
 @rule("while", always=True)
-@unless_plain
+@unless_shared
 def _while(items: Items, step: Step, *operands: Operand) -> Any:
     test, body = step.params["cond_jaxpr"], step.params["body_jaxpr"]
     i, j = step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
     carry = _steady(items, body, operands[i:j], operands[j:])
     forms = list(map(form_of, carry))
     if _forms_of(items, test, [*operands[:i], *carry]) != [None]:
-        raise NoRule("its number of steps depends on the item")
+        if varies(step) or step.origin[0].effects:
+            raise NoRule("its number of steps depends on the item")
+        return without_varying_axes(items, step, *operands)
 
     def advance(carry: list[Operand]) -> list[Operand]:
         inner = items.inner()

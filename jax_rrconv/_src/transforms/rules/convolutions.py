@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_rrconv._src.api.convolutions import region_conv
 from jax_rrconv._src.api.resampling import region_conv_transpose
 from jax_rrconv._src.transforms.errors import NoRule
-from jax_rrconv._src.transforms.interpreter import rule
+from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import padded, stacked
 from jax_rrconv._src.transforms.passes.epilogues import suits_kernels
@@ -45,13 +46,21 @@ def _on_stacks(items: Items, step: Step, x: Operand, kernel: Operand) -> Value:
         padding.append(slide.padding_for(low, *extents))
         spreads.append(slide.spread)
     convolve = lambda *xs: step.bind(*xs, padding=tuple(padding), lhs_dilation=tuple(spreads))
-    y = jax.vmap(convolve, (0, 0 if is_own else None))(masked(items, x.layout, x.data), weights)
+    data = masked(items, x.layout, x.data)
+    # vmap would make groups of the items, and XLA may multiply other groups' NaN by zero.
+    y = (
+        lax.map(lambda pair: convolve(*pair), (data, weights))
+        if is_own
+        else jax.vmap(convolve, (0, None))(data, weights)
+    )
     return Value(masked(items, layout, y), layout)
 
 
-@rule("conv_general_dilated")
+@rule("conv_general_dilated", always=True)
 def _convolve(items: Items, step: Step, x: Operand, kernel: Operand, *more: Operand) -> Value:
     params = step.params
+    if is_shared(step, x, kernel):
+        return step.bind(x, kernel)
     if mentions_size([params["feature_group_count"], params["batch_group_count"]]):
         raise NoRule("its number of groups varies")
     if isinstance(kernel, Value) or not suits_kernels(step):

@@ -11,7 +11,7 @@ from jax_rrconv._src.transforms.interpreter import rule, run
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out
 from jax_rrconv._src.transforms.program import Node, Step, trace
-from jax_rrconv._src.transforms.rules.control import form_of, in_forms, unless_plain
+from jax_rrconv._src.transforms.rules.control import form_of, in_forms, unless_shared
 from jax_rrconv._src.transforms.values import Operand, Value, masked
 
 
@@ -102,7 +102,7 @@ def _is_inexact(node: Node) -> bool:
 
 
 @rule("custom_jvp_call", always=True)
-@unless_plain
+@unless_shared
 def _custom_jvp(items: Items, step: Step, *operands: Operand) -> Any:
     custom = _Custom(items, step)
     call = jax.custom_jvp(custom.call)
@@ -111,7 +111,7 @@ def _custom_jvp(items: Items, step: Step, *operands: Operand) -> Any:
 
 
 @rule("custom_vjp_call", always=True)
-@unless_plain
+@unless_shared
 def _custom_vjp(items: Items, step: Step, *operands: Operand) -> Any:
     custom = _Custom(items, step)
     call = jax.custom_vjp(custom.call)

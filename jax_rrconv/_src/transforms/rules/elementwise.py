@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_rrconv._src.transforms.errors import NoRule
-from jax_rrconv._src.transforms.interpreter import rule
+from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import conform, laid_out, may_have_gradient
 from jax_rrconv._src.transforms.passes.simplify import ELEMENTWISE
-from jax_rrconv._src.transforms.program import Step, varies
+from jax_rrconv._src.transforms.program import Step
 from jax_rrconv._src.transforms.sizes import Size, varying_axes
 from jax_rrconv._src.transforms.values import (
     Layout,
@@ -27,7 +27,7 @@ from jax_rrconv._src.transforms.values import (
 
 @rule(" ".join(ELEMENTWISE), always=True)
 def elementwise(items: Items, step: Step, *operands: Operand) -> Operand:
-    if not varies(step) and not any(isinstance(x, Value) for x in operands):
+    if is_shared(step, *operands):
         return step.bind(*operands)
     if any(set(varying_axes(x.shape)) - set(varying_axes(step.shape)) for x in operands):
         raise NoRule("its first operand has a fixed size where another varies; swap the two")
@@ -85,8 +85,14 @@ def acts_on_varying(x: Operand, axes: Iterable[int]) -> bool:
     return any(isinstance(x.shape[axis], Size) for axis in axes)
 
 
-@rule("fft")
-def _fft(items: Items, step: Step, x: Operand) -> Any:
-    if acts_on_varying(x, range(-len(step.params["fft_lengths"]), 0)):
-        raise NoRule("a Fourier transform along a varying axis differs for each length")
+@rule("bitcast_convert_type")
+def _bitcast(items: Items, step: Step, x: Operand) -> Any:
     return along_other_axes(items, step, x)
+
+
+@rule("fft reduce")
+def _only_along_others(items: Items, step: Step, *operands: Operand) -> Any:
+    axes = step.params.get("dimensions", range(-len(step.params.get("fft_lengths", ())), 0))
+    if acts_on_varying(operands[0], axes):
+        raise NoRule("it runs along an axis that varies")
+    return along_other_axes(items, step, *operands)

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from jax_rrconv._src.transforms.interpreter import rule
+from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out
-from jax_rrconv._src.transforms.program import Step, varies
+from jax_rrconv._src.transforms.program import Step
 from jax_rrconv._src.transforms.reshaping import reshaped
 from jax_rrconv._src.transforms.sizes import varying_axes
 from jax_rrconv._src.transforms.values import (
     Operand,
-    Value,
     expanded,
     layout_for,
     places_of,
@@ -31,7 +30,7 @@ def _squeeze(items: Items, step: Step, x: Operand) -> Operand:
 
 @rule("broadcast_in_dim", always=True)
 def _broadcast(items: Items, step: Step, x: Operand) -> Operand:
-    if not (isinstance(x, Value) or varies(step)):
+    if is_shared(step, x):
         return step.bind(x)
     axes = step.params["broadcast_dimensions"]
     x = expanded(transposed(x, np.argsort(axes).tolist()), len(step.shape), sorted(axes))

@@ -45,13 +45,13 @@ def _size(items: Items, step: Step, *counted: Value) -> Value:
 
 
 @rule("random_bits")
-def _random_bits(items: Items, step: Step, key: Operand) -> Value:
+def _random_bits(items: Items, step: Step, key: Operand) -> Any:
     if key.shape:
         raise NoRule("it draws an array with a varying axis from each of several keys")
     layout = layout_for(items, step.shape)
     shape = data_shape(items, layout)
     if not isinstance(key, Value):
-        return Value(step.bind(key, shape=shape), layout)
+        return jax.tree.map(lambda bits: Value(bits, layout), step.bind(key, shape=shape))
     # Each position gets a key of its own, from its item's key and its place in the item.
     axes = varying_axes(step.shape)
     index, *places = jnp.broadcast_arrays(
@@ -60,9 +60,13 @@ def _random_bits(items: Items, step: Step, key: Operand) -> Value:
     keys = key.data[index.ravel()]
     for place in places:
         keys = jax.vmap(jax.random.fold_in)(keys, place.ravel())
-    bits = step.bind(keys, shape=tuple(n for a, n in enumerate(step.shape) if a not in axes))
-    bits = bits.reshape(shape[0], *(shape[1 + axis] for axis in axes), *bits.shape[1:])
-    return Value(jnp.moveaxis(bits, range(1, 1 + len(axes)), [1 + axis for axis in axes]), layout)
+
+    def arranged(bits: jax.Array) -> Value:
+        bits = bits.reshape(shape[0], *(shape[1 + axis] for axis in axes), *bits.shape[1:])
+        return Value(jnp.moveaxis(bits, range(1, 1 + len(axes)), [1 + a for a in axes]), layout)
+
+    channels = tuple(n for axis, n in enumerate(step.shape) if axis not in axes)
+    return jax.tree.map(arranged, step.bind(keys, shape=channels))
 
 
 def _names(step: Step) -> tuple[Any, ...]:
