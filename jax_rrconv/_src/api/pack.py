@@ -12,7 +12,7 @@ from jax_rrconv._src.arguments.checks import ArrayInput, known_values, names_err
 from jax_rrconv._src.arguments.geometry import IntsLike
 from jax_rrconv._src.arguments.items import Canvas, ItemType, as_items, known_places, parse_count
 from jax_rrconv._src.core.packed import Packed
-from jax_rrconv._src.core.placement import SLIVER_COST, place
+from jax_rrconv._src.core.placement import SLIVER_COST, place, rows_needed
 from jax_rrconv._src.core.spec import Shape
 
 
@@ -77,11 +77,11 @@ def _place_all(extents: np.ndarray, canvas: Canvas) -> np.ndarray:
         origins = place(extents[order], canvas.shape, canvas.align, len(order), sliver_cost)
         if (origins >= 0).all():
             return origins[np.argsort(order)]
-    rows = 1 + place(extents[order], (len(order), *canvas.shape[1:]), canvas.align, len(order), 0)
+    rows = rows_needed(extents[order], canvas.shape[1:], canvas.align, 0)
     raise ValueError(
         f"the {len(order)} items do not fit in shape={canvas.shape}, of which they would cover "
         f"{volumes.sum() / math.prod(canvas.shape):.0%}, with align={canvas.align} and "
-        f"gap={canvas.gap}. They fit in {rows[:, 0].max()} such rows; or use pack_batches."
+        f"gap={canvas.gap}. They fit in {rows} such rows; or use pack_batches."
     )
 
 

@@ -42,12 +42,13 @@ class _Box(NamedTuple):
         return parts
 
 
-def _take(free: list[_Box], taken: _Box) -> list[_Box]:
-    """The free boxes once a place is taken, with the one nearest the origin last."""
-    kept, parts = [], []
+def _take(free: list[_Box], taken: _Box, least: Shape) -> list[_Box]:
+    """The free boxes with sides of ``least`` or more that remain. The nearest comes last."""
+    kept: list[_Box] = []
+    parts: list[_Box] = []
     for box in free:
         if box.meets(taken):
-            parts += box.around(taken)
+            parts += (p for p in box.around(taken) if all(map(operator.ge, p.sides, least)))
         else:
             kept.append(box)
     for part in sorted(parts, key=lambda part: -math.prod(part.sides)):
@@ -86,7 +87,7 @@ def place(
         worth = volumes / math.prod(box.sides) - sliver_cost * slivers
         return int(np.where(fits, worth, -np.inf).argmax())
 
-    left = min(max_items, len(extents))
+    left, least = min(max_items, len(extents)), extents.min(0).tolist()
     for row in range(shape[0]):
         whole = _Box((0,) * len(align), shape[1:])
         free = [whole]
@@ -97,5 +98,10 @@ def place(
                 free.pop()
                 continue
             origins[index], needs[:, index], left = (row, *box.start), np.inf, left - 1
-            free = _take(free, _Box(box.start, tuple((slots[index] + box.start).tolist())))
+            free = _take(free, _Box(box.start, tuple((slots[index] + box.start).tolist())), least)
     return origins
+
+
+def rows_needed(extents: np.ndarray, row: Shape, align: Shape, sliver_cost: float) -> int:
+    count = len(extents)
+    return 1 + int(place(extents, (count, *row), align, count, sliver_cost)[:, 0].max())

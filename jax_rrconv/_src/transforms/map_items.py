@@ -1,5 +1,6 @@
 """Runs a function on a list of items of different sizes, in one call."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,25 +14,34 @@ from jax_rrconv._src.arguments.checks import ArrayInput, names_errors
 from jax_rrconv._src.arguments.geometry import IntsLike
 from jax_rrconv._src.arguments.items import Canvas, ItemType, as_items
 from jax_rrconv._src.core.packed import Packed
+from jax_rrconv._src.core.placement import SLIVER_COST, rows_needed
 from jax_rrconv._src.core.spec import Shape
 from jax_rrconv._src.transforms.needs import find_needs
 from jax_rrconv._src.transforms.per_item import per_item
 
+# A row's side is one of these times the longest item's, and its volume at most `_MOST_GROWTH` times
+# that of the smallest row, which bounds the memory that a batch takes.
+_STRETCHES = (1, 1.5, 2, 3)
+_MOST_GROWTH = 6
+_SAMPLE = 100  # items on which the rows are tried
 # A batch of small items gets more rows, so that it repays its dispatch.
 _BATCH_POSITIONS = 2**18
 _MOST_ROWS = 8
 
 
-def _choose_shape(slots: np.ndarray) -> Shape:
-    """A canvas for items that take up these slots.
-
-    Rows fill well when their sides are twice the longest. But a last batch that is nearly empty
-    costs as much as any, so a canvas only grows while there is work for four batches.
-    """
-    longest, most = slots.max(0), slots.prod(1, dtype=float).sum() / 4
-    row = (2 * longest if (2.0 * longest).prod() <= most else longest).tolist()
-    rows = int(min(most, _BATCH_POSITIONS) // math.prod(row))
-    return min(max(rows, 1), _MOST_ROWS), *row
+def _choose_shape(slots: np.ndarray, align: Shape) -> Shape:
+    """The canvas that wastes least on items that take up these slots."""
+    sample = np.random.default_rng(0).permutation(slots)[:_SAMPLE]
+    counts = {}
+    for stretches in itertools.product(_STRETCHES, repeat=len(align)):
+        if math.prod(stretches) <= _MOST_GROWTH:
+            row = tuple(((slots.max(0) * stretches // align).astype(int) * align).tolist())
+            counts[row] = rows_needed(sample, row, align, SLIVER_COST)
+    # The power favours small rows a little: the time of attention grows with their square.
+    row = min(counts, key=lambda row: counts[row] * math.prod(row) ** 1.05)
+    # The last batch may be nearly empty, so there should be several.
+    rows = min(counts[row] // 4, _BATCH_POSITIONS // math.prod(row), _MOST_ROWS)
+    return max(rows, 1), *row
 
 
 def _compile(fn: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
@@ -56,7 +66,7 @@ def _plan(
     needs = find_needs(fn, items[0], kind.spatial_axes)
     slots = -(-np.add(sizes, needs.gap) // needs.align) * needs.align
     rules: dict[str, Any] = {name: getattr(needs, name) for name in ("align", "gap", "multiple_of")}
-    canvas = Canvas.parse(_choose_shape(slots) if shape is None else shape, **rules)
+    canvas = Canvas.parse(_choose_shape(slots, needs.align) if shape is None else shape, **rules)
     for index, size in enumerate(sizes):
         canvas.extent_of(index, size)
     needs.check(np.array(sizes))
