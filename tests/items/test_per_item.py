@@ -82,7 +82,7 @@ def test_collectives_run_over_the_valid_items():
     def fn(x):
         mean = jax.checkpoint(lambda x: lax.pmean(x.mean(0), "items"))(x)
         others = lax.pmax(-abs(x).sum(), "items"), lax.psum(1, "items"), lax.axis_index("items")
-        return x - mean[None], *others
+        return x - mean[None] * 0.01 / 0.01, *others
 
     centred, largest, count, index = jax.jit(rr.per_item(fn, axis_name="items"))(PACKED)
     mean = np.mean([x.mean(0) for x in CLIPS], 0)
@@ -119,11 +119,8 @@ def test_second_derivatives_under_checkpoint():
 
 
 def test_each_item_can_take_its_own_gradient():
-    clips = normal((6, 4), (12, 4))
-    gradients = jax.jit(rr.per_item(jax.grad(loss)))(
-        PARAMS, rr.pack(clips, (1, 20), align=4, multiple_of=2)
-    )
-    assert_close(of_item(gradients, 0), jax.jit(jax.grad(loss))(PARAMS, clips[0]))
+    gradients = jax.jit(rr.per_item(jax.grad(loss)))(PARAMS, PACKED)
+    assert_close(of_item(gradients, 0), jax.jit(jax.grad(loss))(PARAMS, CLIPS[0]))
 
 
 def test_vmap_over_parameters_and_canvases():

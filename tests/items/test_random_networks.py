@@ -25,7 +25,9 @@ class Network:
         self.rank = self.choose(1, 1, 2, 2, 2, 3)
         self.axes = tuple(range(self.rank))
         changing = self.window, self.window, self.up, self.pool, self.pad, self.crop, self.resize
-        self.layers = [self.choose(self.same, self.choose(*changing))() for _ in range(4)]
+        self.layers = []
+        for _ in range(4):
+            self.layers.append(self.choose(self.same, self.choose(*changing))())
 
     def __call__(self, params, x):
         for layer in self.layers:
@@ -106,7 +108,7 @@ class Network:
         return lambda p, x: jax.image.resize(x, shape(x), method)
 
     def skip(self):
-        crops = bool(self.params) or self.choose(False, True)  # if not, it needs even sizes
+        crops = bool(self.layers) or self.choose(False, True)  # if not, it needs even sizes
         kernel = self.param(*[3] * self.rank, CHANNELS, CHANNELS)
 
         def layer(p, x):

@@ -8,12 +8,14 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax._src import checkify, config, core, dtypes
 from jax._src.export import shape_poly
+from jax._src.lax import convolution
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -182,6 +184,22 @@ def register_dimension_type(cls: type) -> None:
     dtypes.python_scalar_types.add(cls)
     dtypes.python_scalar_types_to_dtypes[cls] = dtypes.python_scalar_types_to_dtypes[int]
     dtypes.register_canonicalize_value_handler(cls, None)
+
+
+@contextlib.contextmanager
+def symbolic_padding() -> Iterator[None]:
+    """Lets ``lax``'s convolution take padding that depends on a size, as its own gradients have.
+
+    Its primitive does, and only an ``operator.index`` in the wrapper is in the way. Nothing changes
+    for other padding. This can go once that lets symbolic dimensions through.
+    """
+    index = lambda n: n if isinstance(n, SymbolicDimension) else operator.index(n)
+    lenient = types.SimpleNamespace(**vars(operator) | {"index": index})
+    before, vars(convolution)["operator"] = vars(convolution)["operator"], lenient
+    try:
+        yield
+    finally:
+        vars(convolution)["operator"] = before
 
 
 def dimension_as_value(dimension: Any) -> jax.Array:

@@ -17,6 +17,10 @@ class NoRule(Exception):
     """Raised by a rule, with the reason. The interpreter adds the operation and the line."""
 
 
+def is_in_library(file: str) -> bool:
+    return "-packages" + os.sep in file
+
+
 def users_line(frames: Iterable[tuple[str, int | None]] | None = None) -> str:
     """Of files and lines from the innermost call out, by default those of the current stack.
 
@@ -25,7 +29,7 @@ def users_line(frames: Iterable[tuple[str, int | None]] | None = None) -> str:
     if frames is None:
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
     others = [(file, line) for file, line in frames if not file.startswith(_OURS_AND_JAX)]
-    in_library = [(file, line) for file, line in others if "-packages" + os.sep in file]
+    in_library = [(file, line) for file, line in others if is_in_library(file)]
     own = [
         frame for frame in others if frame not in in_library and not frame[0].startswith(_PYTHON)
     ]

@@ -58,6 +58,17 @@ class Formula:
             known[self] = _OPERATIONS[self.symbol](a, b)
         return known[self]
 
+    def evaluate_as(self, dtype: Any, variables: Sequence[Any], largest: Sequence[int]) -> Any:
+        """In a float type, which takes over from 32-bit integers wherever they might overflow."""
+        parts: dict[Any, Any] = {}
+        self.evaluate(largest, parts)
+        if all(abs(part) < 2**30 for part in parts.values()):
+            return self.evaluate(variables, {}).astype(dtype)
+        convert = lambda x: (
+            float(x) if isinstance(x, int) else x.evaluate_as(dtype, variables, largest)
+        )
+        return _OPERATIONS[self.symbol](*map(convert, self.operands))
+
     @functools.cached_property
     def _variables(self) -> dict[int, "Formula"]:
         if self.variable is not None:

@@ -96,9 +96,13 @@ class Items:
         value = lambda: size.formula.evaluate(self.arrays["variables"], self.known)
         return self.remember(size, lambda: jnp.where(self.arrays["suited"], value(), 1))
 
-    def number(self, size: Size, grids: list[Grid]) -> Any:
+    def number(self, size: Size, grids: list[Grid], dtype: Any) -> Any:
         """For each item, what a size means as a number, beside an array on these grids."""
-        return self.size(size)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            return self.size(size).astype(dtype)
+        variables, wide = self.arrays["variables"], jnp.promote_types(dtype, jnp.float32)
+        value = size.formula.evaluate_as(wide, variables, self.canvas[1:])
+        return jnp.where(self.arrays["suited"], value, 1).astype(dtype)
 
     def bound(self, size: Size) -> int:
         """The most that it is for any item on this canvas."""

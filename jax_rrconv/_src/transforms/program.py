@@ -159,7 +159,7 @@ class Program:
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """The jaxpr of a function of values with these shapes and types."""
-    with compat.keeping_types(inputs), jax.disable_jit(False):
+    with compat.keeping_types(inputs), jax.disable_jit(False), compat.symbolic_padding():
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
 
 

@@ -80,13 +80,13 @@ class Regions(Items):
         ones = jnp.ones((*labels.shape, 1), jnp.float32)
         return region_reduce(ones, labels, self.labels_per_row).ravel()
 
-    def number(self, size: Size, grids: list[Grid]) -> Any:
+    def number(self, size: Size, grids: list[Grid], dtype: Any) -> Any:
         """A multiple of the positions of a grid stands for that multiple of the region's."""
         for grid in [*grids, tuple(self.scope.variables)]:
             multiple = self.scope.apply("//", size, positions := math.prod(grid))
             if not isinstance(multiple, Size) and multiple * positions is size:
                 # A region may vanish from a coarse grid. Its mean there is 0.
-                return multiple * jnp.maximum(self.positions(grid), 1)
+                return (float(multiple) * jnp.maximum(self.positions(grid), 1)).astype(dtype)
         raise NoRule(f"it uses {size} as a number, but a region has only a count of positions")
 
     def owners(self, labels: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jax_rrconv._src.core import compat
-from jax_rrconv._src.transforms.errors import users_line
+from jax_rrconv._src.transforms.errors import is_in_library, users_line
 from jax_rrconv._src.transforms.formulas import LARGE, RUN, Formula, algebra
 
 Dim = Any  # an int or a Size
@@ -37,12 +37,16 @@ class Branch:
     is_users: bool  # if not, JAX may have been checking a limit, which matters only if it fails
 
 
-def _is_asked_by_jax() -> bool:
-    """JAX and this library are written for symbolic sizes: to them, ``==`` means always equal."""
+def _asker() -> Any:
     frame: Any = sys._getframe(1)
     while frame.f_globals is globals():
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("jax", "jax_rrconv")
+    return frame
+
+
+def _is_asked_by_jax() -> bool:
+    """JAX and this library are written for symbolic sizes: to them, ``==`` means always equal."""
+    return _asker().f_globals.get("__name__", "").partition(".")[0] in ("jax", "jax_rrconv")
 
 
 class Scope:
@@ -52,11 +56,17 @@ class Scope:
         multiples: For each variable, a number that divides it.
         answers: For the first branches.
         is_pinned: Whether the variables equal those numbers, as the axes of an array do.
+        sizes_coincide: The answer to whether two sizes are equal, if they are so only at 1.
     """
 
     def __init__(
-        self, multiples: Sequence[int], answers: Sequence[bool] = (), is_pinned: bool = False
+        self,
+        multiples: Sequence[int],
+        answers: Sequence[bool] = (),
+        is_pinned: bool = False,
+        sizes_coincide: bool = False,
     ) -> None:
+        self._sizes_coincide = sizes_coincide
         self.multiples, self.is_pinned = tuple(multiples), is_pinned
         self._algebra, self._answers = algebra(self.multiples), answers
         self._sizes: dict[Formula, Size] = {}
@@ -65,6 +75,8 @@ class Scope:
         self.allowed = np.arange(3 * RUN) < (1 if is_pinned else 3 * RUN)  # of the samples
         self.branches: list[Branch] = []
         self.strides = [1] * len(multiples)  # multiples that would make every quotient exact
+        self.coincidences: list[Size] = []  # where that was asked
+        self.refused: Exception | None = None  # the last error that we raised in the user's code
         self.is_tracing = True
 
     def _size(self, formula: Formula | int) -> Dim:
@@ -120,11 +132,23 @@ class Scope:
                 prefer = None
             answer = bool(large[0]) if prefer is None else prefer
             is_users = not _is_asked_by_jax()
+            if (
+                is_trivial
+                and is_users
+                and symbol == "=="
+                and isinstance(b, Size)
+                and self.is_tracing
+            ):
+                self.coincidences.append(truth)
+                return self._sizes_coincide
             if not is_trivial and (is_users or (may_be_check and self.is_tracing)):
                 answer = self._branch(answer, f"{a} {symbol} {b}", is_users)
+        self.require(truth, answer)
+        return answer
+
+    def require(self, truth: "Size", answer: bool) -> None:
         self.conditions[truth.formula] = answer
         self.allowed = self.allowed & (truth.formula.samples == answer)
-        return answer
 
     def _branch(self, answer: bool, text: str, is_users: bool) -> bool:
         if not self.is_tracing:
@@ -198,7 +222,7 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
     def __pow__(self, power: Any) -> Any:
         if isinstance(power, int) and power >= 0:
             return math.prod([self] * power)
-        return self.dimension_as_value().astype(float) ** power
+        return self.dimension_as_value() ** (power * 1.0)
 
     def __neg__(self) -> Dim:
         return 0 - self
@@ -224,7 +248,11 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
         return self != 0
 
     def __index__(self) -> int:
-        raise DependsOnSize(f"len, range, math and NumPy cannot take {self}; jax.numpy can")
+        error = DependsOnSize(f"len, range, math and NumPy cannot take {self}; jax.numpy can")
+        # Libraries try this to tell whether a size is symbolic.
+        if not (_is_asked_by_jax() or is_in_library(_asker().f_code.co_filename)):
+            self.scope.refused = error
+        raise error
 
     __int__ = __index__
 

@@ -54,7 +54,8 @@ class Slide(NamedTuple):
 
     def source(self, positions: np.ndarray, total_padding: int) -> np.ndarray:
         """The inputs whose labels these outputs take, as in `propagate_regions`."""
-        return (positions * self.stride + (self.extent - 1 - total_padding) // 2) // self.spread
+        first = (self.extent + self.spread - 2 - total_padding) // 2
+        return (positions * self.stride + first) // self.spread
 
 
 class Frame:

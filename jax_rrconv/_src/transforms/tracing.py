@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,7 +52,7 @@ def trace_function(
         return list(map(jnp.asarray, results))
 
     axes = [None] if axis_name is None else [[(axis_name, size)] for size in STAND_INS]
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), compat.symbolic_padding():
         jaxprs = [jax.make_jaxpr(flat, axis_env=axis)(*types) for axis in axes]
     _check_reshapes(jaxprs[0])
     if axis_name is not None and not _differ_only_in_count(*jaxprs):
@@ -62,9 +63,15 @@ def trace_function(
     return jaxprs[0], trees[0]
 
 
+def _text(traced: Any) -> str:
+    """Without the addresses of functions, which each trace makes anew."""
+    return re.sub(r" at 0x\w+", "", str(traced))
+
+
 def _differ_only_in_count(*jaxprs: Any) -> bool:
     """Two traces with different stand-ins show any use of the count that is not the bare number."""
-    texts = {str(j).replace(str(n), "count") for j, n in zip(jaxprs, STAND_INS, strict=True)}
+    counts = (rf"(?<![\d.]){n}(?!\d)" for n in STAND_INS)
+    texts = {re.sub(count, "count", _text(j)) for j, count in zip(jaxprs, counts, strict=True)}
     constants = ([c for c in jaxpr.consts if isinstance(c, np.ndarray)] for jaxpr in jaxprs)
     pairs = zip(*constants, strict=False)
     return len(texts) == 1 and all(a.tobytes() == b.tobytes() for a, b in pairs)
@@ -76,6 +83,8 @@ def _every_path(tracing: Tracing, scope: Scope, decided: int = 0) -> Iterator[Tr
         trace = Trace(scope, tracing(scope.variables))
     except Exception as error:
         trace = Trace(scope, error=error)
+    if scope.refused and not trace.error:  # the function caught it, and went another way
+        trace = Trace(scope, error=scope.refused)
     scope.is_tracing = False
     yield trace
     answers = [branch.answer for branch in scope.branches]
@@ -129,6 +138,18 @@ def _prime_factors(number: int) -> list[int]:
     return [first, *_prime_factors(number // first)] if first else []
 
 
+def _rule_out_coincidences(tracing: Tracing, trace: Trace) -> None:
+    """A ResNet compares the shapes before and after a stride, which are equal for a size of 1.
+
+    It usually goes the same way even so, because the channels differ, and then takes such items.
+    """
+    if trace.scope.coincidences:
+        other = _trace(tracing, Scope(trace.scope.multiples, sizes_coincide=True))
+        if other.error or _text(other.result) != _text(trace.result):
+            for truth in trace.scope.coincidences:
+                trace.scope.require(truth, False)
+
+
 def trace_item(tracing: Tracing, multiples: Sequence[int]) -> Trace:
     """With the least multiples of these that work: a skip connection may need even sizes."""
     trace = _trace(tracing, Scope(multiples))
@@ -145,6 +166,7 @@ def trace_item(tracing: Tracing, multiples: Sequence[int]) -> Trace:
                 trace = other
             else:
                 failed.add(prime)
+    _rule_out_coincidences(tracing, trace)
     return trace
 
 

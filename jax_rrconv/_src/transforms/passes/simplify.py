@@ -228,6 +228,9 @@ def simplified(jaxpr: Any, shared: Sequence[bool], stand_in: int | None = None) 
     """``stand_in`` is the number with which the count of items was traced."""
     program, steps = Program(jaxpr, shared, _substitute), list[Step]()
     for step in program.steps:
+        if step.name == "convert_element_type" and (size := step.inputs[0].made_by("dim_as_value")):
+            # As a Python int does, a size may be too large for 32 bits and still suit a float.
+            step.name, step.inputs, step.params = size.name, [], size.params
         if step.name in ELEMENTWISE:
             step.inputs = [_narrowed(node, steps) for node in step.inputs]
         step.inputs = [_counted(node, stand_in, steps) for node in step.inputs]

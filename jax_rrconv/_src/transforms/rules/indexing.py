@@ -86,12 +86,20 @@ def _uncut(windows: dict[int, int], numbers: Any, sizes: Any, x: Operand) -> dic
     return {axis: to for axis, to in windows.items() if is_whole(axis)}
 
 
+def _passes_over(numbers: Any, sizes: Any, x: Operand, indices: Operand, slices: Shape) -> bool:
+    """Whether the varying axes are whole in each slice, or are all batch axes of the indexing."""
+    to, own = _uncut(_windows(numbers, x), numbers, sizes, x), varying_axes(x.shape)
+    if isinstance(indices, Value):
+        batch = [axis for axis in range(len(slices)) if axis not in numbers.offset_dims]
+        pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        to = {axis: batch[i] for axis, i in pairs}
+    return bool(own) and [to.get(axis) for axis in own] == list(varying_axes(slices))
+
+
 @rule("gather")
 def _gather(items: Items, step: Step, x: Operand, indices: Operand) -> Any:
-    numbers, axes = step.params["dimension_numbers"], varying_axes(x.shape)
-    uncut = _uncut(_windows(numbers, x), numbers, step.params["slice_sizes"], x)
-    is_carried = axes and [uncut.get(axis) for axis in axes] == list(varying_axes(step.shape))
-    if is_carried and not isinstance(indices, Value):
+    numbers = step.params["dimension_numbers"]
+    if _passes_over(numbers, step.params["slice_sizes"], x, indices, step.shape):
         return along_other_axes(items, step, x, indices)
     return _gathered(items, step.params, step.shape, x, indices)
 
@@ -130,7 +138,7 @@ def _scatter(items: Items, step: Step, x: Operand, indices: Operand, updates: Op
     windows, indexed = _windows(numbers, x), numbers.start_index_map
     sizes = [updates.shape[windows[a]] if a in windows else 1 for a in range(len(x.shape))]
     uncut = _uncut(windows, numbers, sizes, x)
-    if not isinstance(indices, Value) and set(varying_axes(x.shape)) <= set(uncut):
+    if _passes_over(numbers, sizes, x, indices, updates.shape):
         return along_other_axes(items, step, x, indices, updates)
     if step.name == "scatter-add" and is_float(x):  # the transpose of a gather
         is_clipped = step.params["mode"] == lax.GatherScatterMode.CLIP

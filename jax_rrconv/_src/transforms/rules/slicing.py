@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import (
@@ -72,6 +73,8 @@ def _concatenate(items: Items, step: Step, *parts: Operand) -> Any:
     axis = step.params["dimension"]
     if not any(acts_on_varying(part, [axis]) for part in parts):
         return along_other_axes(items, step, *parts)
+    if not items.are_boxes:
+        raise NoRule("what it joins to the array would belong to no region")
     layout, result = resized_layout(items, parts[0], step.shape), None
     starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     for part, start in zip(parts, starts, strict=False):

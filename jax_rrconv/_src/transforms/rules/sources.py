@@ -41,7 +41,7 @@ def _empty(items: Items, step: Step) -> Value:
 @rule("dim_as_value")
 def _size(items: Items, step: Step, *counted: Value) -> Value:
     grids = [place.grid for array in counted for place in array.places[::-1]]
-    return Value(items.number(step.params["dim"], grids).astype(step.outputs[0].dtype), Layout(()))
+    return Value(items.number(step.params["dim"], grids, step.outputs[0].dtype), Layout(()))
 
 
 @rule("random_bits")
