@@ -141,6 +141,10 @@ class Items:
             int(size.slope * math.prod(self.canvas[1 + a] for a in size.axes)) + extra * self.count
         )
 
+    def alignment(self, size: Size) -> int:
+        """A number that divides every start along a grid's axis, and its length."""
+        return int(size.slope * self.align[size.axes[0]]) if len(size.axes) == 1 else 1
+
     def shape(self, grid: Grid) -> tuple[int, ...]:
         return tuple(self.extent(size) or 0 for size in grid)
 

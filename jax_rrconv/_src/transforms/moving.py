@@ -8,18 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.api.statistics import region_broadcast
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.sizes import Dim, Shape, Size, replaced, varying_axes
+from jax_rrconv._src.transforms.statistics import spread
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
-    Place,
     Value,
     coordinate,
     data_shape,
-    from_grid,
     full,
     labels,
     layout_for,
@@ -30,10 +28,6 @@ from jax_rrconv._src.transforms.values import (
 )
 
 _MOST_SHIFTS = 8  # from here on, one gather is cheaper than a choice among shifted copies
-
-
-def is_float(x: Any) -> bool:
-    return x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 
 
 def may_have_gradient(data: Any) -> bool:
@@ -108,24 +102,6 @@ def reindexed(
     return take(items, x, layout, indices, whole, inside)
 
 
-def _spread(items: Items, x: Value, layout: Layout, place: Place) -> jax.Array:
-    """Gives each position of a place its item's value. The transpose is a sum over regions."""
-    own = from_grid(items, layout, place, items.labels(place.grid))
-    own = own.reshape(items.rows, *(own.shape[1 + axis] for axis in place.axes))
-    own = own if len(place.axes) <= 3 else own.reshape(items.rows, -1)
-    table = items.by_row(x.data.reshape(items.count, -1))
-    if is_float(x):
-        spread = region_broadcast(table, own)
-    else:
-        spread = jax.vmap(lambda rows, at: rows[jnp.maximum(at, 0)])(table, own)
-    others = [axis for axis in range(len(x.shape)) if axis not in place.axes]
-    extents = data_shape(items, layout)
-    spread = spread.reshape(
-        items.rows, *(extents[1 + a] for a in place.axes), *(x.shape[a] for a in others)
-    )
-    return spread.transpose(0, *(1 + np.argsort([*place.axes, *others])))
-
-
 def conform(items: Items, x: Operand, layout: Layout) -> Any:
     """The data of ``x``, to broadcast against the layout's. Its shape broadcasts likewise."""
     rank = len(layout.shape)
@@ -137,7 +113,7 @@ def conform(items: Items, x: Operand, layout: Layout) -> Any:
         if set(x.places) <= set(layout.places) and bool(x.places) == bool(layout.places):
             data = x.data
         elif not varying_axes(x.shape):
-            data, is_complete = _spread(items, x, layout, layout.places[0]), len(layout.places) == 1
+            data, is_complete = spread(items, x, layout), False
         else:
             return reindexed(items, x, layout, {})
     # The transpose of a broadcast is a sum, which must leave out what belongs to no item.

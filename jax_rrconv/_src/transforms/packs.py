@@ -141,7 +141,6 @@ class Packs:
         origins = [np.arange(items.count, dtype=np.int32), *[items.size(0)] * len(axes)]
         origins = [items.row, *map(items.start, sizes)] if is_placed else origins
         table = lambda columns: jnp.where(items.valid[:, None], jnp.stack(list(columns), 1), 0)
-        is_scaled = lambda size: is_placed and len(size.axes) == 1
         return Packed(
             values,
             labels(items, x.layout).reshape(len(values), *(values.shape[1 + a] for a in axes)),
@@ -149,9 +148,7 @@ class Packs:
             items.valid,
             table(origins),
             spatial_axes=axes,
-            align=tuple(
-                int(n.slope * items.align[n.axes[0]]) if is_scaled(n) else 1 for n in sizes
-            ),
+            align=tuple(items.alignment(size) if is_placed else 1 for size in sizes),
             gap=(0,) * len(axes),
             multiple_of=tuple(int(np.gcd.reduce(items.scope.samples(n))) or 1 for n in sizes),
         )

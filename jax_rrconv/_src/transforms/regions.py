@@ -47,6 +47,9 @@ class Regions(Items):
     def extent(self, size: Size) -> int | None:
         return self.bound(size) if len(size.axes) == 1 and size.slope > 0 else None
 
+    def alignment(self, size: Size) -> int:
+        return 1
+
     def start(self, size: Size) -> Any:
         return np.zeros(self.count, np.int32)
 

@@ -83,6 +83,10 @@ class Value:
 Operand = Any  # a Value, or an array that all items share
 
 
+def is_float(x: Any) -> bool:
+    return x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+
+
 def data_of(x: Operand) -> Any:
     return x.data if isinstance(x, Value) else x
 

@@ -19,7 +19,7 @@ from jax_rrconv._src.transforms.passes.channels import (
 )
 from jax_rrconv._src.transforms.passes.constants import integer, number
 from jax_rrconv._src.transforms.program import Node, Program, Step
-from jax_rrconv._src.transforms.sizes import collapsed, varying_axes
+from jax_rrconv._src.transforms.sizes import varying_axes
 
 # From a step and the kinds of its operands to the kind of its result. "c" is x less its mean, "v" is
 # the variance or the mean of squares, and "r" the reciprocal of the root of that plus epsilon.
@@ -210,29 +210,17 @@ def _norm_steps(step: Step, fact: Fact) -> list[Step]:
     return steps
 
 
-def _is_mean_of_half(step: Step, fact: Fact | None) -> bool:
-    """``jnp.mean`` converts a half type first, and the copy would be a pass of its own."""
-    if not (fact and fact.kind == "mean" and step.name == "convert_element_type"):
-        return False
-    channels = math.prod(collapsed(fact.x.shape))
-    is_by_channel = np.array_equal(np.ravel(fact.entries), np.arange(channels))  # type: ignore[arg-type]
-    return is_by_channel and step.outputs[0].dtype == fact.x.dtype
-
-
 def find_norms(program: Program) -> None:
     facts: dict[Node, Fact] = {}
     steps = []
     for step in program.steps:
-        fact, new = _infer(step, facts) if len(step.outputs) == 1 else None, [step]
+        fact = _infer(step, facts) if len(step.outputs) == 1 else None
         if fact and fact.kind.endswith("norm"):
-            new = _norm_steps(step, fact)
-        elif step.inputs and _is_mean_of_half(step, mean := facts.get(step.inputs[0])):
-            new = [Step("mean", [mean.x], {}, step.origin)]  # type: ignore[union-attr]
-        elif fact:
+            steps += _norm_steps(step, fact)
+            steps[-1].outputs, step.outputs[0].step = step.outputs, steps[-1]
+            continue
+        steps.append(step)
+        if fact:
             facts[step.outputs[0]] = fact
-        new[-1].outputs = step.outputs
-        for node in step.outputs:
-            node.step = new[-1]
-        steps += new
     program.steps = steps
     program.prune()

@@ -12,7 +12,6 @@ from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import (
     conform,
-    is_float,
     laid_out,
     per_element,
     reindexed,
@@ -34,6 +33,7 @@ from jax_rrconv._src.transforms.values import (
     data_of,
     expanded,
     full,
+    is_float,
     layout_for,
     masked,
     places_of,

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rrconv._src.api.statistics import region_broadcast, region_reduce
 from jax_rrconv._src.core.primitives import bind, forward_p, input_grad_p
 from jax_rrconv._src.core.roles import LABELS, ROLES, Axes
 from jax_rrconv._src.transforms.errors import NoRule
@@ -120,45 +119,41 @@ def _kernel_gradient(items: Items, step: Step, *operands: Operand) -> Value:
     return jax.vjp(convolve, stacked(items, jnp.zeros(step.shape, step.outputs[0].dtype)))[1](dy)[0]
 
 
-def _regions_of_items(
-    items: Items, layout: Layout, regions: Operand, values: Shape
-) -> tuple[jax.Array, int]:
-    """For each position of ``layout``, its row among the ``values`` of all items, and how many."""
-    if varying_axes(values) or len(layout.places) > 1:
+def _for_all_items(
+    items: Items, step: Step, layout: Layout, regions: Operand, table: Shape
+) -> tuple[jax.Array, Any]:
+    """The labels and the ``op`` of one call in which each region of each item has its own row.
+
+    ``table`` is the shape of one item's rows, ``(*batch, regions, channels)``.
+    """
+    if varying_axes(table) or len(layout.places) > 1:
         raise NoRule("only its spatial axes may vary")
-    *batch, count, _ = values
+    *batch, count, _ = table
     given = conform(items, with_constant_axes(regions, (*regions.shape, 1)), layout)
-    example = np.arange(math.prod(batch)).reshape(
-        1, *batch, *[1] * (len(layout.shape) - len(batch))
-    )
-    own, rows = labels(items, layout), math.prod(values[:-1])
-    joined = jnp.where(
-        (own >= 0) & (given >= 0) & (given < count), own * rows + example * count + given, -1
-    )
-    return joined.reshape(len(joined), -1), rows * items.labels_per_row
+    examples = np.arange(math.prod(batch)).reshape(1, *batch, *[1] * (given.ndim - 1 - len(batch)))
+    own, slots = labels(items, layout), items.labels_per_row if layout.places else 1
+    joined = ((own % slots) * examples.size + examples) * count + given
+    joined = jnp.where((own >= 0) & (given >= 0) & (given < count), joined, -1)
+    op = dataclasses.replace(step.params["op"], count=slots * examples.size * count, rank=1)
+    return joined.reshape(len(joined), -1), op
 
 
 @rule("rrconv_reduce")
-def _reduce(items: Items, step: Step, x: Operand, regions: Operand) -> Value:
+def _reduce(items: Items, step: Step, x: Operand, regions: Operand) -> list[Value]:
     layout = layout_for(items, x.shape, places_of(x))
-    joined, count = _regions_of_items(items, layout, regions, step.shape)
-    data = laid_out(items, x, layout).data.reshape(*joined.shape, -1).astype(step.outputs[0].dtype)
-    by_row = region_reduce(
-        data, joined, count, reduction="max" if step.params["op"].maximum else "sum"
-    )
-    by_row = by_row.reshape(len(joined), -1, *step.shape)
-    return Value(items.by_item(by_row) if layout.places else by_row.sum(0), Layout(step.shape))
+    joined, op = _for_all_items(items, step, layout, regions, step.shape)
+    tables = step.bind(laid_out(items, x, layout).data.reshape(*joined.shape, -1), joined, op=op)
+    by_item = items.by_item if layout.places else lambda table: table[:, 0]
+    return [
+        Value(by_item(table.reshape(len(table), -1, *node.shape)), Layout(node.shape))
+        for table, node in zip(tables, step.outputs, strict=True)
+    ]
 
 
 @rule("rrconv_broadcast")
 def _broadcast(items: Items, step: Step, values: Operand, regions: Operand) -> Value:
     layout = layout_for(items, step.shape, places_of(regions))
-    joined, count = _regions_of_items(items, layout, regions, values.shape)
-    table = stacked(items, values).data
-    table = (
-        items.by_row(table)
-        if layout.places
-        else jnp.broadcast_to(table, (len(table), *table.shape))
-    )
-    spread = region_broadcast(table.reshape(len(joined), count, -1), joined)
-    return Value(spread.reshape(data_shape(items, layout)).astype(step.outputs[0].dtype), layout)
+    joined, op = _for_all_items(items, step, layout, regions, values.shape)
+    table = (items.by_row if layout.places else jnp.asarray)(stacked(items, values).data)
+    (data,) = step.bind(table.reshape(len(joined), op.count, -1), joined, op=op)
+    return Value(data.reshape(data_shape(items, layout)), layout)

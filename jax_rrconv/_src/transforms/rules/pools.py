@@ -15,7 +15,7 @@ from jax_rrconv._src.core import compat
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import is_float, laid_out
+from jax_rrconv._src.transforms.moving import laid_out
 from jax_rrconv._src.transforms.program import Step, mentions_size
 from jax_rrconv._src.transforms.rules.reductions import identity
 from jax_rrconv._src.transforms.sizes import Shape, Size
@@ -23,6 +23,7 @@ from jax_rrconv._src.transforms.sliding import Frame, Slide
 from jax_rrconv._src.transforms.values import (
     Operand,
     Value,
+    is_float,
     layout_for,
     transposed,
     with_constant_axes,

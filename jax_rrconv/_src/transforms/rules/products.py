@@ -10,10 +10,10 @@ import numpy as np
 from jax_rrconv._src.core.attention import mix, scores
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import conform, is_float, laid_out, stacked
+from jax_rrconv._src.transforms.moving import conform, laid_out, stacked
 from jax_rrconv._src.transforms.program import Step
-from jax_rrconv._src.transforms.rules.reductions import reduce_regions
 from jax_rrconv._src.transforms.sizes import varying_axes
+from jax_rrconv._src.transforms.statistics import reduced
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
@@ -22,6 +22,7 @@ from jax_rrconv._src.transforms.values import (
     data_shape,
     expanded,
     from_grid,
+    is_float,
     masked,
     places_of,
     transposed,
@@ -86,7 +87,7 @@ def _by_elements(items: Items, product: _Product, place: Place, *operands: Opera
         factors.append(conform(items, x, layout).astype(jnp.promote_types(dtype, jnp.float32)))
     terms, summed = Value(factors[0] * factors[1], layout), range(product.rank, len(layout.shape))
     if product.is_summed(place):
-        result = reduce_regions(items, terms, summed, "sum")
+        result = reduced(items, terms, summed, "sum")
     else:
         result = Value(terms.data.sum([1 + a for a in summed]), layout.like(product.step.shape))
     return Value(result.data.astype(dtype), result.layout)
