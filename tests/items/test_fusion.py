@@ -12,7 +12,7 @@ from tests.items.separate import attend, check, conv, normal, pool, weights
 
 nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 KERNEL, VECTOR = weights(3, 3, 4, 4), weights(1, 1, 4)
-PACKED = rr.pack(normal((8, 12, 4)), (1, 16, 16), max_items=2, align=4, multiple_of=4)
+PACKED = rr.pack(normal((8, 12, 4)), (1, 16, 16), max_items=2, align=4, gap=2, multiple_of=4)
 
 
 @pytest.fixture
@@ -128,6 +128,8 @@ def test_the_gradient_of_an_ordinary_network_has_no_scatter():
         y = attend(y.reshape(-1, 4)).reshape(y.shape) * y.mean((0, 1), keepdims=True)
         for method in "nearest", "linear":
             y = jax.image.resize(y, (2 * y.shape[0], 2 * y.shape[1], 4), method)
+        for mode in "reflect", "edge":
+            y = conv(jnp.pad(y, ((1, 1), (2, 0), (0, 0)), mode), kernel, 1, "VALID")
         return jnp.concatenate([x, y], -1)[1:, ::2, :3].sum()
 
     step = jax.grad(lambda kernel: rr.per_item(network)(kernel, PACKED).sum())

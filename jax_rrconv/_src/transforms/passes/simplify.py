@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.transforms.passes.borders import find_border
 from jax_rrconv._src.transforms.passes.constants import (
     Ramp,
     integer,
@@ -231,6 +232,8 @@ def simplified(jaxpr: Any, shared: Sequence[bool], stand_in: int | None = None) 
         if step.name == "convert_element_type" and (size := step.inputs[0].made_by("dim_as_value")):
             # As a Python int does, a size may be too large for 32 bits and still suit a float.
             step.name, step.inputs, step.params = size.name, [], size.params
+        if step.name == "concatenate":
+            find_border(step)
         if step.name in ELEMENTWISE:
             step.inputs = [_narrowed(node, steps) for node in step.inputs]
         step.inputs = [_counted(node, stand_in, steps) for node in step.inputs]

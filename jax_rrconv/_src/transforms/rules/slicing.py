@@ -83,6 +83,22 @@ def _concatenate(items: Items, step: Step, *parts: Operand) -> Any:
     return full(items, layout, result)
 
 
+@rule("border")
+def _border(items: Items, step: Step, x: Value) -> Value:
+    """``before`` and ``after`` say which position of ``x`` each one of the padding copies."""
+    if not items.are_boxes:
+        raise NoRule("a region has no edge to copy")
+    axis, before, after = (step.params[name] for name in ("axis", "before", "after"))
+    layout = resized_layout(items, x, step.shape)
+    data, inside = shifted(items, x, layout, axis, -len(before))
+    result, at = jnp.where(inside, data, jnp.zeros((), x.dtype)), coordinate(items, layout, axis)
+    ends = ((len(before) + x.shape[axis] + i, index) for i, index in enumerate(after))
+    for position, index in *enumerate(before), *ends:
+        data, inside = shifted(items, x, layout, axis, index - position)
+        result = jnp.where(inside & (at == per_element(items, layout, position)), data, result)
+    return full(items, layout, result)
+
+
 @rule("rev")
 def _reverse(items: Items, step: Step, x: Value) -> Any:
     axes = step.params["dimensions"]
