@@ -1,23 +1,21 @@
-"""Moves values from one layout to another, and along their varying axes."""
+"""Moves values from one layout to another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.sizes import Dim, Shape, Size, replaced, varying_axes
+from jax_rrconv._src.transforms.sizes import Dim, Shape, Size, varying_axes
 from jax_rrconv._src.transforms.statistics import spread
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
     Value,
     coordinate,
-    data_shape,
     full,
     labels,
     layout_for,
@@ -26,8 +24,6 @@ from jax_rrconv._src.transforms.values import (
     places_of,
     transposed,
 )
-
-_MOST_SHIFTS = 8  # from here on, one gather is cheaper than a choice among shifted copies
 
 
 def may_have_gradient(data: Any) -> bool:
@@ -139,100 +135,3 @@ def resized_layout(items: Items, x: Operand, shape: Shape) -> Layout:
     """For a shape like that of ``x``, in which the places whose axes have not changed stay."""
     same = (p for p in places_of(x) if all(x.shape[axis] is shape[axis] for axis in p.axes))
     return layout_for(items, shape, same)
-
-
-def scale_between(source: Layout, target: Layout, axis: int) -> Any:
-    """How many positions of ``source`` lie along an axis for each of ``target``, in every item.
-
-    It is None unless the items start at corresponding positions, so that one window or one slice
-    over the whole data serves them all.
-    """
-    if [p.axes for p in source.places] != [p.axes for p in target.places]:
-        return None
-    (a, *more), (b, *others) = source.factors(axis), target.factors(axis)
-    if source.factors(axis) == target.factors(axis):
-        return 1
-    is_plain = not (more or others) and isinstance(a, Size) and isinstance(b, Size)
-    return a.slope / b.slope if is_plain and len(a.axes) == 1 and a.axes == b.axes else None
-
-
-def follow(items: Items, old: Layout, new: Layout, source: Callable[[int, Any], Any]) -> None:
-    """Regions take their labels on a new grid from the old. ``source`` maps an axis's positions."""
-    for before, after in zip(old.places, new.places, strict=True):
-        axes = [next(a for a in after.axes if size in new.factors(a)) for size in after.grid]
-        is_same = [a is b for a, b in zip(before.grid, after.grid, strict=True)]
-        along = lambda i, at: at if is_same[i] else source(axes[i], at)  # noqa: B023
-        items.follow(before.grid, after.grid, along)
-
-
-def _slice(data: jax.Array, fill: Any, axis: int, start: int, step: int, count: int) -> jax.Array:
-    """It may reach past both ends."""
-    stop = start + (count - 1) * step + 1
-    config = replaced([(0, 0, 0)] * data.ndim, {axis: (-start, stop - data.shape[axis], 0)})
-    data = lax.pad(data, np.asarray(fill, data.dtype), config)
-    return lax.slice_in_dim(data, 0, None, step, axis) if step > 1 else data
-
-
-def _lines_up(x: Operand, layout: Layout, axis: int, step: int) -> bool:
-    if not (isinstance(x, Value) and step > 0 and isinstance(x.shape[axis], Size)):
-        return False
-    scales = (scale_between(x.layout, layout, a) for a in range(len(layout.shape)))
-    is_stacked = not (x.places or layout.places)
-    return is_stacked or all(s == (step if a == axis else 1) for a, s in enumerate(scales))
-
-
-def shifted(items: Items, x: Operand, layout: Layout, axis: int, start: Dim, step: int = 1) -> Any:
-    """``x[start + i * step]`` along one axis, for each ``i`` of the layout, and where that exists.
-
-    Elsewhere the data is arbitrary, and the caller must select.
-    """
-    starts, first = (
-        np.unique(items.scope.samples(start)).tolist(),
-        per_element(items, layout, start),
-    )
-    if len(starts) > _MOST_SHIFTS or not _lines_up(x, layout, axis, step):
-        index = first + coordinate(items, layout, axis) * step
-        inside = (index >= 0) & (index < per_element(items, layout, x.shape[axis]))
-        inside &= labels(items, layout) >= 0
-        if x.shape[axis] == 1:
-            return conform(items, x, layout), inside
-        return reindexed(items, x, layout, {axis: index}, inside), inside
-
-    def move(data: jax.Array, fill: int) -> jax.Array:
-        # XLA fuses these copies into their consumer, and their transposes need no scatter.
-        count = data_shape(items, layout)[1 + axis]
-        moved, *others = (_slice(data, fill, 1 + axis, s, step, count) for s in starts)
-        for value, other in zip(starts[1:], others, strict=True):
-            moved = jnp.where(first == value, other, moved)
-        return moved
-
-    follow(items, x.layout, layout, lambda _, at: starts[0] + at * step)
-    own = labels(items, layout)
-    return move(x.data, 0), (move(labels(items, x.layout), -1) == own) & (own >= 0)
-
-
-def sliced(
-    items: Items, x: Operand, axis: int, start: Dim, size: Dim, step: int = 1, fill: Any = 0
-) -> Operand:
-    """``size`` elements along one axis. Those beyond either end of ``x`` are ``fill``."""
-    if size == x.shape[axis] and start == 0 and step == 1:
-        return x
-    layout = resized_layout(items, x, replaced(x.shape, {axis: size}))
-    data, inside = shifted(items, x, layout, axis, start, step)
-    fill = conform(items, fill if hasattr(fill, "dtype") else np.asarray(fill, x.dtype), layout)
-    return full(items, layout, jnp.where(inside, data, fill))
-
-
-def padded(items: Items, x: Operand, axis: int, config: tuple[Dim, Dim, int], fill: Any = 0) -> Any:
-    """One axis of ``lax.pad``."""
-    (low, high, between), size = config, x.shape[axis]
-    size = low + size + (size - 1) * between + high
-    if not between:
-        return sliced(items, x, axis, -low, size, fill=fill)
-    layout = resized_layout(items, x, replaced(x.shape, {axis: size}))
-    spread = coordinate(items, layout, axis) - per_element(items, layout, low)
-    index, remainder = divmod(spread, between + 1)
-    inside = (remainder == 0) & (index >= 0) & (index < per_element(items, layout, x.shape[axis]))
-    data = reindexed(items, x, layout, {axis: index}, inside)
-    fill = conform(items, fill if hasattr(fill, "dtype") else np.asarray(fill, x.dtype), layout)
-    return full(items, layout, jnp.where(inside, data, fill))

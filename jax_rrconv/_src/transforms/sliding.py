@@ -17,13 +17,10 @@ import numpy as np
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import (
-    follow,
     laid_out,
-    padded,
     resized_layout,
-    scale_between,
-    sliced,
 )
+from jax_rrconv._src.transforms.shifting import Span, follow, padded, scale_between, sliced
 from jax_rrconv._src.transforms.sizes import Dim, Shape, replaced, varying_axes
 from jax_rrconv._src.transforms.values import (
     Layout,
@@ -113,27 +110,24 @@ class Frame:
             for layout in (self.ins, self.outs)
         ]
 
+    def _data(self, x: Operand, before: dict[int, Dim], layout: Layout, fill: Any) -> jax.Array:
+        x = padded(self._items, x, {axis: (n, 0, 0) for axis, n in before.items()}, fill)
+        return laid_out(self._items, x, layout.like(x.shape)).data
+
     def enter(self, x: Operand, fill: Any = 0) -> jax.Array:
         """The data of an array on the input's grid."""
-        for axis, amount in self._before.items():
-            x = padded(self._items, x, axis, (amount, 0, 0), fill)
-        return laid_out(self._items, x, self.ins.like(x.shape)).data
+        return self._data(x, self._before, self.ins, fill)
 
-    def beside_result(self, y: Operand, fill: Any = 0) -> jax.Array:
+    def beside_result(self, y: Operand) -> jax.Array:
         """The data of an array on the output's grid."""
-        for axis, amount in self._extra.items():
-            y = padded(self._items, y, axis, (amount, 0, 0), fill)
-        return laid_out(self._items, y, self.outs.like(y.shape)).data
+        return self._data(y, self._extra, self.outs, 0)
 
     def leave(self, data: jax.Array) -> Value:
-        """The result, from the call's."""
-        fixed = set(range(len(self._shape))) - set(varying_axes(self.outs.shape))
-        y = Value(
-            data, self.outs.like(replaced(self.outs.shape, {a: data.shape[1 + a] for a in fixed}))
-        )
-        for axis, start in self._extra.items():
-            y = sliced(self._items, y, axis, start, self._shape[axis])
-        return y
+        """A result, from the call's."""
+        with_sizes = lambda of: replaced(data.shape[1:], {a: of[a] for a in varying_axes(of)})
+        y = Value(data, self.outs.like(with_sizes(self.outs.shape)))
+        spans = {axis: Span(start) for axis, start in self._extra.items()}
+        return sliced(self._items, y, replaced(y.shape, {a: self._shape[a] for a in spans}), spans)
 
 
 def _lines_up(ins: Layout, outs: Layout, slides: Mapping[int, Slide]) -> bool:

@@ -29,7 +29,7 @@ from jax_rrconv._src.transforms.values import (
     transposed,
 )
 
-_MOST_IN_CELL = 64  # positions; more would save little, and leave XLA fewer sums to run at once
+_MOST_IN_CELL = 16  # positions; on a GPU, XLA's sum over 8 by 8 is four times as slow
 
 
 def as_positions(items: Items, x: Value, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:

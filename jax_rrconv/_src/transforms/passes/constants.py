@@ -19,7 +19,10 @@ class Ramp(NamedTuple):
 
 
 def is_never_negative(size: Dim) -> bool:
-    return bool((size.scope.samples(size).min() if isinstance(size, Size) else size) >= 0)
+    """For the items that suit the function. The samples suggest it, and a condition makes sure."""
+    if isinstance(size, Size) and size.scope.samples(size).min() < 0:
+        return False
+    return bool(size >= 0)
 
 
 def _less(a: Ramp, b: Ramp) -> Ramp | None:

@@ -10,10 +10,11 @@ from jax_rrconv._src.api.resampling import region_conv_transpose
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import padded, stacked
+from jax_rrconv._src.transforms.moving import stacked
 from jax_rrconv._src.transforms.passes.epilogues import suits_kernels
 from jax_rrconv._src.transforms.program import Step, mentions_size
 from jax_rrconv._src.transforms.rules.epilogues import Epilogue
+from jax_rrconv._src.transforms.shifting import padded
 from jax_rrconv._src.transforms.sizes import Shape, Size
 from jax_rrconv._src.transforms.sliding import Frame, Slide
 from jax_rrconv._src.transforms.values import (
@@ -40,7 +41,7 @@ def _on_stacks(items: Items, step: Step, x: Operand, kernel: Operand) -> Value:
     padding, spreads = [], []
     for axis, out, slide in zip(ins, outs, slides, strict=True):
         if isinstance(low := slide.padding[0], Size):
-            x = stacked(items, padded(items, x, axis, (low, 0, slide.spread - 1)))
+            x = stacked(items, padded(items, x, {axis: (low, 0, slide.spread - 1)}))
             low, slide = 0, slide._replace(spread=1)
         extents = x.data.shape[1 + axis], data_shape(items, layout)[1 + out]
         padding.append(slide.padding_for(low, *extents))
