@@ -207,9 +207,17 @@ def dimension_as_value(dimension: Any) -> jax.Array:
     return shape_poly.dim_as_value_p.bind(dim=dimension)
 
 
-def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. This can go once the oldest JAX has one class for both kinds."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def name_and_params(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
+    """A checkpoint has the same with ``jax_remat3`` as without. This can go with that option."""
+    inner: Any = eqn.params.get("_prim")
+    if type(inner).__name__ == "RematTraced":
+        return "remat2", inner.params
+    return eqn.primitive.name, eqn.params
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -93,7 +93,10 @@ def run(items: Items, jaxpr: Any, operands: Sequence[Operand], fuse: bool = True
     last_users = {node: users[-1] for node, users in program.users().items()}
     for step in program.steps:
         try:
-            with compat.keeping_types([*step.inputs, *step.outputs]):
+            with (
+                compat.keeping_types([*step.inputs, *step.outputs]),
+                jax.numpy_dtype_promotion("standard"),
+            ):
                 results = _apply(items, step, list(map(read, step.inputs)))
         except NoRule as reason:
             raise step.refusal(reason) from None

@@ -17,11 +17,13 @@ def with_auto_axes(
 
     ``has_rows`` maps the result to a tree of bools that says which.
     """
-    (opened, constants), found = compat.opened(jaxpr), []
+    opened, constants = compat.opened(jaxpr)
+    found: list[Any] = []
 
     @on_explicit_meshes(lambda *_: (jax.P(*entries(canvas)[:1]), jax.P()), "given")
     def call(given: Any) -> Any:
-        result = function(types.SimpleNamespace(jaxpr=opened, consts=given[0]), given[1])
+        with jax.numpy_dtype_promotion("standard"):
+            result = function(types.SimpleNamespace(jaxpr=opened, consts=given[0]), given[1])
         leaves, tree = jax.tree.flatten(result)
         found[:] = tree, jax.tree.leaves(has_rows(result))
         pairs = list(zip(leaves, found[1], strict=True))

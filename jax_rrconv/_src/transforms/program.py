@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_rrconv._src.core import compat
+from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.transforms.errors import users_line
 from jax_rrconv._src.transforms.sizes import Shape, Size, varying_axes
 
@@ -60,7 +61,9 @@ class Step:
         params = {
             k: None if k in ("sharding", "out_sharding") else v for k, v in self.params.items()
         }
-        return primitive.bind(*arrays, **primitive.get_bind_params(params | changes))
+        return primitive.bind(
+            *vary_alike(list(arrays)), **primitive.get_bind_params(params | changes)
+        )
 
     def refusal(self, reason: object) -> TypeError:
         """It names the operation, the library function around it, and the user's line."""
@@ -81,7 +84,7 @@ def mentions_size(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(mentions_size, value))
     if hasattr(value, "eqns"):
-        return any(mentions_size(eqn.params) for eqn in value.eqns)
+        return any(mentions_size(compat.name_and_params(eqn)[1]) for eqn in value.eqns)
     return isinstance(value, Size)
 
 
@@ -118,7 +121,8 @@ class Program:
             return Node(value.shape, value.dtype, True, constant=value)
 
         for eqn in jaxpr.eqns:
-            step = Step(eqn.primitive.name, list(map(read, eqn.invars)), eqn.params, (eqn, *calls))
+            name, params = compat.name_and_params(eqn)
+            step = Step(name, list(map(read, eqn.invars)), params, (eqn, *calls))
             step.giving(*(var.aval for var in eqn.outvars))
             nodes.update(zip(eqn.outvars, self._add(step), strict=True))
         return list(map(read, jaxpr.outvars))

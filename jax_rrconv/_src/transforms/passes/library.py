@@ -19,7 +19,8 @@ def _convolve_and_pool(op: Any, arrays: Any) -> list[jax.Array]:
     around = lambda entries, other: (other,) * (z.ndim - 2 - window.rank) + (*entries, other, other)
     geometry = around(window.shape, 1), around(window.strides, 1), around(window.padding, (0, 0))
     if op.spec.pool.kind == "max":
-        return [lax.reduce_window(z, -np.inf, lax.max, *geometry)]
+        winners = forward_p.expanded(op, lax.stop_gradient(arrays))[1:] if op.results[1:] else []
+        return [lax.reduce_window(z, -np.inf, lax.max, *geometry), *winners]
     sums = lax.reduce_window(z.astype(accumulator(z.dtype)), 0.0, lax.add, *geometry)
     return [(sums / window.taps).astype(z.dtype)]
 
@@ -31,7 +32,7 @@ def expand_operation(step: Step) -> Substitute | None:
     expand = primitive.expansion(op)
     if isinstance(op, Op):
         is_single = primitive in (forward_p, input_grad_p) and not op.spec.pool
-        if op.spec.pool and op.results == ("y",) and primitive is forward_p:
+        if op.spec.pool and primitive is forward_p:
             expand = _convolve_and_pool
         elif is_single and op.spec.window.modes:
             expand = functools.partial(bind_with_border, primitive)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core import compat
+from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import is_shared, rule, run, without_varying_axes
 from jax_rrconv._src.transforms.items import Items
@@ -26,7 +27,9 @@ def form_of(x: Operand) -> Form:
 
 def in_forms(items: Items, operands: Sequence[Operand], forms: Sequence[Form]) -> list[Operand]:
     pairs = zip(operands, forms, strict=True)
-    return [x if form is None else laid_out(items, x, form) for x, form in pairs]
+    # Inside shard_map, a value's type also says which mesh axes it varies over.
+    typed = lambda x: Value(vary_alike([x.data, items.valid])[0], x.layout)
+    return [x if form is None else typed(laid_out(items, x, form)) for x, form in pairs]
 
 
 def _forms_of(items: Items, jaxpr: Any, operands: Sequence[Operand]) -> list[Form]:
@@ -57,8 +60,7 @@ def unless_shared(function: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-@rule("remat2 checkpoint", always=True)
-@unless_shared
+@rule("remat2", always=True)
 def _checkpoint(items: Items, step: Step, *operands: Operand) -> Any:
     body = lambda operands: run(items.inner(), step.params["jaxpr"], operands)
     prevent_cse = bool(np.any(step.params["prevent_cse"]))

@@ -36,6 +36,7 @@ def elementwise(items: Items, step: Step, *operands: Operand) -> Operand:
     return full(items, layout, step.bind(*arrays))
 
 
+@rule("pvary", always=True)
 @rule("sharding_constraint reshard layout_constraint device_put rrconv_unsplit rrconv_stored")
 def _hint(items: Items, step: Step, *operands: Operand) -> Any:
     """Where one item's array should lie says nothing about a canvas."""
