@@ -23,7 +23,7 @@ def markdown(docstring: str) -> Iterator[str]:
             entries = re.findall(r"^(\w+): (.*(?:\n .*)*)", textwrap.dedent(body), re.MULTILINE)
             rows = (f"| `{name}` | {' '.join(text.split())} |" for name, text in entries)
             yield "\n".join([f"| {title} | |", "|---|---|", *rows])
-        elif title in ("Returns", "Raises"):
+        elif title in ("Returns", "Yields", "Raises"):
             yield f"**{title}** {textwrap.dedent(body)}"
         else:
             yield block.replace("::", ":")

@@ -125,7 +125,7 @@ def test_transcribe(tmp_path):
 def test_packed_benchmark():
     models = list(packed.MODELS) if EXHAUSTIVE else ["wav2vec2"]
     options = ["--items", 3, "--shrink", 32, "--blocks", 1, "--check", "--models", *models]
-    printed = run("-m", "benchmarks.packed", *options)
+    printed = run("-m", "benchmarks.packed", *options, *["--with", "ours"] * (not EXHAUSTIVE))
     errors = re.findall(r"\| ours \|.* ([\d.]+)% \|$", printed, re.MULTILINE)
     assert len(errors) == len(models) and max(map(float, errors)) < 5
 
