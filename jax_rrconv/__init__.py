@@ -3,6 +3,7 @@
 import sys as _sys
 
 from jax_rrconv import megengine
+from jax_rrconv._src.api.causal_state import CausalState
 from jax_rrconv._src.api.convolutions import (
     conv1x1_matmul,
     conv_pool,
@@ -25,7 +26,7 @@ from jax_rrconv._src.api.propagate import propagate_mask, propagate_regions
 from jax_rrconv._src.api.resampling import region_conv_transpose, region_pool
 from jax_rrconv._src.api.sequences import causal_conv1d, causal_conv1d_update
 from jax_rrconv._src.api.statistics import region_broadcast, region_norm, region_reduce
-from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
+from jax_rrconv._src.api.streaming import causal_conv_step
 from jax_rrconv._src.core.packed import Packed
 from jax_rrconv._src.lowering import rules as _rules  # noqa: F401 (it registers lowerings)
 from jax_rrconv._src.transforms.accelerate import accelerate, convolutions_saveable

@@ -15,8 +15,8 @@ from flax import linen
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.causal_state import CausalState
 from jax_rrconv._src.api.statistics import group_norm_layer
-from jax_rrconv._src.api.streaming import CausalState
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
 from jax_rrconv._src.arguments.padding import PaddingMode
@@ -94,7 +94,7 @@ class RegionConv(_StreamingConv):
         lengths: ArrayInput | None = None,
         positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
         return layers.step(
             self, state, x, regions, reset=reset, lengths=lengths, positions=positions
         )
@@ -115,7 +115,7 @@ class GroupedConv(_StreamingConv):
         lengths: ArrayInput | None = None,
         positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
         return layers.step(self, state, x, None, reset=reset, lengths=lengths, positions=positions)
 
 
@@ -166,6 +166,8 @@ class RegionConvTranspose(linen.ConvTranspose):
         out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
+
+    empty_state, step = RegionConv.empty_state, RegionConv.step
 
 
 class RegionGroupNorm(linen.GroupNorm):

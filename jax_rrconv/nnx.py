@@ -17,8 +17,8 @@ from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
+from jax_rrconv._src.api.causal_state import CausalState
 from jax_rrconv._src.api.statistics import group_norm_layer
-from jax_rrconv._src.api.streaming import CausalState
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.padding import PaddingMode
@@ -70,7 +70,7 @@ class _StreamingConv(_Conv):
     def empty_state(
         self, input_shape: Sequence[int], dtype: DTypeLike | None = None
     ) -> CausalState:
-        """The state for `step`, for chunks of shape ``(*batch, any length, channels)``.
+        """The state for `step`, for chunks of shape ``(*batch, any length, *frame, channels)``.
 
         The default ``dtype`` is the layer's, or else at least float32.
         """
@@ -112,7 +112,7 @@ class RegionConv(_StreamingConv):
         lengths: ArrayInput | None = None,
         positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
         return layers.step(
             self, state, x, regions, reset=reset, lengths=lengths, positions=positions
         )
@@ -133,7 +133,7 @@ class GroupedConv(_StreamingConv):
         lengths: ArrayInput | None = None,
         positions: ArrayInput | None = None,
     ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, for a 1-D layer with ``padding="CAUSAL"``."""
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
         return layers.step(self, state, x, None, reset=reset, lengths=lengths, positions=positions)
 
 
@@ -183,7 +183,8 @@ class ConvPool(_Conv):
 class RegionConvTranspose(nnx.ConvTranspose):
     """`region_conv_transpose` as an ``nnx.ConvTranspose``, with its arguments and parameters.
 
-    It also takes ``activation``, ``pad_label`` and ``implementation``.
+    It also takes ``activation``, ``pad_label`` and ``implementation``. With ``padding="VALID"`` it
+    can stream, and `step` gives the first ``length * stride`` outputs.
     """
 
     _operands = _operands
@@ -208,6 +209,8 @@ class RegionConvTranspose(nnx.ConvTranspose):
         out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
+
+    empty_state, step = RegionConv.empty_state, RegionConv.step
 
 
 class RegionGroupNorm(nnx.GroupNorm):

@@ -263,11 +263,10 @@ def test_errors(api, options, message):
 
 @both
 def test_only_a_causal_layer_streams(api):
-    with pytest.raises(ValueError, match="streaming needs 1 spatial axis, padding='CAUSAL'"):
+    with pytest.raises(ValueError, match=r"padding='SAME' cannot stream.*'CAUSAL' or \(2, 0\)"):
         api(api.ours.GroupedConv, (X,), 3).layer.empty_state(X.shape)
-    wrapped = api(api.ours.GroupedConv, (X,), 3, padding="CAUSAL", padding_mode="wrap")
-    with pytest.raises(ValueError, match="streaming needs padding_mode='zeros'"):
-        wrapped.layer.empty_state(X.shape)
+    with pytest.raises(ValueError, match="streaming needs input_dilation=1"):
+        api(api.ours.GroupedConv, (X,), 3, padding=1, input_dilation=2).layer.empty_state(X.shape)
 
 
 def test_the_package_does_not_import_flax():

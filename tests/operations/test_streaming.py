@@ -262,7 +262,7 @@ def test_a_wider_state_leaves_the_type_of_the_result():
         ({"state": None}, "state must come from CausalState.empty"),
         ({"kernel_dilation": 2}, r"shape \(2, 3, 12\).*kernel_dilation=2 need \(2, 6, 12\)"),
         ({"x": np.ones((2, CHANNELS))}, r"x of shape \(2, 12\).* need \(3, 12\)"),
-        ({"kernel": np.ones((3, 3, 12, 12)), "x": np.ones((2, 4, 4, 12))}, "1 spatial axis"),
+        ({"kernel": np.ones((3, 3, 12, 12)), "x": np.ones((2, 4, 4, 12))}, r"need \(2, 2, 4, 12\)"),
         ({"regions": [0.5] * LENGTH}, "regions must hold integer or bool labels"),
         ({"regions": [0, 1]}, r"regions has shape \(2,\).*\(2, 128\)"),
         ({"regions": np.full(LENGTH, 2**40)}, "need 64 bits"),

@@ -88,6 +88,11 @@ def test_serve_language_model():
     assert printed.count("leaves slot") == 7 and figures(printed, "alone by")[0] < 1e-4
 
 
+def test_stream_codec():
+    printed = run("-m", "examples.stream_codec", "--steps", 150)
+    assert figures(printed, "decibels:")[0] > 10 and figures(printed, "one call by")[0] < 1e-5
+
+
 def test_packed_unet(tmp_path):
     needs_nnx()
     printed = run("-m", "examples.packed_unet", "--steps", 80, "--output", tmp_path / "canvas.png")

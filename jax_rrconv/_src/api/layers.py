@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jax_rrconv._src.api.causal_state import CausalState
 from jax_rrconv._src.api.convolutions import (
     conv_pool,
     grouped_conv,
@@ -17,9 +18,9 @@ from jax_rrconv._src.api.convolutions import (
 )
 from jax_rrconv._src.api.drop_in import conv_general_dilated, lax_conv
 from jax_rrconv._src.api.resampling import region_conv_transpose
-from jax_rrconv._src.api.streaming import CausalState, causal_conv_step
+from jax_rrconv._src.api.streaming import causal_conv_step
 from jax_rrconv._src.arguments.checks import ArrayInput, as_numbers
-from jax_rrconv._src.arguments.geometry import parse_kernel_size, positive_ints
+from jax_rrconv._src.arguments.geometry import parse_kernel_size, per_axis, positive_ints
 
 # A layer is a Flax Conv with the fields activation, implementation and padding_mode, and a method
 # _operands(x) that gives its Operands.
@@ -142,48 +143,52 @@ def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
     return _apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
 
 
+def _transposed_options(layer: Layer) -> dict[str, Any]:
+    fields = ("strides", "padding", "kernel_dilation", "transpose_kernel", "precision")
+    return {f: getattr(layer, f) for f in (*fields, "activation", "pad_label", "implementation")}
+
+
 def transposed(
     layer: Layer, x: ArrayInput, regions: ArrayInput | None, out_regions: ArrayInput | None
 ) -> jax.Array:
     x, kernel, bias, dtype = layer._operands(as_input(layer, x))
-    fields = ("strides", "padding", "kernel_dilation", "transpose_kernel", "precision")
-    options = {f: getattr(layer, f) for f in (*fields, "activation", "pad_label", "implementation")}
+    options = _transposed_options(layer)
     return region_conv_transpose(x, kernel, regions, out_regions, bias=bias, dtype=dtype, **options)
 
 
-def _check_causal(layer: Layer) -> None:
-    if _padding_mode(layer) not in ("zeros", ("zeros",), ["zeros"]):
+def _is_transposed(layer: Layer) -> bool:
+    return hasattr(layer, "transpose_kernel")
+
+
+def _stream_geometry(layer: Layer) -> dict[str, Any]:
+    """What a state and a step must agree on. They then continue the layer's own call."""
+    if not _is_transposed(layer) and max(_steps(layer, "input_dilation")) > 1:
         raise ValueError(
-            f"{type(layer).__name__}: streaming needs padding_mode='zeros'; got "
-            f"{layer.padding_mode!r}."
+            f"{type(layer).__name__}: streaming needs input_dilation=1; got "
+            f"{layer.input_dilation!r}. RegionConvTranspose streams in its place."
         )
-    is_causal = isinstance(layer.padding, str) and layer.padding.upper() == "CAUSAL"
-    if not (is_causal and _steps(layer, "strides") == _steps(layer, "input_dilation") == (1,)):
-        raise ValueError(
-            f"{type(layer).__name__}: streaming needs 1 spatial axis, padding='CAUSAL', strides=1 "
-            f"and input_dilation=1; got kernel_size={layer.kernel_size!r}, "
-            f"padding={layer.padding!r}, strides={layer.strides!r} and "
-            f"input_dilation={layer.input_dilation!r}."
-        )
+    steps = {field: _steps(layer, field) for field in ("strides", "kernel_dilation")}
+    return steps | {"padding": layer.padding, "transpose": _is_transposed(layer)}
 
 
 def empty_state(layer: Layer, input_shape: Sequence[int], dtype: DTypeLike | None) -> CausalState:
-    _check_causal(layer)
-    if not isinstance(input_shape, Sequence) or len(input_shape) < 2:
+    rank = len(parse_kernel_size(layer.kernel_size))
+    if not isinstance(input_shape, Sequence) or len(input_shape) <= rank:
         raise ValueError(
             f"{type(layer).__name__}: input_shape={input_shape!r} must be the shape of a chunk, "
-            "(*batch, length, channels)."
+            f"(*batch, length, *frame_shape, channels) with {rank} spatial axes."
         )
     if dtype is None:
         fields = (getattr(layer, "preferred_element_type", None), layer.dtype)
         wide = jnp.float64 if layer.param_dtype == jnp.float64 else jnp.float32
         dtype = next((field for field in fields if field is not None), wide)
     return CausalState.empty(
-        input_shape[:-2],
+        input_shape[: -1 - rank],
         layer.kernel_size,
         input_shape[-1],
-        kernel_dilation=layer.kernel_dilation,
+        frame_shape=input_shape[-rank:-1],
         dtype=dtype,
+        **_stream_geometry(layer),
     )
 
 
@@ -194,9 +199,13 @@ def step(
     regions: ArrayInput | None,
     **rows: Any,
 ) -> tuple[jax.Array, CausalState]:
-    _check_causal(layer)
     x, kernel, bias, dtype = layer._operands(as_input(layer, x))
     if dtype is not None:
         kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (kernel, bias))
-    options = _options(layer) | _label_options(layer) | rows
+    if _is_transposed(layer):
+        options = _transposed_options(layer)
+    else:
+        modes = per_axis("padding_mode", _padding_mode(layer), kernel.ndim - 2, "string")
+        options = _options(layer) | _label_options(layer) | {"padding_mode": modes}
+    options |= _stream_geometry(layer) | rows
     return causal_conv_step(state, x, kernel, regions, bias=bias, **options)

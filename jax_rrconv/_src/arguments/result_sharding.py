@@ -21,6 +21,7 @@ from jax_rrconv._src.arguments.geometry import (
     parse_window_over,
 )
 from jax_rrconv._src.arguments.layout import Layout, parse_layout, parse_pool_layout
+from jax_rrconv._src.arguments.stream import parse_stream
 from jax_rrconv._src.arguments.transposed import parse_transposed_window
 from jax_rrconv._src.core.mixer import PER_TOKEN
 from jax_rrconv._src.core.spec import Shape
@@ -44,9 +45,7 @@ def _layout_of(arguments: Arguments) -> Layout:
 
 
 def _geometry(arguments: Arguments) -> tuple[Any, ...]:
-    """A stream has no strides, and is causal."""
-    defaults = {"strides": 1, "padding": "CAUSAL", "kernel_dilation": 1}
-    return tuple(arguments.get(name, default) for name, default in defaults.items())
+    return arguments["strides"], arguments["padding"], arguments["kernel_dilation"]
 
 
 def _out_shape(arguments: Arguments, layout: Layout) -> Shape:
@@ -54,6 +53,10 @@ def _out_shape(arguments: Arguments, layout: Layout) -> Shape:
     shape = tuple(x[axis] for axis in layout.x[-1 - layout.rank : -1])
     if "kernel" in arguments:
         window = [_shape_of(arguments, "kernel")[axis] for axis in layout.kernel[:-2]]
+        if "state" in arguments:
+            names = "strides", "padding", "padding_mode", "kernel_dilation", "transpose"
+            stream = parse_stream(shape[1:], window, *(arguments[name] for name in names))
+            return stream.out_shape(shape[0])
         if "transpose_kernel" in arguments:
             return parse_transposed_window(shape, window, *_geometry(arguments)).in_shape
         shape = parse_window(shape, window, *_geometry(arguments)).out_shape
