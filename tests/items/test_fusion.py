@@ -108,7 +108,8 @@ def test_what_only_resembles_a_fused_form_keeps_its_meaning():
         return (
             relu(conv(x, kernel)), jax.nn.relu(y) + y, VECTOR - conv(x, kernel),
             (conv(x, kernel) + x) * VECTOR, normed(mean[..., ::-1], variance),
-            normed(lax.stop_gradient(mean), variance), normed(mean, x.var((0, 1), keepdims=True, ddof=1)),
+            normed(lax.stop_gradient(mean), variance),
+            normed(mean, x.var((0, 1), keepdims=True, ddof=1)),
             normed(x.mean(), variance), by_channels_first(x), as_keras_does(x),
         )  # fmt: skip
 

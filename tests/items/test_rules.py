@@ -97,7 +97,9 @@ SEQUENCES = {
         x.sum(), x.var(0, ddof=1), x.max(), x.min(0), jax.nn.softmax(x, 0), (x > 0).sum(0),
         (x > 2).any(), x.argmax(0), jax.nn.softmax(x @ w(4)) @ x,
     ),
-    "along the axis": lambda x: (x.cumsum(0), jnp.sort(x, 0), x[::-1], x[-1], x[1:] - x[:-1], x[1::2]),
+    "along the axis": lambda x: (
+        x.cumsum(0), jnp.sort(x, 0), x[::-1], x[-1], x[1:] - x[:-1], x[1::2]
+    ),
     "padding": lambda x: [padded(x, mode) for mode in ("constant", "edge", "reflect", "wrap")],
     "positions": lambda x: (
         x + w(40, 4)[: x.shape[0]], x * jnp.arange(x.shape[0])[:, None], x / x.shape[0] ** 0.5,
@@ -154,7 +156,8 @@ PICTURES = {
     ),
     "more of one axis": lambda x: (
         x.mean(0), x * x.max(1, keepdims=True), x.transpose(1, 0, 2), x.reshape(-1, 4),
-        conv(x[0], w(3, 4, 4), 2), jnp.einsum("hwc,hwd->cd", x, x), jnp.meshgrid(*map(jnp.arange, x.shape[:2])),
+        conv(x[0], w(3, 4, 4), 2), jnp.einsum("hwc,hwd->cd", x, x),
+        jnp.meshgrid(*map(jnp.arange, x.shape[:2])),
     ),
     "more padding": lambda x: [padded(x, mode) for mode in ("constant", "edge", "symmetric")],
     "more grids": lambda x: (
@@ -162,7 +165,8 @@ PICTURES = {
         jax.image.resize(x, (5, 4, 4), "linear"),
     ),
     "more windows": lambda x: (
-        conv(x, w(3, 3, 4, 2) * x.mean(), 2), conv(padded(x, "constant"), w(3, 3, 4, 2), 2, "VALID"),
+        conv(x, w(3, 3, 4, 2) * x.mean(), 2),
+        conv(padded(x, "constant"), w(3, 3, 4, 2), 2, "VALID"),
         pool(lax.stop_gradient(x), "max", 2, 1, window_dilation=(2, 2, 1)),
         lax.reduce_window(x, 0.0, lax.add, (*x.shape[:2], 1), (1, 1, 1), "VALID"),
     ),

@@ -29,7 +29,7 @@ def spread(array: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.expand_dims(array, range(array.ndim, like.ndim))
 
 
-def _sizes(name: str, value: int | Sequence[int]) -> list[int]:
+def _sizes(name: str, value: int | Sequence[int]) -> list[Any]:
     sizes = value if isinstance(value, Sequence) else (value,)
     return [n if jax.export.is_symbolic_dim(n) else parse_int(name, n) for n in sizes]
 

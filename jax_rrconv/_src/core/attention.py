@@ -4,8 +4,8 @@ Masking the scores is not enough to keep regions apart: the second product would
 region's NaN by zero, and so would the gradients of both. These two primitives transpose into each
 other, so one guard serves derivatives of every order.
 
-Arrays are ``(*batch, heads, positions, features or positions)``, and labels ``(*batch, positions)``.
-A negative label matches nothing.
+Arrays are ``(*batch, heads, positions, features or positions)``, and labels
+``(*batch, positions)``. A negative label matches nothing.
 """
 
 from collections.abc import Callable

@@ -124,7 +124,7 @@ class Algebra:
             self.variables.append(self._intern(variable))
 
     def _intern(self, formula: Formula) -> Formula | int:
-        """Only a comparison needs the small samples, at which a size may be 0 and divide another."""
+        """Only a comparison needs the small samples, where a size may be 0 or divide another."""
         telling = formula.samples if formula.symbol in (">=", "==") else formula.samples[LARGE]
         if (telling == telling[0]).all() and telling[0] == formula.far:
             return int(formula.far)

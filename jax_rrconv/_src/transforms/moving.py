@@ -16,6 +16,7 @@ from jax_rrconv._src.transforms.values import (
     Operand,
     Value,
     coordinate,
+    extent_of,
     full,
     labels,
     layout_for,
@@ -44,7 +45,7 @@ def _position(items: Items, x: Operand, axis: int, index: Any, layout: Layout) -
         if isinstance(factor, Size):
             part += lookup(items, layout, items.start(factor))
         position += part * weight
-        weight *= items.extent(factor) if isinstance(factor, Size) else factor
+        weight *= extent_of(items, factor)
     return position
 
 

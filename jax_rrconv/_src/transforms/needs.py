@@ -24,7 +24,7 @@ def _shapes(jaxpr: Any) -> Iterator[Shape]:
             yield from _shapes(inner)
 
 
-def meets_conditions(scope: Scope, variables: Sequence[Any]) -> Any:
+def meets_conditions(scope: Scope, variables: Any) -> Any:
     """For each item, from NumPy or JAX arrays of their sizes."""
     known: dict[Any, Any] = {}
     meets = variables[0] >= 0

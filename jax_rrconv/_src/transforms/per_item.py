@@ -35,7 +35,7 @@ def _axes_of_leaves(in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     spread = lambda axis, tree: [axis] * len(jax.tree.leaves(tree, _is_packed))
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     try:
-        tree = jax.tree.structure((prefix, None), lambda axis: axis is None)
+        tree: Any = jax.tree.structure((prefix, None), lambda axis: axis is None)
         parts = tree.flatten_up_to((args, kwargs))
     except ValueError:
         raise ValueError(
@@ -88,7 +88,7 @@ def per_item(
     Args:
         fn: A function of one item.
         in_axes: As in ``vmap``, for the arguments that are not `Packed`: None for one that all
-            items share, as keyword arguments do, or an axis with an entry for each of ``max_items``.
+            items share, as keyword arguments do, or an axis with an entry for each slot.
         axis_name: For ``psum``, ``pmean``, ``pmax`` and ``pmin`` over the valid items.
 
     Returns:
@@ -97,10 +97,10 @@ def per_item(
 
     Raises:
         TypeError: For an operation that cannot be done exactly, with its name and line.
-        ValueError: If the model needs another ``align``, ``gap`` or ``multiple_of``, with the values
-            to pass. Also for an item that is too small for the model, or longer than its table of
-            positions. Under ``jit`` the sizes are not known, and such an item gets NaN instead, or
-            in an integer result the value furthest from 0.
+        ValueError: If the model needs another ``align``, ``gap`` or ``multiple_of``, with the
+            values to pass. Also for an item that is too small for the model, or longer than its
+            table of positions. Under ``jit`` the sizes are not known, and such an item gets NaN
+            instead, or in an integer result the value furthest from 0.
     """
     if not callable(fn):
         raise TypeError(f"per_item: fn must be a function; got {fn!r}.")

@@ -31,9 +31,9 @@ def _parse_axes(spatial_axes: Any, x: tuple[int, ...], regions: tuple[int, ...])
     is_valid = 1 <= len(axes) <= 3 and list(axes) == sorted(set(axes))
     if not is_valid or regions != (x[0], *(x[1 + axis] for axis in axes)) or 0 in regions:
         raise ValueError(
-            f"per_region: x has shape {x} and regions {regions}, with spatial_axes={spatial_axes!r}. "
-            "Both must start with a batch axis, after which regions has the 1 to 3 spatial axes of "
-            "one example, in increasing order, and none may be empty."
+            f"per_region: x has shape {x} and regions {regions}, with {spatial_axes=}. Both must "
+            "start with a batch axis, after which regions has the 1 to 3 spatial axes of one "
+            "example, in increasing order, and none may be empty."
         )
     return axes
 
@@ -83,9 +83,9 @@ def per_region(
         spatial_axes: Those of one example; by default the leading ones.
 
     Returns:
-        A function of ``(x, regions, *shared, **shared)``. ``x`` has a batch axis, and ``regions`` is
-        ``(batch, *spatial)``, as in `region_reduce`. Results with spatial axes have zeros outside
-        every region. Others are ``(batch, num_regions, ...)``, with zeros for an empty region.
+        A function of ``(x, regions, *shared, **shared)``. ``x`` has a batch axis, and ``regions``
+        is ``(batch, *spatial)``, as in `region_reduce`. Results with spatial axes have zeros
+        outside every region. Others are ``(batch, num_regions, ...)``, with zeros for an empty one.
     """
     if not callable(fn):
         raise TypeError(f"per_region: fn must be a function; got {fn!r}.")

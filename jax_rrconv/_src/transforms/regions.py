@@ -35,7 +35,7 @@ class Regions(Items):
     labels_per_row = property(lambda self: self.count // self.rows)
 
     def _key(self, grid: Grid) -> Any:
-        """Sizes that are written differently but agree, as after up-sampling, share their labels."""
+        """Sizes that agree but are written differently, as after up-sampling, share labels."""
         return tuple((self.extent(size), size.slope) for size in grid)
 
     def size(self, size: Dim) -> Any:

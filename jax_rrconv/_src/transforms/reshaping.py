@@ -1,7 +1,7 @@
 """Reshapes of arrays with varying axes.
 
-Most leave the data as it is. A constant that joins or leaves the end of a varying axis gives a finer
-or a coarser grid, and any other merging is noted in the factors of the value's place.
+Most leave the data as it is. A constant that joins or leaves the end of a varying axis gives a
+finer or a coarser grid, and any other merging is noted in the factors of the value's place.
 """
 
 import math

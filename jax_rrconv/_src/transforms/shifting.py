@@ -118,7 +118,7 @@ def shifted(items: Items, x: Operand, layout: Layout, spans: Mapping[int, Span])
 
 
 def assembled(items: Items, layout: Layout, pieces: Iterable[Piece]) -> Value:
-    """Of pieces that do not overlap. As a sum, its transpose is one pass; a chain of selections is not."""
+    """Of pieces that do not overlap. Unlike a chain of selections, a sum transposes in one pass."""
     terms = (
         jnp.where(inside, data, np.asarray(-0.0).astype(data.dtype)) for data, inside in pieces
     )
@@ -128,7 +128,7 @@ def assembled(items: Items, layout: Layout, pieces: Iterable[Piece]) -> Value:
 def sliced(
     items: Items, x: Operand, shape: Shape, spans: Mapping[int, Span], fill: Any = 0
 ) -> Operand:
-    """An array of this shape. What lies beyond the ends of ``x``, or between its positions, is ``fill``."""
+    """An array of this shape, with ``fill`` beyond the ends of ``x`` and between its positions."""
     spans = {a: span for a, span in spans.items() if span != Span(0) or shape[a] != x.shape[a]}
     if not spans:
         return x

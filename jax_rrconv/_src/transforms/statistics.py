@@ -1,8 +1,8 @@
 """From positions to their items and back, by `region_reduce` and `region_broadcast`.
 
-XLA cannot fuse elementwise work into our kernels, so a sum of squares would store the squares, and a
-gate its broadcast. Alignment saves that. It divides a grid into *cells* that each belong to at most
-one item, so XLA does the part within cells, fused, and the kernels see one value for each.
+XLA cannot fuse elementwise work into our kernels, so a sum of squares would store the squares, and
+a gate its broadcast. Alignment saves that. It divides a grid into *cells* that each belong to at
+most one item, so XLA does the part within cells, fused, and the kernels see one value for each.
 """
 
 import math
@@ -33,7 +33,7 @@ _MOST_IN_CELL = 16  # positions; on a GPU, XLA's sum over 8 by 8 is four times a
 
 
 def as_positions(items: Items, x: Value, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
-    """The data as ``(rows, *positions, channels)``, with these axes as positions, and its labels."""
+    """The data as ``(rows, *these axes, channels)``, and its labels."""
     x = transposed(x, [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)])
     outer, channels = x.data.shape[: 1 + len(axes)], math.prod(x.shape[len(axes) :])
     own = labels(items, x.layout)

@@ -114,9 +114,10 @@ def _explained(tracing: Tracing, trace: Trace) -> Exception:
     """An error that ordinary sizes would not cause becomes a `TypeError` that says so."""
     error = trace.error
     assert error is not None
-    if not isinstance(error, compat.UndecidedComparison):
-        if str(error).startswith(_ONE_PROGRAM) or not _works_for_one_size(tracing, trace.scope):
-            return error
+    if not isinstance(error, compat.UndecidedComparison) and (
+        str(error).startswith(_ONE_PROGRAM) or not _works_for_one_size(tracing, trace.scope)
+    ):
+        return error
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     cause = str(error).partition("\n")[0].rstrip(".")
     explained = TypeError(f"{_ONE_PROGRAM}, but{users_line(frames[::-1])}: {cause}.")

@@ -117,7 +117,7 @@ def layout_for(items: Items, shape: Shape, preferred: Iterable[Place] = ()) -> L
     return Layout(tuple(shape), () if pending or len(places) > 2 else tuple(sorted(places)))
 
 
-def _extent(items: Items, factor: Dim) -> int:
+def extent_of(items: Items, factor: Dim) -> int:
     return (items.extent(factor) or 0) if isinstance(factor, Size) else factor
 
 
@@ -125,13 +125,13 @@ def data_shape(items: Items, layout: Layout) -> tuple[int, ...]:
     if not layout.places:
         return items.count, *(items.bound(n) if isinstance(n, Size) else n for n in layout.shape)
     axes = map(layout.factors, range(len(layout.shape)))
-    return items.rows, *(math.prod(_extent(items, f) for f in factors) for factors in axes)
+    return items.rows, *(math.prod(extent_of(items, f) for f in factors) for factors in axes)
 
 
 def from_grid(items: Items, layout: Layout, place: Place, array: jax.Array) -> jax.Array:
     """An array of ``(rows, *grid)``, with the axes to broadcast against the layout's data."""
     factors = [f for factors in place.factors for f in factors]
-    split = len(array), *(_extent(items, f) for f in factors)
+    split = len(array), *(extent_of(items, f) for f in factors)
     order = [1 + place.grid.index(f) for f in factors if isinstance(f, Size)]
     dims = [1 + i for i, f in enumerate(factors) if isinstance(f, Size)]
     array = lax.broadcast_in_dim(array.transpose(0, *order), split, (0, *dims))
@@ -181,8 +181,8 @@ def coordinate(items: Items, layout: Layout, axis: int) -> jax.Array:
         return position
     index: Any = None
     for factor in layout.factors(axis):
-        extent //= _extent(items, factor)
-        part, size = position // extent % _extent(items, factor), factor
+        extent //= extent_of(items, factor)
+        part, size = position // extent % extent_of(items, factor), factor
         if isinstance(factor, Size):
             part -= lookup(items, layout, items.start(factor), place)
             size = lookup(items, layout, items.size(factor), place)

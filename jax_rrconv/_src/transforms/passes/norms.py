@@ -21,8 +21,8 @@ from jax_rrconv._src.transforms.passes.constants import integer, number
 from jax_rrconv._src.transforms.program import Node, Program, Step
 from jax_rrconv._src.transforms.sizes import varying_axes
 
-# From a step and the kinds of its operands to the kind of its result. "c" is x less its mean, "v" is
-# the variance or the mean of squares, and "r" the reciprocal of the root of that plus epsilon.
+# From a step and the kinds of its operands to the kind of its result. "c" is x less its mean, "v"
+# is the variance or the mean of squares, and "r" the reciprocal of the root of that plus epsilon.
 _TABLE = {
     ("square", "x"): "x^2",
     ("square", "c"): "c^2",
@@ -185,9 +185,11 @@ def _infer(step: Step, facts: dict[Node, Fact]) -> Fact | None:
         return None
     for a, b in [nodes, nodes[::-1]] if name in ("add", "mul", "max") else [nodes]:
         for first in facts.get(a), _as_x(a):
-            if first and (second := facts.get(b)) and (name, first.kind, second.kind) in _TABLE:
-                if fact := _merged(step, first, second):
-                    return dataclasses.replace(fact, kind=_TABLE[name, first.kind, second.kind])
+            if not (first and (second := facts.get(b))):
+                continue
+            whole = _TABLE.get((name, first.kind, second.kind))
+            if whole and (fact := _merged(step, first, second)):
+                return dataclasses.replace(fact, kind=whole)
         for known, other, order in (a, b, 1), (b, a, -1):
             if known in facts and other not in facts:
                 kind, fact = _with_operand(step, facts[known], other)

@@ -73,7 +73,7 @@ def resize(step: Step) -> Substitute | None:
     pairs = [(node.shape[axis], shape[axis]) for axis in axes]
     if not all(isinstance(b, Size) and a.slope and b.slope for a, b in pairs) or len(axes) > 3:
         return None
-    ups, downs = ([max(int((p[i].slope / p[1 - i].slope)), 1) for p in pairs] for i in (1, 0))
+    ups, downs = ([max(int(p[i].slope / p[1 - i].slope), 1) for p in pairs] for i in (1, 0))
     is_whole = all(a * up == b * down for (a, b), up, down in zip(pairs, ups, downs, strict=True))
     if not is_whole or (max(ups, default=1) > 1) == (max(downs, default=1) > 1):
         return None

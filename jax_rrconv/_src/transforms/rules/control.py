@@ -72,7 +72,7 @@ def _every_branch(items: Items, step: Step, index: Value, operands: Sequence[Ope
     if step.origin[0].effects:
         raise NoRule("its branch depends on the item, and has effects or collectives")
     layouts = [layout_for(items, node.shape) for node in step.outputs]
-    results = [np.zeros((), node.dtype) for node in step.outputs]
+    results: list[Any] = [np.zeros((), node.dtype) for node in step.outputs]
     for number, branch in enumerate(step.params["branches"]):
         inner = items.only(index.data == number)
         own = [
@@ -133,11 +133,8 @@ def _steps_second(x: Operand, length: Any) -> Any:
 def _scan(items: Items, step: Step, *operands: Operand) -> Any:
     body, length = step.params["jaxpr"], step.params["length"]
     first, count = compat.scan_counts(dict(step.params))
-    constants, carry, xs = (
-        operands[:first],
-        operands[first : first + count],
-        operands[first + count :],
-    )
+    constants, rest = operands[:first], list(operands[first:])
+    carry, xs = rest[:count], rest[count:]
     steps: Any = length
     if recurs := isinstance(length, Size):
         # A recurrence along a varying axis. Each item takes part until it ends.

@@ -11,7 +11,7 @@ from jax_rrconv._src.transforms.interpreter import rule, run
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out
 from jax_rrconv._src.transforms.program import Node, Step, trace
-from jax_rrconv._src.transforms.rules.control import form_of, in_forms, unless_shared
+from jax_rrconv._src.transforms.rules.control import Form, form_of, in_forms, unless_shared
 from jax_rrconv._src.transforms.values import Operand, Value, masked
 
 
@@ -22,7 +22,7 @@ class _Custom:
     """
 
     def __init__(self, items: Items, step: Step) -> None:
-        self.items, self.step, self.forms = items.inner({}), step, None
+        self.items, self.step, self.forms = items.inner({}), step, list[Form]()
         floats = (i for i, node in enumerate(step.inputs) if _is_inexact(node))
         self.varied = [i for i in floats if i >= step.params["num_consts"]]
         self.results = [i for i, node in enumerate(step.outputs) if _is_inexact(node)]
@@ -86,7 +86,7 @@ class _Custom:
         found = self.run(
             arrays, derivative, more, [*operands, *(cotangents[i] for i in self.results)]
         )
-        items, gradients = self.items.inner(arrays), [None] * count
+        items, gradients = self.items.inner(arrays), list[Any]([None] * count)
         for i, gradient in zip(self.varied, found, strict=True):
             if isinstance(operands[i], Value):
                 gradients[i] = laid_out(items, gradient, operands[i].layout)

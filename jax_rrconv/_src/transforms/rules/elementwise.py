@@ -57,7 +57,7 @@ def with_extents(value: Any, extents: dict[Size, int]) -> Any:
 
 def on_layout(items: Items, step: Step, layout: Layout, *operands: Operand) -> list[Value]:
     """The step, on each row or item. All arrays with varying axes have the same, in one order."""
-    arrays, extents = [], {}
+    arrays, extents = [], dict[Size, int]()
     for x in operands:
         if varying_axes(x.shape):
             x = laid_out(items, x, layout.like(x.shape))

@@ -116,7 +116,7 @@ def _gathered(items: Items, params: Any, shape: Shape, x: Operand, indices: Oper
     at = {a: coordinate(items, layout, to) for a, to in offsets.items() if a not in whole}
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     at |= {axis: coordinate(items, layout, batch[i]) for axis, i in pairs}
-    at |= {axis: 0 for axis in numbers.collapsed_slice_dims}
+    at |= dict.fromkeys(numbers.collapsed_slice_dims, 0)
     columns = expanded(indices, len(shape) + 1, [*batch, len(shape)])
     inside: Any = True
     for i, axis in enumerate(numbers.start_index_map):

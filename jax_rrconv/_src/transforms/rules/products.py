@@ -106,8 +106,8 @@ def _attention(items: Items, product: _Product, places: list[Place], *operands: 
     # All three arrays become (rows, batch, positions, positions or features).
     batch, is_mix = sorted(a & b & result), product.is_summed(inner)
     queries = sorted(a - b)
-    keys, features = (a & b - result, b - a) if is_mix else (b - a, a & b - result)
-    keys, features = sorted(keys), sorted(features)
+    summed, free = sorted(a & b - result), sorted(b - a)
+    keys, features = (summed, free) if is_mix else (free, summed)
     if not set(inner.axes) <= set(keys):
         return None
     whole = Layout(product.shape, tuple(places))
@@ -151,9 +151,9 @@ def _dot(items: Items, step: Step, *operands: Operand) -> Value:
         )
         return _position_by_position(items, step, Layout(step.shape, tuple(places)), *arrays)
     if all(map(is_float, operands)):
-        if len(places) == 2 and all(a.places for a in layouts):
-            if result := _attention(items, product, places, *operands):
-                return result
+        is_pairwise = len(places) == 2 and all(a.places for a in layouts)
+        if is_pairwise and (result := _attention(items, product, places, *operands)):
+            return result
         channels = lambda shape: math.prod(n for n in shape if isinstance(n, int))
         largest = max((channels(a.shape) for a in layouts if a.places), default=0)
         if len(places) == 1 and channels(product.shape) <= _MOST_GROWTH * largest:

@@ -33,7 +33,7 @@ def identity(name: str, dtype: Any) -> Any:
     )
     if kind in ("sum", "or", "xor", "prod", "and"):
         return ~np.zeros((), dtype) if kind == "and" else np.asarray(kind == "prod", dtype)
-    if dtype == bool:
+    if dtype == jnp.bool_:
         return np.asarray(kind == "min")
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     low, high = (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
@@ -101,14 +101,15 @@ def _norm(items: Items, step: Step, x: Value, *more: Operand) -> Value:
     axes = varying_axes(x.shape)
     data, own = as_positions(items, x, axes)
     epilogue = Epilogue(items, step, more, data.shape[-1])
-    residual = epilogue.residual and laid_out(items, epilogue.residual, x.layout)
+    residual = epilogue.residual
+    if residual is not None:
+        residual = as_positions(items, laid_out(items, residual, x.layout), axes)[0]
     result = region_norm(
         data.astype(epilogue.dtype), own, items.labels_per_row, groups=step.params["groups"],
         scale=epilogue.scale, bias=epilogue.bias, epsilon=step.params["epsilon"],
-        center=step.params["center"], activation=epilogue.activation,
-        residual=residual and as_positions(items, residual, axes)[0],
+        center=step.params["center"], activation=epilogue.activation, residual=residual,
     )  # fmt: skip
     order = [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)]
     ordered = transposed(x, order)
-    result = Value(result.reshape(ordered.data.shape), ordered.layout)
-    return epilogue.finish(transposed(result, np.argsort(order).tolist()))
+    y = Value(result.reshape(ordered.data.shape), ordered.layout)
+    return epilogue.finish(transposed(y, np.argsort(order).tolist()))
