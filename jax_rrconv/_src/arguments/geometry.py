@@ -106,7 +106,7 @@ def _named_padding(padding: str, window: Window) -> Pairs:
             )
         return tuple(((extent - 1) // 2, extent // 2) for extent in window.extent)
     pairs = lax.padtype_to_pads(window.in_shape, window.extent, window.strides, name)
-    as_size = lambda amount: amount if jax.export.is_symbolic_dim(amount) else int(amount)
+    as_size: Any = lambda amount: amount if jax.export.is_symbolic_dim(amount) else int(amount)
     return tuple((as_size(low), as_size(high)) for low, high in pairs)
 
 

@@ -103,7 +103,7 @@ class Program:
     ) -> None:
         self._substitute = substitute
         self.steps: list[Step] = []
-        variables = zip(compat.opened(jaxpr)[0].invars, shared, strict=True)
+        variables: Any = zip(compat.opened(jaxpr)[0].invars, shared, strict=True)
         self.inputs = [Node(var.aval.shape, var.aval.dtype, flag) for var, flag in variables]
         self.outputs = self._inline(jaxpr, self.inputs, ())
         self.prune()

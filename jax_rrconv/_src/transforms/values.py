@@ -16,6 +16,7 @@ positions, in either direction, must select first.
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -222,4 +223,4 @@ def expanded(x: Operand, rank: int, axes: Sequence[int]) -> Operand:
 
 
 def all_of(conditions: Iterable[Any]) -> Any:
-    return functools.reduce(jnp.logical_and, conditions, True)
+    return functools.reduce(operator.and_, conditions, True)
