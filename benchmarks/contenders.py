@@ -13,7 +13,7 @@ from jax import lax
 
 import jax_rrconv as rr
 from benchmarks import region_statistics
-from benchmarks.workloads import Inputs, Workload
+from benchmarks.workloads import Inputs, Mixer, Workload
 
 # Beyond these a rival takes minutes to compile, or is plainly slower than another.
 _MOST_UNROLLED_TAPS = 49
@@ -40,6 +40,8 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
     options |= {"bias": a.bias, "activation": w.activation}
     if w.mixer is not None:
         options.pop("precision", None)
+        options |= {"split": w.mixer.split, "l2_norm": w.mixer.l2_norm}
+        options |= {"kernel_dilation": w.dilation, "token_kernel": a.residual}
         return rr.causal_conv1d(a.x, a.kernel, a.regions, **options | w.mixer.slices())
     options |= {
         "strides": w.stride,
@@ -185,7 +187,7 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
             out_regions = jnp.asarray(a.regions)[:, *[slice(None, None, w.stride)] * len(spans)]
             values = jnp.where(jnp.expand_dims(shift(regions, tap) == out_regions, -1), values, 0)
         if len(weights) == 1:  # depthwise, perhaps with a channel multiplier
-            values = jnp.repeat(values, weights.size // values.shape[-1], -1)
+            values = jnp.repeat(values, weights.shape[-1] // values.shape[-1], -1)
             return values.astype(wide) * weights[0].astype(wide)
         values = values.reshape(*values.shape[:-1], w.groups, -1)
         products = jnp.einsum(
@@ -203,13 +205,28 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
     return lax.scan(step, zeros, jnp.arange(w.window[0]))[0]
 
 
+def _unit_heads(y: jax.Array, head: int) -> jax.Array:
+    heads = y.reshape(*y.shape[:-1], -1, head).astype(jnp.float32)
+    heads *= lax.rsqrt(jnp.square(heads).sum(-1, keepdims=True) + 1e-6)
+    return heads.reshape(y.shape).astype(y.dtype)
+
+
+def _shifted_mixer(w: Workload, mixer: Mixer, a: Inputs) -> Any:
+    cut = {name: a.x[..., channels] for name, channels in mixer.slices().items()}
+    a, taps = a._replace(x=cut["channels"] * cut.get("in_gate", 1), residual=None), a.residual
+    if taps is not None:  # a kernel with one row for each tap, which has all tokens' weights
+        own = jnp.moveaxis(taps.repeat(mixer.width // taps.shape[-1], -1), -2, 0)
+        a = a._replace(kernel=(own + a.kernel[:, :, None])[:, None])
+    y = cut.get("skip", 0) + cut.get("out_gate", 1) * _shifted_sums(w.but(mixer=None), a)
+    if mixer.split is None:
+        return _unit_heads(y, mixer.l2_norm) if mixer.l2_norm else y
+    pairs = zip(lax.split(y, mixer.split, y.ndim - 1), mixer.l2_norm, strict=True)
+    return tuple(_unit_heads(part, head) if head else part for part, head in pairs)
+
+
 def _shifted_sums(w: Workload, a: Inputs) -> jax.Array:
     if w.mixer is not None:
-        parts = {name: a.x[..., channels] for name, channels in w.mixer.slices().items()}
-        gated = a._replace(x=parts["channels"] * parts.get("in_gate", 1))
-        return parts.get("skip", 0) + parts.get("out_gate", 1) * _shifted_sums(
-            w.but(mixer=None), gated
-        )
+        return _shifted_mixer(w, w.mixer, a)
     sums = _sum_over_taps(w, a)
     if w.normalize is not None:
         taps = math.prod(w.window)

@@ -63,6 +63,6 @@ def limit(w: Workload, rates: Rates = H100) -> list[float]:
 
     on_tensor_cores = rates.tf32 if w.dtype == "float32" else rates.half
     rate = rates.float32 if w.kernel_shape[-2] == 1 else on_tensor_cores
-    products = _multiply_adds(w, y) / rate
+    products = _multiply_adds(w, jax.tree.leaves(y)[0]) / rate
     times = [(forward / rates.bytes, products), ((forward + backward) / rates.bytes, 3 * products)]
     return [max(pair) / 1e6 for pair in times]

@@ -26,13 +26,13 @@ def forward_pass(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Ar
     if inputs.mlp is not None:
         widen, narrow = inputs.mlp
         y = inputs.x + jax.nn.gelu(jax.nn.standardize(y) @ widen) @ narrow
-    return [y]
+    return jax.tree.leaves(y)
 
 
 def training_step(forward: Forward, inputs: Inputs, dy: jax.Array) -> list[jax.Array]:
-    model = lambda values: forward_pass(forward, values._replace(regions=inputs.regions), dy)[0]
+    model = lambda values: forward_pass(forward, values._replace(regions=inputs.regions), dy)
     y, pull = jax.vjp(model, inputs._replace(regions=None))
-    (grads,) = pull(dy)
+    (grads,) = pull(jax.tree.leaves(dy))
     # The results that have a batch axis come first.
     return jax.tree.leaves([y, grads.x, grads.residual, grads.kernel, grads.bias, grads.mlp])
 
@@ -44,7 +44,8 @@ def by_example(mode: Mode, forward: Forward, inputs: Inputs, dy: jax.Array) -> l
 def make_operands(workload: Workload) -> tuple[Inputs, jax.Array]:
     inputs = workload.inputs()
     y = jax.eval_shape(partial(ours, workload), inputs)
-    return inputs, jax.random.normal(jax.random.key(1), y.shape).astype(y.dtype)
+    normal = lambda part: jax.random.normal(jax.random.key(1), part.shape).astype(part.dtype)
+    return inputs, jax.tree.map(normal, y)
 
 
 def modes(workload: Workload) -> list[Mode]:
@@ -133,7 +134,7 @@ def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int]
             program, *(channels_first(*operands) if contender.channels_first else operands)
         )
         if contender.same_answer(workload):
-            results, batched = run(), 2 + workload.residual
+            results, batched = run(), 1 + len(jax.tree.leaves([operands[1], operands[0].residual]))
             if contender.channels_first:
                 results[:batched] = [jnp.moveaxis(result, 1, -1) for result in results[:batched]]
             if contender.by_example:

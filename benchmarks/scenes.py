@@ -70,6 +70,21 @@ def _mixer(rng: random.Random) -> Workload:
     return workload.but(shape=(*workload.shape[:-1], parts * width), mixer=mixer)
 
 
+def _newer_mixer(rng: random.Random) -> Workload:
+    """That of a DeltaNet, or one with dilation or with taps for each token."""
+    workload, head = _language_model(rng), rng.choice([64, 128, 256])
+    width, dilation = workload.shape[-1], rng.choice([1, 1, 1, 2, 4])
+    split = (width, width, width * rng.choice([1, 2]))
+    mixer = rng.choice(
+        [
+            Mixer(width, l2_norm=head),
+            Mixer(sum(split), split=split, l2_norm=(head, head, None)),
+            Mixer(width, skip=0, token_head=head // 2),
+        ]
+    )
+    return workload.but(shape=(*workload.shape[:-1], mixer.width), dilation=dilation, mixer=mixer)
+
+
 def _audio_model(rng: random.Random) -> Workload:
     """A layer of a vocoder, a temporal convolutional network or a speech encoder."""
     length, channels = rng.choice([(16000, 32), (16000, 64), (3000, 128), (3000, 256), (750, 512)])
@@ -144,6 +159,7 @@ SCENES: dict[str, Scene] = {
     "vision-model": _vision_model,
     "smoothing": _smoothing,
     "mixer": _mixer,
+    "newer-mixer": _newer_mixer,
     "audio-model": _audio_model,
     "volume-model": _volume_model,
     "sparse-volume": _sparse_volume,

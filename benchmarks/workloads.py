@@ -15,20 +15,23 @@ class Inputs(NamedTuple):
     bias: jax.Array | None = None
     mlp: tuple[jax.Array, jax.Array] | None = None
     regions: jax.Array | None = None  # or the mask
-    residual: jax.Array | None = None
+    residual: jax.Array | None = None  # or a mixer's token_kernel
 
 
 class Mixer(NamedTuple):
-    """Slices of `width` channels of x, each given by its first."""
+    """Slices of `width` channels of x, each given by its first, and then other options."""
 
     width: int
     channels: int = 0
     in_gate: int | None = None
     out_gate: int | None = None
     skip: int | None = None
+    split: tuple[int, ...] | None = None
+    l2_norm: Any = None
+    token_head: int | None = None  # the channels that share the taps of a token_kernel
 
     def slices(self) -> dict[str, Any]:
-        firsts = {name: first for name, first in self._asdict().items() if name != "width"}
+        firsts = {name: getattr(self, name) for name in ("channels", "in_gate", "out_gate", "skip")}
         return {
             n: slice(first, first + self.width) for n, first in firsts.items() if first is not None
         }
@@ -160,13 +163,16 @@ class Workload:
         kernel = abs(kernel) if self.normalize == "weight" else kernel
         parameters = "float32" if self.mixer or self.statistic else self.dtype
         out_shape = (self.shape[0], *(-(-n // self.stride) for n in self.shape[1:-1]), channels)
+        residual = out_shape if self.residual else None
+        if self.mixer and self.mixer.token_head:
+            residual = (*self.shape[:-1], *self.window, channels // self.mixer.token_head)
         return Inputs(
             jax.random.normal(keys[1], self.shape).astype(self.dtype),
             kernel.astype(parameters),
             jax.random.normal(keys[2], (channels,), parameters) if self.activation else None,
             self._mlp(keys[4]) if self.block else None,
             self._regions(keys[3]),
-            jax.random.normal(keys[4], out_shape, self.dtype) if self.residual else None,
+            jax.random.normal(keys[4], residual, self.dtype) if residual else None,
         )
 
 
@@ -233,6 +239,13 @@ MIXERS = {
         shape=(8, 4096, 6144), window=(3,), activation=None, mixer=Mixer(2048, 4096, 0, 2048)
     ),
     "canon": DEPTHWISE["packed"].but(mixer=Mixer(4096, skip=0)),
+    "unit-heads": DEPTHWISE["packed"].but(mixer=Mixer(4096, l2_norm=128)),
+    "deltanet": DEPTHWISE["packed"].but(
+        shape=(8, 4096, 12288),
+        mixer=Mixer(8192, split=(2048, 2048, 4096), l2_norm=(128, 128, None)),
+    ),
+    "dilated-skip": DEPTHWISE["packed"].but(dilation=3, mixer=Mixer(4096, skip=0)),
+    "dynamic": DEPTHWISE["packed"].but(activation=None, mixer=Mixer(4096, skip=0, token_head=128)),
 } | {
     f"lm-k{k}": DEPTHWISE["packed"].but(shape=(8, 8192, 1024), window=(k,), activation=None)
     for k in (31, 128)

@@ -78,9 +78,10 @@ struct Pass {
 
 using Kernel = void (*)(const Pass&, int64_t task);
 
-// A strip of a mixer's channels. On packed rows also a run of its tokens, which may cross rows.
+// A strip of a mixer's channels, which lies in one part and has whole heads. On packed rows also a
+// run of the positions of all strands, each counted as long as the longest.
 struct MixerTask {
-  int first_channel, channels;
+  int part, first_channel, channels;
   int run = 0, begin = 0, end = 0;
 };
 

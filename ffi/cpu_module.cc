@@ -39,7 +39,7 @@ Job JobOn(const std::vector<MixerFamily>& families, std::string_view only, const
 Job MixerJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
   const auto only = Attribute<std::string_view>(attributes, "family");
   const PackedMixer mixer = ReadPackedMixer(args, rets, attributes, /*own_attributes=*/1);
-  return JobOn(MixerFamilies(), only, mixer, mixer.dy ? "backward" : "forward");
+  return JobOn(MixerFamilies(), only, mixer, mixer.is_backward() ? "backward" : "forward");
 }
 
 Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {

@@ -51,7 +51,7 @@ ReadyCall PackedMixerCall(Args args, Rets rets, const ffi::Dictionary& attribute
   const PackedMixer call = ReadPackedMixer(args, rets, attributes);
   if (const char* limit = mixer::Limits(call))
     throw std::invalid_argument(std::string("mixer ") + limit);
-  return {"mixer", LaunchCounter("mixer", call.dy ? "backward" : "forward"),
+  return {"mixer", LaunchCounter("mixer", call.is_backward() ? "backward" : "forward"),
           [call](cudaStream_t stream) { return mixer::LaunchPacked(call, CurrentGpu(), stream); }};
 }
 

@@ -16,19 +16,26 @@ nanobind::dict ToPython(const HandlerStages& handler) {
   return stages;
 }
 
-// The offset and the width of each array of tokens.
-using Slices = std::vector<std::pair<int64_t, int64_t>>;
+// A mixer's type and window, the offset and width of each array of tokens, the channels and head of
+// each part, and the channels of a head of token_kernel.
+using Pairs = std::vector<std::pair<int, int>>;
+using MixerSizes = std::tuple<std::string, int, Pairs, Pairs, int>;
 
 // A mixer with what decides its kernel, and pointers that are as aligned as a call's will be.
 template <typename Call>
-Call Sketch(const std::string& dtype, int window, int channels, const Slices& slices) {
+Call Sketch(const MixerSizes& sizes) {
+  const auto& [dtype, window, slices, parts, token_head] = sizes;
   Call call;
   call.type = ValueTypeNamed(dtype);
   call.window = window;
-  call.channels = channels;
+  call.part_count = std::min(parts.size(), std::size(call.parts));
+  for (int i = 0; i < call.part_count; call.channels += parts[i++].first)
+    call.parts[i] = {nullptr, call.channels, parts[i].first, parts[i].second};
+  call.token_heads = token_head ? call.channels / token_head : 0;
   Columns* arrays[] = {&call.x, &call.in_gate, &call.out_gate, &call.skip};
   for (size_t i = 0; i < std::min(slices.size(), std::size(arrays)); ++i) {
-    *arrays[i] = {reinterpret_cast<void*>(slices[i].first * SizeOf(call.type)), slices[i].second};
+    *arrays[i] = {reinterpret_cast<void*>(int64_t{slices[i].first} * SizeOf(call.type)),
+                  slices[i].second};
   }
   return call;
 }
@@ -59,15 +66,14 @@ NB_MODULE(_cuda_kernels, m) {
     return std::make_tuple(OrEmpty(limit), limit ? 0 : regions::MakePlan(call).needed_bytes);
   });
   // Why the mixer's kernels cannot run the call, and a backward pass's scratch bytes.
-  m.def("offer_mixer", [](const std::string& dtype, int window, int channels, const Slices& slices,
-                          int rows, int length) {
-    auto call = Sketch<PackedMixer>(dtype, window, channels, slices);
+  m.def("offer_mixer", [](const MixerSizes& sizes, int rows, int length) {
+    auto call = Sketch<PackedMixer>(sizes);
     call.rows = rows, call.length = length;
-    return std::make_tuple(OrEmpty(mixer::Limits(call)), mixer::ScratchBytes(call));
+    const char* limit = mixer::Limits(call);
+    return std::make_tuple(OrEmpty(limit), limit ? 0 : mixer::ScratchBytes(call));
   });
-  m.def("update_limit", [](const std::string& dtype, int window, int channels, const Slices& slices,
-                           const std::string& pool_dtype) {
-    auto call = Sketch<Update>(dtype, window, channels, slices);
+  m.def("update_limit", [](const MixerSizes& sizes, const std::string& pool_dtype) {
+    auto call = Sketch<Update>(sizes);
     call.pool_type = ValueTypeNamed(pool_dtype);
     return OrEmpty(mixer::Limits(call));
   });

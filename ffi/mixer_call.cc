@@ -1,6 +1,8 @@
 #include "ffi/mixer_call.h"
 
-#include "ffi/named_buffers.h"
+#include <numeric>
+
+#include "ffi/mixer_operands.h"
 
 namespace rrconv {
 namespace {
@@ -24,7 +26,7 @@ void ReadLabels(NamedBuffers& buffers, Ints pad_label, PackedMixer& m) {
   Require(pad_label.size() <= regions.has_value(), "pad_label", "is one label, given labels");
   if (!regions) return;
   const bool is_wide = regions->element_type() == ffi::S64;
-  const int64_t length = m.length + (m.past ? m.window - 1 : 0);
+  const int64_t length = m.length + (m.past ? m.reach() : 0);
   Check("regions", *regions, is_wide ? ffi::S64 : ffi::S32, {kAnySize, length});
   const int64_t rows = regions->dimensions()[0];
   Require(rows == 1 || rows == m.rows, "regions", "must have one row, or those of x");
@@ -52,6 +54,17 @@ void FindGaps(Ints offsets, char* dx, PackedMixer& m) {
   }
 }
 
+void ReadPieces(const ffi::AnyBuffer& gradient, PackedMixer& m) {
+  Check("dtoken_kernel", gradient, m.type == ValueType::kF64 ? ffi::F64 : ffi::F32,
+        {m.rows, m.length, m.window, kAnySize});
+  m.dtoken_kernel = gradient.untyped_data();
+  m.pieces = gradient.dimensions().back();
+  int common = m.channels / m.token_heads;
+  for (const Part& part : m.parts) common = std::gcd(common, std::gcd(part.channels, part.head));
+  Require(m.channels % m.pieces == 0 && common % (m.channels / m.pieces) == 0, "dtoken_kernel",
+          "must have equal pieces that cross no head or part");
+}
+
 }  // namespace
 
 PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -59,10 +72,7 @@ PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
   PackedMixer m;
   NamedBuffers buffers(args, rets, attributes, /*names_results=*/true);
   const auto offsets = Attribute<Ints>(attributes, "offsets");
-  m.activation =
-      ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
-  Require(attributes.size() == 4 + own_attributes, "the call",
-          "has an attribute that this release does not know");
+  ReadOptions(attributes, 4 + own_attributes, m);
   Require(offsets.size() == 4 && offsets[0] >= 0, "offsets", "must have 4 entries, and one for x");
 
   const ffi::AnyBuffer x = buffers.Get("x");
@@ -71,34 +81,41 @@ PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
   Check("x", x, type, {kAnySize, kAnySize, kAnySize});
   m.rows = x.dimensions()[0];
   m.length = x.dimensions()[1];
-  Require(int64_t{m.rows} * m.length < kMaxExtent, "x", "must have fewer than 2^30 tokens");
+  Require(int64_t{m.rows} * (m.length + m.dilation - 1) < kMaxExtent, "x",
+          "must have fewer than 2^30 tokens");
   m.tokens = m.rows * m.length;
   const int64_t width = x.dimensions()[2];
-  const ffi::DataType parameter_type = buffers.ReadParameters(m);
+  const std::optional<ffi::AnyBuffer> dy = buffers.Find("dy");
+  const auto part = [&](int i) {
+    constexpr const char *kResults[] = {"y", "y1", "y2", "y3"},
+                         *kCotangents[] = {"dy", "dy1", "dy2", "dy3"};
+    return !dy ? buffers.Get(kResults[i], true) : i == 0 ? *dy : buffers.Get(kCotangents[i]);
+  };
+  ReadParts(type, {m.rows, m.length}, part, m);
+  const ffi::DataType parameter_type = ReadParameters(buffers, type, {m.rows, m.length}, m);
   const std::initializer_list<int64_t> tokens = {m.rows, m.length, m.channels},
-                                       past = {m.rows, m.window - 1, m.channels};
+                                       past = {m.rows, m.reach(), m.channels};
   m.past = buffers.Data("past", type, past);
-  m.dy = buffers.Data("dy", type, tokens);
+  if (!m.past) m.dilation = std::min(m.dilation, m.length);  // further strands would be empty
   ReadLabels(buffers, Attribute<Ints>(attributes, "pad_label"), m);
 
-  void* dx = m.dy ? buffers.Result("dx", type, {m.rows, m.length, width}) : nullptr;
+  void* dx = dy ? buffers.Result("dx", type, {m.rows, m.length, width}) : nullptr;
   for (int i = 0; i < 4; ++i) {
     const auto& [role, gradient_role, values, gradient] = kTokenArrays[i];
     if (offsets[i] >= 0) {
       m.*values = ColumnsAt(role, m, x.untyped_data(), width, offsets[i]);
-      if (m.dy) m.*gradient = ColumnsAt(role, m, dx, width, offsets[i]);
+      if (dy) m.*gradient = ColumnsAt(role, m, dx, width, offsets[i]);
     } else if (const void* own = buffers.Data(role, type, tokens)) {
       m.*values = {const_cast<void*>(own), m.channels};
-      if (m.dy) m.*gradient = {buffers.Result(gradient_role, type, tokens), m.channels};
+      if (dy) m.*gradient = {buffers.Result(gradient_role, type, tokens), m.channels};
     }
   }
-  if (m.dy == nullptr) {
-    m.y = buffers.Result("y", type, tokens);
-  } else {
+  if (dy) {
     FindGaps(offsets, static_cast<char*>(dx), m);
     m.dkernel = buffers.Result("dkernel", parameter_type, {m.window, m.channels});
     if (m.bias) m.dbias = buffers.Result("dbias", parameter_type, {m.channels});
     if (m.past) m.dpast = buffers.Result("dpast", type, past);
+    if (m.token_kernel) ReadPieces(buffers.Get("dtoken_kernel", true), m);
     const ffi::AnyBuffer scratch = buffers.Get("scratch", true);
     m.scratch = scratch.untyped_data();
     m.scratch_bytes = scratch.size_bytes();

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/mixer.h"
 #include "ffi/attributes.h"
 #include "ffi/call.h"
 
@@ -81,20 +80,6 @@ class NamedBuffers {
     return buffer.untyped_data();
   }
 
-  // Reads the kernel and the bias, for values of the type that `mixer` has. Returns their own type.
-  ffi::DataType ReadParameters(Mixer& mixer) {
-    const ffi::AnyBuffer kernel = Get("kernel");
-    const ValueType type = FloatType("kernel", kernel);
-    mixer.wide_parameters = type == ValueType::kF32 && SizeOf(mixer.type) == 2;
-    Require(type == mixer.type || mixer.wide_parameters, "kernel", "has the wrong type");
-    Check("kernel", kernel, kernel.element_type(), {kAnySize, kAnySize});
-    mixer.window = kernel.dimensions()[0];
-    mixer.channels = kernel.dimensions()[1];
-    mixer.kernel = kernel.untyped_data();
-    mixer.bias = Data("bias", kernel.element_type(), {mixer.channels});
-    return kernel.element_type();
-  }
-
   // After each known role has been asked for once.
   void CheckAllFound() const {
     const size_t names = std::count(roles_.begin(), roles_.end(), ' ') + 1;
@@ -107,12 +92,5 @@ class NamedBuffers {
   std::string_view roles_;
   size_t count_, found_ = 0;
 };
-
-// The mixer's channels of an array of this width, from an offset.
-inline Columns ColumnsAt(std::string_view role, const Mixer& mixer, void* data, int64_t width,
-                         int64_t offset) {
-  Require(0 <= offset && offset <= width - mixer.channels, role, "lacks channels at its offset");
-  return {static_cast<char*>(data) + offset * SizeOf(mixer.type), width};
-}
 
 }  // namespace rrconv

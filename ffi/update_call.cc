@@ -1,6 +1,6 @@
 #include "ffi/update_call.h"
 
-#include "ffi/named_buffers.h"
+#include "ffi/mixer_operands.h"
 
 namespace rrconv {
 
@@ -9,30 +9,29 @@ Update ReadUpdate(ffi::RemainingArgs args, ffi::RemainingRets rets,
   Update u;
   NamedBuffers operands(args, rets, attributes, /*names_results=*/false);
   const auto offsets = Attribute<ffi::Span<const int64_t>>(attributes, "offsets");
-  u.activation =
-      ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
+  ReadOptions(attributes, 4, u);
   family = Attribute<std::string_view>(attributes, "family");
-  Require(attributes.size() == 4, "the call", "has an attribute that this release does not know");
   Require(offsets.size() == 4, "offsets", "must have 4 entries");
-  Require(rets.size() == 2, "the call", "must give y and the pool");
+  Require(rets.size() == u.part_count + 1u, "the call", "must give y and the pool");
 
-  const ffi::AnyBuffer y = *rets.get<ffi::AnyBuffer>(0).value(), pool = operands.Get("pool");
+  const auto result = [&](int i) { return *rets.get<ffi::AnyBuffer>(i).value(); };
+  const ffi::AnyBuffer y = result(0), pool = operands.Get("pool");
   const ffi::AnyBuffer slots = operands.Get("slots");
   const ffi::DataType type = y.element_type();
   u.type = FloatType("y", y);
   u.pool_type = FloatType("pool", pool);
   Require(u.pool_type == u.type || SizeOf(u.pool_type) > SizeOf(u.type), "pool", "must hold x");
-  operands.ReadParameters(u);
-  Check("y", y, type, {kAnySize, u.channels});
+  Check("y", y, type, {kAnySize, kAnySize});
   u.tokens = y.dimensions()[0];
+  ReadParts(type, {u.tokens}, result, u);
+  ReadParameters(operands, type, {u.tokens}, u);
   Check("pool", pool, pool.element_type(), {kAnySize, kAnySize, u.channels});
   u.capacity = pool.dimensions()[0];
   u.history = pool.dimensions()[1];
-  Require(u.history >= u.window - 1, "pool", "must have a history of at least window - 1");
-  u.y = y.untyped_data();
+  Require(u.history >= u.reach(), "pool", "must have a history of at least the window's reach");
   u.pool = pool.untyped_data();
-  Require(rets.get<ffi::AnyBuffer>(1).value()->untyped_data() == u.pool, "pool",
-          "must be aliased to the second result");
+  Require(result(u.part_count).untyped_data() == u.pool, "pool",
+          "must be aliased to the last result");
 
   Check("slots", slots, ffi::S32, {kAnySize});
   u.requests = slots.dimensions()[0];
@@ -40,6 +39,7 @@ Update ReadUpdate(ffi::RemainingArgs args, ffi::RemainingRets rets,
   u.cumulative_lengths = operands.Data<int32_t>("cumulative_lengths", ffi::S32, {u.requests + 1});
   u.rejected = operands.Data<int32_t>("rejected", ffi::S32, {u.requests});
   u.has_state = operands.Data<uint8_t>("has_state", ffi::PRED, {u.requests});
+  u.parents = operands.Data<int32_t>("parents", ffi::S32, {u.tokens});
   Require(u.cumulative_lengths || u.requests == u.tokens, "slots", "must have one for each token");
 
   const auto columns = [&](std::string_view role, int64_t offset) -> Columns {

@@ -16,10 +16,11 @@ class MixerBackward {
   MixerBackward(const PackedMixer& m, const MixerTask& task)
       : m_(m),
         task_(task),
-        strip_(m, task.first_channel, task.channels),
+        strip_(m, task),
         window_(m, strip_),
         cotangents_(strip_, m.window),
-        sums_(strip_, m.window + 1) {}
+        sums_(strip_, m.window + 1),
+        unscaled_(strip_.has_heads() ? int64_t{m.window} * task.channels : 0) {}
 
   void Run() {
     const int reach = m_.window - 1;
@@ -27,7 +28,7 @@ class MixerBackward {
       window_.Begin(row, begin);
       const int first = begin == 0 ? row.First() : begin;
       for (int position = begin; position < end + reach; ++position) {
-        if (position < m_.length) FindCotangent(row, position, /*is_own=*/position < end);
+        if (position < row.length) FindCotangent(row, position, /*is_own=*/position < end);
         if (position - reach >= first) WriteInputGradient(row, position - reach);
       }
     });
@@ -43,6 +44,12 @@ class MixerBackward {
   static constexpr int kTogether = Strip<T>::kTogether;
 
   bool SkipIsInput() const { return m_.dskip == m_.dx; }
+
+  // Of an output before its heads are scaled.
+  T* Cotangent(const PackedRow& row, int position) {
+    if (!strip_.has_heads()) return strip_.Output(row.Token(position));
+    return unscaled_.data() + int64_t{row.Slot(position)} * task_.channels;
+  }
 
   // Each strip clears the same share of the gaps as it has of the channels.
   void ClearGaps(int64_t token) const {
@@ -64,11 +71,14 @@ class MixerBackward {
     if (row.IsPadding(position)) {
       strip_.Clear(dgate);
       strip_.Clear(dskip);
+      if (is_own) WriteTokenGradient(token, {}, nullptr);
       return;
     }
-    const T *dy = strip_.At(m_.dy, token), *gate = strip_.At(m_.out_gate, token);
-    if (dskip) std::copy_n(dy, task_.channels, dskip);
+    T *const dy = Cotangent(row, position), *const gate = strip_.At(m_.out_gate, token);
     const auto& taps = window_.Advance(row, position);
+    strip_.Weigh(taps);
+    if (strip_.has_heads()) strip_.PullBackHeads(token, taps, dy);
+    if (dskip) std::copy_n(dy, task_.channels, dskip);
     V* const kept = cotangents_[row.Slot(position)];
     const Activation activation = m_.activation;
     strip_.ForEachGroup([&](int first, auto each) RR_INLINE_LAMBDA {
@@ -92,6 +102,21 @@ class MixerBackward {
       }
       if (is_own) AddToParameters(taps, first, dz);
     });
+    if (is_own) WriteTokenGradient(token, taps, kept);
+  }
+
+  void WriteTokenGradient(int64_t token, const typename Strip<T>::Taps& taps, const V* dz) const {
+    if (m_.token_kernel == nullptr) return;
+    const int size = m_.channels / m_.pieces, count = task_.channels / size;
+    const auto row = [&](int tap) {
+      return static_cast<Sum<T>*>(m_.dtoken_kernel) + (token * m_.window + tap) * m_.pieces +
+             task_.first_channel / size;
+    };
+    for (int tap = 0; tap < m_.window; ++tap) std::fill_n(row(tap), count, 0);
+    for (const auto& tap : taps) {
+      for (int i = 0; i < count; ++i)
+        row(tap.index)[i] = strip_.Dot(dz, tap.values, i * size, size);
+    }
   }
 
   RR_INLINE void AddToParameters(const typename Strip<T>::Taps& taps, int first, const Group& dz) {
@@ -120,11 +145,12 @@ class MixerBackward {
     readers_.clear();
     for (int tap = 0, other = position + m_.window - 1; tap < m_.window; ++tap, --other) {
       if (other >= 0 && row.Meet(position, other))
-        readers_.push_back({tap, cotangents_[row.Slot(other)]});
+        readers_.push_back({tap, row.Token(other), cotangents_[row.Slot(other)]});
     }
+    strip_.Weigh(readers_);
     const T* const x = dgate ? strip_.At(m_.x, token) : nullptr;
     const T* const gate = dgate ? strip_.At(m_.in_gate, token) : nullptr;
-    const T* const dy = !is_past && SkipIsInput() ? strip_.At(m_.dy, token) : nullptr;
+    const T* const dy = !is_past && SkipIsInput() ? Cotangent(row, position) : nullptr;
     strip_.ForEachGroup([&](int first, auto each) RR_INLINE_LAMBDA {
       Group sums = {};
       strip_.AddProducts(readers_, first, sums);
@@ -141,10 +167,11 @@ class MixerBackward {
 
   const PackedMixer& m_;
   const MixerTask& task_;
-  const Strip<T> strip_;
+  Strip<T> strip_;
   SlidingWindow<T> window_;
   typename Strip<T>::Rows cotangents_;
   typename Strip<T>::Rows sums_;  // a row for each tap, and last the bias
+  std::vector<T> unscaled_;       // a third ring, for `Cotangent`
   typename Strip<T>::Taps readers_;
 };
 

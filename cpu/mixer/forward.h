@@ -5,41 +5,40 @@
 
 namespace rrconv::cpu::RRCONV_ISA {
 
-// One packed row. Its positions count from its first token, so those of `past` are negative.
-class PackedRow {
+// One strand of a packed row.
+class PackedRow : public Strand {
  public:
-  PackedRow(const PackedMixer& m, int row) : m_(m), row_(row), reach_(m.window - 1) {}
+  PackedRow(const PackedMixer& m, int index)
+      : Strand(m.StrandOf(index / m.dilation, index % m.dilation)), m_(m) {}
 
-  int First() const { return m_.past ? -reach_ : 0; }
-  int64_t Token(int position) const { return row_ * m_.length + position; }
-  int64_t PastRow(int position) const { return (row_ + 1) * reach_ + position; }
+  int First() const { return -m_.past_count(); }
   // In a ring with a row for each tap.
-  int Slot(int position) const { return (position + reach_) % m_.window; }
+  int Slot(int position) const { return (position + m_.window - 1) % m_.window; }
 
   bool IsPadding(int position) const { return m_.has_pad_label && Label(position) == m_.pad_label; }
   bool Meet(int position, int other) const {
-    return First() <= other && other < m_.length && Label(other) == Label(position);
+    return First() <= other && other < length && Label(other) == Label(position);
   }
 
  private:
   int64_t Label(int position) const {
-    const int64_t i = row_ * m_.label_pitch + position - First();
+    const int64_t i = LabelIndex(position);
     if (m_.labels == LabelType::kNone) return 0;
     if (m_.labels == LabelType::kInt64) return static_cast<const int64_t*>(m_.regions)[i];
     return static_cast<const int32_t*>(m_.regions)[i];
   }
 
   const PackedMixer& m_;
-  const int64_t row_;
-  const int reach_;
 };
 
-// Calls `f(row, begin, end)` with the task's positions in each row.
+// Calls `f(row, begin, end)` with the task's positions in each strand, which may be none.
 template <typename F>
 void ForEachRow(const PackedMixer& m, const MixerTask& task, F f) {
-  for (int row = task.begin / m.length; row * m.length < task.end; ++row) {
-    const int start = row * m.length;
-    f(PackedRow(m, row), std::max(task.begin - start, 0), std::min(task.end - start, m.length));
+  const int longest = m.longest_strand();
+  for (int index = task.begin / longest; index * longest < task.end; ++index) {
+    const PackedRow row(m, index);
+    const int start = index * longest;
+    f(row, std::max(task.begin - start, 0), std::min(task.end - start, row.length));
   }
 }
 
@@ -60,7 +59,8 @@ class SlidingWindow {
     Take(row, position);
     taps_.clear();
     for (int tap = 0, other = position + 1 - m_.window; tap < m_.window; ++tap, ++other) {
-      if (row.Meet(position, other)) taps_.push_back({tap, inputs_[row.Slot(other)]});
+      if (row.Meet(position, other))
+        taps_.push_back({tap, row.Token(position), inputs_[row.Slot(other)]});
     }
     return taps_;
   }
@@ -80,13 +80,13 @@ class SlidingWindow {
 
 template <typename T>
 void MixForward(const PackedMixer& m, const MixerTask& task) {
-  const Strip<T> strip(m, task.first_channel, task.channels);
+  Strip<T> strip(m, task);
   SlidingWindow<T> window(m, strip);
   ForEachRow(m, task, [&](const PackedRow& row, int begin, int end) {
     window.Begin(row, begin);
     for (int position = begin; position < end; ++position) {
       if (row.IsPadding(position)) {
-        strip.Clear(strip.At(m.y, row.Token(position)));
+        strip.Clear(strip.Output(row.Token(position)));
       } else {
         strip.WriteOutput(row.Token(position), window.Advance(row, position));
       }

@@ -15,21 +15,20 @@ constexpr int kTokensPerTap = 16;
 // Strips are narrowed to give a job this many tasks.
 constexpr int kFewestTasks = 4;
 
-// Equal strips, of which there are `wanted` if their width allows.
-struct Strips {
-  int channels, width, count;
-
-  Strips(int channels, int wanted) : channels(channels) {
-    const int64_t fewest = CeilDiv(channels, kWidestStrip),
-                  most = CeilDiv(channels, kNarrowestStrip);
-    width = CeilDiv(channels, std::clamp<int64_t>(wanted, fewest, most) * kStripStep) * kStripStep;
-    count = CeilDiv(channels, width);
+// About `wanted` strips, if their width allows. None cuts a head, or a run of `piece` channels.
+std::vector<MixerTask> Strips(const Mixer& m, int wanted, int piece = 1) {
+  const int64_t count = std::clamp<int64_t>(wanted, CeilDiv(m.channels, kWidestStrip),
+                                            CeilDiv(m.channels, kNarrowestStrip));
+  const int usual = CeilDiv(m.channels, count * kStripStep) * kStripStep;
+  std::vector<MixerTask> strips;
+  for (int i = 0; i < m.part_count; ++i) {
+    const Part& part = m.parts[i];
+    const int unit = std::max(part.head, piece), width = CeilDiv(usual, unit) * unit;
+    for (int done = 0; done < part.channels; done += width)
+      strips.push_back({i, part.first + done, std::min(width, part.channels - done)});
   }
-
-  MixerTask operator[](int strip) const {
-    return {strip * width, std::min(width, channels - strip * width)};
-  }
-};
+  return strips;
+}
 
 // For a job that goes through this many rows of the channels.
 int64_t UsefulThreads(const Mixer& m, double rows, int64_t tasks, const InstructionSet& set) {
@@ -42,7 +41,7 @@ size_t RunBytes(const Mixer& m) {
 }
 
 int Runs(const PackedMixer& m) {
-  const int64_t wanted = CeilDiv(kEnoughTasks, Strips(m.channels, 1).count);
+  const int64_t wanted = CeilDiv(kEnoughTasks, CeilDiv(m.channels, kWidestStrip));
   return std::clamp<int64_t>(m.tokens / kTokensPerTap / m.window, 1, wanted);
 }
 
@@ -50,34 +49,36 @@ int Runs(const PackedMixer& m) {
 
 Job MakeJob(const Update& update, const InstructionSet& instructions) {
   // Strips are its only tasks.
-  const Strips strips(update.channels, std::max(kFewestTasks, update.channels / 1024));
+  const auto strips = Strips(update, std::max(kFewestTasks, update.channels / 1024));
   const auto kernel = instructions.kernels(update.type, /*widens_cotangent=*/false).update;
   const double rows =
       1. * update.tokens * (update.window + 8) + 4. * update.requests * update.history;
-  const Stage stage = {[=](int64_t task) { kernel(update, strips[task]); }, strips.count};
+  const Stage stage = {[=](int64_t task) { kernel(update, strips[task]); }, int64_t(strips.size())};
   return {{stage}, 0, UsefulThreads(update, rows, stage.tasks, instructions)};
 }
 
 Job MakeJob(const PackedMixer& m, const InstructionSet& instructions) {
   const Kernels kernels = instructions.kernels(m.type, /*widens_cotangent=*/false);
-  const int runs = m.dy ? std::min<size_t>(Runs(m), m.scratch_bytes / RunBytes(m)) : Runs(m);
+  const int runs =
+      m.is_backward() ? std::min<size_t>(Runs(m), m.scratch_bytes / RunBytes(m)) : Runs(m);
   if (runs == 0) throw std::invalid_argument("scratch is too small");
-  const Strips strips(m.channels, CeilDiv(kFewestTasks, runs));
-  const auto kernel = m.dy ? kernels.mix_backward : kernels.mix_forward;
+  const auto strips = Strips(m, CeilDiv(kFewestTasks, runs), m.pieces ? m.channels / m.pieces : 1);
+  const int64_t positions = int64_t{m.rows} * m.dilation * m.longest_strand();
+  const auto kernel = m.is_backward() ? kernels.mix_backward : kernels.mix_forward;
   // Tasks that start together have different runs, or they would wait for the same page faults.
   const auto mix = [=](int64_t index) {
     MixerTask task = strips[index / runs];
     task.run = index % runs;
-    task.begin = int64_t{m.tokens} * task.run / runs;
-    task.end = int64_t{m.tokens} * (task.run + 1) / runs;
+    task.begin = positions * task.run / runs;
+    task.end = positions * (task.run + 1) / runs;
     kernel(m, task);
   };
-  const int64_t tasks = int64_t{runs} * strips.count;
-  const double rows = (m.dy ? 2. : 1.) * m.tokens * (m.window + 8);
+  const int64_t tasks = runs * strips.size();
+  const double rows = (m.is_backward() ? 2. : 1.) * m.tokens * (m.window + 8);
   Job job = {{{mix, tasks}}, 0, UsefulThreads(m, rows, tasks, instructions)};
-  if (m.dy) {
+  if (m.is_backward()) {
     const auto add_up = [=, add = kernels.add_up_runs](int64_t i) { add(m, strips[i], runs); };
-    job.stages.push_back({add_up, strips.count});
+    job.stages.push_back({add_up, int64_t(strips.size())});
   }
   return job;
 }

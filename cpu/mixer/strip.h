@@ -30,21 +30,45 @@ class Strip {
     std::vector<V> values_;
   };
 
-  // A tap that counts: its place in the window, and the row that it multiplies.
+  // A tap that counts: its place in the window, the token whose output it is for, and the row that
+  // it multiplies.
   struct Tap {
-    int index;
+    int index, token;
     const V* values;
   };
   using Taps = std::vector<Tap>;
 
-  Strip(const Mixer& mixer, int first, int count)
+  Strip(const Mixer& mixer, const MixerTask& task)
       : m_(mixer),
-        first_(first),
-        count_(count),
-        vectors_(CeilDiv(count, kTogether * kLanes<T>) * kTogether),
-        weights_(*this, m_.window + 1) {
-    for (int tap = 0; tap < m_.window; ++tap) LoadParameters(m_.kernel, tap, weights_[tap]);
+        part_(mixer.parts[task.part]),
+        first_(task.first_channel),
+        count_(task.channels),
+        vectors_(CeilDiv(count_, kTogether * kLanes<T>) * kTogether),
+        weights_(*this, m_.window + 1),
+        kernel_(*this, m_.token_kernel ? m_.window : 0),
+        unscaled_(*this, part_.head ? 2 : 0) {
+    Rows& shared = m_.token_kernel ? kernel_ : weights_;
+    for (int tap = 0; m_.kernel && tap < m_.window; ++tap)
+      LoadParameters(m_.kernel, tap, shared[tap]);
     if (m_.bias) LoadParameters(m_.bias, 0, weights_[m_.window]);
+  }
+
+  bool has_heads() const { return part_.head != 0; }
+  // In a backward pass, its cotangent.
+  T* Output(int token) const { return At(part_.columns(sizeof(T)), token); }
+
+  static Sum<T>* Scalars(V* row) { return reinterpret_cast<Sum<T>*>(row); }
+  // The sum of two rows' products, over `count` channels from `first`.
+  static Sum<T> Dot(const V* a, const V* b, int first, int count) {
+    const Sum<T>*u = reinterpret_cast<const Sum<T>*>(a) + first,
+          *v = reinterpret_cast<const Sum<T>*>(b) + first;
+    V sums = {};
+    for (int c = 0; c < count; c += kLanes<T>)
+      sums += Load(u + c, count - c) * Load(v + c, count - c);
+    Sum<T> total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int lane = 0; lane < kLanes<T>; ++lane) total += sums[lane];
+    return total;
   }
 
   // The strip's part of a row: of some columns, or of an array with just the mixer's channels.
@@ -107,6 +131,24 @@ class Strip {
     });
   }
 
+  // Makes the weights of these taps those of their tokens.
+  void Weigh(const Taps& taps) {
+    if (m_.token_kernel == nullptr) return;
+    const int size = m_.channels / m_.token_heads;
+    for (const Tap& tap : taps) {
+      const T* own = static_cast<const T*>(m_.token_kernel) +
+                     (int64_t{tap.token} * m_.window + tap.index) * m_.token_heads + first_ / size;
+      const Sum<T>* shared = Scalars(kernel_[tap.index]);
+      Sum<T>* weights = Scalars(weights_[tap.index]);
+      for (int c = 0, end = size - first_ % size; c < count_; end += size) {
+        const V extra = Broadcast(*own++);
+        for (end = std::min(end, count_); c < end; c += kLanes<T>)
+          Store(Load(shared + c, end - c) + extra, weights + c, end - c);
+        c = end;
+      }
+    }
+  }
+
   RR_INLINE void AddProducts(const Taps& taps, int first, Group& sums) const {
     for (const Tap& tap : taps) {
       const V *values = tap.values + first, *weights = weights_[tap.index] + first;
@@ -122,10 +164,39 @@ class Strip {
     for (int v = 0; v < kTogether; ++v) sums[v] += weights_[m_.window][first + v];
   }
 
+  void WriteOutput(int token, const Taps& taps) {
+    Weigh(taps);
+    if (!has_heads()) return Mix(token, taps, Output(token));
+    V* const y = unscaled_[0];
+    Mix(token, taps, Scalars(y));
+    T* const output = Output(token);
+    for (int first = 0; first < count_; first += part_.head) {
+      const Sum<T> factor = 1 / std::sqrt(Dot(y, y, first, part_.head) + Sum<T>(m_.epsilon));
+      for (int c = first, end = first + part_.head; c < end; c += kLanes<T>)
+        Store(Load(Scalars(y) + c, end - c) * factor, output + c, end - c);
+    }
+  }
+
+  // Writes the cotangent that an output has before its heads are scaled. The taps are weighed.
+  void PullBackHeads(int token, const Taps& taps, T* cotangent) {
+    V *const y = unscaled_[0], *const dy = unscaled_[1];
+    Mix(token, taps, Scalars(y));
+    LoadRow(Output(token), dy);
+    for (int first = 0; first < count_; first += part_.head) {
+      const Sum<T> factor = 1 / std::sqrt(Dot(y, y, first, part_.head) + Sum<T>(m_.epsilon));
+      const Sum<T> along = Dot(y, dy, first, part_.head) * factor * factor;
+      for (int c = first, end = first + part_.head; c < end; c += kLanes<T>) {
+        const V across = Load(Scalars(dy) + c, end - c) - Load(Scalars(y) + c, end - c) * along;
+        Store(across * factor, cotangent + c, end - c);
+      }
+    }
+  }
+
+ private:
   // Not inlined, so that the compiler cannot round it differently for training and for serving.
-  [[gnu::noinline]] void WriteOutput(int64_t token, const Taps& taps) const {
+  template <typename P>
+  [[gnu::noinline]] void Mix(int token, const Taps& taps, P* y) const {
     const T *gate = At(m_.out_gate, token), *skip = At(m_.skip, token);
-    T* const y = At(m_.y, token);
     ForEachGroup([&](int first, auto each) RR_INLINE_LAMBDA {
       Group sums = {};
       Preactivations(taps, first, sums);
@@ -138,7 +209,6 @@ class Strip {
     });
   }
 
- private:
   void LoadParameters(const void* array, int64_t row, V* to) const {
     if (!m_.wide_parameters) return LoadRow(At(array, row), to);
     const Sum<T>* from = At<Sum<T>>(array, row);
@@ -146,8 +216,11 @@ class Strip {
   }
 
   const Mixer& m_;
+  const Part& part_;
   const int first_, count_, vectors_;
-  Rows weights_;  // a row for each tap, and last the bias
+  Rows weights_;   // a row for each tap, and last the bias
+  Rows kernel_;    // beside a token_kernel, the weights that all tokens share
+  Rows unscaled_;  // an output before its heads are scaled, and a cotangent
 };
 
 }  // namespace rrconv::cpu::RRCONV_ISA

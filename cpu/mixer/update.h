@@ -11,8 +11,8 @@ class PoolUpdater {
  public:
   PoolUpdater(const Update& update, const MixerTask& task)
       : u_(update),
-        strip_(update, task.first_channel, task.channels),
-        chunk_(std::min(u_.tokens, std::max(u_.history, 16))),
+        strip_(update, task),
+        chunk_(u_.parents ? u_.window : std::min(u_.tokens, std::max(u_.history, 16))),
         inputs_(strip_, u_.history + chunk_),
         taps_(u_.window) {}
 
@@ -36,7 +36,7 @@ class PoolUpdater {
 
  private:
   void ZeroOutputs(int begin, int end) const {
-    for (int token = begin; token < end; ++token) strip_.Clear(strip_.At(u_.y, token));
+    for (int token = begin; token < end; ++token) strip_.Clear(strip_.Output(token));
   }
 
   // Calls f with a row of a slot, as a pointer to the pool's type.
@@ -50,12 +50,13 @@ class PoolUpdater {
 
   // The first `history` rows of inputs_ are always the latest inputs, and new ones follow them.
   void Serve(int request, int slot, int begin, int end) {
-    int dropped = u_.rejected ? std::clamp(u_.rejected[request], 0, u_.history - u_.window + 1) : 0;
+    int dropped = u_.rejected ? std::clamp(u_.rejected[request], 0, u_.history - u_.reach()) : 0;
     if (u_.has_state && !u_.has_state[request]) dropped = u_.history;
     std::fill(inputs_[0], inputs_[dropped], Vector<T>{});
     for (int i = dropped; i < u_.history; ++i) {
       WithState(slot, i - dropped, [&](const auto* state) { strip_.LoadRow(state, inputs_[i]); });
     }
+    if (u_.parents) return Verify(begin, end);
     for (int size; begin < end; begin += size) {
       size = std::min(chunk_, end - begin);
       for (int i = 0; i < size; ++i) Step(begin + i, u_.history + i);
@@ -70,12 +71,25 @@ class PoolUpdater {
   void Step(int token, int row) {
     strip_.LoadInput(token, inputs_[row]);
     for (int tap = 0; tap < u_.window; ++tap)
-      taps_[tap] = {tap, inputs_[row + 1 - u_.window + tap]};
+      taps_[tap] = {tap, token, inputs_[row - u_.reach() + tap * u_.dilation]};
     strip_.WriteOutput(token, taps_);
   }
 
+  // Each token of a tree loads its own ancestors.
+  void Verify(int begin, int end) {
+    for (int token = begin; token < end; ++token) {
+      for (int tap = u_.window - 1, position = token - begin; tap >= 0; --tap) {
+        Vector<T>* const row = inputs_[u_.history + (position < 0 ? position : tap)];
+        if (position >= 0) strip_.LoadInput(begin + position, row);
+        taps_[tap] = {tap, token, row};
+        position = u_.Before(begin, position, u_.dilation);
+      }
+      strip_.WriteOutput(token, taps_);
+    }
+  }
+
   const Update& u_;
-  const Strip<T> strip_;
+  Strip<T> strip_;
   const int chunk_;
   typename Strip<T>::Rows inputs_;
   typename Strip<T>::Taps taps_;

@@ -1,6 +1,6 @@
 // A small call would end before a ring is under way. In the *direct* kernels a thread takes four
 // channels of one group of tokens, and loads all that they need at once. The arithmetic is that of
-// the rings, in the same order.
+// the rings, in the same order. They take no call that `has_options`.
 #pragma once
 
 #include "cuda/mixer/tokens.cuh"
@@ -33,6 +33,11 @@ __device__ __forceinline__ void LoadParameters(const Mixer& m, int channel,
   parameters[kTaps] = load(m.bias, m.bias, channel);
 }
 
+__device__ __forceinline__ Strand WholeRow(const PackedMixer& m, int row) {
+  const int before = m.past_count();
+  return {row * m.length, 1, m.length, row * m.label_pitch + before, int64_t{row + 1} * before};
+}
+
 // Loads a thread's tokens. Bit i and input i stand for token `begin - kReach + i` of the row.
 template <typename T>
 class GroupLoader {
@@ -46,15 +51,15 @@ class GroupLoader {
                     .Bits()) {
     Load(inputs_, m.x);
     if (exist() != in_row_) {
-      Load(inputs_, EndOfPast<T>(m, m.past, row, channel) - kReach * m.channels, m.channels,
-           exist() ^ in_row_);
+      Load(inputs_, EndOfPast<T>(m, m.past, WholeRow(m, row), channel) - kReach * m.channels,
+           m.channels, exist() ^ in_row_);
     }
     Load(in_gates_, m.in_gate);
   }
 
   // The inputs that the group's windows reach, in the row or its past.
   __device__ __forceinline__ uint32_t exist() const {
-    return in_row_ | Range{kReach - PastCount(m_), kReach}.Bits();
+    return in_row_ | Range{kReach - m_.past_count(), kReach}.Bits();
   }
 
   // Of token i of the group.

@@ -35,7 +35,7 @@ class BackwardGroup {
                                          Exchanged* handed) {
     Quad<T> dy[kGroup] = {};
     LoadDy(dy);
-    masks_ = LabelReader(m_, row_, begin_, m_.length)();
+    masks_ = LabelReader(m_, WholeRow(m_, row_), begin_, m_.length)();
     float inputs[kInputs][kDirectChannels], cotangents[kGroup][kDirectChannels];
     loader_.ReadInputs(inputs);
 
@@ -105,8 +105,8 @@ class BackwardGroup {
     for (int i = -kReach; i < 0; ++i) {
       gradient_of(i, gradients[0]);
       Quad<T>::Round(gradients[0])
-          .StoreIf(active_ && -i <= PastCount(m_),
-                   EndOfPast<T>(m_, m_.dpast, row_, channel_) + i * m_.channels);
+          .StoreIf(active_ && -i <= m_.past_count(),
+                   EndOfPast<T>(m_, m_.dpast, WholeRow(m_, row_), channel_) + i * m_.channels);
     }
   }
 
@@ -121,7 +121,7 @@ class BackwardGroup {
   }
 
   __device__ __forceinline__ void LoadDy(Quad<T> (&dy)[kGroup]) const {
-    loader_.Load(dy, {const_cast<void*>(m_.dy), m_.channels});
+    loader_.Load(dy, {m_.parts[0].data, m_.channels});
   }
 
   // `dz_` still holds the sums.
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(32 * kDirectWarps, kDirectBlocksPerSm)
     __syncthreads();
     if (!is_own) continue;
     group.FinishInputs(parameters, slot(index + 1));
-    ClearGaps<T>(m, rounds.slices, slice, row * m.length + begin, m.length - begin);
+    ClearGaps<T>(m, rounds.slices, slice, row * m.length + begin, 1, m.length - begin);
   }
 
   // Warp i adds up row i of all the warps' sums.

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kDirectThreads)
   group.Load(out_gates, m.out_gate);
   group.Load(skips, m.skip);
   const Label* own_labels =
-      static_cast<const Label*>(m.regions) + row * m.label_pitch + PastCount(m) + begin;
+      static_cast<const Label*>(m.regions) + WholeRow(m, row).LabelIndex(begin);
   const uint32_t exist = group.exist(), have_labels = m.regions ? exist : 0;
   Label labels[kInputs];
 #pragma unroll
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kDirectThreads)
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
     const bool is_padding = m.has_pad_label && labels[kReach + i] == m.pad_label;
-    group.Store({m.y, m.channels}, i, is_padding ? Quad<T>{} : Quad<T>::Round(sums[i]));
+    group.Store({m.parts[0].data, m.channels}, i, is_padding ? Quad<T>{} : Quad<T>::Round(sums[i]));
   }
 }
 

@@ -1,4 +1,5 @@
-// Any update, straight from the definition. A thread has one channel of a head, or of 32 tokens.
+// Any update with one part and no heads, straight from the definition. A thread has one channel of
+// a head, or of 32 tokens.
 #include "cuda/common/activation.cuh"
 #include "cuda/common/dispatch.cuh"
 #include "cuda/mixer/requests.cuh"
@@ -19,20 +20,21 @@ class Channel {
     return u_.in_gate.data ? A(T(Read(u_.x, token) * Read(u_.in_gate, token))) : Read(u_.x, token);
   }
 
-  // `input(back)` is the input that far back, and `count` of them exist.
+  // `input(distance, value)` reads the input so many tokens before, and says whether it exists.
   template <typename F>
-  __device__ __forceinline__ void Write(int token, bool served, int count, F input) const {
+  __device__ __forceinline__ void Write(int token, bool served, F input) const {
     A sum = 0;
     if (served) {
       if (u_.bias) sum = Parameter(u_.bias, 0);
-      for (int back = Min(count, u_.window) - 1; back >= 0; --back) {
-        sum = fma(input(back), Parameter(u_.kernel, u_.window - 1 - back), sum);
+      for (int tap = 0; tap < u_.window; ++tap) {
+        if (A value; input((u_.window - 1 - tap) * u_.dilation, value))
+          sum = fma(value, Weight(token, tap), sum);
       }
       Activate<1>(u_.activation, &sum);
       if (u_.out_gate.data) sum *= Read(u_.out_gate, token);
       if (u_.skip.data) sum += Read(u_.skip, token);
     }
-    static_cast<T*>(u_.y)[int64_t{token} * u_.channels + channel_] = T(sum);
+    static_cast<T*>(u_.parts[0].data)[int64_t{token} * u_.channels + channel_] = T(sum);
   }
 
   template <typename P>
@@ -43,11 +45,14 @@ class Channel {
           u_.pool)[(int64_t{request.slot} * u_.history + row) * u_.channels + channel_];
     };
     for (int position = 0; position < request.head_length(u_); ++position) {
-      Write(request.begin + position, served, position + request.kept + 1, [&](int back) {
-        return back <= position ? Input(request.begin + position - back)
-                                : A(state(request.kept + position - back));
+      Write(request.begin + position, served, [&](int distance, A& value) {
+        const int place = u_.Before(request.begin, position, distance);
+        if (request.kept + place < 0) return false;
+        value = place >= 0 ? Input(request.begin + place) : A(state(request.kept + place));
+        return true;
       });
     }
+    if (u_.parents) return;
     // Rows move in the order that reads each before it is overwritten.
     const int shift = request.shift(u_);
     for (int done = 0; served && done < u_.history; ++done) {
@@ -66,6 +71,13 @@ class Channel {
     const int64_t index = int64_t{row} * u_.channels + channel_;
     return A(sizeof(T) == 2 && u_.wide_parameters ? T(static_cast<const float*>(rows)[index])
                                                   : static_cast<const T*>(rows)[index]);
+  }
+  __device__ __forceinline__ A Weight(int token, int tap) const {
+    const A shared = u_.kernel ? Parameter(u_.kernel, tap) : 0;
+    if (!u_.token_kernel) return shared;
+    const int64_t row = int64_t{token} * u_.window + tap;
+    const int head = channel_ / (u_.channels / u_.token_heads);
+    return shared + A(static_cast<const T*>(u_.token_kernel)[row * u_.token_heads + head]);
   }
 
   const Update& u_;
@@ -87,11 +99,13 @@ __global__ void __launch_bounds__(kGeneralThreads)
     return channel.template ServeHead<T>(request);
   }
   const int first = (item - u.requests) * 32;
-  const BodyTokens body(u, first);
+  const BodyTokens body(u, first, 1);
   for (int token = first; index < u.channels && token < Min(first + 32, u.tokens); ++token) {
     if (body.heads >> (token - first) & 1) continue;
-    channel.Write(token, body.served >> (token - first) & 1, u.window,
-                  [&](int back) { return channel.Input(token - back); });
+    channel.Write(token, body.served >> (token - first) & 1, [&](int distance, auto& value) {
+      value = channel.Input(token - distance);
+      return true;
+    });
   }
 }
 

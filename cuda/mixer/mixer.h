@@ -8,7 +8,8 @@
 //   ring    [ kept ] [ at work ] [ on its way ] [ on its way ]      groups of 4 tokens
 //
 // All lanes see the same labels, so each compares those of one token, and a ballot hands everyone
-// the results for 32. Small calls do without a ring: see direct.cuh.
+// the results for 32. A warp's *slice* of the channels has whole heads, so shuffles sum them. With
+// a dilation, runs go along the strands of a row. Small calls do without a ring: see direct.cuh.
 #pragma once
 
 #include "core/mixer.h"
@@ -35,18 +36,30 @@ cudaError_t LaunchUpdate(const Update& update, const Gpu& gpu, cudaStream_t stre
 // Any update, with a thread for each element.
 cudaError_t LaunchGeneralUpdate(const Update& update, cudaStream_t stream);
 
-// Where the arrays of tokens lie in a thread's ring, in bytes.
+// Where the arrays of tokens lie in a thread's ring, in bytes. At 0 is x.
 struct RingLayout {
-  int in_gate, out_gate, last;  // the last is the skip, or in a backward pass dy
-  int bytes;                    // of the block's
+  int in_gate, out_gate, skip, dy;
+  int bytes;  // of the block's
 
-  RingLayout(const Mixer& mixer, const Columns& last_array, int groups);
+  RingLayout(const Mixer& mixer, bool is_backward);
 };
 
-// How blocks share out channels and rows. They are numbered (row, run, slice of the channels).
+// How warps share out the channels. Each part has slices of its own.
+struct Slices {
+  FastDivisor count, token_head;  // the latter in channels
+  struct {
+    int first_slice, lanes;  // that a slice uses
+    FastDivisor head_lanes;
+  } parts[Mixer::kMostParts];
+
+  explicit Slices(const Mixer& mixer);
+};
+
+// How blocks share out channels and rows. They are numbered (row, run, phase, slice).
 struct Runs {
-  FastDivisor slices, per_row;
+  FastDivisor phases, per_strand;
   int length;
+  Slices slices;
 };
 
 cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
@@ -55,6 +68,7 @@ cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int split
                            cudaStream_t stream);
 
 constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 16, kBackwardBlocksPerSm = 8;
+constexpr int kForwardBlocksWithTokenTaps = 12;         // which take registers
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
 
 constexpr int kDirectChannels = 4;                       // of a thread
@@ -73,9 +87,5 @@ cudaError_t LaunchDirectForward(const PackedMixer& mixer, cudaStream_t stream);
 // Writes partial sums as `LaunchBackward` does.
 cudaError_t LaunchDirectBackward(const PackedMixer& mixer, const Rounds& rounds, int splits,
                                  cudaStream_t stream);
-
-inline int Slices(int channels, ValueType type) {
-  return CeilDiv(channels * SizeOf(type), kThreads * kVectorBytes);
-}
 
 }  // namespace rrconv::mixer

@@ -13,7 +13,7 @@ constexpr int kMostDirectValues = 6 << 20;
 
 Runs CutRows(const PackedMixer& m, int64_t length) {
   const int64_t rounded = RoundUp(std::max<int64_t>(length, 1), kGroup);
-  return {Slices(m.channels, m.type), CeilDiv(m.length, rounded), static_cast<int>(rounded)};
+  return {m.dilation, CeilDiv(m.longest_strand(), rounded), static_cast<int>(rounded), Slices(m)};
 }
 
 size_t SplitBytes(int channels) { return sizeof(float) * (kTaps + 1) * channels; }
@@ -21,22 +21,28 @@ size_t SplitBytes(int channels) { return sizeof(float) * (kTaps + 1) * channels;
 const char* CommonLimits(const Mixer& m, std::initializer_list<const void*> more_pointers) {
   if (m.type == ValueType::kF64) return "has no float64 kernels";
   if (m.window > kTaps) return "takes at most 4 taps";
-  uintptr_t bits = m.channels * SizeOf(m.type);
+  uintptr_t bits = m.token_heads ? m.channels / m.token_heads * SizeOf(m.type) : 0;
+  for (const Part& part : m.parts) {
+    if (part.head * SizeOf(m.type) > kThreads * kVectorBytes)
+      return "takes heads of up to 512 bytes";
+    bits |= uintptr_t(part.data) | (part.channels | part.head) * SizeOf(m.type);
+  }
   for (const Columns& array : {m.x, m.in_gate, m.out_gate, m.skip}) {
     if (array.width > 1 << 24) return "takes at most 2^24 channels";
     bits |= uintptr_t(array.data) | array.width * SizeOf(m.type);
   }
   for (const void* pointer : more_pointers) bits |= uintptr_t(pointer);
-  bits |= uintptr_t(m.kernel) | uintptr_t(m.bias) | uintptr_t(m.y);
-  return bits % kVectorBytes ? "needs channels, widths and slices in aligned runs of 16 bytes"
-                             : nullptr;
+  bits |= uintptr_t(m.kernel) | uintptr_t(m.bias);
+  return bits % kVectorBytes
+             ? "needs channels, widths, slices and heads in aligned runs of 16 bytes"
+             : nullptr;
 }
 
 cudaError_t ForwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
   // Each run loads three tokens of the one before. Runs are shortened to fill a wave.
-  const int wave = gpu.multiprocessors *
-                   gpu.Occupancy(kForwardBlocksPerSm, RingLayout(m, m.skip, kForwardGroups).bytes);
-  const int64_t filling = CeilDiv(int64_t{m.tokens} * Slices(m.channels, m.type), wave);
+  const int blocks = m.token_kernel ? kForwardBlocksWithTokenTaps : kForwardBlocksPerSm;
+  const int wave = gpu.multiprocessors * gpu.Occupancy(blocks, RingLayout(m, false).bytes);
+  const int64_t filling = CeilDiv(int64_t{m.tokens} * Slices(m).count, wave);
   return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
                        stream);
 }
@@ -48,13 +54,13 @@ int64_t MostSplits(const PackedMixer& m, int wave, int slices) {
 
 cudaError_t BackwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream,
                             int& splits) {
-  const RingLayout ring(m, {const_cast<void*>(m.dy), m.channels}, kBackwardGroups);
-  const int wave = gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, ring.bytes);
-  const int64_t most = MostSplits(m, wave, Slices(m.channels, m.type));
-  const Cut cut = CutIntoRuns(CeilDiv(m.length, kGroup), INT_MAX, most, /*set_up=*/4,
-                              [&](int64_t runs) { return CeilDiv(m.rows * runs, most); });
+  const int wave =
+      gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, RingLayout(m, true).bytes);
+  const int64_t most = MostSplits(m, wave, Slices(m).count), strands = m.rows * m.dilation;
+  const Cut cut = CutIntoRuns(CeilDiv(m.longest_strand(), kGroup), INT_MAX, most, /*set_up=*/4,
+                              [&](int64_t runs) { return CeilDiv(strands * runs, most); });
   const Runs runs = CutRows(m, cut.length * kGroup);
-  splits = std::min(most, int64_t{m.rows} * runs.per_row);
+  splits = std::min(most, strands * runs.per_strand);
   return LaunchBackward(m, runs, splits, stream);
 }
 
@@ -71,10 +77,15 @@ cudaError_t BackwardInRounds(const PackedMixer& m, const Gpu& gpu, cudaStream_t 
 }  // namespace
 
 const char* Limits(const PackedMixer& m) {
-  if (m.dy != nullptr && m.scratch_bytes < SplitBytes(m.channels))
+  if (m.is_backward() && m.scratch_bytes < SplitBytes(m.channels))
     return "needs more scratch memory";
-  return CommonLimits(m, {m.past, m.dy, m.dx.data, m.din_gate.data, m.dout_gate.data, m.dskip.data,
-                          m.dpast, m.scratch});
+  if (m.pieces) {
+    const int bytes = m.channels / m.pieces * SizeOf(m.type);
+    if (bytes % kVectorBytes || kThreads * kVectorBytes % bytes)
+      return "needs pieces of 16 to 512 bytes, in a power of two";
+  }
+  return CommonLimits(
+      m, {m.past, m.dx.data, m.din_gate.data, m.dout_gate.data, m.dskip.data, m.dpast, m.scratch});
 }
 
 const char* Limits(const Update& u) {
@@ -84,27 +95,38 @@ const char* Limits(const Update& u) {
 size_t ScratchBytes(const PackedMixer& m) {
   int64_t splits = 1;
   for (const Gpu& gpu : KnownGpus()) {
-    splits = std::max<int64_t>(
-        splits, gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m.channels, m.type));
+    splits =
+        std::max<int64_t>(splits, gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m).count);
   }
   return SplitBytes(m.channels) * std::min(splits, m.rows * CeilDiv(m.length, kShortestRun));
 }
 
-RingLayout::RingLayout(const Mixer& m, const Columns& last_array, int groups) {
-  const int array_bytes = groups * kGroup * kThreads * kVectorBytes;
-  bytes = array_bytes;
+RingLayout::RingLayout(const Mixer& m, bool is_backward) {
+  const int groups = is_backward ? kBackwardGroups : kForwardGroups;
+  const int array_bytes = bytes = groups * kGroup * kThreads * kVectorBytes;
+  const auto take = [&] { return (bytes += array_bytes) - array_bytes; };
   // What is x itself is not loaded again.
-  const auto place = [&](const Columns& array) {
-    return array.data == nullptr || array == m.x ? 0 : (bytes += array_bytes) - array_bytes;
-  };
+  const auto place = [&](const Columns& array) { return !array.data || array == m.x ? 0 : take(); };
   in_gate = place(m.in_gate);
   out_gate = place(m.out_gate);
-  last = place(last_array);
+  skip = !is_backward || m.has_heads() ? place(m.skip) : 0;
+  dy = is_backward ? take() : 0;
+}
+
+Slices::Slices(const Mixer& m) : token_head(m.token_heads ? m.channels / m.token_heads : 1) {
+  const int lane_channels = kVectorBytes / SizeOf(m.type);
+  int64_t total = 0;
+  for (int i = 0; i < Mixer::kMostParts; ++i) {
+    const int head_lanes = std::max(m.parts[i].head / lane_channels, 1);
+    parts[i] = {static_cast<int>(total), kThreads / head_lanes * head_lanes, head_lanes};
+    total += CeilDiv(m.parts[i].channels, parts[i].lanes * lane_channels);
+  }
+  count = total;
 }
 
 cudaError_t LaunchPacked(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
-  const bool is_direct = int64_t{m.tokens} * m.channels <= kMostDirectValues;
-  if (m.dy == nullptr)
+  const bool is_direct = int64_t{m.tokens} * m.channels <= kMostDirectValues && !m.has_options();
+  if (!m.is_backward())
     return is_direct ? LaunchDirectForward(m, stream) : ForwardInRings(m, gpu, stream);
   int splits;
   RR_RETURN_IF_ERROR((is_direct ? BackwardInRounds : BackwardInRings)(m, gpu, stream, splits));

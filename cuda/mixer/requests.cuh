@@ -1,8 +1,8 @@
 // Brings the indices of an update into range, and shares out its work.
 //
-// A request's *head* is its first window - 1 tokens, which need its state. One thread computes them
+// A request's *head* is those of its first tokens that need its state. One thread computes them
 // for its channels and then writes the new state, so no other thread touches that slot. The other
-// tokens are the *body*, and need only x.
+// tokens are the *body*, and need only x. A tree of drafts is all head, and writes no state.
 #pragma once
 
 #include "cuda/common/vector.cuh"
@@ -12,6 +12,10 @@ namespace rrconv::mixer {
 
 __device__ __forceinline__ bool IsServed(const Update& u, int slot, int begin, int end) {
   return InRange(slot, u.capacity) && end > begin;
+}
+
+__device__ __forceinline__ int LongestHead(const Update& u) {
+  return u.parents ? u.tokens : u.reach();
 }
 
 struct Request {
@@ -32,12 +36,12 @@ struct Request {
       begin = Min(__reduce_max_sync(kAllLanes, begin), u.tokens);
       end = Min(Max(end, begin), u.tokens);
     }
-    kept = has_state ? u.history - Min(Max(rejected, 0), u.history - u.window + 1) : 0;
+    kept = has_state ? u.history - Min(Max(rejected, 0), u.history - u.reach()) : 0;
   }
 
   __device__ __forceinline__ int length() const { return end - begin; }
   __device__ __forceinline__ int head_length(const Update& u) const {
-    return u.cumulative_lengths ? Min(length(), u.window - 1) : 1;
+    return u.cumulative_lengths ? Min(length(), LongestHead(u)) : 1;
   }
   // Row j of the new state is row j + shift of the old one, if that is below `kept`.
   __device__ __forceinline__ int shift(const Update& u) const {
@@ -45,22 +49,22 @@ struct Request {
   }
 };
 
-// For the 32 tokens from `first`: a bit for each that is in a served request's body, and for each
-// that is in a head. The whole warp must call this.
+// For 32 tokens from `first`, `step` apart: a bit for each that is in a served request's body, and
+// for each that is in a head. The whole warp must call this.
 struct BodyTokens {
   uint32_t served = 0, heads = 0;
 
-  __device__ __forceinline__ BodyTokens(const Update& u, int first) {
+  __device__ __forceinline__ BodyTokens(const Update& u, int first, int step) {
     const int lane = threadIdx.x % 32;
     const auto bound = [&](int i) {
       return Min(__ldg(u.cumulative_lengths + Min(i, u.requests)), u.tokens);
     };
     const auto before = [&](int token) {
-      return __funnelshift_lc(~0u, 0, Min(Max(token - first, 0), 32));
+      return __funnelshift_lc(~0u, 0, (Min(Max(token - first, 0), 32 * step) + step - 1u) / step);
     };
     int start = Max(bound(0), 0);  // of the next 32 requests
 #pragma unroll 1
-    for (int i = lane; i - lane < u.requests && start < first + 32; i += 32) {
+    for (int i = lane; i - lane < u.requests && start < first + 32 * step; i += 32) {
       int end = Max(bound(i + 1), start);
       const int last = __reduce_max_sync(kAllLanes, end);
       if (last > first) {
@@ -71,7 +75,7 @@ struct BodyTokens {
         const int previous = __shfl_up_sync(kAllLanes, end, 1),
                   begin = lane == 0 ? start : previous;
         const uint32_t own = before(end) & ~before(begin),
-                       head = own & before(begin + u.window - 1);
+                       head = own & before(begin + LongestHead(u));
         heads |= __reduce_or_sync(kAllLanes, head);
         served |= __reduce_or_sync(kAllLanes, IsServed(u, slot, begin, end) ? own & ~head : 0);
       }

@@ -6,13 +6,14 @@
 
 namespace rrconv::mixer {
 
-// Gives the masks of a row's tokens from `begin` on, 32 at a time. Those from `end` on have no
-// taps.
+// Gives the masks of a strand's positions from `begin` on, 32 at a time. Those from `end` on have
+// no taps.
 class LabelReader {
  public:
-  __device__ __forceinline__ LabelReader(const PackedMixer& m, int row, int begin, int end)
+  __device__ __forceinline__ LabelReader(const PackedMixer& m, const Strand& strand, int begin,
+                                         int end)
       : m_(m),
-        first_(row * m.label_pitch + PastCount(m)),
+        strand_(strand),
         token_(begin + threadIdx.x % 32),
         end_(end),
         earlier_(Load(token_ - 32)),
@@ -28,8 +29,8 @@ class LabelReader {
     for (int back = 1; back < kTaps; ++back) {
       const int64_t other =
           __shfl_sync(kAllLanes, lane + back < 32 ? own_ : earlier_, (lane - back) & 31);
-      masks.counts[back] = __ballot_sync(
-          kAllLanes, live && other == own_ && back < m_.window && token_ - back >= -PastCount(m_));
+      masks.counts[back] = __ballot_sync(kAllLanes, live && other == own_ && back < m_.window &&
+                                                        token_ - back >= -m_.past_count());
     }
     earlier_ = own_;
     own_ = Load(token_ += 32);
@@ -38,22 +39,28 @@ class LabelReader {
 
  private:
   __device__ __forceinline__ int64_t Load(int token) const {
-    const bool exists = m_.regions && token >= -PastCount(m_) && token < end_;
-    return exists ? LoadLabel(m_.labels, m_.regions, first_ + token) : 0;
+    const bool exists = m_.regions && token >= -m_.past_count() && token < end_;
+    return exists ? LoadLabel(m_.labels, m_.regions, strand_.LabelIndex(token)) : 0;
   }
 
   const PackedMixer& m_;
-  const int64_t first_;
+  const Strand strand_;
   int token_;
   const int end_;
   int64_t earlier_, own_;
 };
 
-// Clears the gradient of the columns that no operand reads, for up to a group of tokens. A warp for
-// each slice takes its share.
+// `index` numbers the (row, run, phase).
+__device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs, int index) {
+  const int phase = runs.phases.DivMod(index), run = runs.per_strand.DivMod(index);
+  return Span(m.StrandOf(index, phase), run * runs.length, runs.length);
+}
+
+// Clears the gradient of the columns that no operand reads, for up to a group of tokens that lie
+// `step` apart. A warp for each slice takes its share.
 template <typename T>
 __device__ __forceinline__ void ClearGaps(const PackedMixer& m, int slices, int slice, int token,
-                                          int count) {
+                                          int step, int count) {
 #pragma unroll 1
   for (int g = 0; g < PackedMixer::kMostGaps && m.gaps[g].channels > 0; ++g) {
 #pragma unroll 1
@@ -61,7 +68,7 @@ __device__ __forceinline__ void ClearGaps(const PackedMixer& m, int slices, int 
          channel += slices * 32 * kChannels<T>) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i)
-        Vector<T>{}.StoreIf(i < count, Row<T>(m.gaps[g].columns, token + i, channel));
+        Vector<T>{}.StoreIf(i < count, Row<T>(m.gaps[g].columns, token + i * step, channel));
     }
   }
 }

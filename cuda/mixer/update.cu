@@ -47,105 +47,150 @@ __device__ __forceinline__ Vector<T> Gated(const Mixer& m, const Vector<T>& x,
   return m.in_gate.data ? Product<T>(x, gate) : x;
 }
 
-// Everything that does not depend on the slot is loaded first, since decoding is all latency.
+// A thread's channels of a request's slot.
 template <typename T, typename P>
-__device__ __forceinline__ void ServeHead(const Update& u, int index, int channel, bool active) {
+struct Slot {
+  const Update& u;
+  P* first;
+
+  __device__ __forceinline__ P* operator[](int row) const {
+    return Advance(first, row, u.channels * sizeof(P));
+  }
+  // Zeros before its first row.
+  __device__ __forceinline__ State<T, P> LoadIf(bool wanted, int row) const {
+    return State<T, P>::LoadIf(wanted && row >= 0, (*this)[row]);
+  }
+};
+
+// The rows that stay move in the order that reads each before it is overwritten. New ones follow.
+template <typename T, typename P>
+__device__ __forceinline__ void AdvanceState(const Update& u, const Request& request,
+                                             const Slot<T, P>& slot, int channel) {
+  constexpr int kTogether = 8;
+  const int shift = request.shift(u), staying = Max(u.history - request.length(), 0);
+#pragma unroll 1
+  for (int done = 0; done < staying; done += kTogether) {
+    const auto row_of = [&](int i) { return shift >= 0 ? done + i : staying - 1 - done - i; };
+    State<T, P> rows[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i)
+      rows[i] = slot.LoadIf(done + i < staying, row_of(i) + shift);
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      if (done + i < staying) rows[i].Store(slot[row_of(i)]);
+    }
+  }
+#pragma unroll 1
+  for (int done = staying; done < u.history; done += kGroup) {
+    Vector<T> x[kGroup], gates[kGroup];
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const int token = request.end - Max(u.history - done - i, 1);
+      x[i] = LoadRow<T>(u.x, token, channel), gates[i] = LoadRow<T>(u.in_gate, token, channel);
+    }
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (done + i < u.history) State<T, P>::Of(Gated<T>(u, x[i], gates[i])).Store(slot[done + i]);
+    }
+  }
+}
+
+// Takes every `shares`-th token of a head. What does not depend on the slot is loaded first, since
+// decoding is all latency.
+template <typename P, bool kRagged, bool kHasOptions, typename T>
+__device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, int index,
+                                          int share, int shares) {
   const Request request(u, index);
-  if (!active || request.length() == 0) return;
-  Vector<T> x, in_gate, out_gate, skip;
-  const auto load_token = [&](int token) {
-    x = LoadRow<T>(u.x, token, channel), in_gate = LoadRow<T>(u.in_gate, token, channel);
+  if (request.length() <= share) return;
+  const int channel = lane.channel;
+  Vector<T> x[kTaps], in_gates[kTaps], out_gate, skip;
+  TokenTaps<T, kHasOptions> taps;
+  int places[kTaps];  // of the inputs in the request, by how far back they are
+  const auto load_token = [&](int position) {
+#pragma unroll
+    for (int back = 0; back < kTaps; ++back) {
+      places[back] = back == 0 ? position
+                     : kRagged && kHasOptions
+                         ? u.Before(request.begin, places[back - 1], u.dilation)
+                         : position - back * u.dilation;
+      if (back > 0 && !kRagged) continue;
+      const int token = request.begin + Max(places[back], 0);
+      x[back] = LoadRow<T>(u.x, token, channel),
+      in_gates[back] = LoadRow<T>(u.in_gate, token, channel);
+    }
+    const int token = request.begin + position;
     out_gate = LoadRow<T>(u.out_gate, token, channel), skip = LoadRow<T>(u.skip, token, channel);
+    taps.Load(u, lane, token, u.token_kernel);
   };
-  load_token(request.begin);
+  load_token(share);
   const Parameters<T> parameters(u, channel);
   const bool served = IsServed(u, request.slot, request.begin, request.end);
-  P* state = static_cast<P*>(u.pool) + int64_t{served ? request.slot : 0} * u.history * u.channels +
-             channel;
-  const auto old_row = [&](int row, bool wanted) {
-    return State<T, P>::LoadIf(wanted && served && row >= 0,
-                               Advance(state, row, u.channels * sizeof(P)));
-  };
-  State<T, P> window[kTaps];  // the latest input last
-#pragma unroll
-  for (int back = 1; back < kTaps; ++back)
-    window[kTaps - back] = old_row(request.kept - back, back <= u.history);
+  const Slot<T, P> slot = {u, static_cast<P*>(u.pool) +
+                                  int64_t{served ? request.slot : 0} * u.history * u.channels +
+                                  channel};
 
+  State<T, P> inputs[kTaps];
 #pragma unroll 1
-  for (int position = 0; position < request.head_length(u); ++position) {
-    if (position > 0) load_token(request.begin + position);
+  for (int position = share; position < request.head_length(u); position += shares) {
+    if (position > share) load_token(position);
+    const auto is_new = [&](int back) { return back == 0 || (kRagged && places[back] >= 0); };
 #pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) window[i] = window[i + 1];
-    window[kTaps - 1] = State<T, P>::Of(Gated<T>(u, x, in_gate));
+    for (int back = 1; back < kTaps; ++back)
+      inputs[back] = slot.LoadIf(served && !is_new(back), request.kept + places[back]);
     Floats<T> sums;
     ForEachChannel<T>([&](int c) { sums[c] = parameters.bias[c]; });
 #pragma unroll
     for (int back = kTaps - 1; back >= 0; --back) {
-      if (back >= u.window || back > position + request.kept) continue;
+      if (is_new(back)) inputs[back] = State<T, P>::Of(Gated<T>(u, x[back], in_gates[back]));
+      if (back >= u.window || request.kept + places[back] < 0) continue;
       ForEachChannel<T>([&](int c) {
-        sums[c] = fmaf(window[kTaps - 1 - back][c], parameters.weights[back][c], sums[c]);
+        sums[c] = fmaf(inputs[back][c], taps.AddedTo(parameters.weights[back][c], back), sums[c]);
       });
     }
     Activate<kChannels<T>>(u.activation, sums);
     if (u.out_gate.data) ForEachChannel<T>([&](int c) { sums[c] *= out_gate[c]; });
     if (u.skip.data) ForEachChannel<T>([&](int c) { sums[c] += skip[c]; });
+    if (lane.has_head) lane.ScaleToUnitLength(u.epsilon, sums);
     (served ? Vector<T>::Round(sums) : Vector<T>{})
-        .Store(Row<T>({u.y, u.channels}, request.begin + position, channel));
+        .StoreIf(lane.active, Row<T>(lane.output, request.begin + position, channel));
   }
-  if (!served) return;
+  if (!served || !lane.active || u.parents) return;
 
-  // The window holds the new state, unless tokens follow the head or the history is longer.
-  if (request.length() == request.head_length(u) && u.history < kTaps) {
+  // The last token's inputs are the new state, unless that reaches further or tokens follow.
+  if (request.length() > request.head_length(u) || u.history >= kTaps || u.dilation > 1)
+    return AdvanceState(u, request, slot, channel);
 #pragma unroll
-    for (int back = 0; back < kTaps - 1; ++back) {
-      if (back < u.history)
-        window[kTaps - 1 - back].Store(
-            Advance(state, u.history - 1 - back, u.channels * sizeof(P)));
-    }
-    return;
-  }
-  // Rows move in the order that reads each before it is overwritten.
-  const int shift = request.shift(u);
-#pragma unroll 1
-  for (int done = 0; done < u.history; done += kGroup) {
-    const auto row_of = [&](int i) { return shift >= 0 ? done + i : u.history - 1 - done - i; };
-    State<T, P> rows[kGroup];
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      const int row = row_of(i) + shift,
-                token = request.begin + Min(Max(row - request.kept, 0), request.length() - 1);
-      const Vector<T> input =
-          Gated<T>(u, LoadRow<T>(u.x, token, channel), LoadRow<T>(u.in_gate, token, channel));
-      rows[i] = old_row(row, row < request.kept && done + i < u.history);
-      if (row >= request.kept) rows[i] = State<T, P>::Of(input);
-    }
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      if (done + i < u.history) rows[i].Store(Advance(state, row_of(i), u.channels * sizeof(P)));
-    }
+  for (int back = 0; back < kTaps - 1; ++back) {
+    if (back < u.history) inputs[back].Store(slot[u.history - 1 - back]);
   }
 }
 
-// Blocks are numbered (item, slice). The first items are the requests' heads, and with kRagged the
-// rest are runs of tokens.
-template <typename T, typename P, bool kRagged>
-__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
-    UpdateKernel(const __grid_constant__ Update u, FastDivisor slices, int run_length,
+// Blocks are numbered (item, slice). The first items are (request, share) for the heads, and with
+// kRagged the rest are (run, phase) for the bodies.
+template <typename T, typename P, bool kRagged, bool kHasOptions>
+__global__ void __launch_bounds__(kThreads, kHasOptions&& kRagged ? kForwardBlocksWithTokenTaps
+                                                                  : kForwardBlocksPerSm)
+    UpdateKernel(const __grid_constant__ Update u, int shares, const __grid_constant__ Runs runs,
                  const __grid_constant__ RingLayout layout) {
-  int item = blockIdx.x;
-  bool active;
-  const int channel = ThreadChannel<T>(u, slices.DivMod(item), active);
   if constexpr (!kRagged) __builtin_assume(u.cumulative_lengths == nullptr);
-  if (!kRagged || item < u.requests) return ServeHead<T, P>(u, item, channel, active);
-  int first = (item - u.requests) * run_length;
-  const Span span = {0, first, Min(first + run_length, u.tokens), channel};
-  WalkForward<T>(u, layout, span, active, static_cast<const T*>(nullptr), 0, [&] {
-    const BodyTokens body(u, first);
+  if constexpr (!kHasOptions) __builtin_assume(u.dilation == 1 && u.parents == nullptr);
+  if constexpr (!kRagged || !kHasOptions) shares = 1;
+  int item = blockIdx.x;
+  const auto lane =
+      Lane<T>::template Of<kHasOptions>(u, runs.slices, runs.slices.count.DivMod(item));
+  if (!kRagged || item < u.requests * shares)
+    return ServeHead<P, kRagged, kHasOptions>(u, lane, item / shares, item % shares, shares);
+  item -= u.requests * shares;
+  const int step = kHasOptions ? u.dilation : 1, phase = kHasOptions ? runs.phases.DivMod(item) : 0;
+  const Span span({phase, step, (u.tokens - phase + step - 1) / step}, item * runs.length,
+                  runs.length);
+  static_assert(kLongestForwardRun < 32);
+  WalkForward<kHasOptions>(u, layout, lane, span, nullptr, 0, [&] {
+    const BodyTokens body(u, span.Token(span.begin), step);
     TokenMasks masks;
 #pragma unroll
     for (int back = 0; back < kTaps; ++back) masks.counts[back] = back < u.window ? body.served : 0;
-    masks.stored = ~body.heads & __ballot_sync(kAllLanes, first + threadIdx.x % 32 < span.end);
-    first += 32;
+    masks.stored = ~body.heads & ((1u << (span.end - span.begin)) - 1);
     return masks;
   });
 }
@@ -153,20 +198,25 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchUpdate(const Update& u, const Gpu& gpu, cudaStream_t stream) {
-  const int slices = Slices(u.channels, u.type);
-  const int64_t filling = int64_t{u.tokens} * slices * kThreads / gpu.threads();
-  const int run_length = RoundUp(std::clamp<int64_t>(filling, kGroup, kLongestForwardRun), kGroup);
+  const Slices slices(u);
+  const int64_t filling = int64_t{u.tokens} * slices.count * kThreads / gpu.threads();
+  const int length = RoundUp(std::clamp<int64_t>(filling, kGroup, kLongestForwardRun), kGroup);
+  const Runs runs = {std::min(u.dilation, u.tokens), CeilDiv(CeilDiv(u.tokens, u.dilation), length),
+                     length, slices};
   const bool ragged = u.cumulative_lengths != nullptr;
-  RingLayout layout(u, u.skip, kForwardGroups);
+  RingLayout layout(u, false);
   if (!ragged) layout.bytes = 0;
-  const int64_t items = u.requests + (ragged ? CeilDiv(u.tokens, run_length) : 0);
+  const int shares = u.parents ? CeilDiv(u.tokens, u.requests) : 1;
+  const int64_t items = u.requests * shares + (ragged ? runs.per_strand * runs.phases : 0);
   return WithTunedType(u.type, [&](auto zero) {
     return WithConstant<0, 1>(ragged, [&](auto is_ragged) {
-      using T = decltype(zero);
-      const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, is_ragged.value>
-                                                : UpdateKernel<T, float, is_ragged.value>;
-      return EnqueueRings(kernel, items * slices, layout, stream, u, FastDivisor(slices),
-                          run_length);
+      return WithConstant<0, 1>(u.has_options() || u.parents, [&](auto has_options) {
+        using T = decltype(zero);
+        constexpr bool kRagged = decltype(is_ragged)::value, kHasOptions = has_options.value;
+        const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, kRagged, kHasOptions>
+                                                  : UpdateKernel<T, float, kRagged, kHasOptions>;
+        return EnqueueRings(kernel, items * slices.count, layout, stream, u, shares, runs);
+      });
     });
   });
 }

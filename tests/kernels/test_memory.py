@@ -17,6 +17,7 @@ from tests.operations import (
     test_fused_gradients,
     test_masked,
     test_mixer,
+    test_mixer_options,
     test_pool,
     test_quantized,
     test_serving,
@@ -253,10 +254,27 @@ def test_a_mixer_large_enough_for_rings():
 
 
 @needs_gpu
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 15, 30])
+def test_mixers_with_options(seed):
+    options, values, dy, dtype = test_mixer_options.problem(seed)
+    operands = test_mixer_options.with_value(0, options["regions"] < 0, dtype, (values, dy))
+    step = test_mixer_options.step_on("mixer", options)
+    assert_trees_close(step(*operands), run_on("mixer", step, *operands))
+
+
+@needs_gpu
 @pytest.mark.parametrize("path", ["mixer", "general"])
-@pytest.mark.parametrize("ragged", [False, True])
-def test_serving_with_wild_indices(path, ragged):
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_serving_with_options(path, seed):
+    test_serving.test_random_schedules_with_options(path, seed)
+
+
+@needs_gpu
+@pytest.mark.parametrize("path", ["mixer", "general"])
+@pytest.mark.parametrize(("ragged", "has_parents"), [(False, False), (True, False), (True, True)])
+def test_serving_with_wild_indices(path, ragged, has_parents):
     a = test_serving.operands()
+    a["parents"] = np.int32([0, -(2**31), 1, 2**31 - 1, 2, 4, 8, 6, -2]) if has_parents else None
     a |= {"slots": np.int32([4, 2**31 - 1, 5]), "rejected": np.int32([-9, 2, 2**30])}
     a["cumulative_lengths"] = np.int32([-5, 5, 3, 99]) if ragged else None
     a["x"] = a["x"][: None if ragged else 3]

@@ -72,11 +72,12 @@ void CheckMixer() {
   m.in_gate = columns(operands[0], 0), m.x = columns(operands[0], start);
   m.skip = has_skip ? m.x : Columns{}, m.out_gate = {operands[1].data(), channels};
   m.past = before ? operands[3].data() : nullptr, m.regions = labels.data();
-  m.kernel = operands[4].data(), m.bias = operands[5].data(), m.y = y.bytes.data();
+  m.kernel = operands[4].data(), m.bias = operands[5].data(),
+  m.parts[0] = {y.bytes.data(), 0, channels};
 
   PackedMixer back = m;
   Bytes scratch(cpu::ScratchBytes(m), -1);
-  back.y = nullptr, back.dy = operands[2].data();
+  back.parts[0].data = operands[2].data();
   back.din_gate = columns(dx.bytes, 0), back.dx = columns(dx.bytes, start);
   back.gaps[0] = {columns(dx.bytes, channels), gap};
   back.dskip = has_skip ? back.dx : Columns{}, back.dout_gate = {dgate.bytes.data(), channels};

@@ -49,7 +49,7 @@ void CheckUpdate() {
   u.slots = slots.data(), u.cumulative_lengths = bounds.data(), u.has_state = has_state.data();
   for (const cpu::MixerFamily& family : cpu::UpdateFamilies()) {
     pool.bytes = Encode(before, u.type);
-    u.y = y.bytes.data(), u.pool = pool.bytes.data();
+    u.parts[0] = {y.bytes.data(), 0, channels}, u.pool = pool.bytes.data();
     RunAndCheck(family.name, cpu::MakeJob(u, *family.instructions), {&y, &pool});
   }
 }

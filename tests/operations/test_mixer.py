@@ -247,14 +247,6 @@ def test_a_cpu_takes_one_call_each_way_and_cuts_nothing_out(block):
     assert not re.search(r"stablehlo\.(slice|pad|multiply|add)\b", text)
 
 
-@needs_cpu
-def test_a_cpu_says_why_the_mixer_is_not_fused():
-    options, values, _ = problem("lfm2", n=64)
-    conv = lambda values: rr.causal_conv1d(**values, **options, kernel_dilation=2)
-    (choice,) = rr.explain(conv, values)
-    assert "mixer" not in choice.kernel and "no dilation" in choice.refusals["mixer"]
-
-
 @pytest.mark.parametrize(
     "path", [on_path(path) for path in ("xla", *cpu_paths("depthwise"), *FUSED[1:])]
 )
@@ -293,18 +285,21 @@ def test_serving_gives_the_bits_of_training(path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "copies"), [((1, 1, 2, 15), 1), ((7, 12), 1), ((2, 17), 24000)], ids=str
+    ("chunks", "copies", "dilation"),
+    [((1, 1, 2, 15), 1, 1), ((7, 12), 1, 1), ((2, 17), 24000, 1), ((1, 4, 2, 12), 1, 3)],
+    ids=str,
 )
 @pytest.mark.parametrize("path", [on_path(path) for path in FUSED])
-def test_a_stream_hands_its_state_to_the_kernels(path, chunks, copies):
+def test_a_stream_hands_its_state_to_the_kernels(path, chunks, copies, dilation):
     """With many copies of the channels, the second chunk goes through a GPU's rings."""
 
     def streamed(path, x, kernel):
-        state, outputs = rr.CausalState.empty(2, 4, 8 * copies), []
+        state, outputs = rr.CausalState.empty(2, 4, 8 * copies, kernel_dilation=dilation), []
         for part, labels in zip(
             *(jnp.split(a, np.cumsum(chunks)[:-1], 1) for a in (x, REGIONS)), strict=True
         ):
             options = {"feature_group_count": 8 * copies, "activation": "silu", "pad_label": -1}
+            options["kernel_dilation"] = dilation
             y, state = rr.causal_conv_step(
                 state, part, kernel[:, None], labels, **options, implementation=implementation(path)
             )

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_rrconv as rr
 from jax_rrconv._src.backends import native
+from tests.operations.test_mixer_options import COMBINATIONS, draw_options, in_parts
 from tests.support.meshes import MESH_TYPES, check, make_mesh, on_one_device, place
 from tests.support.paths import (
     compile_on,
@@ -32,12 +33,20 @@ every_path = pytest.mark.parametrize(
 SLOTS, TOKENS = 5, 48
 
 
-def alone(x, kernel, bias, activation):
-    """The outputs of a request whose tokens hold an input, two gates and a skip."""
-    u, in_gate, out_gate, skip = np.split(np.float64(x), 4, -1)
-    inputs = np.pad(np.float64((u * in_gate).astype(x.dtype)), [(len(kernel) - 1, 0), (0, 0)])
-    z = np.float64(bias) + sum(np.float64(w) * inputs[k : k + len(x)] for k, w in enumerate(kernel))
-    return skip + out_gate * ACTIVATIONS[activation](z)
+def alone(x, kernel, bias, activation, kernel_dilation=1, **parts):
+    """The outputs of a request whose tokens hold an input, two gates, a skip and their own taps."""
+    (window, channels), wide = kernel.shape, np.float64(x)
+    u, in_gate, out_gate, skip, taps = np.split(wide, channels * np.arange(1, 5), -1)
+    weights = np.float64(kernel)[None]
+    if taps.size:
+        weights = weights + taps.reshape(len(x), window, -1).repeat(
+            kernel.size // taps.shape[1], -1
+        )
+    inputs = np.float64((u * in_gate).astype(x.dtype))
+    inputs = np.pad(inputs, [((window - 1) * kernel_dilation, 0), (0, 0)])
+    z = sum(weights[:, k] * inputs[k * kernel_dilation :][: len(x)] for k in range(window))
+    y = in_parts(skip + out_gate * ACTIVATIONS[activation](z + np.float64(bias)), **parts)
+    return np.hstack(y) if "split" in parts else y
 
 
 @every_path
@@ -58,52 +67,85 @@ def alone(x, kernel, bias, activation):
     ],
 )
 def test_random_schedules(path, window, spare, channels, dtype, pool_dtype, activation, ragged):
-    """Requests arrive, idle, have tokens rejected and leave, and their slots are used again."""
     if path == "mixer" and (window > 4 or channels * jnp.dtype(dtype).itemsize % 16):
         pytest.skip("the general kernel takes this call")
-    rng, count = np.random.default_rng(window), SLOTS + 2
+    follow_schedule(path, window, spare, channels, dtype, pool_dtype, activation, ragged)
+
+
+@every_path
+@pytest.mark.parametrize("seed", range(len(COMBINATIONS)))
+def test_random_schedules_with_options(path, seed):
+    rng, names = np.random.default_rng(seed), COMBINATIONS[seed]
+    channels, heads, options = draw_options(rng, names, unit=8)
+    dtype = ["float32", "bfloat16", "float16"][seed % 3]
+    pool_dtype, ragged = ["float32", dtype][seed % 2], seed % 4 != 2
+    window = rng.choice([1, 2, 3, 4, 4, 4]).item()
+    sizes = window, rng.choice([int(window == 1), 3]).item(), channels
+    heads *= "token_kernel" in names
+    follow_schedule(path, *sizes, dtype, pool_dtype, "silu", ragged, heads, steps=12, **options)
+
+
+def follow_schedule(
+    path, window, spare, channels, dtype, pool_dtype, activation, ragged, heads=0, steps=40,
+    **options,
+):  # fmt: skip
+    """Requests arrive, idle, verify trees of drafts, have tokens rejected and leave."""
+    rng, count, width = np.random.default_rng(window), SLOTS + 2, 4 * channels + window * heads
     normal = lambda *shape: rng.standard_normal(shape).astype(jnp.dtype(dtype))
-    kernel, bias = normal(window, channels), normal(channels)
+    kernel, bias = normal(window, channels) * bool(heads == 0 or spare), normal(channels)
     names = ("channels", "in_gate", "out_gate", "skip")
     slices = {name: slice(i * channels, (i + 1) * channels) for i, name in enumerate(names)}
+    separately = partial(alone, kernel=kernel, bias=bias, activation=activation, **options)
 
-    def update(pool, x, slots, bounds, has_state, rejected):
-        return rr.causal_conv1d_update(
-            pool, x, kernel, slots, bounds if ragged else None, has_state=has_state,
-            rejected=rejected, bias=bias, activation=activation, **slices,
+    def update(pool, x, slots, bounds, has_state, rejected, parents):
+        taps = x[:, 4 * channels :].reshape(len(x), window, heads) if heads else None
+        y, pool = rr.causal_conv1d_update(
+            pool, x[:, : 4 * channels], kernel if kernel.any() else None, slots,
+            bounds if ragged else None, has_state=has_state, rejected=rejected, parents=parents,
+            bias=bias, activation=activation, token_kernel=taps, **slices, **options,
             implementation=implementation(path),
         )  # fmt: skip
+        return jnp.hstack(jax.tree.leaves(y)), pool
 
-    pool = np.full((SLOTS, window - 1 + spare, channels), np.nan, jnp.dtype(pool_dtype))
-    accepted, last_step, run = {}, {}, None
-    for _ in range(40):
-        slots = rng.permutation(np.arange(-2, SLOTS + 2))[:count]
+    history = (window - 1) * options.get("kernel_dilation", 1) + spare
+    pool = np.full((SLOTS, history, channels), np.nan, jnp.dtype(pool_dtype))
+    accepted, last_step, runs = {}, {}, {}
+    for step in range(steps):
+        slots, is_tree = rng.permutation(np.arange(-2, SLOTS + 2))[:count], step % 4 == 3
         lengths = rng.multinomial(rng.integers(TOKENS + 1), rng.dirichlet([0.5] * count))
         lengths = lengths if ragged else np.ones(count, int)
         bounds = np.pad(lengths.cumsum(), (1, 0))
         has_state = np.array([slot in accepted and rng.random() < 0.85 for slot in slots])
         rejected = np.array([rng.integers(min(last_step.get(s, 0), spare) + 1) for s in slots])
-        x = np.full((TOKENS if ragged else count, 4 * channels), np.nan, jnp.dtype(dtype))
-        wanted, served = np.zeros((len(x), channels)), []
+        x = np.full((TOKENS if ragged else count, width), np.nan, jnp.dtype(dtype))
+        wanted, parents, written = np.zeros((len(x), channels)), np.full(len(x), -1), []
         for i, slot in enumerate(slots):
-            if 0 <= slot < SLOTS and lengths[i]:
-                tokens = slice(bounds[i], bounds[i + 1])
-                past = (
-                    accepted[slot][: len(accepted[slot]) - rejected[i]] if has_state[i] else x[:0]
-                )
-                x[tokens] = normal(lengths[i], 4 * channels)
+            if not (0 <= slot < SLOTS and lengths[i]):
+                continue
+            tokens = slice(bounds[i], bounds[i + 1])
+            past = accepted[slot][: len(accepted[slot]) - rejected[i]] if has_state[i] else x[:0]
+            x[tokens], branches = (
+                normal(lengths[i], width),
+                {-1: past[len(past) - min(history, len(past)) :]},
+            )
+            for token in range(bounds[i], bounds[i + 1]) if is_tree else ():
+                parents[token] = rng.choice(list(branches)[-4:])
+                branches[token] = np.vstack([branches[parents[token]], x[token]])
+                wanted[token] = separately(branches[token])[-1]
+            if not is_tree:
                 accepted[slot], last_step[slot] = np.concatenate([past, x[tokens]]), lengths[i]
-                wanted[tokens] = alone(accepted[slot], kernel, bias, activation)[len(past) :]
-                served.append(slot)
+                wanted[tokens] = separately(accepted[slot])[len(past) :]
+                written.append(slot)
 
-        arguments = (pool, x, slots, bounds, has_state, rejected)
+        arguments = (pool, x, slots, bounds, has_state, rejected, parents if is_tree else None)
         with jax.enable_x64(pool_dtype == "float64"):
-            run = run or compile_on(path, update, *arguments)
-            y, pool = jax.device_get(run(*arguments))
+            if is_tree not in runs:
+                runs[is_tree] = compile_on(path, update, *arguments)
+            y, pool = jax.device_get(runs[is_tree](*arguments))
         tolerance = float(jnp.finfo(dtype).eps) * (64 if x.itemsize > 2 else 1)
         np.testing.assert_allclose(np.float64(y), wanted, tolerance, tolerance)
         assert (y.dtype, pool.dtype) == (dtype, pool_dtype) and not y[~wanted.any(1)].any()
-        assert_same_bits(np.delete(pool, served, 0), np.delete(arguments[0], served, 0))
+        assert_same_bits(np.delete(pool, written, 0), np.delete(arguments[0], written, 0))
 
 
 def operands(channels=16):
@@ -124,8 +166,9 @@ def serve(path, a, **options):
 
 
 @every_path
-def test_wild_traced_indices_give_the_same_result_on_every_path(path):
-    rng, a = np.random.default_rng(0), operands()
+@pytest.mark.parametrize("tree", [{}, {"parents": np.zeros(9, np.int32)}], ids=["chains", "trees"])
+def test_wild_traced_indices_give_the_same_result_on_every_path(path, tree):
+    rng, a = np.random.default_rng(0), operands() | tree
     wild = np.int32([-(2**31), -7, -1, 0, 1, 3, 5, 6, 9, 10, 2**31 - 1])
     run, defined = compile_on(path, partial(serve, path), a), jax.jit(partial(serve, "xla"))
     for _ in range(100):
@@ -134,7 +177,7 @@ def test_wild_traced_indices_give_the_same_result_on_every_path(path):
         jax.tree.map(np.testing.assert_array_equal, (y, pool), defined(a))
         others = ~np.isin(np.arange(6), a["slots"])
         np.testing.assert_array_equal(np.asarray(pool)[others], a["pool"][others])
-    _, pool = run(operands() | {"slots": np.int32([3, 3, 3])})
+    _, pool = run(operands() | tree | {"slots": np.int32([3, 3, 3])})
     np.testing.assert_array_equal(np.delete(pool, 3, 0), np.delete(a["pool"], 3, 0))
 
 
@@ -261,7 +304,12 @@ def test_a_window_of_one_needs_no_history():
         ({"cumulative_lengths": [0, 5, 4, 8]}, "never fall"),
         ({"cumulative_lengths": [0, 5, 6, 10]}, "within the 9 tokens"),
         ({"has_state": [True]}, r"has_state has shape \(1,\)"),
-        ({"rejected": [0, 3, 0]}, r"history - \(window - 1\) = 2"),
+        ({"rejected": [0, 3, 0]}, r"history - \(window - 1\) \* kernel_dilation = 2"),
+        ({"kernel_dilation": 3}, "a history of at least 6"),
+        ({"parents": [-1] * 8}, "one for each token"),
+        ({"parents": [-1, 1, *[-1] * 7]}, r"parents\[1\] is 1"),
+        ({"parents": [-1, 0, 0, 2, 1, 4, -1, 6, 99]}, r"parents\[5\] is 4.*same request"),
+        ({"parents": [-2] * 9}, r"parents\[0\] is -2"),
     ],
 )
 def test_errors(changes, message):
@@ -279,6 +327,9 @@ def test_errors(changes, message):
         ({"roles": "pool x kernel slots cumulative_lengths slots"}, "name each operand once"),
         ({"roles": "pool x kernel slots rejected cumulative_lengths"}, "shape that disagrees"),
         ({"roles": "pool kernel x slots cumulative_lengths rejected"}, "history of at least"),
+        ({"dilation": np.int64(3)}, "history of at least"),
+        ({"heads": np.int64([3]), "l2_epsilon": np.float64(1)}, "must divide their parts"),
+        ({"heads": np.int64([0, 0]), "l2_epsilon": np.float64(1)}, "must give y and the pool"),
         ({"aliases": None}, "must be aliased"),
         ({"later": "attribute"}, "does not know"),
     ],

@@ -169,8 +169,8 @@ def test_benchmark_checks_every_kind_of_call():
 
 
 def test_serving_benchmark():
-    printed = run("-m", "benchmarks.serving", "--rows", "decode-1", "--layers", 2, "--slots", 4)
-    assert re.search(r"\| decode-1 (\| [\d.]+ ){3}\|", printed)
+    options = ["--rows", "decode-1", "--layers", 2, "--slots", 4, "--keywords"]
+    assert re.search(r"\| decode-1 (\| [\d.]+ ){8}\|", run("-m", "benchmarks.serving", *options))
 
 
 def test_the_sweep_is_seeded():

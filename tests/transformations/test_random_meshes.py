@@ -127,7 +127,10 @@ class Draw:
         options["implementation"] = None if has_no_kernel else implementation
         if kind == "mixer":
             options |= {"pad_label": pick([None, 0]), "in_gate": pick([None, slice(None)])}
-            conv = rr.causal_conv1d
+            options["l2_norm"] = pick([None, None, 1 + (self.channels % 2 == 0)])
+            options["l2_epsilon"], has_own_taps = 1, pick([False, False, True])
+            own_taps = lambda x: x[..., None, :].repeat(*window, -2) if has_own_taps else None
+            conv = lambda x, *rest, **o: rr.causal_conv1d(x, *rest, token_kernel=own_taps(x), **o)
         else:
             options |= {"strides": strides, "padding": padding, "feature_group_count": groups}
             modes = ["zeros"] * 6 + ["wrap", "reflect", "symmetric", "edge"]

@@ -1,5 +1,8 @@
 """The short causal convolution of a language model's block, in training and in serving."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 
 from jax_rrconv._src.arguments.checks import (
@@ -11,8 +14,8 @@ from jax_rrconv._src.arguments.checks import (
 )
 from jax_rrconv._src.arguments.conv import parse_conv
 from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
-from jax_rrconv._src.arguments.geometry import IntsLike
-from jax_rrconv._src.arguments.mixer import parse_mixer
+from jax_rrconv._src.arguments.geometry import IntsLike, positive_ints
+from jax_rrconv._src.arguments.mixer import parse_mixer, parse_parts
 from jax_rrconv._src.arguments.padding import AxisNames
 from jax_rrconv._src.arguments.requests import parse_pool_of_states, parse_requests
 from jax_rrconv._src.arguments.result_sharding import sharded_mixer, sharded_update
@@ -22,12 +25,16 @@ from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer, mix
 from jax_rrconv._src.core.update import Update, bind_update
 
 
+def _as_asked(split: Any, parts: list[jax.Array]) -> Any:
+    return parts[0] if split is None else tuple(parts)
+
+
 @names_errors
-@compiled_when_eager(*ARRAYS, *PER_TOKEN)
+@compiled_when_eager(*ARRAYS, *PER_TOKEN, "token_kernel")
 @sharded_mixer
 def causal_conv1d(
     x: ArrayInput,
-    kernel: ArrayInput,
+    kernel: ArrayInput | None,
     regions: ArrayInput | None = None,
     *,
     pad_label: int | None = None,
@@ -39,9 +46,13 @@ def causal_conv1d(
     in_gate: ArrayInput | slice | None = None,
     out_gate: ArrayInput | slice | None = None,
     skip: ArrayInput | slice | None = None,
+    token_kernel: ArrayInput | None = None,
+    split: Sequence[int] | None = None,
+    l2_norm: int | Sequence[int | None] | None = None,
+    l2_epsilon: float = 1e-6,
     implementation: str | None = None,
-) -> jax.Array:
-    """The token mixer of Mamba, LFM2 and Canon blocks, on packed documents::
+) -> Any:
+    """The token mixer of Mamba, DeltaNet, LFM2 and Canon blocks, on packed documents::
 
         u = x[..., channels]
         y = skip + out_gate * activation(bias + causal depthwise convolution of (in_gate * u))
@@ -54,28 +65,37 @@ def causal_conv1d(
     Args:
         x: ``(*batch, length, width)``.
         kernel: ``(window, channels)`` or ``(window, 1, channels)``. Its last tap meets the current
-            token.
+            token. It may be None beside a ``token_kernel``.
         regions: Each token's document, ``(*batch, length)`` or ``(length,)``.
         pad_label: Tokens with it feed nothing and come out as exactly 0, skip or not.
         channels: The channels of ``x`` to convolve. None means all.
         in_gate: An array shaped like ``y``, or a slice, which means those channels of ``x``.
         out_gate: Likewise.
-        skip: Likewise. It is added last.
+        skip: Likewise.
+        token_kernel: ``(*batch, length, window, heads)``. It is added to ``kernel`` for that output
+            token and each channel of the head, a head being a run of channels.
+        split: Sizes that add up to the channels. ``y`` is then a tuple of separate arrays, such as
+            queries, keys and values.
+        l2_norm: A head size, or one for each part, with None for a part to leave. As the last step,
+            each head is multiplied by ``rsqrt(its sum of squares + l2_epsilon)``.
 
     Returns:
-        ``(*batch, length, channels)``.
+        ``(*batch, length, channels)``, or with ``split`` a tuple of its parts.
     """
-    operands = parse_mixer(x, kernel, bias, channels, in_gate, out_gate, skip).without_overlaps()
+    operands = parse_mixer(x, kernel, token_kernel, bias, channels, in_gate, out_gate, skip)
+    operands = operands.without_overlaps()
     arrays, count = operands.arrays, operands.arrays["kernel"].shape[-1]
+    parts = parse_parts(split, l2_norm, l2_epsilon, count, arrays["x"].dtype)
     if count == 0:
-        return arrays["x"][..., :0]
+        return _as_asked(split, parts.finish(arrays["x"][..., :0]))
     # The options are checked as those of the convolution inside.
     conv = parse_conv(
         {"x": arrays["x"][..., :count], "kernel": arrays["kernel"][:, None]}, activation, 1,
         "CAUSAL", "zeros", kernel_dilation, count, None, None, implementation, spatial_axis_names,
     ).with_labels(regions, None, pad_label)  # fmt: skip
-    offsets = tuple(map(operands.offsets.get, PER_TOKEN))
-    return mix(Mixer.around(conv.spec, offsets), arrays | select(conv.arrays, "regions"))
+    op = Mixer.around(conv.spec, tuple(map(operands.offsets.get, PER_TOKEN)), parts)
+    names = conv.spec.mesh_axes[0] if conv.spec.mesh_axes else ()
+    return _as_asked(split, mix(op, arrays | select(conv.arrays, "regions"), names))
 
 
 @names_errors
@@ -83,20 +103,26 @@ def causal_conv1d(
 def causal_conv1d_update(
     pool: ArrayInput,
     x: ArrayInput,
-    kernel: ArrayInput,
+    kernel: ArrayInput | None,
     slots: ArrayInput,
     cumulative_lengths: ArrayInput | None = None,
     *,
     has_state: ArrayInput | None = None,
     rejected: ArrayInput | None = None,
+    parents: ArrayInput | None = None,
+    kernel_dilation: IntsLike = 1,
     bias: ArrayInput | None = None,
     activation: Activation = None,
     channels: slice | None = None,
     in_gate: ArrayInput | slice | None = None,
     out_gate: ArrayInput | slice | None = None,
     skip: ArrayInput | slice | None = None,
+    token_kernel: ArrayInput | None = None,
+    split: Sequence[int] | None = None,
+    l2_norm: int | Sequence[int | None] | None = None,
+    l2_epsilon: float = 1e-6,
     implementation: str | None = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Any, jax.Array]:
     """Continues `causal_conv1d` for a batch of requests: prefill, decoding and rollback.
 
     Each request gets what one `causal_conv1d` on all its accepted tokens gives. A request with no
@@ -105,8 +131,8 @@ def causal_conv1d_update(
 
     Args:
         pool: ``(slots, history, channels)``: each request's latest ``in_gate * u``, oldest first,
-            with ``history >= window - 1``. Donate it to ``jit``, and only the named slots are
-            written, in place.
+            with ``history >= (window - 1) * kernel_dilation``. Donate it to ``jit``, and only the
+            named slots are written, in place.
         x: ``(tokens, width)``, the requests' new tokens end to end.
         slots: Where each request lives, no two in one place. A slot outside the pool, such as -1,
             is filler: it writes no state, and its outputs are 0.
@@ -114,18 +140,30 @@ def causal_conv1d_update(
             None means one token each.
         has_state: For each request, false to begin anew, whatever its slot holds. None is all true.
         rejected: For each request, how many of its latest tokens to drop first: at most those of
-            its last step, and at most ``history - (window - 1)``.
+            its last step, and at most ``history - (window - 1) * kernel_dilation``.
+        parents: To verify a tree of drafts: for each token, the index in ``x`` of the earlier token
+            of its request that it continues, or -1 for the stored state. A traced one that is
+            neither counts as -1. The pool stays as it is, even with ``rejected``; an ordinary call
+            with the accepted tokens commits them.
+        token_kernel: ``(tokens, window, heads)``.
 
     Returns:
-        The outputs, ``(tokens, channels)``, and the pool.
+        The outputs, ``(tokens, channels)`` or with ``split`` a tuple of their parts, and the pool.
     """
     check_implementation(implementation)
-    mixer = parse_mixer(x, kernel, bias, channels, in_gate, out_gate, skip)
-    states = parse_pool_of_states(pool, mixer)
-    requests = parse_requests(states, mixer, slots, cumulative_lengths, has_state, rejected)
+    mixer = parse_mixer(x, kernel, token_kernel, bias, channels, in_gate, out_gate, skip)
+    (dilation,) = positive_ints("kernel_dilation", kernel_dilation, 1)
+    dilation = dilation if len(mixer.arrays["kernel"]) > 1 else 1
+    states = parse_pool_of_states(pool, mixer, dilation)
+    parts = parse_parts(split, l2_norm, l2_epsilon, states.shape[-1], mixer.arrays["x"].dtype)
+    requests = parse_requests(
+        states, mixer, slots, cumulative_lengths, has_state, rejected, parents, dilation
+    )
     slices = dict.fromkeys(mixer.offsets, mixer.arrays["x"])
     arrays = {"pool": states} | mixer.arrays | slices | requests
-    offsets = tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN)
-    op = Update(tuple(arrays), offsets, parse_activation(activation), implementation)
-    y, states = bind_update(op, arrays)
-    return with_stored_cotangent(y), states
+    op = Update(
+        tuple(arrays), tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN),
+        parse_activation(activation), implementation, dilation, parts, kernel is not None,
+    )  # fmt: skip
+    *outputs, states = bind_update(op, arrays)
+    return _as_asked(split, list(map(with_stored_cotangent, outputs))), states

@@ -269,7 +269,7 @@ def causal_conv_step(
     if is_mixer and history and normalize is None and residual is None:
         # A mixer reads the state where it lies, so nothing is left that needs all of `joined`.
         arrays = {"x": chunk, "kernel": values["kernel"][:, 0], "past": past.values}
-        y = mix(
+        (y,) = mix(
             Mixer.around(conv.spec),
             arrays | select(values, "bias") | select(conv.arrays, "regions"),
         )

@@ -10,17 +10,18 @@ from jax_rrconv._src.arguments.checks import as_array, as_indices, as_numbers, h
 from jax_rrconv._src.arguments.mixer import MixerOperands
 
 
-def parse_pool_of_states(value: Any, mixer: MixerOperands) -> jax.Array:
+def parse_pool_of_states(value: Any, mixer: MixerOperands, dilation: int) -> jax.Array:
     pool, x = as_numbers("pool", value), mixer.arrays["x"]
     window, channels = mixer.arrays["kernel"].shape
+    reach = (window - 1) * dilation
     if x.ndim != 2:
         raise ValueError(
             f"x has shape {x.shape}; it must be (tokens, width), with the requests end to end."
         )
-    if pool.ndim != 3 or pool.shape[1] < window - 1 or pool.shape[2] != channels:
+    if pool.ndim != 3 or pool.shape[1] < reach or pool.shape[2] != channels:
         raise ValueError(
             f"pool has shape {pool.shape}; it must be (slots, history, {channels}), with a history "
-            f"of at least {window - 1} for a window of {window}."
+            f"of at least {reach} for a window of {window} and kernel_dilation={dilation}."
         )
     if not (jnp.issubdtype(pool.dtype, jnp.floating) and holds(pool.dtype, x.dtype)):
         raise TypeError(f"pool is {pool.dtype}; it must be a float type that holds x, {x.dtype}.")
@@ -49,6 +50,18 @@ def _check_distinct(slots: np.ndarray) -> None:
         )
 
 
+def _check_parents(parents: np.ndarray, bounds: np.ndarray | None) -> None:
+    """Tokens after the last request may have any. Unknown bounds still allow no later token."""
+    token = np.arange(len(parents) if bounds is None else bounds[-1])
+    first = 0 if bounds is None else np.repeat(bounds[:-1], np.diff(bounds))
+    own = parents[: len(token)]
+    if (is_wrong := (own != -1) & ((own < first) | (own >= token))).any():
+        raise ValueError(
+            f"parents[{is_wrong.argmax()}] is {own[is_wrong][0]}; it must be -1, or the index in x "
+            "of an earlier token of the same request."
+        )
+
+
 def parse_requests(
     pool: jax.Array,
     mixer: MixerOperands,
@@ -56,22 +69,28 @@ def parse_requests(
     cumulative_lengths: Any,
     has_state: Any,
     rejected: Any,
+    parents: Any,
+    dilation: int,
 ) -> dict[str, jax.Array]:
-    tokens, window = len(mixer.arrays["x"]), len(mixer.arrays["kernel"])
+    tokens, reach = len(mixer.arrays["x"]), (len(mixer.arrays["kernel"]) - 1) * dilation
     arrays = {"slots": as_indices("slots", slots)}
-    count, lengths = arrays["slots"].size, np.ones(tokens, int)
+    count = arrays["slots"].size
+    ends: np.ndarray | None = np.arange(tokens + 1)
     if cumulative_lengths is None:
         _check_length("slots", arrays["slots"], tokens, "since each token of x is a request")
     else:
         _check_length("slots", arrays["slots"], count)
         bounds = arrays["cumulative_lengths"] = as_indices("cumulative_lengths", cumulative_lengths)
         _check_length("cumulative_lengths", bounds, count + 1, "0 and then each request's end")
-        lengths = np.zeros(count, int)
-        if (known := known_values(bounds)) is not None:
-            _check_bounds(known, tokens)
-            lengths = np.diff(known)
-    if (known := known_values(arrays["slots"])) is not None:
-        _check_distinct(known[(known >= 0) & (known < len(pool)) & (lengths > 0)])
+        if (ends := known_values(bounds)) is not None:
+            _check_bounds(ends, tokens)
+    if (known := known_values(arrays["slots"])) is not None and ends is not None:
+        _check_distinct(known[(known >= 0) & (known < len(pool)) & (np.diff(ends) > 0)])
+    if parents is not None:
+        arrays["parents"] = as_indices("parents", parents)
+        _check_length("parents", arrays["parents"], tokens, "one for each token of x")
+        if (known := known_values(arrays["parents"])) is not None:
+            _check_parents(known, ends)
     if has_state is not None:
         flags = as_array("has_state", has_state, "bools")
         if flags.size and not (flags.dtype == bool or jnp.issubdtype(flags.dtype, jnp.integer)):
@@ -79,12 +98,12 @@ def parse_requests(
         _check_length("has_state", flags, count)
         arrays["has_state"] = flags.astype(bool)
     if rejected is not None:
-        arrays["rejected"], most = as_indices("rejected", rejected), pool.shape[1] - window + 1
+        arrays["rejected"], most = as_indices("rejected", rejected), pool.shape[1] - reach
         _check_length("rejected", arrays["rejected"], count)
         known = known_values(arrays["rejected"])
         if known is not None and ((known < 0) | (known > most)).any():
             raise ValueError(
-                f"rejected must be from 0 to history - (window - 1) = {most}; got {known}. A "
-                "longer history lets more be rejected."
+                f"rejected must be from 0 to history - (window - 1) * kernel_dilation = {most}; "
+                f"got {known}. A longer history lets more be rejected."
             )
     return {role: jnp.asarray(array) for role, array in arrays.items()}

@@ -21,15 +21,16 @@ from jax_rrconv._src.arguments.geometry import (
     parse_window_over,
 )
 from jax_rrconv._src.arguments.layout import Layout, parse_layout, parse_pool_layout
+from jax_rrconv._src.arguments.mixer import count_channels, parse_parts
 from jax_rrconv._src.arguments.stream import parse_stream
 from jax_rrconv._src.arguments.transposed import parse_transposed_window
 from jax_rrconv._src.core.mixer import PER_TOKEN
 from jax_rrconv._src.core.spec import Shape
-from jax_rrconv._src.core.update import PER_REQUEST
+from jax_rrconv._src.core.update import INDICES
 
 _LABELS = ("regions", "out_regions", "mask")
 _SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")
-_MIXER = (*PER_TOKEN, "kernel", "bias")
+_MIXER = (*PER_TOKEN, "kernel", "token_kernel", "bias")
 CONV_ARRAYS = ("x", "kernel", "bias", "residual", *_SCALARS, *_LABELS)
 
 
@@ -106,15 +107,21 @@ def _propagated_spec(name: str, mesh: AbstractMesh, arguments: Arguments) -> Par
     )
 
 
-def _mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
-    """The tokens are split as in x, and the channels as in the first operand that splits them."""
-    x, kernel = _shape_of(arguments, "x"), _shape_of(arguments, "kernel")
+def _mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> Any:
+    """The tokens are split as in x, and whole heads as in the first operand that splits them."""
+    x = _shape_of(arguments, "x")
     tokens = list(entries(arguments["x"])[:-1] or [None] * (len(x) - 1))
-    offers = [entries(arguments.get(name))[-1:] for name in ("pool", *_MIXER)]
-    return PartitionSpec(*tokens, first_free(mesh, list(sum(offers, ())), tokens, *kernel[-1:]))
+    offers = list(sum((entries(arguments.get(name))[-1:] for name in ("pool", *_MIXER)), ()))
+    channels = count_channels(x[-1] if x else 0, arguments["channels"])
+    parts = parse_parts(arguments["split"], arguments["l2_norm"], 0, channels, np.dtype("float32"))
+    specs = tuple(
+        PartitionSpec(*tokens, first_free(mesh, offers, tokens, size // (head or 1)))
+        for size, head in zip(parts.sizes(channels), parts.heads, strict=True)
+    )
+    return specs[0] if arguments["split"] is None else specs
 
 
-def _update_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
+def _update_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[Any, PartitionSpec]:
     return _mixer_spec(mesh, arguments), PartitionSpec(*entries(arguments["pool"]))
 
 
@@ -129,5 +136,5 @@ sharded_partial_conv = on_explicit_meshes(_partial_specs, *CONV_ARRAYS)
 sharded_regions = on_explicit_meshes(partial(_propagated_spec, "regions"), "regions")
 sharded_mask = on_explicit_meshes(partial(_propagated_spec, "mask"), "mask")
 sharded_mixer = on_explicit_meshes(_mixer_spec, "regions", *_MIXER)
-sharded_update = on_explicit_meshes(_update_specs, "pool", *_MIXER, *PER_REQUEST)
+sharded_update = on_explicit_meshes(_update_specs, "pool", *_MIXER, *INDICES)
 sharded_matmul = on_explicit_meshes(_matmul_spec, "a", "b")

@@ -2,11 +2,11 @@
 
 Its operands are named as the arguments of `causal_conv1d_update`. ``kernel`` is ``(window,
 channels)``, the indices are int32, and ``x``, the gates and ``skip`` are ``(tokens, any width)``.
+Its results are the `Parts` of y, and then the pool.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,12 +16,13 @@ from jax import lax
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
 from jax_rrconv._src.core.operation import Dims, Operation, jvp_of
+from jax_rrconv._src.core.parts import WHOLE, Parts
 from jax_rrconv._src.core.primitives import vary_alike
-from jax_rrconv._src.core.slices import SHORT_WINDOW
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator, rounded
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
+from jax_rrconv._src.core.token_taps import sum_over_taps
 
-# The operands that have an entry for each request.
-PER_REQUEST = ("slots", "cumulative_lengths", "has_state", "rejected")
+# The operands that have no channels.
+INDICES = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +31,12 @@ class Update:
     offsets: tuple[int, ...]  # for each of PER_TOKEN, the first of its channels that is read
     activation: str | None
     implementation: str | ForcedFamily | None
+    dilation: int
+    parts: Parts
+    has_kernel: bool  # if not it is zeros, which a launch need not be given
 
 
 def bind_update(op: Update, arrays: Arrays) -> list[jax.Array]:
-    """The outputs and the pool."""
     return update_p.bind(*vary_alike([arrays[role] for role in op.operands]), op=op)
 
 
@@ -60,39 +63,29 @@ def _advance(states: jax.Array, steps: jax.Array) -> jax.Array:
     )
 
 
-def _add_earlier_taps(
-    sums: jax.Array,
-    inputs: jax.Array,
-    past: jax.Array,
-    kernel: jax.Array,
-    request: jax.Array,
-    position: jax.Array,
-) -> jax.Array:
-    """Each token has a ``position`` in its ``request``, before which lies that one's ``past``."""
-    reach, count = past.shape[1], inputs.shape[0]
-    inputs = jnp.pad(inputs, [(reach, 0), (0, 0)])
-    past = jnp.pad(past, [(0, 0), (0, reach), (0, 0)])
+def _places(op: Update, arrays: Arrays, latest: jax.Array, first: jax.Array) -> jax.Array:
+    """``(window, tokens)``: the row of each input, among the tokens and then all states' rows.
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def add_tap(tap: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        shifted = lax.dynamic_slice_in_dim(inputs, tap, count).astype(kernel.dtype)
-        own = jnp.where((position >= reach - tap)[:, None], shifted, 0) * kernel[None, tap]
-        stored = lax.dynamic_slice_in_dim(past, tap, reach, 1) * kernel[None, None, tap]
-        return totals[0] + own, totals[1] + stored
-
-    # The heads are what the state adds to a request's first outputs.
-    start = tuple(vary_alike([sums, jnp.zeros_like(past[:, :reach]), kernel])[:2])
-    sums, heads = lax.fori_loop(0, reach, add_tap, start, unroll=reach < SHORT_WINDOW)
-    head = heads.at[request, position].get(mode="clip")
-    return sums + jnp.where((position < reach)[:, None], head, 0)
+    ``latest`` is the last row of each token's state, and ``first`` its request's first token.
+    """
+    tokens, window = len(first), len(arrays["kernel"])
+    token = jnp.arange(tokens, dtype=jnp.int32)
+    if "parents" not in arrays:
+        earlier = token[None] - op.dilation * jnp.arange(window, dtype=jnp.int32)[::-1, None]
+        return jnp.where(earlier >= first[None], earlier, earlier + (latest + 1 - first)[None])
+    parents = arrays["parents"]
+    parents = jnp.where((parents >= first) & (parents < token), parents, latest)
+    parent = lambda _, rows: jnp.where(rows < tokens, _rows(parents, rows), rows - 1)
+    step = lambda rows, _: (lax.fori_loop(0, op.dilation, parent, rows), rows)
+    return lax.scan(step, vary_alike([token, parents])[0], length=window, reverse=True)[1]
 
 
 def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     _, a = cut_channels(op, arrays)
     pool, x, slots = a["pool"], a["x"], a["slots"]
-    (capacity, history, channels), window, wide = pool.shape, len(a["kernel"]), accumulator(x.dtype)
+    (capacity, history, channels), wide = pool.shape, accumulator(x.dtype)
     if 0 in (capacity, channels, len(x), len(slots)):
-        return [jnp.zeros_like(x), pool]
+        return [*op.parts.finish(jnp.zeros_like(x)), pool]
 
     # Indices are brought into range first, exactly as the kernels do it.
     token, is_ragged = jnp.arange(len(x), dtype=jnp.int32), "cumulative_lengths" in a
@@ -109,22 +102,20 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     has_state = is_active & a.get("has_state", True)
     states = jnp.where(has_state[:, None, None], _rows(pool, slots), 0)
     if "rejected" in a:
-        states = _advance(states, -a["rejected"].clip(0, history - window + 1))
+        spare = history - (len(a["kernel"]) - 1) * op.dilation
+        states = _advance(states, -a["rejected"].clip(0, spare))
     # The old states are read before any is written, which lets XLA update the pool in place.
     states = lax.optimization_barrier(states)
 
-    kernel = rounded(a["kernel"], x.dtype).astype(wide)
-    z = inputs.astype(wide) * kernel[-1:]
-    if window > 1:
-        past = states[:, 1 - window :].astype(wide)
-        if is_ragged:
-            z = _add_earlier_taps(z, inputs, past, kernel, request, token - _rows(starts, request))
-        else:
-            z += (past * kernel[None, :-1]).sum(1)
-    y = served(z + rounded(a["bias"], x.dtype).astype(wide)[None] if "bias" in a else z)
+    table = jnp.concatenate([inputs.astype(pool.dtype), lax.collapse(states, 0, 2)])
+    places = _places(op, a, len(x) + (request + 1) * history - 1, _rows(starts, request))
+    y = sum_over_taps(a, lambda tap: (_rows(table, places[tap]), is_served))
     y = y if op.activation is None else ACTIVATIONS[op.activation](y)
     y = y * served(a["out_gate"]).astype(wide) if "out_gate" in a else y
     y = y + a["skip"].astype(wide) if "skip" in a else y
+    outputs = [part.astype(x.dtype) for part in op.parts.finish(served(y))]
+    if "parents" in a:
+        return [*outputs, pool]
 
     if is_ragged:
         position = lengths[:, None] + jnp.arange(-history, 0, dtype=jnp.int32)[None]
@@ -133,7 +124,12 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
     else:
         latest = jnp.concatenate([states, inputs[:, None].astype(pool.dtype)], 1)[:, 1:]
     written = jnp.where(is_active, slots, capacity)
-    return [served(y).astype(x.dtype), pool.at[written].set(latest, mode="drop")]
+    return [*outputs, pool.at[written].set(latest, mode="drop")]
+
+
+def with_parts_apart(op: Update, arrays: Arrays) -> list[jax.Array]:
+    y, pool = bind_update(dataclasses.replace(op, parts=WHOLE), arrays)
+    return [*op.parts.finish(y), pool]
 
 
 def _require_xla(op: Update, transformation: str) -> None:
@@ -152,8 +148,7 @@ def _jvp(op: Update, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
 class UpdateOperation(Operation):
     def result_types(self, *avals: Any, op: Update) -> list[Any]:
         arrays = dict(zip(op.operands, avals, strict=True))
-        pool, x = arrays["pool"], arrays["x"]
-        return [x.update(shape=(x.shape[0], pool.shape[-1]), weak_type=False), pool]
+        return [*op.parts.types(arrays["x"], arrays["kernel"].shape[-1]), arrays["pool"]]
 
     def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Update) -> list[jax.Array]:
         _require_xla(op, "vmap")

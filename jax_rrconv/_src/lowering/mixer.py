@@ -1,6 +1,5 @@
 """Plans and lowers the primitives of a token mixer, and splits them over devices."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,15 +16,20 @@ from jax_rrconv._src.core.mixer import (
     last_tokens,
     mixer_backward_p,
     mixer_tangent_p,
-    takes_halo,
     with_halo,
 )
 from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.parts import WHOLE
 from jax_rrconv._src.core.roles import PARAMETERS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
+
+
+def refusal(op: Any, reason: str) -> dict[str, str]:
+    """The same family may still run the call without its parts."""
+    return {"mixer" if op.parts == WHOLE else "mixer with its parts": reason} if reason else {}
 
 
 def _offers(call: Call) -> Plan:
@@ -34,10 +38,12 @@ def _offers(call: Call) -> Plan:
     if call.obstacle or (isinstance(op.implementation, ForcedFamily) and not op.forced_family):
         return Plan([defined], {})
     if cannot := mixer_call.mixer_limit(op, call.arrays, device)[0]:
-        return Plan([] if op.forced_family else [defined], {"mixer": cannot})
+        return Plan([] if op.forced_family else [defined], refusal(op, cannot))
     family = device.kernels.mixer_family() if device.platform == "cpu" else "mixer"
     family, work = op.forced_family or family, mixer_call.mixer_work(op, call.arrays)
-    return Plan([Offer(family, device.estimate(work), work, family), defined], {})
+    # With a token_kernel the definition has no convolution, and so no estimate.
+    rivals = [] if "token_kernel" in call.arrays else [defined]
+    return Plan([Offer(family, device.estimate(work), work, family), *rivals], {})
 
 
 def _scratch_bytes(call: Call, offer: Offer) -> int:
@@ -51,10 +57,10 @@ def _run(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
 
 
 def _backward_with_halo(op: Mixer, arrays: Arrays, names: MeshAxes) -> list[jax.Array]:
-    """The gradient of a shard's ``past`` goes back into the last rows of the shard before it."""
+    """The gradient of a shard's ``past`` goes back into the last rows of the shards before it."""
     extended = with_halo(op, arrays, names)
     *results, dpast = bind_mixer(mixer_backward_p, op, extended)
-    gradients, tails = dict(zip(op.values, results, strict=True)), last_tokens(arrays)
+    gradients, tails = dict(zip(op.values, results, strict=True)), last_tokens(op, arrays)
     sources = {role: tails[role] for role in ("x", "in_gate") if role in tails}
     (returned,) = jax.vjp(lambda varied: halo(op, tails | varied, names), sources)[1](dpast)
     for role, tail in returned.items():
@@ -69,10 +75,8 @@ def _run_shard(
     primitive: Operation, op: Mixer, assigned: dict[str, MeshAxes], *operands: jax.Array
 ) -> list[jax.Array]:
     arrays, names = dict(zip(op.operands, operands, strict=True)), assigned.get("tokens")
-    if names is None:
+    if names is None or op.reach(arrays) == 0:
         return bind_mixer(primitive, op, arrays)
-    if not takes_halo(op, arrays):
-        return primitive.expanded(dataclasses.replace(op, mesh_axes=names), arrays)
     if primitive is mixer_backward_p:
         return _backward_with_halo(op, arrays, names)
     return bind_mixer(primitive, op, with_halo(op, arrays, names))
@@ -84,23 +88,22 @@ def _split(call: Call, offers: list[Offer], _: Sequence[Any]) -> Callable[..., A
     if primitive is mixer_tangent_p or 0 in call.sizes:
         return None
     # Slices of a wider x do not line up with its shards, so its channels stay whole.
-    channels = "groups" if arrays["x"].shape[-1] == arrays["kernel"].shape[-1] else None
-    tokens = None if "past" in arrays else "tokens"
+    is_whole = arrays["x"].shape[-1] == arrays["kernel"].shape[-1]
+    groups = op.parts.independent_groups(arrays) if is_whole else 1
+    channels, tokens = "groups" if groups > 1 else None, None if "past" in arrays else "tokens"
 
     def factors(role: str) -> Factors:
-        shape = arrays[role].shape
+        shape, rank = arrays[role].shape, len(arrays["x"].shape) - 2
         if role in PARAMETERS:
             return [*[None] * (len(shape) - 1), channels]
-        batch = [
-            None if size == 1 else f"batch{i}"
-            for i, size in enumerate(shape[: len(arrays["x"].shape) - 2])
-        ]
-        return [*batch, tokens] if role == "regions" else [*batch, tokens, channels]
+        batch = [None if size == 1 else f"batch{i}" for i, size in enumerate(shape[:rank])]
+        rest = {"regions": [], "token_kernel": [None, channels]}.get(role, [channels])
+        return [*batch, tokens, *rest]
 
-    results = op.values if primitive is mixer_backward_p else ("x",)
+    results = op.values if primitive is mixer_backward_p else ("x",) * len(op.parts.heads)
     split = partitioning.Split(
         [factors(role) for role in op.operands + results],
-        {},
+        {"groups": groups},
         partial(_run_shard, primitive, op),
         f"{primitive} {offers[0].family} {op}",
         sums=[True] * len(results),
@@ -108,11 +111,23 @@ def _split(call: Call, offers: list[Offer], _: Sequence[Any]) -> Callable[..., A
     return partial(partitioning.call, split)
 
 
+def describe_options(op: Any, arrays: Arrays) -> list[str]:
+    """Those that a mixer and an update share."""
+    options = {
+        f"dilation {op.dilation}": op.dilation > 1,
+        "token_kernel": "token_kernel" in arrays,
+        f"{len(op.parts.heads)} parts": op.parts.cuts,
+        "l2_norm": any(op.parts.heads),
+    }
+    return [name for name, is_given in options.items() if is_given]
+
+
 def _describe(call: Call) -> str:
     x, (window, count) = call.arrays["x"], call.arrays["kernel"].shape
     given = zip(PER_TOKEN[1:], call.op.offsets[1:], strict=True)
     parts = [f"{x.dtype.name} {x.shape}", f"window {window}", f"{count} channels"]
     parts += [role for role, first in given if first is not None or role in call.arrays]
+    parts += describe_options(call.op, call.arrays)
     return ", ".join([*parts, "labels" if "regions" in call.arrays else "no labels"])
 
 

@@ -42,10 +42,11 @@ def _rule(split: Split, arrays: Sequence[Any], operands: int) -> dict[str, Any]:
 
     Before a stride, a spatial axis is the product of its factor and that stride.
     """
-    parts, factors, sizes = split.parts, split.factors, {}
+    parts, factors, sizes, bare = split.parts, split.factors, {}, set()
 
     def term(own_name: str, factor: str | None, size: int) -> str:
         if factor not in parts or size == parts[factor]:
+            bare.add(factor)
             return factor or own_name
         sizes[factor], sizes[own_name] = parts[factor], size // parts[factor]
         return f"({factor} {own_name})"
@@ -55,7 +56,7 @@ def _rule(split: Split, arrays: Sequence[Any], operands: int) -> dict[str, Any]:
         for i, (array, names) in enumerate(zip(arrays, factors, strict=True))
     ]
     rule = f"{', '.join(terms[:operands])} -> {', '.join(terms[operands:])}"
-    return {"sharding_rule": rule, **{n: size for n, size in sizes.items() if n not in parts}}
+    return {"sharding_rule": rule, **{n: size for n, size in sizes.items() if n not in bare}}
 
 
 def _ways(mesh: Mesh, axes: MeshAxes) -> int:

@@ -103,7 +103,7 @@ class Program:
     ) -> None:
         self._substitute = substitute
         self.steps: list[Step] = []
-        variables: Any = zip(compat.opened(jaxpr)[0].invars, shared, strict=True)
+        variables = zip(compat.opened(jaxpr)[0].invars, shared, strict=True)
         self.inputs = [Node(var.aval.shape, var.aval.dtype, flag) for var, flag in variables]
         self.outputs = self._inline(jaxpr, self.inputs, ())
         self.prune()
@@ -117,7 +117,7 @@ class Program:
         def read(var: Any) -> Node:
             if not isinstance(var, Literal):
                 return nodes[var]
-            value = np.asarray(var.val, var.aval.dtype)
+            value = np.asarray(var.val, var.aval.dtype)  # type: ignore[attr-defined]
             return Node(value.shape, value.dtype, True, constant=value)
 
         for eqn in jaxpr.eqns:
