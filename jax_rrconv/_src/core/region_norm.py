@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rrconv._src.core.derivatives import with_tangents
+from jax_rrconv._src.core.derivatives import select, where_positive, with_tangents
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, transpose_of, zero_tangent
@@ -140,8 +140,20 @@ def _define_backward(op: Statistic, arrays: Arrays) -> list[jax.Array]:
 
 def _jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     y, moments = bind_statistic(norm_p, op, arrays)
-    both = with_tangents({**arrays, "moments": moments}, tangents)
-    return [y, moments], [*bind_statistic(norm_tangent_p, op, both), zero_tangent(moments)]
+    known = {**arrays, "moments": moments}
+    if op.activation == "relu" and "residual" in arrays:
+        # The result tells the slope. XLA applies that as it adds up the cotangents of a residual
+        # block, and the kernels then need not read the residual, twice, or write its gradient.
+        terms = list(select(tangents, "residual").values())
+        if others := select(tangents, "x", *BY_CHANNEL):
+            linear = with_tangents(select(known, "x", "regions", "moments", *BY_CHANNEL), others)
+            terms += bind_statistic(
+                norm_tangent_p, dataclasses.replace(op, activation=None), linear
+            )
+        slope = where_positive(y, sum(terms[1:], terms[0]))
+    else:
+        (slope,) = bind_statistic(norm_tangent_p, op, with_tangents(known, tangents))
+    return [y, moments], [slope, zero_tangent(moments)]
 
 
 def _transpose_tangent(
