@@ -146,6 +146,7 @@ def test_every_public_function_is_here():
         "explain",
         "export_checks",
         "convolutions_saveable",
+        *("pack", "pack_batches", "unpack", "per_item", "per_region", "map_items"),  # in items/
     }
 
 

@@ -65,10 +65,11 @@ def conv_general_dilated(
 ) -> jax.Array:
     """``jax.lax.conv_general_dilated``, with its arguments, results and errors.
 
-    A call that `grouped_conv` or `region_conv_transpose` would run on a native kernel runs there.
-    Every other call is ``lax``'s own: wide groups, strides together with ``lhs_dilation``, batch
-    groups, integer and complex types, a wider result type, and every call on a device without
-    native kernels. The device counts when the program is lowered, not when it is traced.
+    A call that `grouped_conv` or `region_conv_transpose` would run on a native kernel runs there,
+    and a patch embedding may become a matrix product. Every other call is ``lax``'s own: wide
+    groups, strides together with ``lhs_dilation``, batch groups, integer and complex types, a wider
+    result type, and every call on a device without native kernels. The device counts when the
+    program is lowered, not when it is traced.
     `accelerate` applies this to any model. One of Flax can also name it::
 
         nnx.Conv(..., conv_general_dilated=rr.conv_general_dilated)
@@ -108,7 +109,7 @@ def conv_general_dilated(
             feature_group_count, numbers, precision, None,
             transpose_kernel=False if is_transposed else None,
         )  # fmt: skip
-        return conv.replacing_lax().run()
+        return conv.with_spec(replaces_lax=True).run()
 
     call = _with_auto_axes(ours, wanted)
     try:
@@ -118,7 +119,7 @@ def conv_general_dilated(
     # The platform is not known yet. If any may run a kernel, the lowering chooses.
     devices = map(native.find_device, native.NATIVE_PLATFORMS)
     offers = (plan(next(calls_in(jaxpr, device))).offers[0] for device in devices)
-    if any(offer.family or offer.is_fallback for offer in offers):
+    if any(offer.family or offer.expand or offer.is_fallback for offer in offers):
         return call(lhs, rhs)
     # A mesh that is only given to jit does not show in the types.
     may_be_split = 0 not in wanted.shape and jax.device_count() > 1

@@ -110,8 +110,8 @@ class Conv:
         y, kept = partial_conv(self.spec, self.arrays, valid)
         return self._to_caller(y), self.layout.labels_to_caller(kept)
 
-    def replacing_lax(self) -> "Conv":
-        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, replaces_lax=True))
+    def with_spec(self, **changes: Any) -> "Conv":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, **changes))
 
     def with_labels(self, regions: Any, out_regions: Any, pad_label: Any) -> "Conv":
         def arrange(name: str, value: Any, spatial: Shape) -> Labels:
@@ -155,7 +155,7 @@ class Conv:
         regions = jnp.zeros((1,) * len(self.batch) + window.in_shape, jnp.int32)
         return dataclasses.replace(
             self,
-            spec=dataclasses.replace(self.spec, pad_label=1),
+            spec=dataclasses.replace(self.spec, pad_label=1, whole_windows=True),
             arrays=self.arrays
             | {"regions": regions, "out_regions": jnp.asarray(hidden, jnp.int32)},
         )
@@ -172,7 +172,7 @@ class Conv:
                     f"must divide the shard's {parsed.window.in_shape[axis]} outputs, with no "
                     "padding before them."
                 )
-        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, pool=parsed))
+        return self.with_spec(pool=parsed)
 
     def with_scales(self, x_scale: Any, kernel_scale: Any, out_scale: Any) -> "Conv":
         _, groups, outs = channels(self.arrays)

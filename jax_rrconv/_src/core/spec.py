@@ -57,6 +57,8 @@ class Spec:
     maximum: bool = False
     # Whether the labels only tell valid pixels (1) from holes (0, the pad label).
     holes: bool = False
+    # Whether every input that an output reaches has its label, unless that is the pad label.
+    whole_windows: bool = False
     # Whether kernel and bias may be float32 beside half values, which they are then rounded to.
     # Their gradients are float32.
     wide_gradients: bool = False

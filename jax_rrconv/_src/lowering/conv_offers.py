@@ -11,6 +11,7 @@ from jax_rrconv._src.backends import custom_call, xla_forms
 from jax_rrconv._src.core.derivatives import as_far_as_dz, through_dz
 from jax_rrconv._src.core.multiplier import on_repeated_channels
 from jax_rrconv._src.core.partial import with_zeros_in_holes
+from jax_rrconv._src.core.patches import has_patches, on_patches
 from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
 from jax_rrconv._src.core.spec import Op, channels, has_outputs, operand_dtype
 from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
@@ -96,7 +97,11 @@ def _equivalents(call: Call) -> Iterator[Offer]:
     """Rewrites into a convolution of another kind, whose kernels may suit the sizes better."""
     primitive, op, arrays = call.primitive, call.op, call.arrays
     ins, _, outs = channels(arrays)
-    if op.implementation is not None or op.spec.replaces_lax or not is_plain(primitive, op):
+    if op.implementation is not None or not is_plain(primitive, op):
+        return
+    if call.is_priced and has_patches(op.spec, arrays):
+        yield Offer("each window as one pixel", expand=partial(on_patches, primitive))
+    if op.spec.replaces_lax:
         return
     if ins == 1 < outs:
         yield Offer("repeated channels", expand=partial(on_repeated_channels, primitive))

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.api.convolutions import region_conv
-from jax_rrconv._src.api.resampling import region_conv_transpose
+from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
@@ -78,10 +77,13 @@ def _convolve(items: Items, step: Step, x: Operand, kernel: Operand, *more: Oper
     if residual is not None:
         residual = frame.beside_result(transposed(residual, outs))
     is_transposed = any(slide.spread > 1 for slide in slides)
-    y = (region_conv_transpose if is_transposed else region_conv)(
-        data, kernel, *frame.regions(), pad_label=-1, bias=epilogue.bias, residual=residual,
-        activation=epilogue.activation, strides=[slide.stride * slide.spread for slide in slides],
-        padding=frame.padding, kernel_dilation=params["rhs_dilation"], dtype=epilogue.dtype,
-        feature_group_count=params["feature_group_count"], precision=params["precision"],
-    )  # fmt: skip
+    conv = parse_conv(
+        float_values(data, kernel, epilogue.bias, residual, epilogue.dtype), epilogue.activation,
+        [slide.stride * slide.spread for slide in slides], frame.padding, "zeros",
+        params["rhs_dilation"], params["feature_group_count"], None, params["precision"], None,
+        transpose_kernel=False if is_transposed else None,
+    ).with_labels(*frame.regions(), -1)  # fmt: skip
+    amounts = (items.scope.samples(amount) for slide in slides for amount in slide.padding)
+    is_inside = items.are_boxes and not is_transposed and all((a <= 0).all() for a in amounts)
+    y = conv.with_spec(whole_windows=is_inside).run()
     return epilogue.finish(transposed(frame.leave(y), np.argsort(outs).tolist()))

@@ -1,0 +1,73 @@
+"""Windows that do not overlap, as matrix products."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_rrconv as rr
+from tests.items.separate import check, conv, weights
+from tests.support.paths import needs_cuda_build, prefer
+from tests.support.tolerance import assert_trees_close
+
+REWRITE = "each window as one pixel"
+
+
+def integers(*shape):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(np.float32)
+
+
+def step(layer, x, kernel, **options):
+    y, pull = jax.vjp(partial(layer, **options), x, kernel)
+    return y, pull(y)
+
+
+def are_pointwise(choices):
+    windows = (choice.problem.split("window ")[1].split(",")[0] for choice in choices)
+    return len(choices) > 0 and all(set(window) <= set("1x") for window in windows)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((2, 23, 3), (5,)), ((3, 9, 14, 3), (4, 7)), ((1, 4, 7, 5, 8), (2, 3, 1))]
+)
+def test_values_and_gradients(monkeypatch, shape, window, is_masked):
+    prefer(monkeypatch, REWRITE)
+    x, kernel = integers(*shape), integers(*window, shape[-1], 6)
+    options = {"strides": window, "padding": "VALID", "bias": integers(6), "activation": "relu"}
+    mask = integers(shape[0], *np.floor_divide(shape[1:-1], window)) > 0
+    layer = partial(rr.masked_conv, mask=mask) if is_masked else rr.grouped_conv
+    both = lambda **o: jax.vmap(partial(step, layer, **options, **o), (None, 0))
+    kernels = np.stack([kernel, -kernel])
+    assert are_pointwise(rr.explain(both(), x, kernels))
+    assert_trees_close(*(jax.jit(f)(x, kernels) for f in (both(), both(implementation="xla"))))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"regions": np.arange(8) // 3}, {"padding": 1}, {"strides": 1}, {"kernel_dilation": 2}],
+)
+def test_other_windows_are_left_alone(monkeypatch, options):
+    prefer(monkeypatch, REWRITE)
+    layer = partial(rr.region_conv, **{"strides": 2, "padding": "VALID"} | options)
+    assert not are_pointwise(rr.explain(layer, integers(1, 8, 3), integers(2, 3, 4)))
+
+
+def test_packed_items_have_whole_windows(monkeypatch):
+    prefer(monkeypatch, REWRITE)
+    embed = lambda kernel, x: conv(x, kernel, 3, "VALID")
+    packed = rr.pack([integers(7, 8, 4)], (1, 12, 12), align=3)
+    assert are_pointwise(rr.explain(rr.per_item(embed), weights(3, 3, 4, 5), packed))
+    check(embed, weights(3, 3, 4, 5), [(7, 8), (3, 10), (11, 6)])
+
+
+@needs_cuda_build
+def test_the_drop_in_takes_a_patch_embedding():
+    x, kernel = (
+        jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(8, 448, 448, 3), (14, 14, 3, 768)]
+    )
+    options = {"window_strides": (14, 14), "padding": "VALID"}
+    layer = partial(rr.conv_general_dilated, **options, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    assert are_pointwise(rr.explain(layer, x, kernel, gpu="H100"))
