@@ -72,7 +72,8 @@ class Step:
             for eqn in self.origin
             for frame in getattr(eqn.source_info.traceback, "frames", ())
         ]
-        outer = "".join(f" (in {eqn.params.get('name')})" for eqn in self.origin[1:2])
+        names = [eqn.params["name"] for eqn in self.origin[1:] if "name" in eqn.params]
+        outer = f" (in {names[0]})" if names else ""
         what = f"{self.name}{outer}{users_line(frames)}"
         return TypeError(f"{what} cannot be done exactly for each item: {reason}.")
 
