@@ -13,9 +13,12 @@ inline void ReadOptions(const ffi::Dictionary& attributes, size_t required, Mixe
   const bool is_dilated = attributes.contains("dilation"), has_parts = attributes.contains("heads");
   Require(attributes.size() == required + is_dilated + 2 * has_parts, "the call",
           "has an attribute that this release does not know");
-  const int64_t dilation = is_dilated ? Attribute<int64_t>(attributes, "dilation") : 1;
-  Require(1 <= dilation && dilation <= Mixer::kMostDilation, "dilation", "must be from 1 to 2^24");
-  m.dilation = dilation;
+  if (is_dilated) {
+    const auto dilation = Attribute<ffi::Span<const int64_t>>(attributes, "dilation");
+    Require(dilation.size() == 1 && 1 <= dilation[0] && dilation[0] <= Mixer::kMostDilation,
+            "dilation", "must be one number from 1 to 2^24");
+    m.dilation = dilation[0];
+  }
   if (!has_parts) return;
   const auto heads = Attribute<ffi::Span<const int64_t>>(attributes, "heads");
   Require(1 <= heads.size() && heads.size() <= Mixer::kMostParts, "heads",

@@ -327,7 +327,7 @@ def test_errors(changes, message):
         ({"roles": "pool x kernel slots cumulative_lengths slots"}, "name each operand once"),
         ({"roles": "pool x kernel slots rejected cumulative_lengths"}, "shape that disagrees"),
         ({"roles": "pool kernel x slots cumulative_lengths rejected"}, "history of at least"),
-        ({"dilation": np.int64(3)}, "history of at least"),
+        ({"dilation": np.int64([3])}, "history of at least"),
         ({"heads": np.int64([3]), "l2_epsilon": np.float64(1)}, "must divide their parts"),
         ({"heads": np.int64([0, 0]), "l2_epsilon": np.float64(1)}, "must give y and the pool"),
         ({"aliases": None}, "must be aliased"),

@@ -46,8 +46,11 @@ def _sketch(op: Mixer | Update, arrays: Mapping[str, Shaped], slices: Any) -> tu
 
 def _options(op: Mixer | Update) -> dict[str, Any]:
     """The attributes that a call has only if it needs them."""
-    heads = {"heads": np.int64(op.parts.heads), "l2_epsilon": np.float64(op.parts.epsilon)}
-    dilation = {"dilation": np.int64(op.dilation)}
+    heads = {
+        "heads": np.array(op.parts.heads, np.int64),
+        "l2_epsilon": np.float64(op.parts.epsilon),
+    }
+    dilation = {"dilation": np.array([op.dilation], np.int64)}
     return (heads if op.parts != WHOLE else {}) | (dilation if op.dilation > 1 else {})
 
 

@@ -77,12 +77,13 @@ def _convolve(items: Items, step: Step, x: Operand, kernel: Operand, *more: Oper
     if residual is not None:
         residual = frame.beside_result(transposed(residual, outs))
     is_transposed = any(slide.spread > 1 for slide in slides)
+    regions, out_regions = frame.regions()
     conv = parse_conv(
         float_values(data, kernel, epilogue.bias, residual, epilogue.dtype), epilogue.activation,
         [slide.stride * slide.spread for slide in slides], frame.padding, "zeros",
         params["rhs_dilation"], params["feature_group_count"], None, params["precision"], None,
         transpose_kernel=False if is_transposed else None,
-    ).with_labels(*frame.regions(), -1)  # fmt: skip
+    ).with_labels(regions, out_regions, -1)  # fmt: skip
     amounts = (items.scope.samples(amount) for slide in slides for amount in slide.padding)
     is_inside = items.are_boxes and not is_transposed and all((a <= 0).all() for a in amounts)
     y = conv.with_spec(whole_windows=is_inside).run()
