@@ -152,9 +152,9 @@ class BackwardWalk {
   __device__ __forceinline__ void StoreTapGradient(int position, int back, bool is_own,
                                                    float share) const {
     const float sum = piece_.team.SumInFirst(share);
-    float* latest = static_cast<float*>(m_.dtoken_kernel) +
-                    ((int64_t{span_.Token(position)} + 1) * m_.window - 1) * m_.pieces +
-                    piece_.index;
+    float* first =
+        static_cast<float*>(m_.dtoken_kernel) + (m_.window - 1) * m_.pieces + piece_.index;
+    float* latest = Advance(first, span_.Token(position), m_.window * m_.pieces * sizeof(float));
     float* address = Advance(latest, -back, m_.pieces * sizeof(float));
     if (is_own && lane_.active && piece_.team.place == 0 && back < m_.window) *address = sum;
   }
@@ -196,13 +196,14 @@ class BackwardWalk {
   uint32_t live_ = 0;  // a bit for each token of the last group and of this one
 };
 
-template <typename T, bool kHasTokenTaps>
+template <typename T, Options kOptions>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
     BackwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs,
                    int splits, const __grid_constant__ RingLayout layout) {
+  constexpr bool kHasOptions = kOptions != kNoOptions, kHasTokenTaps = kOptions == kTokenTaps;
   int split = blockIdx.x;
   const int slice = runs.slices.count.DivMod(split);
-  const auto lane = Lane<T>::Of(m, runs.slices, slice);
+  const auto lane = Lane<T>::template Of<kHasOptions>(m, runs.slices, slice);
   const int piece_lanes = kHasTokenTaps ? m.channels / m.pieces / kChannels<T> : 1;
   const Piece piece = {{int(threadIdx.x) % piece_lanes, piece_lanes},
                        lane.channel / kChannels<T> / piece_lanes};
@@ -211,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
   const auto walk = [&](auto has_head) {
 #pragma unroll 1
     for (int index = split; index < m.rows * runs.per_strand * runs.phases; index += splits) {
-      const Span span = FindSpan(m, runs, index);
+      const Span span = FindSpan<kHasOptions>(m, runs, index);
       BackwardWalk<T, has_head.value, kHasTokenTaps>(m, layout, parameters, lane, piece, span)
           .Run(sums, [&](int position) {
             ClearGaps<T>(m, runs.slices.count, slice, span.Token(position), span.step,
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
           });
     }
   };
-  lane.has_head ? walk(std::true_type{}) : walk(std::false_type{});
+  lane.has_head ? walk(std::bool_constant<kHasOptions>{}) : walk(std::false_type{});
   if (!lane.active) return;
 #pragma unroll
   for (int i = 0; i <= kTaps; ++i) {
@@ -235,10 +236,11 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
 cudaError_t LaunchBackward(const PackedMixer& m, const Runs& runs, int splits,
                            cudaStream_t stream) {
   return WithTunedType(m.type, [&](auto zero) {
-    using T = decltype(zero);
-    return EnqueueRings(m.token_kernel ? BackwardKernel<T, true> : BackwardKernel<T, false>,
-                        int64_t{splits} * runs.slices.count, RingLayout(m, true), stream, m, runs,
-                        splits);
+    return WithConstant<kNoOptions, kSomeOptions, kTokenTaps>(OptionsOf(m), [&](auto options) {
+      return EnqueueRings(BackwardKernel<decltype(zero), Options(options.value)>,
+                          int64_t{splits} * runs.slices.count, RingLayout(m, true), stream, m, runs,
+                          splits);
+    });
   });
 }
 

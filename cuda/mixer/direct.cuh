@@ -33,11 +33,6 @@ __device__ __forceinline__ void LoadParameters(const Mixer& m, int channel,
   parameters[kTaps] = load(m.bias, m.bias, channel);
 }
 
-__device__ __forceinline__ Strand WholeRow(const PackedMixer& m, int row) {
-  const int before = m.past_count();
-  return {row * m.length, 1, m.length, row * m.label_pitch + before, int64_t{row + 1} * before};
-}
-
 // Loads a thread's tokens. Bit i and input i stand for token `begin - kReach + i` of the row.
 template <typename T>
 class GroupLoader {

@@ -6,12 +6,12 @@ namespace {
 
 template <typename T, bool kHasTokenTaps>
 __global__ void __launch_bounds__(kThreads,
-                                  kHasTokenTaps ? kForwardBlocksWithTokenTaps : kForwardBlocksPerSm)
+                                  ForwardBlocksPerSm(kHasTokenTaps ? kTokenTaps : kSomeOptions))
     ForwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs,
                   const __grid_constant__ RingLayout layout) {
   int index = blockIdx.x;
-  const auto lane = Lane<T>::Of(m, runs.slices, runs.slices.count.DivMod(index));
-  const Span span = FindSpan(m, runs, index);
+  const auto lane = Lane<T>::template Of<true>(m, runs.slices, runs.slices.count.DivMod(index));
+  const Span span = FindSpan<true>(m, runs, index);
   WalkForward<kHasTokenTaps>(m, layout, lane, span, m.past, m.past_count(),
                              LabelReader(m, span, span.begin, span.end));
 }

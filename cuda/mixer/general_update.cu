@@ -44,7 +44,7 @@ class Channel {
       return static_cast<P*>(
           u_.pool)[(int64_t{request.slot} * u_.history + row) * u_.channels + channel_];
     };
-    for (int position = 0; position < request.head_length(u_); ++position) {
+    for (int position = 0; position < request.head_length; ++position) {
       Write(request.begin + position, served, [&](int distance, A& value) {
         const int place = u_.Before(request.begin, position, distance);
         if (request.kept + place < 0) return false;
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
   const int index = slices.DivMod(item) * kGeneralThreads + threadIdx.x;
   const Channel<T> channel(u, index);
   if (item < u.requests) {
-    const Request request(u, item);
+    const Request request(u, item, u.cumulative_lengths != nullptr);
     if (index >= u.channels) return;
     if (u.pool_type == ValueType::kF64) return channel.template ServeHead<double>(request);
     if (u.pool_type == ValueType::kF32) return channel.template ServeHead<float>(request);

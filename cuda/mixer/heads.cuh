@@ -49,7 +49,7 @@ struct Lane {
   Team head;
   int token_head;
 
-  template <bool kHasOptions = true>
+  template <bool kHasOptions>
   static __device__ __forceinline__ Lane Of(const Mixer& m, const Slices& slices, int slice) {
     int index = 0;
 #pragma unroll
@@ -103,8 +103,9 @@ struct TokenTaps {
   __device__ __forceinline__ void Load(const Mixer& m, const Lane<T>& lane, int token,
                                        bool wanted) {
     if constexpr (kExist) {
-      const T* latest = static_cast<const T*>(m.token_kernel) +
-                        ((int64_t{token} + 1) * m.window - 1) * m.token_heads + lane.token_head;
+      const T* first =
+          static_cast<const T*>(m.token_kernel) + (m.window - 1) * m.token_heads + lane.token_head;
+      const T* latest = Advance(first, token, m.window * m.token_heads * sizeof(T));
 #pragma unroll
       for (int back = 0; back < kTaps; ++back) {
         const T* address = Advance(latest, -back, m.token_heads * sizeof(T));

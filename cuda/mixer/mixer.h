@@ -36,6 +36,13 @@ cudaError_t LaunchUpdate(const Update& update, const Gpu& gpu, cudaStream_t stre
 // Any update, with a thread for each element.
 cudaError_t LaunchGeneralUpdate(const Update& update, cudaStream_t stream);
 
+// What a kernel is compiled for. Each takes more registers and instructions than the one before.
+enum Options { kNoOptions, kSomeOptions, kTokenTaps };
+
+inline Options OptionsOf(const Mixer& m) {
+  return m.token_kernel ? kTokenTaps : m.has_options() ? kSomeOptions : kNoOptions;
+}
+
 // Where the arrays of tokens lie in a thread's ring, in bytes. At 0 is x.
 struct RingLayout {
   int in_gate, out_gate, skip, dy;
@@ -67,8 +74,8 @@ cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
                            cudaStream_t stream);
 
-constexpr int kLongestForwardRun = 16, kForwardBlocksPerSm = 16, kBackwardBlocksPerSm = 8;
-constexpr int kForwardBlocksWithTokenTaps = 12;         // which take registers
+constexpr int ForwardBlocksPerSm(Options options) { return options == kTokenTaps ? 12 : 16; }
+constexpr int kLongestForwardRun = 16, kBackwardBlocksPerSm = 8;
 constexpr int kForwardGroups = 3, kBackwardGroups = 4;  // of a ring
 
 constexpr int kDirectChannels = 4;                       // of a thread

@@ -40,11 +40,12 @@ const char* CommonLimits(const Mixer& m, std::initializer_list<const void*> more
 
 cudaError_t ForwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t stream) {
   // Each run loads three tokens of the one before. Runs are shortened to fill a wave.
-  const int blocks = m.token_kernel ? kForwardBlocksWithTokenTaps : kForwardBlocksPerSm;
+  const int blocks = ForwardBlocksPerSm(OptionsOf(m));
   const int wave = gpu.multiprocessors * gpu.Occupancy(blocks, RingLayout(m, false).bytes);
   const int64_t filling = CeilDiv(int64_t{m.tokens} * Slices(m).count, wave);
-  return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, kLongestForwardRun)),
-                       stream);
+  // With taps for each token, instructions and not bytes limit the pass, so runs start less often.
+  const int longest = kLongestForwardRun * (m.token_kernel ? 2 : 1);
+  return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, longest)), stream);
 }
 
 // The blocks of a backward pass make one wave, as far as their partial sums have room.

@@ -21,13 +21,14 @@ __device__ __forceinline__ int LongestHead(const Update& u) {
 struct Request {
   int slot, begin, end;
   int kept;  // the state's rows that count, from its first
+  int head_length;
 
   // Each bound is clamped between the one before it and the tokens. The whole warp must call this.
-  __device__ __forceinline__ Request(const Update& u, int index)
+  __device__ __forceinline__ Request(const Update& u, int index, bool is_ragged)
       : slot(__ldg(u.slots + index)), begin(index), end(index + 1) {
     const int rejected = u.rejected ? __ldg(u.rejected + index) : 0;
     const bool has_state = !u.has_state || __ldg(u.has_state + index);
-    if (u.cumulative_lengths) {
+    if (is_ragged) {
       end = __ldg(u.cumulative_lengths + index + 1);
       begin = 0;
 #pragma unroll 4
@@ -37,12 +38,10 @@ struct Request {
       end = Min(Max(end, begin), u.tokens);
     }
     kept = has_state ? u.history - Min(Max(rejected, 0), u.history - u.reach()) : 0;
+    head_length = is_ragged ? Min(length(), LongestHead(u)) : 1;
   }
 
   __device__ __forceinline__ int length() const { return end - begin; }
-  __device__ __forceinline__ int head_length(const Update& u) const {
-    return u.cumulative_lengths ? Min(length(), LongestHead(u)) : 1;
-  }
   // Row j of the new state is row j + shift of the old one, if that is below `kept`.
   __device__ __forceinline__ int shift(const Update& u) const {
     return kept + length() - u.history;

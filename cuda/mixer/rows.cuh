@@ -51,9 +51,11 @@ class LabelReader {
 };
 
 // `index` numbers the (row, run, phase).
+template <bool kMayDilate>
 __device__ __forceinline__ Span FindSpan(const PackedMixer& m, const Runs& runs, int index) {
-  const int phase = runs.phases.DivMod(index), run = runs.per_strand.DivMod(index);
-  return Span(m.StrandOf(index, phase), run * runs.length, runs.length);
+  const int phase = kMayDilate ? runs.phases.DivMod(index) : 0, run = runs.per_strand.DivMod(index);
+  return Span(kMayDilate ? m.StrandOf(index, phase) : WholeRow(m, index), run * runs.length,
+              runs.length);
 }
 
 // Clears the gradient of the columns that no operand reads, for up to a group of tokens that lie

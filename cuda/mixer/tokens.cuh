@@ -13,6 +13,12 @@ __device__ __forceinline__ T* Row(const Columns& array, int token, int channel) 
   return Advance(static_cast<T*>(array.data) + channel, token, array.width * sizeof(T));
 }
 
+// The one strand of a row without dilation.
+__device__ __forceinline__ Strand WholeRow(const PackedMixer& m, int row) {
+  const int before = m.past_count();
+  return {row * m.length, 1, m.length, row * m.label_pitch + before, int64_t{row + 1} * before};
+}
+
 // Just after the strand's inputs in `past`, or their gradients.
 template <typename T>
 __device__ __forceinline__ T* EndOfPast(const Mixer& m, const void* past, const Strand& strand,
@@ -157,7 +163,7 @@ class Ring {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       const int position = span_.Position(group, i);
-      taps[i].Load(m_, lane_, span_.Token(position), m_.token_kernel && position < end_);
+      taps[i].Load(m_, lane_, span_.Token(position), position < end_);
     }
   }
 

@@ -97,22 +97,23 @@ __device__ __forceinline__ void AdvanceState(const Update& u, const Request& req
 
 // Takes every `shares`-th token of a head. What does not depend on the slot is loaded first, since
 // decoding is all latency.
-template <typename P, bool kRagged, bool kHasOptions, typename T>
+template <typename P, bool kRagged, Options kOptions, typename T>
 __device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, int index,
                                           int share, int shares) {
-  const Request request(u, index);
+  const Request request(u, index, kRagged);
+  constexpr bool kHasOptions = kOptions != kNoOptions;
+  const int dilation = kHasOptions ? u.dilation : 1;
   if (request.length() <= share) return;
   const int channel = lane.channel;
   Vector<T> x[kTaps], in_gates[kTaps], out_gate, skip;
-  TokenTaps<T, kHasOptions> taps;
+  TokenTaps<T, kOptions == kTokenTaps> taps;
   int places[kTaps];  // of the inputs in the request, by how far back they are
   const auto load_token = [&](int position) {
 #pragma unroll
     for (int back = 0; back < kTaps; ++back) {
-      places[back] = back == 0 ? position
-                     : kRagged && kHasOptions
-                         ? u.Before(request.begin, places[back - 1], u.dilation)
-                         : position - back * u.dilation;
+      places[back] = back == 0                ? position
+                     : kRagged && kHasOptions ? u.Before(request.begin, places[back - 1], dilation)
+                                              : position - back * dilation;
       if (back > 0 && !kRagged) continue;
       const int token = request.begin + Max(places[back], 0);
       x[back] = LoadRow<T>(u.x, token, channel),
@@ -120,7 +121,7 @@ __device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, 
     }
     const int token = request.begin + position;
     out_gate = LoadRow<T>(u.out_gate, token, channel), skip = LoadRow<T>(u.skip, token, channel);
-    taps.Load(u, lane, token, u.token_kernel);
+    taps.Load(u, lane, token, true);
   };
   load_token(share);
   const Parameters<T> parameters(u, channel);
@@ -130,13 +131,17 @@ __device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, 
                                   channel};
 
   State<T, P> inputs[kTaps];
-#pragma unroll 1
-  for (int position = share; position < request.head_length(u); position += shares) {
-    if (position > share) load_token(position);
-    const auto is_new = [&](int back) { return back == 0 || (kRagged && places[back] >= 0); };
+  const auto is_new = [&](int back) { return back == 0 || (kRagged && places[back] >= 0); };
+  const auto load_state = [&] {
 #pragma unroll
     for (int back = 1; back < kTaps; ++back)
       inputs[back] = slot.LoadIf(served && !is_new(back), request.kept + places[back]);
+  };
+  load_state();
+
+#pragma unroll 1
+  for (int position = share; position < request.head_length; position += shares) {
+    if (position > share) load_token(position), load_state();
     Floats<T> sums;
     ForEachChannel<T>([&](int c) { sums[c] = parameters.bias[c]; });
 #pragma unroll
@@ -154,10 +159,10 @@ __device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, 
     (served ? Vector<T>::Round(sums) : Vector<T>{})
         .StoreIf(lane.active, Row<T>(lane.output, request.begin + position, channel));
   }
-  if (!served || !lane.active || u.parents) return;
+  if (!served || !lane.active || (kHasOptions && u.parents)) return;
 
   // The last token's inputs are the new state, unless that reaches further or tokens follow.
-  if (request.length() > request.head_length(u) || u.history >= kTaps || u.dilation > 1)
+  if (request.length() > request.head_length || u.history >= kTaps || dilation > 1)
     return AdvanceState(u, request, slot, channel);
 #pragma unroll
   for (int back = 0; back < kTaps - 1; ++back) {
@@ -167,25 +172,23 @@ __device__ __forceinline__ void ServeHead(const Update& u, const Lane<T>& lane, 
 
 // Blocks are numbered (item, slice). The first items are (request, share) for the heads, and with
 // kRagged the rest are (run, phase) for the bodies.
-template <typename T, typename P, bool kRagged, bool kHasOptions>
-__global__ void __launch_bounds__(kThreads, kHasOptions&& kRagged ? kForwardBlocksWithTokenTaps
-                                                                  : kForwardBlocksPerSm)
+template <typename T, typename P, bool kRagged, Options kOptions>
+__global__ void __launch_bounds__(kThreads, ForwardBlocksPerSm(kOptions))
     UpdateKernel(const __grid_constant__ Update u, int shares, const __grid_constant__ Runs runs,
                  const __grid_constant__ RingLayout layout) {
-  if constexpr (!kRagged) __builtin_assume(u.cumulative_lengths == nullptr);
-  if constexpr (!kHasOptions) __builtin_assume(u.dilation == 1 && u.parents == nullptr);
+  constexpr bool kHasOptions = kOptions != kNoOptions;
   if constexpr (!kRagged || !kHasOptions) shares = 1;
   int item = blockIdx.x;
   const auto lane =
       Lane<T>::template Of<kHasOptions>(u, runs.slices, runs.slices.count.DivMod(item));
   if (!kRagged || item < u.requests * shares)
-    return ServeHead<P, kRagged, kHasOptions>(u, lane, item / shares, item % shares, shares);
+    return ServeHead<P, kRagged, kOptions>(u, lane, item / shares, item % shares, shares);
   item -= u.requests * shares;
   const int step = kHasOptions ? u.dilation : 1, phase = kHasOptions ? runs.phases.DivMod(item) : 0;
   const Span span({phase, step, (u.tokens - phase + step - 1) / step}, item * runs.length,
                   runs.length);
   static_assert(kLongestForwardRun < 32);
-  WalkForward<kHasOptions>(u, layout, lane, span, nullptr, 0, [&] {
+  WalkForward<kOptions == kTokenTaps>(u, layout, lane, span, nullptr, 0, [&] {
     const BodyTokens body(u, span.Token(span.begin), step);
     TokenMasks masks;
 #pragma unroll
@@ -206,15 +209,18 @@ cudaError_t LaunchUpdate(const Update& u, const Gpu& gpu, cudaStream_t stream) {
   const bool ragged = u.cumulative_lengths != nullptr;
   RingLayout layout(u, false);
   if (!ragged) layout.bytes = 0;
-  const int shares = u.parents ? CeilDiv(u.tokens, u.requests) : 1;
+  const int shares =
+      u.parents ? CeilDiv(u.tokens, u.requests * std::clamp<int64_t>(filling, 1, length)) : 1;
+  const Options options = std::max(OptionsOf(u), u.parents ? kSomeOptions : kNoOptions);
   const int64_t items = u.requests * shares + (ragged ? runs.per_strand * runs.phases : 0);
   return WithTunedType(u.type, [&](auto zero) {
     return WithConstant<0, 1>(ragged, [&](auto is_ragged) {
-      return WithConstant<0, 1>(u.has_options() || u.parents, [&](auto has_options) {
+      return WithConstant<kNoOptions, kSomeOptions, kTokenTaps>(options, [&](auto known) {
         using T = decltype(zero);
-        constexpr bool kRagged = decltype(is_ragged)::value, kHasOptions = has_options.value;
-        const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, kRagged, kHasOptions>
-                                                  : UpdateKernel<T, float, kRagged, kHasOptions>;
+        constexpr bool kRagged = decltype(is_ragged)::value;
+        constexpr Options kOptions = Options(known.value);
+        const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, kRagged, kOptions>
+                                                  : UpdateKernel<T, float, kRagged, kOptions>;
         return EnqueueRings(kernel, items * slices.count, layout, stream, u, shares, runs);
       });
     });

@@ -18,6 +18,7 @@ from jax_rrconv._src.core.mixer import PER_TOKEN, gated
 from jax_rrconv._src.core.operation import Dims, Operation, jvp_of
 from jax_rrconv._src.core.parts import WHOLE, Parts
 from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
 from jax_rrconv._src.core.token_taps import sum_over_taps
 
@@ -77,7 +78,8 @@ def _places(op: Update, arrays: Arrays, latest: jax.Array, first: jax.Array) -> 
     parents = jnp.where((parents >= first) & (parents < token), parents, latest)
     parent = lambda _, rows: jnp.where(rows < tokens, _rows(parents, rows), rows - 1)
     step = lambda rows, _: (lax.fori_loop(0, op.dilation, parent, rows), rows)
-    return lax.scan(step, vary_alike([token, parents])[0], length=window, reverse=True)[1]
+    start, unroll = vary_alike([token, parents])[0], window <= SHORT_WINDOW
+    return lax.scan(step, start, length=window, reverse=True, unroll=unroll)[1]
 
 
 def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
