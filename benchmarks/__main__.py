@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"workloads, or suites: {', '.join(SUITES)}")
     parser.add_argument(
         "--with", dest="contenders", nargs="+", choices=CONTENDERS,
-        default=["ours", "shifted", "per-label", "lax", "copy"],
+        default=["ours", "shifted", "patches", "per-label", "lax", "copy"],
         help="the columns; speed-up and spread are those of the first",
     )  # fmt: skip
     parser.add_argument(

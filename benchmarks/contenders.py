@@ -60,7 +60,8 @@ def ours(w: Workload, a: Inputs, **options: Any) -> jax.Array:
     if w.pool is not None:
         return rr.conv_pool(a.x, a.kernel, pool_window=w.pool, **options)
     if a.regions is None or w.density is None:
-        return rr.region_conv(a.x, a.kernel, a.regions, normalize=w.normalize, **options)
+        options |= {"normalize": w.normalize, "pad_label": w.pad_label}
+        return rr.region_conv(a.x, a.kernel, a.regions, **options)
     if w.partial:
         return rr.partial_conv(a.x, a.kernel, a.regions, **options)[0]
     return rr.masked_conv(a.x, a.kernel, a.regions, **options)
@@ -101,6 +102,11 @@ def _pads(w: Workload) -> list[tuple[int, int]]:
     return lax.padtype_to_pads(w.shape[1:-1], extents, [w.stride] * len(extents), w.padding)
 
 
+def _out_regions(w: Workload, a: Inputs) -> jax.Array:
+    options = {"strides": w.stride, "padding": w.padding, "kernel_dilation": w.dilation}
+    return jnp.asarray(rr.propagate_regions(jnp.asarray(a.regions), w.window, **options))
+
+
 def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
     if a.residual is not None:
         y += a.residual
@@ -111,6 +117,8 @@ def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
         y = jnp.clip(jnp.round(y / w.scales["out_scale"]), -128, 127)
     if w.density is not None and a.regions is not None:
         y = jnp.where(a.regions[..., None], y, 0)
+    if w.pad_label is not None:
+        y = jnp.where(_out_regions(w, a)[..., None] == w.pad_label, 0, y)
     y = y.astype(a.x.dtype)
     return y if w.pool is None else _max_pool(w.pool, y)
 
@@ -148,7 +156,7 @@ def _ignoring_labels(w: Workload, a: Inputs) -> jax.Array:
         counts = _lax_conv(w.but(groups=1), valid.astype(a.x.dtype), ones)
         scaled = sums * (ones.size / jnp.maximum(counts, 1))
         return _finish(w, a._replace(regions=counts[..., 0] > 0), scaled)
-    return _finish(w, a, _lax_conv(w, a.x, a.kernel))
+    return _finish(w.but(labels=None), a, _lax_conv(w, a.x, a.kernel))
 
 
 def _integer_conv(w: Workload, a: Inputs) -> jax.Array:
@@ -167,8 +175,10 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
     """Unrolled, or for large windows a rematerialised loop over unrolled kernel rows."""
     x = jnp.pad(a.x, [(0, 0), *_pads(w), (0, 0)])
     regions = None if w.labels is None else jnp.pad(jnp.asarray(a.regions), [(0, 0), *_pads(w)])
+    out_regions = None if w.labels is None else _out_regions(w, a)
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    spans = [(size - 1) // w.stride * w.stride + 1 for size in w.shape[1:-1]]
+    reaches = zip(x.shape[1:-1], w.window, strict=True)
+    spans = [(size - 1 - (k - 1) * w.dilation) // w.stride * w.stride + 1 for size, k in reaches]
 
     def shift(array: jax.Array, tap: tuple[Any, ...]) -> jax.Array:
         for axis, (k, span) in enumerate(zip(tap, spans, strict=True), 1):
@@ -184,7 +194,6 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
     def term(tap: tuple[Any, ...]) -> jax.Array:
         values, weights = shift(x, tap), a.kernel[tap]
         if regions is not None:
-            out_regions = jnp.asarray(a.regions)[:, *[slice(None, None, w.stride)] * len(spans)]
             values = jnp.where(jnp.expand_dims(shift(regions, tap) == out_regions, -1), values, 0)
         if len(weights) == 1:  # depthwise, perhaps with a channel multiplier
             values = jnp.repeat(values, weights.shape[-1] // values.shape[-1], -1)
@@ -203,6 +212,22 @@ def _sum_over_taps(w: Workload, a: Inputs) -> Any:
     step = lambda total, k: (total + jax.checkpoint(row)(k), None)
     zeros = jnp.zeros_like(jax.eval_shape(row, 0))
     return lax.scan(step, zeros, jnp.arange(w.window[0]))[0]
+
+
+def _patch_product(w: Workload, a: Inputs) -> jax.Array:
+    """A reshape and one matrix product."""
+    rank, counts = len(w.window), [size // w.stride for size in w.shape[1:-1]]
+
+    def patches(array: jax.Array) -> jax.Array:
+        array = array[:, *(slice(count * w.stride) for count in counts)]
+        array = array.reshape(len(array), *(n for count in counts for n in (count, w.stride)), -1)
+        array = jnp.moveaxis(array, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1))
+        return lax.collapse(array, rank + 1, -1)
+
+    x = patches(a.x)
+    if w.labels is not None:
+        x = jnp.where(patches(jnp.asarray(a.regions)) == _out_regions(w, a)[..., None, None], x, 0)
+    return _finish(w, a, lax.collapse(x, -2) @ lax.collapse(a.kernel, 0, -1))
 
 
 def _unit_heads(y: jax.Array, head: int) -> jax.Array:
@@ -270,10 +295,12 @@ CONTENDERS = {
     "shifted": Contender(
         _shifted_sums,
         lambda w: (
-            not (w.resampling or w.statistic) and (w.labels is not None or w.kernel_shape[-2] == 1)
+            not (w.resampling or w.statistic or w.has_patches)
+            and (w.labels is not None or w.kernel_shape[-2] == 1)
         ),
         rival=True,
     ),
+    "patches": Contender(_patch_product, lambda w: w.has_patches, rival=True),
     "per-label": Contender(
         _conv_per_label,
         lambda w: bool(w.labels == "noise" or w.statistic) and w.label_count <= _MOST_LABEL_PASSES,

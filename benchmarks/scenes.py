@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable
 
-from benchmarks.workloads import Mixer, Workload
+from benchmarks.workloads import Mixer, Workload, packed_layer
 
 # A scene draws a call on a single example.
 Scene = Callable[[random.Random], Workload]
@@ -150,6 +150,24 @@ def _statistic(rng: random.Random) -> Workload:
     return rng.choice([norm, norm, workload.but(statistic="mean")])
 
 
+def _packed_pictures(rng: random.Random) -> Workload:
+    """A layer of a ResNet, a ConvNeXt or a ViT, on a canvas."""
+    size, channels = rng.choice([(160, 64), (144, 96), (80, 128), (40, 256), (36, 384), (20, 512)])
+    window, stride, widening = rng.choice([(1, 1, 4), (1, 2, 2), (2, 2, 2), (3, 1, 1), (3, 2, 1)])
+    inner = (1, size, size, channels), widening * channels, window, stride
+    first = (1, 672, 672, 3), *rng.choice([(64, 7, 2), (96, 4, 4), (768, 14, 14), (384, 16, 16)])
+    return packed_layer(*rng.choice([inner, inner, inner, first]))
+
+
+def _packed_clips(rng: random.Random) -> Workload:
+    """A layer of a speech encoder or a codec, on rows of clips."""
+    channels, outs, window, stride = rng.choice(
+        [(1, 512, 10, 5), (512, 512, 3, 2), (512, 512, 2, 2), (64, 64, 7, 1), (128, 256, 8, 4)]
+    )
+    layer = packed_layer((1, min(2**22 // channels, 160_000), channels), outs, window, stride)
+    return layer.but(padding="VALID", activation=rng.choice([None, "gelu"]))
+
+
 SCENES: dict[str, Scene] = {
     "photograph": _photograph,
     "volume": _volume,
@@ -167,6 +185,8 @@ SCENES: dict[str, Scene] = {
     "residual": _residual,
     "multiplier": _multiplier,
     "statistic": _statistic,
+    "packed-pictures": _packed_pictures,
+    "packed-clips": _packed_clips,
 }
 
 

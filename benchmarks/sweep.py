@@ -28,7 +28,8 @@ _LOSS, _CLIFF = 1.05, 4
 
 
 def _contenders(workload: Workload) -> list[str]:
-    names = ("per-label", "one-hot", "segment-sum") if workload.statistic else ("shifted", "lax")
+    of_statistics = "per-label", "one-hot", "segment-sum"
+    names = of_statistics if workload.statistic else ("shifted", "patches", "lax")
     rivals = [name for name in names if CONTENDERS[name].same_answer(workload)]
     return ["ours", *rivals]
 

@@ -104,6 +104,16 @@ class Workload:
         return self.window == (1,) and self.groups == 1 and not self.statistic
 
     @property
+    def has_patches(self) -> bool:
+        """Whether the windows of a dense layer tile its input."""
+        tiles = set(self.window) == {self.stride} and self.dilation == 1 and self.padding == "VALID"
+        return tiles and self.groups == 1 and not self.resampling
+
+    @property
+    def pad_label(self) -> int | None:
+        return -1 if self.labels == "canvas" else None
+
+    @property
     def is_quantized(self) -> bool:
         return self.dtype == "int8"
 
@@ -313,6 +323,28 @@ DENSE = {
     "dense-64": GROUPED["dense-region"].but(shape=(32, 112, 112, 64)),
     "dense-512": GROUPED["dense-region"].but(shape=(128, 14, 14, 512)),
 }
+
+
+def packed_layer(shape: tuple[int, ...], outs: int, size: int, stride: int = 1) -> Workload:
+    """A dense layer on a canvas of pictures, clips or volumes. Patches have VALID padding."""
+    rank = len(shape) - 2
+    workload = Workload(shape, (size,) * rank, "bfloat16", "canvas", (6, 4, 8)[rank - 1], 1, stride)
+    return workload.but(out_channels=outs, padding="VALID" if size == stride else "SAME")
+
+
+LAYERS = {
+    "vit-patch": packed_layer((16, 896, 896, 3), 1024, 14, 14),
+    "patchify": packed_layer((16, 640, 640, 3), 96, 4, 4),
+    "downsample": packed_layer((16, 160, 160, 96), 192, 2, 2),
+    "resnet-1x1": packed_layer((16, 160, 160, 64), 256, 1),
+    "resnet-3x3-s2": packed_layer((16, 160, 160, 128), 128, 3, 2),
+    "resnet-3x3-512": packed_layer((16, 20, 20, 512), 512, 3),
+    "sd-unet-1280": packed_layer((8, 32, 32, 1280), 1280, 3),
+    "nnunet-s2": packed_layer((2, 64, 128, 128, 32), 64, 3, 2),
+    "w2v-first": packed_layer((8, 480000, 1), 512, 10, 5).but(padding="VALID"),
+    "w2v-s2": packed_layer((8, 48000, 512), 512, 3, 2).but(padding="VALID", activation="gelu"),
+    "codec-k7": packed_layer((8, 240000, 64), 64, 7).but(dilation=3),
+}
 GROUP_WIDTHS = {
     f"group-width-{width}": Workload(
         (32, 56, 56, 128), (3, 3), "bfloat16", "cells", 32, 128 // width
@@ -444,6 +476,7 @@ SUITES = {
     "blocks": BLOCKS,
     "grouped": GROUPED,
     "dense": DENSE,
+    "layers": LAYERS,
     "group-widths": GROUP_WIDTHS,
     "grouped-float32": FLOAT32,
     "crossover": CROSSOVER,

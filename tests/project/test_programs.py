@@ -15,7 +15,7 @@ import pytest
 from benchmarks import packed, scenes
 from benchmarks.limit import Rates, limit
 from benchmarks.runner import time_all
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, packed_layer
 from docs import write_reference
 from tests.support.sampling import EXHAUSTIVE
 
@@ -154,7 +154,7 @@ def test_benchmark_and_its_plot(tmp_path):
     run("-m", "benchmarks.plot", timings, picture)
     assert matplotlib.image.imread(picture).std() > 0.01
     assert re.search(
-        r"\| mge-k3-bfloat16 \| \S+ (\| \d+ / \d+ ){4}\| \d+ \| [\d.]+ / [\d.]+ \|", printed
+        r"\| mge-k3-bfloat16 \| \S+ (\| \d+ / \d+ |\|  ){5}\| \d+ \| [\d.]+ / [\d.]+ \|", printed
     )
 
 
@@ -203,6 +203,14 @@ def test_rivals_agree_on_a_residual_and_a_channel_multiplier(channels_first):
     with jax.numpy_rank_promotion("allow"):
         ((_, row),) = time_all({"call": workload}, lambda _: ["ours", "shifted"])
     assert [len(timings) for timings in row.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(("stride", "rival"), [(2, "shifted"), (3, "patches")])
+def test_rivals_agree_on_a_canvas(stride, rival):
+    workload = packed_layer((2, 50, 31, 3), 4, 3, stride).but(padding="VALID", activation="gelu")
+    with jax.numpy_rank_promotion("allow"):
+        ((_, row),) = time_all({"call": workload}, lambda _: ["ours", "shifted", "patches"])
+    assert list(row) == ["ours", rival]
 
 
 @pytest.mark.parametrize(
