@@ -115,7 +115,7 @@ def _run(call: Call, offer: Offer, arrays: dict[str, jax.Array]) -> list[jax.Arr
 def _with_parts(call: Call) -> Iterator[Call]:
     yield call
     for offer in call.kind.offers(call).offers:
-        for part in calls_in(call.traced(offer.expand), call.device) if offer.expand else ():
+        for part in call.parts(offer.expand) if offer.expand else ():
             yield from _with_parts(part)
 
 

@@ -101,7 +101,7 @@ class Workload:
 
     @property
     def is_matmul(self) -> bool:
-        return self.window == (1,) and self.groups == 1 and not self.statistic
+        return self.window == (1,) and self.groups == 1 and not (self.statistic or self.labels)
 
     @property
     def has_patches(self) -> bool:

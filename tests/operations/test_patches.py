@@ -29,26 +29,54 @@ def are_pointwise(choices):
     return len(choices) > 0 and all(set(window) <= set("1x") for window in windows)
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "masked", "labels", "pad label"])
 @pytest.mark.parametrize(
     ("shape", "window"), [((2, 23, 3), (5,)), ((3, 9, 14, 3), (4, 7)), ((1, 4, 7, 5, 8), (2, 3, 1))]
 )
-def test_values_and_gradients(monkeypatch, shape, window, is_masked):
+def test_values_and_gradients(monkeypatch, shape, window, kind):
     prefer(monkeypatch, REWRITE)
     x, kernel = integers(*shape), integers(*window, shape[-1], 6)
     options = {"strides": window, "padding": "VALID", "bias": integers(6), "activation": "relu"}
     mask = integers(shape[0], *np.floor_divide(shape[1:-1], window)) > 0
-    layer = partial(rr.masked_conv, mask=mask) if is_masked else rr.grouped_conv
+    labelled = partial(rr.region_conv, regions=integers(*shape[:-1]).astype(int) % 3)
+    layer = {
+        "plain": rr.grouped_conv,
+        "masked": partial(rr.masked_conv, mask=mask),
+        "labels": labelled,
+        "pad label": partial(labelled, pad_label=0),
+    }[kind]
     both = lambda **o: jax.vmap(partial(step, layer, **options, **o), (None, 0))
     kernels = np.stack([kernel, -kernel])
     assert are_pointwise(rr.explain(both(), x, kernels))
     assert_trees_close(*(jax.jit(f)(x, kernels) for f in (both(), both(implementation="xla"))))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"regions": np.arange(8) // 3}, {"padding": 1}, {"strides": 1}, {"kernel_dilation": 2}],
-)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("pad_label", [None, -1])
+def test_a_skipped_tap_meets_no_value(monkeypatch, pad_label, value):
+    prefer(monkeypatch, REWRITE)
+    # The windows are whole, mixed, mixed with padding, and padding.
+    regions = np.array([[0, 0, 0, 0, 1, 1, 1, 1, -1, -1, -1, -1]])
+    layer = partial(
+        rr.region_conv, regions=regions, pad_label=pad_label, strides=3, padding="VALID"
+    )
+
+    def gradients(implementation, x, kernel, dy):
+        y, pull = jax.vjp(partial(layer, implementation=implementation), x, kernel)
+        return y, pull(dy)
+
+    ours, wanted = (jax.jit(partial(gradients, name)) for name in (None, "xla"))
+    arrays = [abs(integers(*shape)) + 1 for shape in [(1, 12, 2), (3, 2, 2), (1, 4, 2)]]
+    assert are_pointwise(rr.explain(ours, *arrays))
+    for array in arrays:
+        rows = array.reshape(-1, 2)
+        for spoilt in [*range(len(rows)), slice(None)]:
+            before, rows[spoilt, 0] = rows.copy(), value
+            assert_trees_close(ours(*arrays), wanted(*arrays))
+            rows[:] = before
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"strides": 1}, {"kernel_dilation": 2}])
 def test_other_windows_are_left_alone(monkeypatch, options):
     prefer(monkeypatch, REWRITE)
     layer = partial(rr.region_conv, **{"strides": 2, "padding": "VALID"} | options)
@@ -71,3 +99,13 @@ def test_the_drop_in_takes_a_patch_embedding():
     options = {"window_strides": (14, 14), "padding": "VALID"}
     layer = partial(rr.conv_general_dilated, **options, dimension_numbers=("NHWC", "HWIO", "NHWC"))
     assert are_pointwise(rr.explain(layer, x, kernel, gpu="H100"))
+
+
+@needs_cuda_build
+def test_a_labelled_patch_embedding_is_a_matrix_product():
+    x, kernel = (
+        jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(8, 512, 512, 3), (16, 16, 3, 768)]
+    )
+    layer = partial(step, rr.region_conv, pad_label=-1, strides=16, padding="VALID")
+    call = lambda x, kernel, regions: layer(x, kernel, regions=regions)
+    assert are_pointwise(rr.explain(call, x, kernel, np.zeros(x.shape[:-1], int), gpu="H100"))

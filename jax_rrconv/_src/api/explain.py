@@ -103,7 +103,7 @@ def _choices(
         name: why for name, why in refusals.items() if name != best.family
     }
     if best.expand is not None:
-        for part in calls_in(call.traced(best.expand), call.device):
+        for part in call.parts(best.expand):
             yield from _choices(part, cannot, slower)
     elif best.family or not (isinstance(call.op, Op) and call.op.spec.replaces_lax):
         yield KernelChoice(

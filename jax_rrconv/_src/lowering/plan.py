@@ -22,6 +22,8 @@ from jax_rrconv._src.core.spec import Arrays, ForcedFamily
 
 # These move no data.
 _VIEWS = {"reshape", "squeeze", "stop_gradient", "optimization_barrier"}
+# XLA reads a branch's condition back to the host, which takes as long as this many launches.
+_LAUNCHES_OF_A_BRANCH = 16
 
 
 class Call(NamedTuple):
@@ -74,6 +76,9 @@ class Call(NamedTuple):
     def traced(self, expand: Expansion) -> Jaxpr:
         types = {role: jax.ShapeDtypeStruct(a.shape, a.dtype) for role, a in self.arrays.items()}
         return without_dead_code(jax.make_jaxpr(functools.partial(expand, self.op))(types).jaxpr)
+
+    def parts(self, expand: Expansion) -> Iterator["Call"]:
+        return calls_in(self.traced(expand), self.device, _usual_jaxprs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,13 +141,20 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
-def calls_in(jaxpr: Jaxpr, device: native.Device) -> Iterator[Call]:
+def _usual_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """A rewrite branches only for values that are not finite. Others take the first branch."""
+    return inner_jaxprs(eqn)[: 1 if eqn.primitive is jax.lax.cond_p else None]
+
+
+def calls_in(
+    jaxpr: Jaxpr, device: native.Device, inside: Callable[[JaxprEqn], list[Jaxpr]] = inner_jaxprs
+) -> Iterator[Call]:
     """In program order."""
     for eqn in jaxpr.eqns:
         if isinstance(eqn.primitive, Operation):
             yield Call.of(eqn, device)
-        for inner in inner_jaxprs(eqn):
-            yield from calls_in(inner, device)
+        for inner in inside(eqn):
+            yield from calls_in(inner, device, inside)
 
 
 def _types(variables: Iterable[Any]) -> list[jax.ShapeDtypeStruct]:
@@ -164,7 +176,7 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
 
     Those read each stored array that they use, and write each one that a call or the caller needs.
     """
-    total, stored = 0.0, set(jaxpr.invars)
+    total, waits, stored = 0.0, 0, set(jaxpr.invars)
     reads: set[Var] = set()
     writes: set[Var] = set()
     for eqn in jaxpr.eqns:
@@ -173,8 +185,9 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
         if isinstance(eqn.primitive, Operation):
             best = [*plan(Call.of(eqn, device)).offers, Offer("none", math.inf)][0]
             total, is_fused = total + best.microseconds, best.form == "taps"
-        elif holders := [inner for inner in inner_jaxprs(eqn) if any(calls_in(inner, device))]:
+        elif holders := [inner for inner in _usual_jaxprs(eqn) if any(calls_in(inner, device))]:
             total += sum(_price(inner, device) for inner in holders)
+            waits += _LAUNCHES_OF_A_BRANCH * (eqn.primitive is jax.lax.cond_p)
         elif eqn.primitive.name not in _VIEWS or not operands <= stored:
             reads |= operands & stored
             continue
@@ -183,4 +196,4 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
             stored |= {*operands, *eqn.outvars}
     writes |= {v for v in jaxpr.outvars if isinstance(v, Var)} - stored
     moved = sum(map(xla_forms.size_in_bytes, _types([*reads, *writes])))
-    return total + device.estimate(xla_forms.passes(len(writes), moved))
+    return total + device.estimate(xla_forms.passes(len(writes) + waits, moved))
