@@ -62,6 +62,7 @@ POOLS = {
     "global": (grouped((2, 17, 18, 2), (1, 1), 1), ("max", (17, 18), None, "VALID"), "relu"),
     "overlapping": (SMALL, ("max", 3, 2, "SAME"), "relu"),
     "overlapping-average": (SMALL, ("avg", (2, 4), (1, 2), ((-1, 2), (1, 1))), None),
+    "long-average": (SMALL, ("avg", (4, 16), (1, 2), ((-1, 2), (6, 5))), None),
     "only-padding": (SMALL, ("max", 2, None, ((2, 0), (0, 3))), None),
 }
 
@@ -336,14 +337,30 @@ def test_winners_are_written_only_for_a_gradient():
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("options", "kernel", "fused"),
+    ("options", "kernels"),
     [
-        ({}, "cuda:stem", True),
-        ({"pool_window": 3, "pool_strides": 2}, "cuda:stem", False),
+        ({}, ["cuda:stem"]),
+        ({"pool_window": 3, "pool_strides": 2}, ["cuda:stem", "cuda:pool"]),
+        ({"pool_window": 3, "pool_strides": 2, "pool": "avg"}, ["cuda:stem"]),
     ],
 )
-def test_a_pool_that_no_tuned_kernel_takes_follows_its_convolution(options, kernel, fused):
-    conv = partial(stem, **options)
-    (choice,) = rr.explain(conv, *STEM, platform="cuda")
-    assert choice.kernel == kernel and ("max pool" in choice.problem) == fused
-    assert ("reduce_window" not in cuda_text(conv, *STEM)) == fused
+def test_an_overlapping_pool_follows_its_convolution(options, kernels):
+    conv = partial(stem, **options, implementation="native")
+    choices = rr.explain(conv, *STEM, platform="cuda")
+    assert [choice.kernel for choice in choices] == kernels
+    assert (" pool" in choices[0].problem) == (not options)
+    assert ("reduce_window" in cuda_text(conv, *STEM)) == ("pool" in options)
+
+
+@pytest.mark.parametrize("padding", ["SAME", ((-1, 2), (1, 0)), ((3, 0), (0, 4))], ids=str)
+def test_an_overlapping_maximum_on_the_default_path(padding):
+    """With ties, and in the last case windows that hold nothing."""
+    options = {"pool_window": 3, "pool_strides": 2, "pool_padding": padding}
+    a = operands_of(SMALL, integers=True)
+
+    def step(implementation, a):
+        conv = lambda a: rr.conv_pool(**a, **options, **SMALL.options("xla") | implementation)
+        y, pull = jax.vjp(conv, a)
+        return y, pull(jnp.ones_like(y))
+
+    assert_trees_close(*(jax.jit(partial(step, i))(a) for i in ({"implementation": None}, {})))

@@ -10,6 +10,7 @@ from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.operation import jvp_of, zero_tangent
 from jax_rrconv._src.core.pooling import DisjointWindows, reduce_windows
 from jax_rrconv._src.core.primitives import bind, forward_p
+from jax_rrconv._src.core.region_pool import region_maximum
 from jax_rrconv._src.core.spec import Arrays, Op, Spec
 
 
@@ -20,6 +21,12 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     if "winners" in op.results:
         return list(DisjointWindows(op.spec.pool.window).maxima(z))
     pool, first_axis = op.spec.pool, len(op.spec.batch_of("y", z))
+    # XLA's gradient of an overlapping maximum is many times slower than that of `region_pool`.
+    has_kernel = pool.kind == "max" and op.implementation in (None, "native")
+    if has_kernel and pool.overlaps and pool.window.always_reaches_input:
+        spec = Spec(pool.window, None, None, op.spec.precision, op.implementation)
+        y = region_maximum(spec, {"x": jax.lax.collapse(z, -2)[..., None]})
+        return [y.reshape(*y.shape[:-2], *z.shape[-2:])]
     # XLA loses the gradient of a maximum whose window reaches over a whole stride into a halo.
     sizes = enumerate(zip(pool.window.shape, pool.window.strides, strict=True))
     deep = [axis for axis, (taps, step) in sizes if pool.kind == "max" and taps >= 2 * step]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.core.compat import MAXIMUM_DROPS_NAN
-from jax_rrconv._src.core.slices import pad_axes
+from jax_rrconv._src.core.slices import SHORT_WINDOW, pad_axes
 from jax_rrconv._src.core.spec import Shape, accumulator
 from jax_rrconv._src.core.window import Pool, Window
 
@@ -54,18 +54,23 @@ def reduce_windows(pool: Pool, z: jax.Array) -> jax.Array:
     values = _pad(z, [(min(low, 0), min(high, 0)) for low, high in window.padding])
     padding = [(max(low, 0), max(high, 0)) for low, high in window.padding]
 
-    def reduce(values: jax.Array, identity: float, operation: Callable[..., Any]) -> jax.Array:
-        return lax.reduce_window(
-            values,
-            np.array(identity, values.dtype),
-            operation,
-            (1,) * len(batch) + window.shape + (1, 1),
-            (1,) * len(batch) + window.strides + (1, 1),
-            [(0, 0)] * len(batch) + padding + [(0, 0)] * 2,
-        )
+    every = range(window.rank)
+
+    def reduce(
+        values: jax.Array, identity: float, operation: Any, axes: Sequence[int] = every
+    ) -> jax.Array:
+        def along(sizes: Sequence[Any], other: Any) -> list[Any]:
+            spatial = (size if axis in axes else other for axis, size in enumerate(sizes))
+            return [*[other] * len(batch), *spatial, other, other]
+
+        geometry = along(window.shape, 1), along(window.strides, 1), along(padding, (0, 0))
+        return lax.reduce_window(values, np.array(identity, values.dtype), operation, *geometry)
 
     if pool.kind == "avg":
-        sums = reduce(values.astype(accumulator(z.dtype)), 0, lax.add)
+        sums = values.astype(accumulator(z.dtype))
+        # One axis at a time takes more passes, but far fewer additions for a large window.
+        for axes in [every] if window.taps <= SHORT_WINDOW else [[axis] for axis in every]:
+            sums = reduce(sums, 0, lax.add, axes)
         return (sums / window.taps).astype(z.dtype)
     maxima = reduce(values, -np.inf, lax.max)
     if not MAXIMUM_DROPS_NAN:
@@ -91,16 +96,9 @@ class DisjointWindows:
     def of(pool: Pool) -> "DisjointWindows | None":
         """None unless the windows are disjoint, each holds a value, and a winner fits its byte."""
         w = pool.window
-        axes = zip(w.in_shape, w.out_shape, w.shape, w.strides, w.padding, strict=True)
-        fits = all(
-            size > 0 and low < taps <= stride and (count - 1) * stride - low < size
-            for size, count, taps, stride, (low, _) in axes
-        )
-        return (
-            DisjointWindows(w)
-            if fits and (pool.kind == "avg" or w.taps <= _MOST_POSITIONS)
-            else None
-        )
+        has_winners = pool.kind == "avg" or w.taps <= _MOST_POSITIONS
+        fits = not pool.overlaps and w.always_reaches_input and has_winners
+        return DisjointWindows(w) if fits else None
 
     @property
     def _shape(self) -> Shape:

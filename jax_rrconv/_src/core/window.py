@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -49,6 +50,15 @@ class Window:
         return self.in_shape == self.out_shape and max(self.strides) == 1
 
     @property
+    def always_reaches_input(self) -> bool:
+        """Whether no window lies wholly in the padding."""
+        axes = zip(self.in_shape, self.out_shape, self.extent, self.strides, strict=True)
+        return all(
+            size > 0 and low < extent and (count - 1) * stride - low < size
+            for (size, count, extent, stride), (low, _) in zip(axes, self.padding, strict=True)
+        )
+
+    @property
     def padded_shape(self) -> tuple[int, ...]:
         return tuple(n + sum(pair) for n, pair in zip(self.in_shape, self.padding, strict=True))
 
@@ -62,6 +72,10 @@ class Window:
 class Pool:
     kind: str  # "max" or "avg"
     window: Window  # over the convolution's output
+
+    @property
+    def overlaps(self) -> bool:
+        return any(map(operator.gt, self.window.shape, self.window.strides))
 
     def stays_in_shards(self, axis: int) -> bool:
         """Whether equal parts of the result need no halo along the axis."""
