@@ -27,6 +27,14 @@ def _as_rows(name: str, value: Any) -> jax.Array | np.ndarray:
     return np.asarray(rows, np.int64) if is_known else rows.astype(int)
 
 
+@jax.jit(static_argnums=(1, 2))
+def _search(bounds: jax.Array, size: int, pad_label: int) -> jax.Array:
+    search = lambda row: jnp.searchsorted(row, jnp.arange(size), side="right")
+    labels = jnp.vectorize(search, signature="(bounds)->(size)")(bounds) - 1
+    is_inside = (labels >= 0) & (labels < bounds.shape[-1] - 1)
+    return jnp.where(is_inside, labels, pad_label).astype(jnp.int32)
+
+
 def _regions_from_bounds(
     name: str, bounds: jax.Array | np.ndarray, size: int, pad_label: int
 ) -> jax.Array:
@@ -45,9 +53,7 @@ def _regions_from_bounds(
             raise ValueError(f"{name} gives a document the length {np.diff(bounds).min()}.")
         if (bounds > size).any():
             raise ValueError(f"{name} covers {bounds.max()} tokens, more than size={size}.")
-    search = lambda row: jnp.searchsorted(row, jnp.arange(size), side="right")
-    labels = jnp.vectorize(search, signature="(bounds)->(size)")(jnp.asarray(bounds)) - 1
-    return jnp.where((labels >= 0) & (labels < documents), labels, pad_label).astype(jnp.int32)
+    return _search(bounds, size, pad_label)
 
 
 @names_errors
