@@ -11,7 +11,7 @@ import jax_rrconv as rr
 from jax_rrconv._src.backends.xla_int8 import divide_exactly
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths, wide
 from tests.support.checks import check_vmap_against_a_loop
-from tests.support.paths import GROUPED_PATHS, needs_cuda_build, needs_gpu, on_path, run_on
+from tests.support.paths import GROUPED_PATHS, needs_cuda_build, needs_gpu, on_path, prefer, run_on
 from tests.support.reference import ACTIVATIONS, requantize
 from tests.support.tolerance import assert_same_bits
 
@@ -70,6 +70,23 @@ def test_every_geometry_is_exact(path, case):
     a = operands_of(case)
     y = run_on(path, partial(quantized, path, case), a)
     np.testing.assert_array_equal(y, expected(case, a, None), strict=True)
+
+
+@pytest.mark.parametrize("name", ["grouped-3d", "dense-128", "reflect"])
+def test_a_cpu_takes_exact_sums_from_its_float_kernels(monkeypatch, name):
+    prefer(monkeypatch, "sums in float32")
+    case = CASES[name]
+    a = operands_of(case)
+    # These sums are odd, and with 128 channels they pass 2^24. The bias leaves one unit of them.
+    large = {role: np.full_like(a[role], 127) for role in ("x", "kernel")}
+    large["kernel"].reshape(-1, case.out_shape[-1])[0] = 126
+    most = case.reference.products(large["x"], large["kernel"])[0].max()
+    large |= dict.fromkeys(SCALES, np.float32(1)) | {"bias": np.full_like(a["bias"], 1 - most)}
+    conv = lambda a: rr.quantized_conv(**a, **case.options("xla") | {"implementation": None})
+    with jax.default_device("cpu"):
+        assert {choice.kernel[:4] for choice in rr.explain(conv, a)} == {"cpu:"}
+        for operands in a, large:
+            np.testing.assert_array_equal(conv(operands), expected(case, operands, None))
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])

@@ -1,14 +1,19 @@
-"""The rounding rule of `quantized_conv` in JAX operations, safe from XLA's rewrites."""
+"""`quantized_conv` where no int8 kernel runs. Its rounding rule is safe from XLA's rewrites."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rrconv._src.core.derivatives import convolve
 from jax_rrconv._src.core.epilogue import ACTIVATIONS, spread_bias
-from jax_rrconv._src.core.spec import Arrays, Spec
+from jax_rrconv._src.core.spec import Arrays, Op, Spec, channels
 
 # From this many products of int8 values, a sum can leave int32.
 PRODUCTS_THAT_WRAP = 2**31 // 128**2
+# Float32 holds any sum of this many.
+_EXACT_PRODUCTS = 2**24 // 128**2
 
 _FRACTION_BITS = 23
 _ONE = 1 << _FRACTION_BITS
@@ -63,3 +68,23 @@ def requantize(
     units = divide_exactly(real, spread_bias(spec, arrays["out_scale"]))
     rounded = jnp.clip(lax.round(units, lax.RoundingMethod.AWAY_FROM_ZERO), -128, 127)
     return jnp.where(jnp.isnan(units), 0, rounded).astype(jnp.int8)
+
+
+def suits_float32(spec: Spec, arrays: Arrays) -> bool:
+    """XLA has no fast matrix product of integers. A depthwise call needs none."""
+    taps, ins = spec.window.taps, channels(arrays)[0]
+    return ins > 1 and taps <= _EXACT_PRODUCTS and taps * ins < PRODUCTS_THAT_WRAP
+
+
+def in_float32(op: Op, arrays: Arrays) -> list[jax.Array]:
+    """On our float kernels, each of which takes so few input channels that its sums are exact."""
+    spec = dataclasses.replace(op.spec.linear(), implementation="native")
+    step = _EXACT_PRODUCTS // spec.window.taps
+
+    def part(first: int) -> jax.Array:
+        own = slice(first, first + step)
+        factors = {"x": arrays["x"][..., own], "kernel": arrays["kernel"][..., own, :, :]}
+        return convolve(spec, jax.tree.map(jnp.float32, factors)).astype(jnp.int32)
+
+    sums = sum(map(part, range(step, channels(arrays)[0], step)), part(0))
+    return [jnp.broadcast_to(requantize(op.spec, arrays, sums), op.result_shapes(arrays)["y"])]

@@ -8,12 +8,13 @@ from functools import partial
 import jax
 
 from jax_rrconv._src.backends import custom_call, xla_forms
+from jax_rrconv._src.backends.xla_int8 import in_float32, suits_float32
 from jax_rrconv._src.core.derivatives import as_far_as_dz, through_dz
 from jax_rrconv._src.core.multiplier import on_repeated_channels
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.patches import has_patches, on_patches
 from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
-from jax_rrconv._src.core.spec import Op, channels, has_outputs, operand_dtype
+from jax_rrconv._src.core.spec import Op, channels, has_outputs, is_quantized, operand_dtype
 from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
 from jax_rrconv._src.core.transposed import mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
@@ -117,10 +118,17 @@ def _without_labels(call: Call) -> Iterator[Offer]:
         yield Offer("zeros in the holes", expand=partial(with_zeros_in_holes, call.primitive))
 
 
+def _as_floats(call: Call) -> Iterator[Offer]:
+    """For int8 on a device that has only float kernels."""
+    is_free = is_quantized(call.arrays) and call.op.implementation is None and call.is_priced
+    if is_free and suits_float32(call.op.spec, call.arrays) and not _families(call).offers:
+        yield Offer("sums in float32", expand=in_float32)
+
+
 def conv_offers(call: Call) -> Plan:
     families, refusals = _families(call)
     # The drop-in's other way is lax's convolution, which is far slower with one channel a group.
     if families and call.op.spec.replaces_lax and not xla_forms.has_own_operation(call.arrays):
         return Plan([*families, *_parts(call)], refusals)
-    others = (_without_labels, _forms, _parts, _equivalents)
+    others = (_without_labels, _forms, _parts, _equivalents, _as_floats)
     return Plan(families + [offer for find in others for offer in find(call)], refusals)
