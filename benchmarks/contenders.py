@@ -103,8 +103,8 @@ def _pads(w: Workload) -> list[tuple[int, int]]:
 
 
 def _out_regions(w: Workload, a: Inputs) -> jax.Array:
-    options = {"strides": w.stride, "padding": w.padding, "kernel_dilation": w.dilation}
-    return jnp.asarray(rr.propagate_regions(jnp.asarray(a.regions), w.window, **options))
+    propagate = partial(rr.propagate_regions, strides=w.stride, kernel_dilation=w.dilation)
+    return propagate(jnp.asarray(a.regions), w.window, padding=w.padding)
 
 
 def _finish(w: Workload, a: Inputs, y: jax.Array) -> jax.Array:
