@@ -352,6 +352,15 @@ def test_an_overlapping_pool_follows_its_convolution(options, kernels):
     assert ("reduce_window" in cuda_text(conv, *STEM)) == ("pool" in options)
 
 
+@needs_cuda_build
+@pytest.mark.parametrize("window", [2, 3])
+def test_only_an_overlapping_pool_has_a_large_convolution_written(window):
+    conv = partial(stem, pool_window=window, pool_strides=2)
+    x = jax.ShapeDtypeStruct((128, 224, 224, 3), "bfloat16")
+    kernels = [choice.kernel for choice in rr.explain(conv, x, *STEM[1:], gpu="H100")]
+    assert kernels == ["cuda:stem", "cuda:pool"][: window - 1]
+
+
 @pytest.mark.parametrize("padding", ["SAME", ((-1, 2), (1, 0)), ((3, 0), (0, 4))], ids=str)
 def test_an_overlapping_maximum_on_the_default_path(padding):
     """With ties, and in the last case windows that hold nothing."""

@@ -1,5 +1,6 @@
 """The fused convolution and pool: its expansion, and derivatives that keep little."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ def expand_pool(op: Op, arrays: Arrays) -> list[jax.Array]:
     has_kernel = pool.kind == "max" and op.implementation in (None, "native")
     if has_kernel and pool.overlaps and pool.window.always_reaches_input:
         spec = Spec(pool.window, None, None, op.spec.precision, op.implementation)
-        y = region_maximum(spec, {"x": jax.lax.collapse(z, -2)[..., None]})
+        y = region_maximum(spec, {"x": z.reshape(*z.shape[:-2], math.prod(z.shape[-2:]), 1)})
         return [y.reshape(*y.shape[:-2], *z.shape[-2:])]
     # XLA loses the gradient of a maximum whose window reaches over a whole stride into a halo.
     sizes = enumerate(zip(pool.window.shape, pool.window.strides, strict=True))

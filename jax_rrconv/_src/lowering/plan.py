@@ -167,7 +167,10 @@ def _priced(call: Call, offer: Offer) -> Offer:
     jaxpr = call.traced(offer.expand)
     largest = lambda arrays: max(map(xla_forms.size_in_bytes, arrays), default=0)
     made = [array for part in calls_in(jaxpr, call.device) for array in part.arrays.values()]
-    fits = largest(made) <= largest(_types([*jaxpr.invars, *jaxpr.outvars])) + xla_forms.SPARE_BYTES
+    own = _types([*jaxpr.invars, *jaxpr.outvars])
+    # What the passes of a forward call hand on, as to a pool, is an activation and no copy.
+    is_split = call.primitive.direction == "forward" and offer.expand == call.primitive.expanded
+    fits = is_split or largest(made) <= largest(own) + xla_forms.SPARE_BYTES
     return dataclasses.replace(offer, microseconds=_price(jaxpr, call.device), fits=fits)
 
 
