@@ -143,7 +143,7 @@ void Reduce(const StatisticPlan& p, int64_t task) {
   // enough to be summed in the accumulator's type, straight from x.
   const bool sums_in_place =
       std::is_same_v<Tallies, SumTally<Doubles>> && !p.channels_first && p.strip >= kLanes<T>;
-  while (tile.Advance()) {
+  while (tile.Advance(!sums_in_place)) {
     if (!tile.HasRegion()) continue;
     if (kGradients) {
       norm.Evaluate(p, tile);

@@ -15,6 +15,8 @@ namespace rrconv::cpu::RRCONV_ISA {
 
 // An activation takes this many vectors at a time.
 constexpr int kActivatedVectors = 4;
+// The positions that may be summed in the accumulator's type before float64 takes over.
+constexpr int kLongestRun = 128;
 
 template <typename A>
 struct alignas(kVectorBytes) Buffer {
@@ -42,10 +44,10 @@ class Tile {
     first_ = share.begin, end_ = share.end;
   }
 
-  // Moves on, unless the chunk has ended.
-  bool Advance() {
+  // Moves on, unless the chunk has ended. Only `SumRun` can read a tile that is not buffered.
+  bool Advance(bool is_buffered = true) {
     first_ += positions;
-    positions = std::min(kStatisticTile / p_.strip, end_ - first_);
+    positions = std::min(is_buffered ? kStatisticTile / p_.strip : kLongestRun, end_ - first_);
     labels = p_.labels + int64_t{row} * p_.positions + first_;
     offset_ =
         row * p_.row_pitch() + first_ * p_.position_pitch() + first_channel * p_.channel_pitch();
@@ -74,15 +76,23 @@ class Tile {
   }
 
   // Gives the buffer one position, the sum of those from `begin` to `end`. Channels must be last.
+  // A vector's sum stays in a register for a short block only, so that memory is read in order.
   void SumRun(const void* array, int begin, int end, Buffer<A>& to) const {
-    const T *from = static_cast<const T*>(array) + offset_, *next_tile = from + size();
-    for (int c = 0, step = pitch; c < channels; c += kLanes<A>) {
-      Vector<T> sum = {};
-      for (int i = begin * step + c; i < end * step; i += step) {
-        __builtin_prefetch(next_tile + i, 0, 2);
-        sum += Load(from + i, next_tile - from - i);
+    constexpr int kBlockValues = 256, kValuesAhead = 1024;
+    const T* from = static_cast<const T*>(array) + offset_;
+    const int count = channels, step = p_.channels, limit = (positions - 1) * step + count;
+    const int block = std::max(kBlockValues / step, 1) * step;
+    for (int c = 0; c < count; c += kLanes<A>) Store(Vector<T>{}, to + c);
+    for (int first = begin * step; first < end * step; first += block) {
+      const int last = std::min(first + block, end * step);
+      for (int c = 0; c < count; c += kLanes<A>) {
+        Vector<T> sum = Load(to + c);
+        for (int i = first + c; i < last; i += step) {
+          __builtin_prefetch(from + i + kValuesAhead, 0, 2);
+          sum += Load(from + i, limit - i);
+        }
+        Store(sum, to + c);
       }
-      Store(sum, to + c);
     }
   }
 
