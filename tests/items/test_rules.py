@@ -26,6 +26,20 @@ def padded(x, mode, **options):
     return jnp.pad(x, [(2, 1)] * (x.ndim - 1) + [(0, 0)], mode, **options)
 
 
+def to_multiple(x, mode, multiple=4):
+    extra = [-n % multiple for n in x.shape[:-1]]
+    return jnp.pad(x, [(n // 2, n - n // 2) for n in extra] + [(0, 0)], mode)
+
+
+def loops(x):
+    """Their lengths depend on the item. JAX has no gradient for them."""
+    x = lax.stop_gradient(x)
+    draw = lambda i, state: (state[0] + x[i], jax.random.fold_in(state[1], i))
+    total, key = lax.fori_loop(0, x.shape[0], draw, (jnp.zeros(4), jax.random.key(0)))
+    shrunk = lax.while_loop(lambda y: ~(abs(y).sum() < 1) & ~jnp.isnan(y).any(), lambda y: y / 2, x)
+    return total, jax.random.key_data(key), shrunk
+
+
 def pixel_shuffle(x):
     h, width, _ = x.shape
     return x.reshape(h, width, 2, 2, -1).transpose(0, 2, 1, 3, 4).reshape(2 * h, 2 * width, -1)
@@ -92,6 +106,7 @@ SEQUENCES = {
     "other axes": lambda x: (
         jnp.tanh(x @ w(4, 6) + w(6)), jax.nn.standardize(x), x[:, ::2], x[:, np.array([3, 0])],
         jnp.concatenate([x, x**2], 1), x.reshape(-1, 2, 2).mT, x.argmax(1), w(3, 4)[labels(x)],
+        jnp.interp(x, jnp.arange(-1.0, 2), w(3)),
     ),
     "reductions": lambda x: (
         x.sum(), x.var(0, ddof=1), x.max(), x.min(0), jax.nn.softmax(x, 0), (x > 0).sum(0),
@@ -101,19 +116,24 @@ SEQUENCES = {
         x.cumsum(0), jnp.sort(x, 0), x[::-1], x[-1], x[1:] - x[:-1], x[1::2]
     ),
     "padding": lambda x: [padded(x, mode) for mode in ("constant", "edge", "reflect", "wrap")],
+    "remainders": lambda x: [to_multiple(x, mode) for mode in ("edge", "reflect")],
     "positions": lambda x: (
         x + w(40, 4)[: x.shape[0]], x * jnp.arange(x.shape[0])[:, None], x / x.shape[0] ** 0.5,
         x + lax.slice_in_dim(w(50, 4), 0, x.shape[0]), jnp.asarray(x.size),
     ),
     "attention": lambda x: (
         attend(x, jnp.where(distances(x) >= 0, w(5)[distances(x).clip(0, 4)], -1e9)),
-        jax.nn.dot_product_attention(*[x.reshape(1, -1, 2, 2)] * 3),
+        jax.nn.dot_product_attention(*[x.reshape(1, -1, 2, 2)] * 3, local_window_size=(3, 1)),
     ),
     "control": lambda x: (
         lax.scan(lambda y, k: (conv(y, k), y.mean()), x, w(2, 3, 4, 4)),
         lax.cond(w(1)[0] > 0, lambda: x - x.mean(), lambda: jnp.ones_like(x)),
         jax.checkpoint(jax.jit(lambda y: jnp.sin(y) * y.mean(0)))(x),
-        centred(x), clipped(x, jnp.float32(2)),
+        centred(x), clipped(x, jnp.float32(2)), loops(x),
+    ),
+    "more remainders": lambda x: (
+        [to_multiple(x, mode, 16) for mode in ("constant", "wrap", "symmetric", "reflect")],
+        x[x.shape[0] // 4 * 4 :].sum(0), jnp.concatenate([x, jnp.ones((x.shape[0] % 2, 4))]),
     ),
     "more attention": lambda x: (relative_shift(x), x @ x.T, attend(jnp.concatenate([w(1, 4), x]))),
     "more control": lambda x: (
@@ -160,6 +180,7 @@ PICTURES = {
         jnp.meshgrid(*map(jnp.arange, x.shape[:2])),
     ),
     "more padding": lambda x: [padded(x, mode) for mode in ("constant", "edge", "symmetric")],
+    "more remainders": lambda x: [to_multiple(x, mode) for mode in ("edge", "reflect")],
     "more grids": lambda x: (
         windows_attend(x), resized(x, 3, 1, "cubic"), resized(x, 1, 2, "nearest"),
         jax.image.resize(x, (5, 4, 4), "linear"),

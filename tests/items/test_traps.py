@@ -102,6 +102,17 @@ def test_reflection_is_at_the_items_end():
     assert mapped(smooth, [1, 2, 4], [8, 16], gap=2) == [[5, 7, 8], [40, 32]]
 
 
+def test_padding_to_a_multiple_suits_every_size():
+    pad = lambda x: jnp.pad(x, ((0, -x.shape[0] % 4), (0, 0)), "reflect")
+    items = [1, 2, 3], [1, 2, 3, 4], [1, 2, 3, 4, 5]
+    assert mapped(pad, *items, align=4) == [[1, 2, 3, 2], [1, 2, 3, 4], [1, 2, 3, 4, 5, 4, 3, 2]]
+
+
+def test_a_loop_ends_for_each_item_by_itself():
+    doubled = lambda x: lax.while_loop(lambda y: y.sum() < 9, lambda y: 2 * y, x)
+    assert mapped(doubled, [1, 1], [9], [5]) == [[8, 8], [9], [10]]
+
+
 def test_statistics_do_not_cancel():
     noise = np.ravel(normal(2_000))
     noise = (noise - noise.mean()) / noise.std()
@@ -114,7 +125,7 @@ def test_statistics_do_not_cancel():
     [
         (lambda x: jnp.fft.fft(x, axis=0), "fft .*"),
         (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky .*"),
-        (lambda x: lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x), "while"),
+        (lambda x: jnp.searchsorted(x[:, 0], 2.0), r"\(in searchsorted\)"),
         (lambda x: x if x.shape[0] > 10 else -x, "branches on 10 >= length"),
         (lambda x: x if x.shape == (7, 1) else -x, "branches on length == 7"),
         (lambda x: x / math.sqrt(x.shape[0]), "items of all sizes, but"),
@@ -126,6 +137,17 @@ def test_a_refusal_names_the_operation_and_the_line(fn, cause):
         TypeError, match=rf"{cause} at .*test_traps.py:{fn.__code__.co_firstlineno}"
     ):
         mapped(fn, [1, 2, 3])
+
+
+def test_a_refusal_gives_the_cause_of_a_reworded_error():
+    def layer(x):
+        try:
+            return x / np.sqrt(x.shape[0])
+        except TypeError as error:
+            raise type(error)("Exception encountered in a layer.") from None
+
+    with pytest.raises(TypeError, match="NumPy cannot take length"):
+        mapped(layer, [1, 2, 3])
 
 
 def test_a_branch_on_a_remainder_asks_for_multiples():

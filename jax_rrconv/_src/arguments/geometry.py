@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.core.compat import is_exported_dimension
+from jax_rrconv._src.core.symbolic import is_exported_dimension
 from jax_rrconv._src.core.window import Pairs, Pool, Window
 
 IntsLike = int | Sequence[int]

@@ -8,14 +8,11 @@ import copy
 import dataclasses
 import functools
 import operator
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, dtypes
-from jax._src.export import shape_poly
-from jax._src.lax import convolution
+from jax._src import checkify, config
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -163,50 +160,6 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     return found
 
 
-# JAX's shape rules catch this where they can do without an answer.
-UndecidedComparison: Any = core.InconclusiveDimensionOperation
-# Libraries such as Keras know a symbolic dimension by this base class.
-SymbolicDimension: Any = shape_poly._DimExpr
-
-
-def is_exported_dimension(size: Any) -> bool:
-    """Whether it is one of ``jax.export``'s own, and not of an item's sizes under `per_item`."""
-    return type(size) is SymbolicDimension
-
-
-def register_dimension_type(cls: type) -> None:
-    """Lets instances stand in shapes and for Python integers, as those of ``jax.export`` do.
-
-    This can go when JAX has a public way to define a symbolic dimension.
-    """
-    core.pytype_aval_mappings[cls] = lambda _: core.dim_value_aval()
-    dtypes.register_weak_scalar_type(cls)
-    dtypes.python_scalar_types.add(cls)
-    dtypes.python_scalar_types_to_dtypes[cls] = dtypes.python_scalar_types_to_dtypes[int]
-    dtypes.register_canonicalize_value_handler(cls, None)
-
-
-@contextlib.contextmanager
-def symbolic_padding() -> Iterator[None]:
-    """Lets ``lax``'s convolution take padding that depends on a size, as its own gradients have.
-
-    Its primitive does, and only an ``operator.index`` in the wrapper is in the way. Nothing changes
-    for other padding. This can go once that lets symbolic dimensions through.
-    """
-    index = lambda n: n if isinstance(n, SymbolicDimension) else operator.index(n)
-    lenient = types.SimpleNamespace(**vars(operator) | {"index": index})
-    before, vars(convolution)["operator"] = vars(convolution)["operator"], lenient
-    try:
-        yield
-    finally:
-        vars(convolution)["operator"] = before
-
-
-def dimension_as_value(dimension: Any) -> jax.Array:
-    """Stages a ``dim_as_value``. This can go with `register_dimension_type`."""
-    return shape_poly.dim_as_value_p.bind(dim=dimension)
-
-
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. This can go once the oldest JAX has one class for both kinds."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
@@ -218,6 +171,15 @@ def name_and_params(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
     if type(inner).__name__ == "RematTraced":
         return "remat2", inner.params
     return eqn.primitive.name, eqn.params
+
+
+def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """A ``hijax`` primitive of ``jax.numpy`` in ordinary ones, without its derivative rule.
+
+    This can go when JAX has a public way.
+    """
+    inner: Any = eqn.params.get("_prim")
+    return inner.expand if type(inner).__module__.startswith("jax._src.numpy") else None
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -142,13 +142,15 @@ class Algebra:
         largest = [int(np.abs(side).max()) for side in (x, y)]
         if (math.prod(largest) if symbol == "*" else sum(largest)) >= 2**63:
             x, y = x.astype(object), y.astype(object)
-        if symbol == "//":
-            y = np.where(y == 0, 1, y)
+        far_x, far_y = (getattr(operand, "far", operand) for operand in (a, b))
+        if symbol == "//" and isinstance(b, Formula):  # which is 0 for some sizes, as n % 4 is
+            if a is b:
+                return 1
+            y, far_y = np.where(y == 0, 1, y), far_y or 1
         samples = _OPERATIONS[symbol](x, y)
         if np.abs(samples).max() < 2**63:
             samples = samples.astype(np.int64)
-        far = _OPERATIONS[symbol](getattr(a, "far", a), getattr(b, "far", b))
-        return self._intern(Formula(samples, far, symbol, (a, b)))
+        return self._intern(Formula(samples, _OPERATIONS[symbol](far_x, far_y), symbol, (a, b)))
 
 
 algebra = functools.lru_cache(maxsize=8)(Algebra)

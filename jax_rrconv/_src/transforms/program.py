@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_rrconv._src.core import compat
+from jax_rrconv._src.core import compat, symbolic
 from jax_rrconv._src.core.primitives import vary_alike
 from jax_rrconv._src.transforms.errors import users_line
 from jax_rrconv._src.transforms.sizes import Shape, Size, varying_axes
@@ -133,7 +133,7 @@ class Program:
             function, inputs = found
             try:
                 jaxpr = trace(function, inputs)
-            except compat.UndecidedComparison as error:
+            except symbolic.UndecidedComparison as error:
                 raise step.refusal(error) from None
             return self._inline(jaxpr, inputs, step.origin)
         if step.name in _CALLS:
@@ -164,7 +164,7 @@ class Program:
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """The jaxpr of a function of values with these shapes and types."""
-    with compat.keeping_types(inputs), jax.disable_jit(False), compat.symbolic_padding():
+    with compat.keeping_types(inputs), jax.disable_jit(False), symbolic.lenient_wrappers():
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
 
 

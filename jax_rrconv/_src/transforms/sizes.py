@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_rrconv._src.core import compat
+from jax_rrconv._src.core import symbolic
 from jax_rrconv._src.transforms.errors import is_in_library, users_line
 from jax_rrconv._src.transforms.formulas import LARGE, RUN, Formula, algebra
 
@@ -24,7 +24,7 @@ Shape = tuple[Dim, ...]
 _NO_LIMIT = 2**30  # JAX compares sizes with such numbers to choose an integer type
 
 
-class DependsOnSize(TypeError, compat.UndecidedComparison):  # type: ignore[misc]
+class DependsOnSize(TypeError, symbolic.UndecidedComparison):  # type: ignore[misc]
     """Python needs a value that differs from item to item."""
 
 
@@ -195,7 +195,7 @@ def _divmod(scope: Scope, a: Dim, b: Dim) -> tuple[Dim, Dim]:
     return quotient, a - quotient * b
 
 
-class Size(compat.SymbolicDimension):  # type: ignore[misc]
+class Size(symbolic.SymbolicDimension):  # type: ignore[misc]
     """A formula in one trace. Equal sizes are the same object."""
 
     __array_priority__ = 1000  # so that NumPy leaves its operators to us
@@ -254,7 +254,7 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
             self.scope.refused = error
         raise error
 
-    __int__ = __index__
+    __int__ = sqrt = log = log2 = __index__  # NumPy looks its functions up by name
 
     def __repr__(self) -> str:
         return repr(self.formula)
@@ -265,7 +265,7 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
         return self
 
     def dimension_as_value(self) -> jax.Array:
-        return compat.dimension_as_value(self)
+        return symbolic.dimension_as_value(self)
 
     __jax_array__ = dimension_as_value
 
@@ -295,7 +295,7 @@ class Size(compat.SymbolicDimension):  # type: ignore[misc]
         return self._choose(other, self, is_maximum=False)
 
 
-compat.register_dimension_type(Size)
+symbolic.register_dimension_type(Size)
 
 
 def varying_axes(shape: Shape) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rrconv._src.core import compat
+from jax_rrconv._src.core import compat, symbolic
 from jax_rrconv._src.transforms.errors import users_line
 from jax_rrconv._src.transforms.items import STAND_INS
 from jax_rrconv._src.transforms.program import Step
@@ -52,7 +52,7 @@ def trace_function(
         return list(map(jnp.asarray, results))
 
     axes = [None] if axis_name is None else [[(axis_name, size)] for size in STAND_INS]
-    with jax.disable_jit(False), compat.symbolic_padding():
+    with jax.disable_jit(False), symbolic.lenient_wrappers():
         jaxprs = [jax.make_jaxpr(flat, axis_env=axis)(*types) for axis in axes]
     _check_reshapes(jaxprs[0])
     if axis_name is not None and not _differ_only_in_count(*jaxprs):
@@ -114,12 +114,15 @@ def _explained(tracing: Tracing, trace: Trace) -> Exception:
     """An error that ordinary sizes would not cause becomes a `TypeError` that says so."""
     error = trace.error
     assert error is not None
-    if not isinstance(error, compat.UndecidedComparison) and (
+    if not isinstance(error, symbolic.UndecidedComparison) and (
         str(error).startswith(_ONE_PROGRAM) or not _works_for_one_size(tracing, trace.scope)
     ):
         return error
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    cause = str(error).partition("\n")[0].rstrip(".")
+    first: BaseException = error
+    while first.__context__ and type(first.__context__) is type(error):  # Keras rewords errors
+        first = first.__context__
+    cause = str(first).partition("\n")[0].rstrip(".")
     explained = TypeError(f"{_ONE_PROGRAM}, but{users_line(frames[::-1])}: {cause}.")
     explained.__cause__ = error
     return explained

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.transforms.passes.borders import find_border
 from jax_rrconv._src.transforms.passes.constants import (
@@ -197,6 +198,9 @@ _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
 
 
 def _substitute(step: Step) -> Substitute | None:
+    is_integral = all(jnp.issubdtype(node.dtype, jnp.integer) for node in step.outputs)
+    if is_integral and varies(step) and (expand := compat.expansion(step.origin[0])):
+        return expand, step.inputs  # such as a binary search, which has no derivative to lose
     if step.name == "select_n":
         return _select(step)
     if isinstance(step.origin[0].primitive, Operation) and varies(step):

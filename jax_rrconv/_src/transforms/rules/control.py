@@ -113,6 +113,12 @@ def _steady(items: Items, body: Any, before: Any, carry: Any, after: Any = ()) -
     return list(carry)
 
 
+def _unless_ended(running: Items, new: Sequence[Value], old: Sequence[Value]) -> list[Operand]:
+    """The carry after a step in which only some items took part."""
+    pairs = zip(new, old, strict=True)
+    return [Value(masked(running, a.layout, a.data, b.data), a.layout) for a, b in pairs]
+
+
 def _steps_first(x: Operand) -> Any:
     """An operand of a scan, with its first axis before the rows, and the layout of one step."""
     if not isinstance(x, Value):
@@ -153,8 +159,7 @@ def _scan(items: Items, step: Step, *operands: Operand) -> Any:
         new, ys = in_forms(inner, results[:count], forms), results[count:]
         if not recurs:
             return new, ys
-        keep = lambda a, b: Value(masked(inner, a.layout, a.data, b.data), a.layout)
-        return list(map(keep, new, carry)), [stacked(inner, y) for y in ys]
+        return _unless_ended(inner, new, carry), [stacked(inner, y) for y in ys]
 
     options = {name: step.params[name] for name in ("reverse", "unroll")}
     carry, ys = lax.scan(scanned, carry, (jnp.arange(steps), xs), **options)
@@ -167,16 +172,23 @@ def _while(items: Items, step: Step, *operands: Operand) -> Any:
     test, body = step.params["cond_jaxpr"], step.params["body_jaxpr"]
     i, j = step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
     carry = _steady(items, body, operands[i:j], operands[j:])
+    # If the test depends on the item, the loop goes on until it has ended for all of them.
+    if differs := _forms_of(items, test, [*operands[:i], *carry]) != [None]:
+        if step.origin[0].effects:
+            raise NoRule("it has effects or collectives, and its length depends on the item")
+        if not varies(step):
+            return without_varying_axes(items, step, *operands)
+        carry = in_forms(items, carry, [form_of(x) or Layout(x.shape) for x in carry])
     forms = list(map(form_of, carry))
-    if _forms_of(items, test, [*operands[:i], *carry]) != [None]:
-        if varies(step) or step.origin[0].effects:
-            raise NoRule("its number of steps depends on the item")
-        return without_varying_axes(items, step, *operands)
 
-    def advance(carry: list[Operand]) -> list[Operand]:
-        inner = items.inner()
-        return in_forms(inner, run(inner, body, [*operands[i:j], *carry]), forms)
+    def goes_on(carry: list[Operand]) -> Any:
+        (answer,) = run(items.inner(), test, [*operands[:i], *carry])
+        return answer.data & items.valid if differs else answer
 
-    return lax.while_loop(
-        lambda c: run(items.inner(), test, [*operands[:i], *c])[0], advance, carry
-    )
+    def advance(state: tuple[Any, list[Operand]]) -> tuple[Any, list[Operand]]:
+        inner = items.only(state[0]) if differs else items.inner()
+        new = in_forms(inner, run(inner, body, [*operands[i:j], *state[1]]), forms)
+        new = _unless_ended(inner, new, state[1]) if differs else new
+        return goes_on(new), new
+
+    return lax.while_loop(lambda state: jnp.any(state[0]), advance, (goes_on(carry), carry))[1]
