@@ -125,6 +125,7 @@ def test_statistics_do_not_cancel():
     [
         (lambda x: jnp.fft.fft(x, axis=0), "fft .*"),
         (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky .*"),
+        (lambda x: lax.fori_loop(0, x.shape[0], lambda i, _: jax.debug.print(""), None), "while"),
         (lambda x: jnp.searchsorted(x[:, 0], 2.0), r"(searchsorted\)|all sizes, but)"),
         (lambda x: x if x.shape[0] > 10 else -x, "branches on 10 >= length"),
         (lambda x: x if x.shape == (7, 1) else -x, "branches on length == 7"),
