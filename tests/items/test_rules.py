@@ -123,6 +123,7 @@ SEQUENCES = {
     ),
     "attention": lambda x: (
         attend(x, jnp.where(distances(x) >= 0, w(5)[distances(x).clip(0, 4)], -1e9)),
+        jax.nn.dot_product_attention(*[x.reshape(1, -1, 2, 2)] * 3),
         jax.nn.dot_product_attention(*[x.reshape(1, -1, 2, 2)] * 3, local_window_size=(3, 1)),
     ),
     "control": lambda x: (

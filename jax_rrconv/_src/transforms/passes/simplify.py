@@ -180,6 +180,13 @@ def _scatter(step: Step) -> Substitute | None:
     return update, [x, updates]
 
 
+def _expand(step: Step) -> Substitute | None:
+    """A step that gives integers, such as a binary search, has no derivative rule to lose."""
+    is_integral = all(jnp.issubdtype(node.dtype, jnp.integer) for node in step.outputs)
+    expand = compat.expansion(step.origin[0])
+    return (expand, step.inputs) if expand and is_integral else None
+
+
 _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
     "slice": _slice,
     "gather": _gather,
@@ -193,14 +200,12 @@ _SUBSTITUTES: dict[str, Callable[[Step], Substitute | None]] = {
     "tile": _tile,
     "conv_general_dilated": _join_padding,
     "jit": resize,
+    "call_hi_primitive": _expand,
     **dict.fromkeys(_POOLS, _pool),
 }
 
 
 def _substitute(step: Step) -> Substitute | None:
-    is_integral = all(jnp.issubdtype(node.dtype, jnp.integer) for node in step.outputs)
-    if is_integral and varies(step) and (expand := compat.expansion(step.origin[0])):
-        return expand, step.inputs  # such as a binary search, which has no derivative to lose
     if step.name == "select_n":
         return _select(step)
     if isinstance(step.origin[0].primitive, Operation) and varies(step):
