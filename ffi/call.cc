@@ -270,12 +270,12 @@ class Describer {
     Require(p_.has_bias || !Has("dbias"), "dbias needs bias");
     p_.has_output = !p_.maximum && (Has("output") || Has("output_winners") || Has("given_sums"));
     p_.keeps_sums = Has("sums");
-    Require(
-        !(p_.keeps_sums || Has("given_sums")) ||
-            (SlopeNeedsSums(p_.activation) && !p_.pooled() && !p_.has_pad_label && !Has("output") &&
-             !Has("given_factors") && call_.normalize.empty() && p_.type != ValueType::kI8),
-        "sums are kept for an activation other than relu, without a pool, a pad label, "
-        "normalisation or int8");
+    Require(!(p_.keeps_sums || Has("given_sums")) ||
+                (SlopeNeedsSums(p_.activation) && !p_.pooled() &&
+                 !(p_.has_pad_label && p_.depthwise()) && !Has("output") && !Has("given_factors") &&
+                 call_.normalize.empty() && p_.type != ValueType::kI8),
+            "sums are kept for an activation other than relu, without a pool, normalisation, int8 "
+            "or a depthwise call's pad label");
     p_.gives_dz = Has("dz");
     Require(!p_.gives_dz || ((p_.has_output || Has("quotients")) && Has("dkernel") && !Has("dx")),
             "dz comes from the output or the quotients, with dkernel and no dx");

@@ -110,6 +110,19 @@ def test_wide_blocks_that_take_many_tiles(pad_label, sets):
         assert jnp.array_equal(result, wanted)
 
 
+@needs_hopper
+@pytest.mark.parametrize(
+    ("window", "ins", "outs"), [(1, 256, 512), (3, 1280, 648)], ids=["1x1", "several-waves"]
+)
+def test_wide_kernel_gradients_of_many_channels(window, ins, outs):
+    case = wide((4, 30, 31, ins), (window,) * 2, 1, outs, labels="cells", pad_label=0)
+    x, kernel, dy, regions = case.but(dtype="bfloat16").operands(integers=True)
+    dy[regions == 0] = np.nan
+    gradient = lambda path: lambda *operands: case.step(path)(*operands)[2]
+    results = (run_on(p, gradient(p), x, kernel, dy, regions) for p in ("wide", "general"))
+    assert jnp.array_equal(*results)
+
+
 @needs_gpu
 @pytest.mark.parametrize(("path", "case"), on_all_paths(TYPICAL, cpu=False))
 def test_kernels_replay_from_a_command_buffer(path, case):

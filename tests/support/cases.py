@@ -310,6 +310,10 @@ GROUPED = {
         (1, 14, 9, 16), (6, 2), 2, strides=(3, 2), padding=((4, -1), (-1, 2)), only_tuned=True
     ),
     "groups-3x4-stride-2": grouped((2, 9, 11, 12), (3, 4), 3, strides=2, labels=None),
+    # The wide family copies a long box in pieces, and each tap by itself under a stride over 8.
+    "dense-long-window": wide((2, 700, 16), (9,), 1, dilation=30, only_tuned=True),
+    "dense-stride-9": wide((2, 1500, 24), (11,), 1, 8, strides=9, pad_label=0, only_tuned=True),
+    "dense-3x3x3-stride-2": wide((1, 7, 9, 18, 32), (3, 3, 3), 1, 72, strides=2, pad_label=2),
     # These are tiled as one line of pixels, through which the window's rows and chunks step.
     "dense-64-small-images": wide((9, 7, 7, 64), (3, 3), 1, only_tuned=True),
     "dense-3d-off-centre": wide(

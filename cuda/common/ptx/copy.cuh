@@ -64,9 +64,15 @@ __device__ __forceinline__ void Arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrives once this thread's earlier CopyAsync have landed.
-__device__ __forceinline__ void ArriveAfterCopies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives, and makes the barrier's phase wait for this many bytes of bulk copies too.
+__device__ __forceinline__ void ArriveExpecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Makes the barrier's phase wait for this thread's earlier CopyAsync. This is no arrival.
+__device__ __forceinline__ void ExpectCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for the end of the phase with this parity.
@@ -80,14 +86,25 @@ __device__ __forceinline__ void AwaitPhase(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// Arrives, and starts a copy that the barrier's phase waits for too.
+// Starts a bulk copy, whose bytes the barrier must expect.
 __device__ __forceinline__ void CopyBulk(int offset, const void* source, int bytes,
                                          uint32_t barrier) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
-      : "r"(barrier), "r"(bytes), "r"(SharedAddress(offset)), "l"(source)
+      : "r"(SharedAddress(offset)), "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// The same for the box of a CUtensorMap that starts at these coordinates, the innermost first.
+__device__ __forceinline__ void CopyTensor(int offset, const void* map, const int (&at)[5],
+                                           uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(SharedAddress(offset)), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+        "r"(at[4]), "r"(barrier)
       : "memory");
 }
 

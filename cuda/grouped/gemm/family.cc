@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <utility>
+
 #include "cuda/common/reduce.h"
 #include "cuda/grouped/gemm/gather_plan.h"
 #include "cuda/grouped/gemm/grad_plan.h"
@@ -125,6 +127,28 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, plans.work(p)});
 }
 
+// A call that keeps its sums runs twice, without the activation and with it. That is for programs
+// which were exported with the wide family in mind, and run on a GPU that lacks it.
+Offer OfferAnyCall(const Problem& p, const Gpu& gpu) {
+  if (!p.keeps_sums) return JoinPhasesIfTheyFit<MakeOffer>(p, gpu);
+  Problem activated = p;
+  activated.keeps_sums = false;
+  Problem linear = activated;
+  linear.activation = Activation::kNone;
+  const Offer first = OfferAnyCall(linear, gpu);
+  Offer offer = OfferAnyCall(activated, gpu);
+  if (offer.cannot) return offer;
+  for (auto& count : offer.work.counts) count.second *= 2;
+  offer.launch = [first = first.launch, second = offer.launch](Buffers b, cudaStream_t stream) {
+    void *y = b.y, *sums = std::exchange(b.sums, nullptr);
+    b.y = sums;
+    RR_RETURN_IF_ERROR(first(b, stream));
+    b.y = y;
+    return second(b, stream);
+  };
+  return offer;
+}
+
 }  // namespace
 
 const char* ProblemLimits(const Problem& p) {
@@ -156,7 +180,7 @@ const char* MaskLimits(const Problem& p, const Tiling& tiling) {
 }  // namespace gemm
 
 extern const Family kGemmFamily = {
-    "gemm", gemm::JoinPhasesIfTheyFit<gemm::MakeOffer>,
-    kPixelFactors | kChannelFactors | kWeighing | kInputGradEpilogue | kFromRelu};
+    "gemm", gemm::OfferAnyCall,
+    kPixelFactors | kChannelFactors | kWeighing | kInputGradEpilogue | kKeptSums | kFromRelu};
 
 }  // namespace rrconv

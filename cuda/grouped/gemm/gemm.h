@@ -30,6 +30,10 @@ constexpr int kZeroBytes = 256;
 struct RelativeCoord;
 constexpr int kPatchBytes = 64, kCoordBytes = 16, kPixelRefBytes = 8, kKOffsetBytes = 8;
 
+// A depth so negative that it stays outside every array when a position, or this value itself, is
+// added to it. Missing patches and rows have it, and so need no test of their own.
+constexpr int kNowhere = -(1 << 30);
+
 // How much slower blocks run when shared memory leaves fewer of them on a multiprocessor than the
 // `most` that their registers allow, so that they hide less of each other's latency.
 inline double OccupancyPenalty(const Gpu& gpu, int most, int shared_bytes) {

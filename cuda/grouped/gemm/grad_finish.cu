@@ -79,15 +79,27 @@ __global__ void __launch_bounds__(32 * (kRun == 1 ? kMaxFinishWarps : kWarps))
   }
 
   const WeightRow<T> rows[2] = {{args, item, fragment, 0}, {args, item, fragment, 1}};
+  void* dkernel = args.b.dkernel;
   bool has_nan = false;
 #pragma unroll
-  for (int i = 0; i < 4 * kRun; ++i) {
-    const WeightRow<T>& row = rows[i / 2 % 2];
-    const int column = i / 4 * 8 + i % 2;
-    if (!InRange(row.out + column, p.out_per_group)) continue;
-    has_nan |= isnan(sums[i / 4][i % 4]);
-    StoreGradient<T>(args.b.dkernel, item.set * p.kernel_size() + row.weight + column,
-                     sums[i / 4][i % 4], p.wide_gradients);
+  for (int i = 0; i < 2 * kRun; ++i) {
+    const WeightRow<T>& row = rows[i % 2];
+    const int out = row.out + i / 2 * 8;
+    const int64_t index = item.set * p.kernel_size() + row.weight + i / 2 * 8;
+    const float* pair = sums[i / 2] + i % 2 * 2;
+    if (p.out_per_group % 2 == 0) {
+      if (!InRange(out, p.out_per_group)) continue;
+      has_nan |= isnan(pair[0]) || isnan(pair[1]);
+      p.wide_gradients ? Packed<float, 2>::Round(pair).Store(static_cast<float*>(dkernel) + index)
+                       : Packed<T, 2>::Round(pair).Store(static_cast<T*>(dkernel) + index);
+      continue;
+    }
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      if (!InRange(out + c, p.out_per_group)) continue;
+      has_nan |= isnan(pair[c]);
+      StoreGradient<T>(dkernel, index + c, pair[c], p.wide_gradients);
+    }
   }
   if (has_nan) ReportNan(args.b);
 }

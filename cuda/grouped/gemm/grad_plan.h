@@ -32,6 +32,7 @@ struct GradPlan {
   FastDivisor m_warps, n_warps;
   FastDivisor octets;  // of input channels in a part
   FastDivisor slices, parts, chunks, supergroup_runs, splits;
+  int last_splits;
   int wave;       // blocks that run at once
   double cycles;  // as estimated
   VectorLayout x, dy;
@@ -47,10 +48,14 @@ struct GradPlan {
   size_t partial_bytes() const { return size_t{16} * wave * kThreads * shape.m * shape.n; }
   int64_t items() const { return int64_t{slices} * parts * chunks * supergroup_runs; }
 
-  // Splits the work items into one wave of at most `capacity` blocks if they fit, which is fastest.
-  void Split(int sets, int64_t capacity) {
-    splits = std::clamp<int64_t>(capacity / (sets * items()), 1, tiling.tiles());
-    wave = std::min(sets * items() * splits, capacity);
+  // Splits each work item `wanted` ways, in waves of at most `capacity` blocks. The items of the
+  // last wave are split as far as they fill it.
+  void Split(int sets, int64_t capacity, int64_t wanted = 1) {
+    const int64_t all = sets * items(), tiles = tiling.tiles();
+    splits = std::clamp<int64_t>(std::max(wanted, capacity / all), 1, tiles);
+    const int64_t in_wave = std::min(all, capacity / splits);
+    wave = in_wave * splits;
+    last_splits = std::min(wave / (all - (all - 1) / in_wave * in_wave), tiles);
   }
 };
 
@@ -84,16 +89,18 @@ struct GradArgs {
 cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream);
 cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream);
 
-// Calls `launch(first_block, blocks)` for each wave of blocks and finishes its sums, so that the
-// next wave can reuse their memory. Only a lone wave has splits.
+// Calls `launch(args, first_block, blocks)` for each wave of blocks and finishes its sums, so that
+// the next wave can reuse their memory.
 template <typename Launch>
-cudaError_t LaunchWaves(const GradArgs& args, cudaStream_t stream, Launch launch) {
-  const GradPlan& plan = args.plan;
-  const int64_t all_blocks = args.p.sets * plan.items() * plan.splits;
-  if (all_blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  for (int64_t first = 0; first < all_blocks; first += plan.wave) {
-    const int blocks = std::min<int64_t>(plan.wave, all_blocks - first), first_block = first;
-    RR_RETURN_IF_ERROR(launch(first_block, blocks));
+cudaError_t LaunchWaves(GradArgs args, cudaStream_t stream, Launch launch) {
+  GradPlan& plan = args.plan;
+  const int64_t items = args.p.sets * plan.items(), in_wave = plan.wave / plan.splits;
+  if (items * Max(plan.splits, plan.last_splits) > INT_MAX) return cudaErrorInvalidConfiguration;
+  for (int64_t first = 0; first < items; first += in_wave) {
+    if (first + in_wave >= items) plan.splits = plan.last_splits;
+    const int first_block = first * plan.splits;
+    const int blocks = std::min(in_wave, items - first) * plan.splits;
+    RR_RETURN_IF_ERROR(launch(args, first_block, blocks));
     RR_RETURN_IF_ERROR(LaunchFinish(args, first_block, blocks, stream));
   }
   return cudaSuccess;

@@ -150,8 +150,8 @@ cudaError_t LaunchSums(const GradArgs& args, cudaStream_t stream) {
     const auto kernel = SumKernel<T, kTensorCores, kShape.m, kShape.n>;
     RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                             kPortableSharedBytes));
-    return LaunchWaves(args, stream, [&](int first_block, int blocks) {
-      return Enqueue(kernel, blocks, kThreads, args.plan.shared.size, stream, args, first_block);
+    return LaunchWaves(args, stream, [&](const GradArgs& wave, int first_block, int blocks) {
+      return Enqueue(kernel, blocks, kThreads, args.plan.shared.size, stream, wave, first_block);
     });
   });
 }

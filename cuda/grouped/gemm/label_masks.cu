@@ -7,7 +7,7 @@ namespace rrconv::gemm {
 namespace {
 
 constexpr int kSortBlocks = 128;
-constexpr int kSampledSets = 4;  // which decide for all whether rows are listed
+constexpr int kSampledSets = 4;  // whose first stride phases decide whether rows are listed
 
 __global__ void __launch_bounds__(kMaskThreads)
     CompareKernel(const __grid_constant__ Problem p, const __grid_constant__ Gather g,
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kMaskThreads)
     constexpr float kListedRowCost = 1.3f;
     float rows = 0, patches = 0;
 #pragma unroll 1
-    for (int64_t i = 0; i < sampled_sets; ++i) {
+    for (int64_t i = 0; i < sampled_sets * t.stride_phases; i += t.stride_phases) {
       const int own_rows = CountRows(c.busy_counts + i * c.set_blocks, c.set_blocks);
       patches += Scan(CountPatches(c.is_busy + i * FlagsPerSet(t), t.set_patches)).y;
       rows += Scan(own_rows).y;
@@ -190,8 +190,7 @@ cudaError_t LaunchSort(const Problem& p, const Tiling& t, const Comparison& c,
   if (!p.has_pad_label) return cudaSuccess;
   const int parts = std::min<int64_t>(CeilDiv(OrderSize(t), kMaskThreads), kSortBlocks);
   return Enqueue(SortKernel, MaskSets(p, t) * parts, kMaskThreads, 0, stream, t, c,
-                 FastDivisor(parts),
-                 static_cast<int>(std::min<int64_t>(MaskSets(p, t), kSampledSets)));
+                 FastDivisor(parts), Min(p.sets, kSampledSets));
 }
 
 cudaError_t LaunchLabelMasks(const Problem& p, const Gather& g, const Tiling& t, void* scratch,

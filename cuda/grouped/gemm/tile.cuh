@@ -37,10 +37,6 @@ struct alignas(8) KOffset {
   uint32_t bit;
 };
 
-// A depth so negative that it stays outside every array when a position, or this value itself, is
-// added to it. Missing patches and rows have it, and so need no test of their own.
-constexpr int kNowhere = -(1 << 30);
-
 // `order` is null or lists the set's patches; only its first `count` entries are used.
 __device__ __forceinline__ Patch FindPatch(const Tiling& t, const int* order, int index, int count,
                                            int stride_phase = 0) {

@@ -129,8 +129,7 @@ Tiling Lay(const AxisMaps& maps, const Extents& patch, const Extents& chunk, int
   return t;
 }
 
-// Each tap must then be the same distance away in memory for all pixels of a set. Patches that are
-// lines would rarely be idle, so a pad label rules it out.
+// Each tap must then be the same distance away in memory for all pixels of a set.
 bool CanBeFlat(const Problem& p, const AxisMaps& maps) {
   const auto keeps_grid = [](const AxisMap& map) {
     return map.stride == 1 && map.step == 1 && map.dst_size == map.src_size &&
@@ -141,7 +140,7 @@ bool CanBeFlat(const Problem& p, const AxisMaps& maps) {
   const bool shares_values = (reads_x && !p.steps.x.per_image) ||
                              (reads_dy && !p.steps.dy.per_image) ||
                              (p.has_residual && !p.steps.residual.per_image);
-  return p.labelled() && !p.has_pad_label && (p.images == 1 || !shares_values) &&
+  return p.labelled() && (p.images == 1 || !shares_values) &&
          p.images * p.out_pixels() <= 1 << 26 && std::all_of(maps.begin(), maps.end(), keeps_grid);
 }
 
@@ -247,9 +246,18 @@ std::vector<Tiling> Tilings(const Problem& p, const AxisMaps& maps, const Extent
 
 double MaskOverhead(const Problem& p, const Tiling& tiling) {
   if (!p.has_pad_label) return 1;
-  // The chance to touch a live area grows with each side of the patch.
+  // The chance to touch a live area grows with each side of the patch. A flat one spans whole lines
+  // before it grows along the next axis.
+  int rank = 0, rows = tiling.patch_rows;
+  for (const AxisMap& map : tiling.image_maps) rank += map.count > 1;
+  const double live_side = rank > 1 ? 128 : 4096;
   double factor = 1;
-  for (const TiledAxis& axis : tiling.axes) factor *= 1 + axis.patch / 64.;
+  for (int i = 2; i >= 0; --i) {
+    const int side =
+        tiling.flat ? Min(rows, tiling.image_maps[i].count) : int{tiling.axes[i].patch};
+    rows = CeilDiv(rows, side);
+    factor *= 1 + side / live_side;
+  }
   return factor;
 }
 

@@ -39,14 +39,14 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
   for (const WideGather& gather : plans.gathers) {
     GatherArgs args;
     RR_RETURN_IF_ERROR(PrepareGather(p, b, gather, stream, args));
-    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather.layouts, gpu, stream));
+    RR_RETURN_IF_ERROR(LaunchWideGather(args, gather, gpu, stream));
   }
   if (!plans.grad) return cudaSuccess;
   const GradPlan& plan = *plans.grad;
   GradArgs args = {p, b, Gather(p, b, false), plan, {}, static_cast<float4*>(b.scratch)};
   char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
   RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest, stream, args.masks));
-  return LaunchWideGrad(args, plans.grad->layout, stream);
+  return LaunchWideGrad(args, *plans.grad, stream);
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
@@ -63,6 +63,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
 }  // namespace wide
 
 extern const Family kWideFamily = {"wide", gemm::JoinPhasesIfTheyFit<wide::MakeOffer>,
-                                   kPixelFactors | kInputGradEpilogue};
+                                   kPixelFactors | kInputGradEpilogue | kKeptSums};
 
 }  // namespace rrconv

@@ -1,5 +1,5 @@
 // The forward pass and the input gradient. The first warpgroup copies boxes. In the second, one
-// thread copies the weights, so that they never wait for a box, and three warps write the zeros of
+// warp copies the weights, so that they never wait for a box, and three write the zeros of
 // idle tiles.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
@@ -12,100 +12,108 @@ namespace {
 constexpr int kBlockThreads = (2 + kConsumers) * kThreads;
 
 // A warp waits at a product until the tensor cores take it. So each step of a tap has its own
-// registers for the left operand, which is loaded `kAhead` steps before.
+// registers for the left operand, which is loaded `kAhead` steps before, from one stage into the
+// next too.
 template <typename T, int kColumns>
 __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLayout& layout) {
   using Sums = GatherSums<T, kColumns>;
   constexpr int kM = Sums::kM, kSteps = kPlaneVectors / 2, kAhead = 2;
   const GatherPlan& plan = args.plan;
   const int lane = threadIdx.x % 32;
-  // A tile of weights is in use until the products after its own have started.
-  Pipeline boxes(layout.boxes), weights(layout.weights), used_weights(layout.weights);
-  const auto bits_of = [&](int row) {
-    return args.p.labelled() ? Shared<uint32_t>(boxes.buffer() + layout.bits)[row] : ~0u;
+  const uint32_t zeros = PinnedAddress(0);
+  Pipeline boxes(layout.boxes), weights(layout.weights);
+  const auto entry = [&](int row) { return Shared<RowEntry>(boxes.buffer() + layout.rows)[row]; };
+  const auto header = [&] { return Shared<StageHeader>(boxes.buffer() + layout.header); };
+
+  uint32_t word;  // it loses each tap as that tap's turn comes
+  uint32_t bits[kM], slots[kM], at[kM], a[kSteps][kM][4];
+  const auto read_stage = [&] {
+    boxes.AwaitFull();
+    word = header()->word;
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+      const int row = Sums::WarpRow(m) + lane % 16;
+      bits[m] = entry(row).bits;
+      slots[m] = boxes.address() + Shared<int>(layout.offsets)[row] + lane / 16 * kVectorBytes;
+    }
   };
+  // After an item's last tap this finds any other.
+  const auto find_tap = [&] {
+    const int tap = __ffs(word | kLastStage >> 1) - 1;
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+      at[m] = SwizzledOrZeros(slots[m] + plan.tiling.tap_offsets[tap], bits[m] >> tap & 1, zeros);
+    }
+  };
+  const auto load = [&](int step) {
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+      LoadOperand<T>(a[step][m], (at[m] ^ 2 * step * kVectorBytes) - SharedAddress(0));
+    }
+  };
+
   bool has_nan = false;
-  ForEachItem(args, [&](const Item& item) {
-    if (item.idle()) return;
-    const Slice& slice = item.slice;
-    const int taps = item.list.listed ? 1 : plan.tiling.chunk_taps;
-    const int stages = plan.stages() * (item.list.listed ? plan.tiling.chunk_taps : 1);
-    Sums sums(args, slice);
-    const bool is_ordinary = std::is_same_v<T, int8_t> && slice.HasOrdinaryScales(args);
-    FenceAccumulators(sums.values);
-    uint32_t a[kSteps][kM][4];
-    const auto load = [&](int step, const int (&at)[kM]) {
-#pragma unroll
-      for (int m = 0; m < kM; ++m) LoadOperand<T>(a[step][m], at[m] ^ 2 * step * kVectorBytes);
-    };
+  // The votes tell the compiler that all lanes go the same way.
 #pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage) {
-      if (stage > 0) boxes.Release(), boxes.Next();
-      boxes.AwaitFull();
-      uint32_t bits[kM];
-      int offsets[kM];
+  while (read_stage(), __any_sync(kAllLanes, word != 0)) {
+    find_tap();
 #pragma unroll
-      for (int m = 0; m < kM; ++m) {
-        const int row = Sums::WarpRow(m) + lane % 16;
-        bits[m] = bits_of(row);
-        offsets[m] = Shared<int>(layout.offsets)[row] + lane / 16 * kVectorBytes;
-      }
-      int at[kM];
-      const auto find = [&](int tap) {
+    for (int step = 0; step < kAhead; ++step) load(step);
+    Sums sums(args, header()->slice);
+    const bool is_ordinary = std::is_same_v<T, int8_t> && header()->slice.HasOrdinaryScales(args);
+    FenceAccumulators(sums.values);
+    bool is_first = true;
+#pragma unroll 1
+    for (bool is_last = false; !is_last; is_first = false, weights.Next()) {
+      weights.AwaitFull();
+      word &= word - 1;
+      const bool ends_stage = __any_sync(kAllLanes, word == 0);
+      is_last = __any_sync(kAllLanes, word == kLastStage);
+      const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (step + kAhead == kSteps) find_tap();
+        WgmmaWait<kSteps - 1 - kAhead>();
+        load((step + kAhead) % kSteps);
+        WgmmaFence();
 #pragma unroll
         for (int m = 0; m < kM; ++m) {
-          const int slot = boxes.buffer() + offsets[m] + plan.tiling.tap_offsets[tap];
-          at[m] = OrZeros(plan.src.Swizzled(slot), bits[m] >> tap & 1);
+          Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns));
         }
-      };
-      find(0);
-      WgmmaWait<kSteps - kAhead>();
-#pragma unroll
-      for (int step = 0; step < kAhead; ++step) load(step, at);
-#pragma unroll 1
-      for (int tap = 0; tap < taps; ++tap, weights.Next()) {
-        weights.AwaitFull();
-        const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          if (step + kAhead == kSteps) find(Min(tap + 1, taps - 1));
-          WgmmaWait<kSteps - 1 - kAhead>();
-          load((step + kAhead) % kSteps, at);
-          WgmmaFence();
-#pragma unroll
-          for (int m = 0; m < kM; ++m) {
-            Wgmma<T, false>(sums.values[m], a[step][m], b + 2 * step * kColumns);
-          }
-          WgmmaCommit();
-          if (step == kSteps - 1 - kAhead && stage + tap > 0)
-            used_weights.ReleaseByWarp(), used_weights.Next();
-        }
+        WgmmaCommit();
+        if (step == 0 && ends_stage) boxes.Next(), read_stage();
+        // A tile of weights is in use until the products after its own have started.
+        if (step == kSteps - 1 - kAhead) weights.ReleasePrevious(!is_first);
       }
+      boxes.ReleasePrevious(ends_stage);
     }
+    const Slice slice = header()->slice;
     int pixels[Sums::kRows];
     uint32_t live = 0;
 #pragma unroll
     for (int r = 0; r < Sums::kRows; ++r) {
-      pixels[r] = Shared<PixelRef>(boxes.buffer() + layout.rows)[Sums::Row(r)].pixel;
-      live |= uint32_t{(bits_of(Sums::Row(r)) & kLiveBit) != 0} << r;
+      const RowEntry row = entry(Sums::Row(r));
+      pixels[r] = row.pixel;
+      live |= uint32_t{(row.bits & kLiveBit) != 0} << r;
     }
-    boxes.Release(), boxes.Next();
+    boxes.Next(), boxes.ReleasePrevious();
     WgmmaWait<0>();
     FenceAccumulators(sums.values);
-    used_weights.ReleaseByWarp(), used_weights.Next();
+    weights.ReleasePrevious();
     if constexpr (std::is_same_v<T, int8_t>) {
       sums.StoreQuantized(args, slice, pixels, is_ordinary);
     } else {
       has_nan |= sums.Store(args, slice, pixels, live);
     }
-  });
+  }
   if (has_nan) ReportNan(args.b);
 }
 
 template <typename T, int kColumns>
 __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     GatherKernel(const __grid_constant__ GatherArgs args,
-                 const __grid_constant__ GatherLayouts layouts) {
+                 const __grid_constant__ GatherLayouts layouts, const __grid_constant__ Boxes boxes,
+                 const __grid_constant__ TensorMap source) {
   if constexpr (kHasWgmma) {
     const bool listed = __shfl_sync(kAllLanes, ListsRows(args.masks, args.plan.tiling), 0);
     const GatherLayout& layout = layouts.of[listed];
@@ -113,18 +121,20 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     if (const int row = threadIdx.x; row < kGatherRows) {
       Shared<int>(layout.offsets)[row] = listed ? row * kSlotBytes : args.row_coords[row].offset;
     }
-    if (threadIdx.x == 0)
-      Pipeline::Start(layout.boxes, Pipeline::kByThreads),
-          Pipeline::Start(layout.weights, Pipeline::kInBulk);
+    if (threadIdx.x == 0) Pipeline::Start(layout.boxes, kWarps), Pipeline::Start(layout.weights, 1);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {
-      ReleaseRegistersAbove<72>();
-      LoadBoxes(args, layout);
+      ReleaseRegistersAbove<80>();
+      BoxLoader(args, layout, boxes, source).Run();
     } else if (warpgroup == 1) {
-      ReleaseRegistersAbove<40>();
-      if (threadIdx.x == kThreads) LoadWeights(args, layout);
-      if (threadIdx.x >= kThreads + 32 && args.p.has_pad_label) ClearIdleTiles<T, kColumns>(args);
+      ReleaseRegistersAbove<32>();
+      if (threadIdx.x < kThreads + 32) {
+        LoadWeights(args, layout, boxes);
+      } else if (args.p.has_pad_label) {
+        ClearIdleTiles<T, kColumns>(args, args.g.result);
+        if (args.p.keeps_sums) ClearIdleTiles<T, kColumns>(args, args.b.sums);
+      }
     } else {
       ClaimRegistersUpTo<200>();
       Multiply<T, kColumns>(args, layout);
@@ -134,8 +144,12 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
 
 }  // namespace
 
-cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayouts& layouts, const Gpu& gpu,
+cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, const Gpu& gpu,
                              cudaStream_t stream) {
+  const GatherLayouts& layouts = plan.layouts;
+  TensorMap source;
+  RR_RETURN_IF_ERROR(
+      MapSource(args.p, args.g.src, plan.src.pixel_bytes, plan.tiling, plan.boxes, source));
   const auto launch = [&](auto zero) {
     using T = decltype(zero);
     const auto kernel =
@@ -144,7 +158,8 @@ cudaError_t LaunchWideGather(const GatherArgs& args, const GatherLayouts& layout
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const int items = args.p.sets * args.plan.tiles * args.plan.slices;
     return Enqueue(kernel, Min(items, gpu.multiprocessors), kBlockThreads,
-                   Max(layouts.of[0].size, layouts.of[1].size), stream, args, layouts);
+                   Max(layouts.of[0].size, layouts.of[1].size), stream, args, layouts, plan.boxes,
+                   source);
   };
   return args.p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(args.p.type, launch);
 }

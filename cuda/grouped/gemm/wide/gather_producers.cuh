@@ -1,205 +1,177 @@
-// The producers of the forward pass and the input gradient. A block takes every gridDim.x-th
-// *item*: a slice of a tile.
+// The producers of the forward pass and the input gradient.
 #pragma once
 
-#include "cuda/grouped/gemm/slice.cuh"
-#include "cuda/grouped/gemm/wide/listed_rows.cuh"
+#include "cuda/grouped/gemm/wide/gather_items.cuh"
+#include "cuda/grouped/gemm/wide/pieces.cuh"
 #include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
 
 namespace rrconv::wide {
 
-struct Item {
-  Slice slice;
-  WorkList list;
-  int first;  // the tile's first entry of the list
+// The first warpgroup, which fills the boxes' buffers.
+class BoxLoader {
+ public:
+  __device__ __forceinline__ BoxLoader(const GatherArgs& args, const GatherLayout& layout,
+                                       const Boxes& boxes, const TensorMap& source)
+      : args_(args), layout_(layout), boxes_(boxes), source_(source), buffers_(layout.boxes) {}
 
-  __device__ __forceinline__ bool idle() const { return first >= list.busy; }
-  __device__ __forceinline__ Patch NthPatch(const Tiling& t, int n) const {
-    return FindPatch(t, list.order, first + n, t.set_patches, slice.stride_phase);
-  }
-  __device__ __forceinline__ ListedRow NthRow(const Tiling& t, int n) const {
-    return {t, list, first + n, static_cast<int>(t.set_rows()), slice.stride_phase};
-  }
-  __device__ __forceinline__ const uint32_t* Bits(const GatherArgs& args, int chunk) const {
-    const Tiling& t = args.plan.tiling;
-    return args.masks.bits + (int64_t{slice.mask_set} * t.chunks + chunk) * t.set_rows();
-  }
-};
-
-template <typename Visit>
-__device__ __forceinline__ void ForEachItem(const GatherArgs& args, Visit visit) {
-  const GatherPlan& plan = args.plan;
-#pragma unroll 1
-  for (int item = blockIdx.x; item < args.p.sets * plan.tiles * plan.slices; item += gridDim.x) {
-    int set = item;
-    const int number = plan.slices.DivMod(set), tile = plan.tiles.DivMod(set);
-    const Slice slice(plan, plan.shape, set, number);
-    const WorkList list(args.masks, plan.tiling, slice.mask_set);
-    visit(Item{slice, list, tile * (list.listed ? kGatherRows : plan.tiling.tile_patches)});
-  }
-}
-
-// Starts to copy a part of the source channels to the next box.
-template <typename Ref>
-__device__ __forceinline__ void LoadPart(const GatherArgs& args, const Slice& slice, int part,
-                                         Ref ref, int slots, const Pipeline& boxes) {
-  const VectorLayout& layout = args.plan.src;
-  const char* source = static_cast<const char*>(args.g.src.values) + slice.set * args.src_set_bytes;
-  const int begin = slice.run * layout.supergroup_bytes;
-  boxes.AwaitEmpty();
-  LoadPlanes<1>(layout, source, begin + part * kSlotBytes, begin + layout.supergroup_bytes, ref,
-                slots, boxes.buffer());
-}
-
-__device__ __forceinline__ void LoadPatches(const GatherArgs& args, const GatherLayout& layout,
-                                            const Item& item, Pipeline& boxes) {
-  const GatherPlan& plan = args.plan;
-  const Tiling& t = plan.tiling;
-  Patch* patches = Shared<Patch>(layout.patches);
-  PixelRef* slots = Shared<PixelRef>(layout.slots);
-  SyncProducers();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < t.tile_patches; i += kThreads) patches[i] = item.NthPatch(t, i);
-#pragma unroll 1
-  for (int chunk = 0; chunk < t.chunks; ++chunk) {
-    SyncProducers();
-    CoordLoader<2>(args.slot_coords, t.slots())
-        .Find(slots, patches, &Patch::src,
-              Grid::Source(t, Chunk(t, chunk), args.g.src.value_steps.per_image));
-    SyncProducers();
-#pragma unroll 1
-    for (int part = 0; part < plan.parts; ++part, boxes.Filled(), boxes.Next()) {
-      LoadPart(args, item.slice, part, FromTable(slots), t.slots(), boxes);
-      if (args.p.labelled()) {
-        LoadBits(t, patches, item.Bits(args, chunk), kGatherRows, boxes.buffer() + layout.bits);
-      }
-      if (chunk == t.chunks - 1 && part == plan.parts - 1) {
-        CoordLoader<2>(args.row_coords, kGatherRows)
-            .Find(Shared<PixelRef>(boxes.buffer() + layout.rows), patches, &Patch::dst,
-                  Grid::Destination(t, 1));
-      }
+  __device__ __forceinline__ void Run() {
+    // A loop for each kind keeps the other's constants out of its few registers.
+    const auto for_each = [&](auto load) {
+      ForEachItem(args_, [&](const Item& item) {
+        if (!item.idle()) load(item);
+      });
+    };
+    if (ListsRows(args_.masks, args_.plan.tiling)) {
+      for_each([&](const Item& item) { LoadListedRows(item); });
+      AwaitCopies();
+    } else {
+      for_each([&](const Item& item) { LoadPatches(item); });
     }
+    buffers_.AwaitEmpty();
+    if (threadIdx.x == 0) Header().word = 0;
+    buffers_.Filled();
   }
-}
 
-__device__ __forceinline__ void LoadLine(const GatherArgs& args, const GatherLayout& layout,
-                                         const Item& item, Pipeline& boxes) {
-  const GatherPlan& plan = args.plan;
-  const Tiling& t = plan.tiling;
-  const AxisMap& line = t.axes[2].map;
-  const int first = item.first * t.patch_rows;
-#pragma unroll 1
-  for (int chunk = 0; chunk < t.chunks; ++chunk) {
-    const auto sources =
-        OnLine(line, first + line.origin + Grid::Source(t, Chunk(t, chunk), 1).shift[2]);
-#pragma unroll 1
-    for (int part = 0; part < plan.parts; ++part, boxes.Filled(), boxes.Next()) {
-      LoadPart(args, item.slice, part, sources, t.slots(), boxes);
-#pragma unroll
-      for (int row = threadIdx.x; row < kGatherRows; row += kThreads) {
-        const bool exists = first + row < line.count;
-        CopyAsync<4>(boxes.buffer() + layout.bits + 4 * row, item.Bits(args, chunk) + first + row,
-                     exists);
-        Shared<PixelRef>(boxes.buffer() + layout.rows)[row].pixel = exists ? first + row : -1;
-      }
-    }
+ private:
+  static constexpr int kOwnRows = kGatherRows / kThreads;
+
+  __device__ __forceinline__ StageHeader& Header() const {
+    return *Shared<StageHeader>(buffers_.buffer() + layout_.header);
   }
-}
 
-// Each tap makes a stage of its own, in which it is the first.
-__device__ __forceinline__ void LoadListedRows(const GatherArgs& args, const GatherLayout& layout,
-                                               const Item& item, Pipeline& boxes) {
-  constexpr int kOwnRows = kGatherRows / kThreads;
-  const GatherPlan& plan = args.plan;
-  const Tiling& t = plan.tiling;
-  RowSource* sources = Shared<RowSource>(layout.slots);
-#pragma unroll 1
-  for (int chunk = 0; chunk < t.chunks; ++chunk) {
-    const Grid grid = Grid::Source(t, Chunk(t, chunk), args.g.src.value_steps.per_image);
-    int pixels[kOwnRows];
-    RowSource own[kOwnRows];
+  __device__ __forceinline__ void Describe(const Item& item, const RowEntry (&rows)[kOwnRows],
+                                           uint32_t word) const {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const ListedRow row = item.NthRow(t, i * kThreads + threadIdx.x);
-      pixels[i] = row.Pixel(t, 1);
-      own[i] = row.Source(t, grid, item.Bits(args, chunk));
+      Shared<RowEntry>(buffers_.buffer() + layout_.rows)[i * kThreads + threadIdx.x] = rows[i];
     }
-    SyncProducers();
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) sources[i * kThreads + threadIdx.x] = own[i];
-    SyncProducers();
-    // The products keep shared memory busy, so a table read there for each copy would be slow.
-    RowSource copied[kGatherRows / kSlotsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kGatherRows / kSlotsAtOnce; ++i) {
-      copied[i] = sources[threadIdx.x / kPlaneVectors + i * kSlotsAtOnce];
-    }
+    if (threadIdx.x == 0) Header() = {item.slice, word};
+  }
+
+  __device__ __forceinline__ void LoadPatches(const Item& item) {
+    const GatherPlan& plan = args_.plan;
+    const Tiling& t = plan.tiling;
+    const auto find = [&](int n) { return item.NthPatch(t, n); };
+    const auto find_row = [&](int row) {
+      const RelativeCoord entry = args_.row_coords[row];
+      return PatchRow(t, row, entry, find(entry.patch));
+    };
+    const PatchRow own[kOwnRows] = {find_row(threadIdx.x), find_row(kThreads + threadIdx.x)};
+    // A warp starts its copies one after another, so they are dealt out to all four.
+    const int index = threadIdx.x % 32 * kWarps + threadIdx.x / 32;
+    const Piece piece = Piece::OfSource(t, boxes_, index, find);
 #pragma unroll 1
-    for (int part = 0; part < plan.parts; ++part) {
-#pragma unroll 1
-      for (int tap = 0; tap < t.chunk_taps; ++tap, boxes.Filled(), boxes.Next()) {
-        const auto pixel = [&](int i) { return copied[i].Ref(t, tap, 0).pixel; };
-        LoadPart(args, item.slice, part, OwnSlots<kGatherRows, decltype(pixel)>{pixel}, kGatherRows,
-                 boxes);
-#pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) {
-          const int row = i * kThreads + threadIdx.x;
-          Shared<uint32_t>(boxes.buffer() + layout.bits)[row] = own[i].bits | 1;
-          Shared<PixelRef>(boxes.buffer() + layout.rows)[row].pixel = pixels[i];
+    for (int chunk = 0; chunk < t.chunks; ++chunk) {
+      const RowEntry rows[kOwnRows] = {own[0].Entry(args_.p, t, item.Bits(args_, chunk)),
+                                       own[1].Entry(args_.p, t, item.Bits(args_, chunk))};
+      const Piece first = piece.Shifted(Grid::Source(t, Chunk(t, chunk), 1).shift);
+      ForEachStage(args_, boxes_, item, chunk, [&](int part, int tap, uint32_t word) {
+        buffers_.AwaitEmpty();
+        if (index < t.tile_patches * boxes_.pieces) {
+          first.Shifted(boxes_.runs[tap].shift)
+              .Copy(source_, item.slice.set,
+                    item.slice.run * plan.src.supergroup_bytes + part * kSlotBytes,
+                    buffers_.buffer(), buffers_.full());
         }
-      }
+        Describe(item, rows, word);
+        buffers_.Filled(threadIdx.x == 0 ? t.box_bytes() : 0);
+        buffers_.Next();
+      });
     }
   }
-}
 
-__device__ __forceinline__ void LoadBoxes(const GatherArgs& args, const GatherLayout& layout) {
-  Pipeline boxes(layout.boxes);
-  // A loop for each kind keeps the others' constants out of its few registers.
-  const auto for_each = [&](auto load) {
-    ForEachItem(args, [&](const Item& item) {
-      if (!item.idle()) load(item);
-    });
-  };
-  if (args.plan.tiling.flat) {
-    for_each([&](const Item& item) { LoadLine(args, layout, item, boxes); });
-  } else if (ListsRows(args.masks, args.plan.tiling)) {
-    for_each([&](const Item& item) { LoadListedRows(args, layout, item, boxes); });
-  } else {
-    for_each([&](const Item& item) { LoadPatches(args, layout, item, boxes); });
+  // A stage's one tap reads the box as a first tap does.
+  __device__ __forceinline__ void LoadListedRows(const Item& item) {
+    constexpr int kOwnSlots = kGatherRows / kSlotsAtOnce;
+    const GatherPlan& plan = args_.plan;
+    const Tiling& t = plan.tiling;
+    const char* values =
+        static_cast<const char*>(args_.g.src.values) + item.slice.set * args_.src_set_bytes;
+    const int begin = item.slice.run * plan.src.supergroup_bytes;
+    RowSource* sources = Shared<RowSource>(layout_.sources);
+#pragma unroll 1
+    for (int chunk = 0; chunk < t.chunks; ++chunk) {
+      const Grid grid = Grid::Source(t, Chunk(t, chunk), args_.g.src.value_steps.per_image);
+      RowEntry rows[kOwnRows];
+      RowSource own[kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        const ListedRow row = item.NthRow(t, i * kThreads + threadIdx.x);
+        own[i] = row.Source(t, grid, item.Bits(args_, chunk));
+        rows[i] = {row.Pixel(t, 1), own[i].bits | 1};
+      }
+      SyncProducers();
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) sources[i * kThreads + threadIdx.x] = own[i];
+      SyncProducers();
+      // The products keep shared memory busy, so a table read there for each copy would be slow.
+      RowSource copied[kOwnSlots];
+#pragma unroll
+      for (int i = 0; i < kOwnSlots; ++i) {
+        copied[i] = sources[threadIdx.x / kPlaneVectors + i * kSlotsAtOnce];
+      }
+      ForEachStage(args_, boxes_, item, chunk, [&](int part, int tap, uint32_t word) {
+        buffers_.AwaitEmpty();
+        LoadPlanes<1, kOwnSlots>(
+            plan.src, values, begin + part * kSlotBytes, begin + plan.src.supergroup_bytes,
+            [&](int, int i) { return copied[i].Pixel(t, tap); }, kGatherRows, buffers_.buffer());
+        Describe(item, rows, (word & kLastStage) | 1);
+        buffers_.FilledByThreads();
+        buffers_.Next();
+      });
+    }
   }
-  AwaitCopies();
-}
 
-__device__ __forceinline__ void LoadWeights(const GatherArgs& args, const GatherLayout& layout) {
+  const GatherArgs& args_;
+  const GatherLayout& layout_;
+  const Boxes& boxes_;
+  const TensorMap& source_;
+  Pipeline buffers_;
+};
+
+// One warp calls this.
+__device__ __forceinline__ void LoadWeights(const GatherArgs& args, const GatherLayout& layout,
+                                            const Boxes& boxes) {
   const GatherPlan& plan = args.plan;
+  const int bytes = layout.weights.bytes;
   Pipeline weights(layout.weights);
   ForEachItem(args, [&](const Item& item) {
     if (item.idle()) return;
     const Slice& slice = item.slice;
-    const char* weight_tile =
+    const char* first =
         args.weights + (args.p.steps.kernel(slice.set, 0) * plan.slices + slice.number) *
                            plan.slice_weight_bytes();
 #pragma unroll 1
-    for (int i = plan.stages() * plan.tiling.chunk_taps; i > 0;
-         --i, weight_tile += layout.weights.bytes) {
-      weights.AwaitEmpty();
-      weights.Fill(weight_tile);
-      weights.Next();
+    for (int chunk = 0; chunk < plan.tiling.chunks; ++chunk) {
+      ForEachStage(args, boxes, item, chunk, [&](int part, int, uint32_t word) {
+        const char* tiles = Advance(first, chunk * plan.parts + part, plan.weight_bytes);
+#pragma unroll 1
+        for (uint32_t taps = word & ~kLastStage; taps != 0; taps &= taps - 1, weights.Next()) {
+          weights.AwaitEmpty();
+          if (threadIdx.x % 32 == 0) {
+            CopyBulk(weights.buffer(), tiles + (__ffs(taps) - 1) * bytes, bytes, weights.full());
+          }
+          weights.Filled(bytes);
+        }
+      });
     }
   });
 }
 
-// A lane finds one row, and a lane for each of its vectors clears it.
+// Of the result or of the kept sums. A lane finds one row, and a lane for each of its vectors
+// clears it.
 template <typename T, int kColumns>
-__device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
+__device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args, void* array) {
   const Tiling& t = args.plan.tiling;
   constexpr int kWidth = kVectorBytes / sizeof(T), kLanes = kColumns / kWidth;
   const int lane = threadIdx.x % 32, channel = lane % kLanes * kWidth;
   ForEachItem(args, [&](const Item& item) {
     if (!item.idle()) return;
     const Slice& slice = item.slice;
-    T* result = slice.Result<T>(args) + channel;
+    T* first = reinterpret_cast<T*>(static_cast<char*>(array) + slice.set * args.dst_set_bytes) +
+               slice.first_channel + channel;
+    const bool has_channel = channel < slice.channels;
 #pragma unroll 1
     for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
       int mine;
@@ -212,8 +184,8 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args) {
 #pragma unroll 4
       for (int i = lane / kLanes; i < 32; i += 32 / kLanes) {
         const int pixel = __shfl_sync(kAllLanes, mine, i);
-        Packed<T, kWidth>{}.StoreIf(pixel >= 0 && channel < slice.channels,
-                                    Advance(result, pixel, args.plan.dst.pixel_bytes));
+        Packed<T, kWidth>{}.StoreIf(pixel >= 0 && has_channel,
+                                    Advance(first, pixel, args.plan.dst.pixel_bytes));
       }
     }
   });

@@ -103,7 +103,8 @@ struct GatherSums {
   // The epilogue's view of the sums: its vectors are numbered (row, vector).
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, kWidth>;
-    static constexpr bool kAddsBias = false, kScales = true, kOneAtATime = true, kReluLast = true;
+    static constexpr bool kAddsBias = false, kScales = true, kKeepsSums = true, kOneAtATime = true,
+                          kReluLast = true;
 
     const GatherArgs& args;
     const Slice& slice;
@@ -154,10 +155,19 @@ struct GatherSums {
       }
     }
 
+    __device__ __forceinline__ void Keep(void* kept,
+                                         const float (&sums)[kRows * kVectors][kWidth]) const {
+      const int64_t distance = static_cast<T*>(kept) - static_cast<T*>(args.g.result);
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        Store(i, Live(i) ? Vector::Round(sums[i]) : Vector{}, distance);
+      }
+    }
+
     __device__ __forceinline__ bool AllLive() const { return false; }
     __device__ __forceinline__ bool Live(int i) const { return live >> i / kVectors & 1; }
-    __device__ __forceinline__ void Store(int i, const Vector& values) const {
-      values.StoreIf(Exists(i), rows[i / kVectors] + 4 * kWidth * (i % kVectors));
+    __device__ __forceinline__ void Store(int i, const Vector& values, int64_t further = 0) const {
+      values.StoreIf(Exists(i), rows[i / kVectors] + further + 4 * kWidth * (i % kVectors));
     }
   };
 };

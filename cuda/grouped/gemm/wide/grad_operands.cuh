@@ -50,37 +50,47 @@ class StepRows {
   Words slots_, bits_;
 };
 
-// A producer's share of a stage's cotangents in TF32: the even or the odd rows of one of 64
+// Two steps of a stage's cotangents in TF32, which one warp moves. A lane takes two of the 64
 // columns. Each step has a vector of the even rows for every column, and then one of the odd rows.
 class TransposedRows {
  public:
-  // `first` is the stage's first channel, of `channels` that are left. `pixel(row)` is -1 if none.
-  template <typename Pixel>
-  __device__ __forceinline__ TransposedRows(const char* first, int channels, int pixel_bytes,
-                                            int rows, Pixel pixel) {
-    const int column = threadIdx.x % 64, odd = threadIdx.x / 64;
-    const uint32_t* own = KeepInRegisters(reinterpret_cast<const uint32_t*>(first) + column);
-#pragma unroll
-    for (int i = 0; i < kMostTf32Rows / 2; ++i) {
-      const int at = 2 * i < rows ? pixel(2 * i + odd) : -1;
-      const uint32_t* address = Advance(own, at, pixel_bytes);
-      values_[i] = at >= 0 && column < channels ? __ldg(address) : 0;
-    }
-  }
+  static constexpr int kRows = 16;
 
-  __device__ __forceinline__ void Store(int target, int rows) const {
+  // `first` is the stage's first channel, of `channels` that are left. A pixel of -1 gives zeros.
+  __device__ __forceinline__ TransposedRows(const char* first, int channels, int pixel_bytes,
+                                            const int* pixels) {
+    const int column = threadIdx.x % 32 * 2;
+    const float* own = KeepInRegisters(reinterpret_cast<const float*>(first) + column);
 #pragma unroll
-    for (int step = 0; step < kMostTf32Rows / 8; ++step) {
-      const auto value = [&](int i) { return RoundToTf32(values_[4 * step + i]); };
-      if (8 * step < rows) {
-        Shared<uint4>(target)[step * kThreads + threadIdx.x] = {value(0), value(1), value(2),
-                                                                value(3)};
+    for (int row = 0; row < kRows; row += 4) {
+      const auto four = Packed<int, 4>::Load<true>(pixels + row);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int pixel = four.words[i];
+        pairs_[row + i] = Packed<float, 2>::LoadIf(pixel >= 0 && column < channels,
+                                                   Advance(own, pixel, pixel_bytes));
       }
     }
   }
 
+  // `target` is where the stage's cotangents are, and `first` the first of these rows.
+  __device__ __forceinline__ void Store(int target, int first) const {
+    uint4* own = Shared<uint4>(target) + first / 4 * 64 + threadIdx.x % 32 * 2;
+    // Lanes that are four apart store their columns in opposite orders, into different banks.
+    const int swapped = threadIdx.x / 4 % 2;
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const int vector = i / 2, column = i % 2 ^ swapped;
+      const auto value = [&](int k) {
+        const Packed<float, 2>& pair = pairs_[vector / 2 * 8 + 2 * k + vector % 2];
+        return RoundToTf32(column ? pair.words[1] : pair.words[0]);
+      };
+      own[vector * 64 + column] = {value(0), value(1), value(2), value(3)};
+    }
+  }
+
  private:
-  uint32_t values_[kMostTf32Rows / 2];
+  Packed<float, 2> pairs_[kRows];
 };
 
 }  // namespace rrconv::wide

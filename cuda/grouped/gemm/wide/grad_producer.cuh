@@ -1,192 +1,247 @@
 // Loads the stages of a kernel gradient.
 #pragma once
 
+#include "cuda/common/ptx/prefetch.cuh"
 #include "cuda/grouped/gemm/wide/grad_operands.cuh"
 #include "cuda/grouped/gemm/wide/listed_rows.cuh"
+#include "cuda/grouped/gemm/wide/pieces.cuh"
 #include "cuda/grouped/gemm/wide/pipeline.cuh"
 #include "cuda/grouped/gemm/wide/planes.cuh"
 #include "cuda/grouped/gemm/work_item.cuh"
 
 namespace rrconv::wide {
 
+struct GradMaps {
+  TensorMap x, dy;
+};
+
 // The producer warpgroup. It takes every `splits`-th tile, or run of kThreads listed rows.
 template <typename T, int kColumns>
 class TileLoader {
  public:
   __device__ __forceinline__ TileLoader(const GradArgs& args, const GradLayout& layout,
-                                        const WorkItem& item)
-      : args_(args), layout_(layout), item_(item), stages_(layout.stages) {}
+                                        const WorkItem& item, const WorkList& list)
+      : args_(args), layout_(layout), item_(item), list_(list) {}
 
-  __device__ __forceinline__ void Run(const WorkList& list) {
+  // Finding a tile takes longer than multiplying it, so each warp has a buffer of its own to fill.
+  __device__ __forceinline__ void LoadPatches(const Boxes& boxes, const GradMaps& maps) const {
     const GradPlan& plan = args_.plan;
-    // A loop for each kind keeps the others' constants out of its few registers.
-    const auto for_each = [&](int size, auto load) {
+    const Tiling& t = plan.tiling;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, step = plan.splits * t.tile_patches;
+    if (warp >= layout_.stages.count) return;
+    Pipeline stage(layout_.stages, warp);
+    const uint32_t landing = SharedAddress(layout_.landings + warp * kBarrierBytes);
+    uint32_t landings = 0;
+    // No copy ever writes the rows after the last patch.
+    for (int row = t.tile_patches * t.patch_rows; kHalf && row < plan.rows; ++row) {
+      ClearCotangents(stage, row);
+    }
 #pragma unroll 1
-      for (int first = item_.split * size; first < list.busy; first += plan.splits * size)
-        load(first);
-    };
-    if (plan.tiling.flat) {
-      for_each(1, [&](int first) { LoadLine(first); });
-    } else if (list.listed) {
-      for_each(kThreads, [&](int first) { LoadListedRows(list, first); });
-    } else {
-      // The list is read a tile ahead.
-      const int size = plan.tiling.tile_patches;
-      const auto own_patch = [&](int first) {
-        const int index = first + threadIdx.x;
-        if (threadIdx.x >= size || index >= list.busy) return INT_MAX;
-        return list.order ? __ldg(list.order + index) : index;
-      };
-      int next = own_patch(item_.split * size);
-      for_each(size, [&](int first) {
-        const int number = next;
-        next = own_patch(first + plan.splits * size);
-        LoadPatches(number);
-      });
+    for (int first = item_.split * t.tile_patches + warp * step; first < list_.busy;
+         first += layout_.stages.count * step, stage.NextLap()) {
+      const auto find = [&](int n) { return FindPatch(t, list_.order, first + n, list_.busy); };
+      RowEntry rows[kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        const RelativeCoord entry = Shared<RelativeCoord>(layout_.row_coords)[32 * i + lane];
+        rows[i] = PatchRow(t, 32 * i + lane, entry, find(entry.patch)).Entry(args_.p, t, Bits());
+      }
+      const Piece piece = Piece::OfSource(t, boxes, lane, find).Shifted(SourceGrid().shift);
+      const Piece patch = {find(lane).dst, lane * t.patch_rows * kSlotBytes};
+      // Cotangents under the pad label may be NaN, and must not meet the zeros that stand for x.
+      uint32_t dead = 0;
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        dead |= uint32_t{rows[i].pixel >= 0 && !(rows[i].bits & kLiveBit)} << i;
+      }
+      const bool clears = kHalf && __any_sync(kAllLanes, dead);
+      const uint32_t barrier = clears ? landing : stage.full();
+      int* pixels = Shared<int>(layout_.pixels) + warp * kMostTf32Rows;
+      if constexpr (!kHalf) ListCotangents(rows, pixels);
+      stage.AwaitEmpty();
+      if (lane < t.tile_patches * boxes.pieces) CopyInputs(boxes, maps.x, piece, stage, barrier);
+      int bytes = layout_.x_planes * boxes.run_count * t.box_bytes();
+      if constexpr (kHalf) {
+        bytes += kDyPlanes * t.tile_patches * t.patch_rows * kSlotBytes;
+#pragma unroll 1
+        for (int plane = 0; plane < kDyPlanes && lane < t.tile_patches; ++plane) {
+          patch.Copy(maps.dy, item_.set, DyBegin() + plane * kSlotBytes,
+                     stage.buffer() + layout_.dy + plane * plan.rows * kSlotBytes, barrier);
+        }
+      } else {
+#pragma unroll 1
+        for (int row = 0; row < plan.rows; row += TransposedRows::kRows) {
+          Transposed(pixels + row).Store(stage.buffer() + layout_.dy, row);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        if (32 * i + lane < plan.rows) RowBits(stage)[32 * i + lane] = rows[i].bits;
+      }
+      if (clears) {
+        if (lane == 0) ArriveExpecting(landing, bytes);
+        AwaitPhase(landing, landings++ % 2);
+#pragma unroll 1
+        for (int i = 0; i < kOwnRows; ++i) {
+          for (uint32_t left = __ballot_sync(kAllLanes, dead >> i & 1); left; left &= left - 1) {
+            ClearCotangents(stage, 32 * i + __ffs(left) - 1);
+          }
+        }
+      }
+      FenceAsyncProxy();
+      stage.Filled(clears ? 0 : bytes);
+    }
+  }
+
+  // All warps fill each buffer. A stage's slots are numbered (tap, row).
+  __device__ __forceinline__ void LoadListedRows() const {
+    const GradPlan& plan = args_.plan;
+    const Tiling& t = plan.tiling;
+    RowSource* sources = Shared<RowSource>(layout_.sources);
+    int* pixels = Shared<int>(layout_.pixels);
+    const int count = layout_.listed_rows, shift = __ffs(count) - 1;
+    Pipeline stages(layout_.stages);
+#pragma unroll 1
+    for (int first = item_.split * kThreads; first < list_.busy; first += plan.splits * kThreads) {
+      const ListedRow row(t, list_, first + threadIdx.x, list_.busy);
+      const int pixel = row.Pixel(t, args_.p.steps.dy.per_image);
+      const RowSource own = row.Source(t, SourceGrid(), Bits());
+      SyncProducers();
+      sources[threadIdx.x] = own, pixels[threadIdx.x] = pixel;
+      SyncProducers();
+#pragma unroll 1
+      for (int begin = 0; begin < kThreads; begin += count, stages.Next()) {
+        const auto source = [&](int slot, int) {
+          return sources[begin + (slot & count - 1)].Pixel(t, slot >> shift);
+        };
+        const int target = stages.buffer() + layout_.dy;
+        if constexpr (kHalf) {
+          LoadInputs(stages, source, t.chunk_taps * count);
+          LoadPlanes<kDyPlanes, 4>(
+              plan.dy, Dy(), DyBegin(), DyEnd(), [&](int row, int) { return pixels[begin + row]; },
+              count, target, plan.rows * kSlotBytes);
+        } else {
+          const int own_row = threadIdx.x / 32 * TransposedRows::kRows;
+          const TransposedRows cotangents = Transposed(pixels + begin + own_row % count);
+          LoadInputs(stages, source, t.chunk_taps * count);
+          if (own_row < count) cotangents.Store(target, own_row);
+          FenceAsyncProxy();
+        }
+        if (threadIdx.x < count) RowBits(stages)[threadIdx.x] = ~0u;
+        stages.FilledByThreads();
+      }
     }
     AwaitCopies();
   }
 
  private:
+  static constexpr bool kHalf = sizeof(T) == 2;
+  static constexpr int kDyPlanes = kColumns / 64;
+  static constexpr int kOwnRows = (kHalf ? kThreads : kMostTf32Rows) / 32;
+
   __device__ __forceinline__ const uint32_t* Bits() const {
     const Tiling& t = args_.plan.tiling;
     return args_.masks.bits + (int64_t{item_.set} * t.chunks + item_.chunk) * t.set_rows();
+  }
+  __device__ __forceinline__ uint32_t* RowBits(const Pipeline& stage) const {
+    return Shared<uint32_t>(stage.buffer() + layout_.bits);
   }
   __device__ __forceinline__ Grid SourceGrid() const {
     const Tiling& t = args_.plan.tiling;
     return Grid::Source(t, Chunk(t, item_.chunk), args_.p.steps.x.per_image);
   }
 
-  // Starts to fill the next stage, and returns the offset of the calling thread's row's bits in it.
-  template <typename Sources, typename Rows>
-  __device__ __forceinline__ int StartCopies(Sources sources, int slots, Rows rows,
-                                             int row_count) const {
-    const GradPlan& plan = args_.plan;
-    const char* x = static_cast<const char*>(args_.b.x) +
-                    args_.g.src.first_value(item_.set, 0) * plan.x.pixel_bytes;
-    const char* dy = static_cast<const char*>(args_.b.dy) +
-                     args_.g.dst.first_value(item_.set, 0) * plan.dy.pixel_bytes;
-    const int supergroup = item_.first_supergroup, part_bytes = plan.octets * 8 * sizeof(T);
-    const int x_begin = supergroup * plan.x.supergroup_bytes + item_.part * part_bytes;
-    const int x_end = min(x_begin + part_bytes, (supergroup + 1) * plan.x.supergroup_bytes);
-    const int dy_begin = supergroup * plan.dy.supergroup_bytes + item_.slice * kColumns * sizeof(T);
-    const int dy_end = min((supergroup + 1) * plan.dy.supergroup_bytes, plan.dy.pixel_bytes);
-    const int dy_target = stages_.buffer() + layout_.dy;
-    if constexpr (sizeof(T) == 2) {
-      StartInputs(x, x_begin, x_end, sources, slots);
-      LoadPlanes<kColumns / 64>(plan.dy, dy, dy_begin, dy_end, rows, row_count, dy_target,
-                                plan.rows * kSlotBytes);
-    } else {
-      const TransposedRows cotangents(dy + dy_begin, (dy_end - dy_begin) / int{sizeof(T)},
-                                      plan.dy.pixel_bytes, row_count,
-                                      [&](int row) { return rows(row).pixel; });
-      StartInputs(x, x_begin, x_end, sources, slots);
-      cotangents.Store(dy_target, row_count);
-      FenceAsyncProxy();
-    }
-    return stages_.buffer() + layout_.bits + threadIdx.x * sizeof(uint32_t);
+  // The work item's bytes of a pixel.
+  __device__ __forceinline__ int PartBytes() const { return args_.plan.octets * 8 * sizeof(T); }
+  __device__ __forceinline__ int XBegin() const {
+    return item_.first_supergroup * args_.plan.x.supergroup_bytes + item_.part * PartBytes();
+  }
+  __device__ __forceinline__ int DyBegin() const {
+    return item_.first_supergroup * args_.plan.dy.supergroup_bytes +
+           item_.slice * kColumns * sizeof(T);
+  }
+  __device__ __forceinline__ int DyEnd() const {
+    const VectorLayout& dy = args_.plan.dy;
+    return min((item_.first_supergroup + 1) * dy.supergroup_bytes, dy.pixel_bytes);
+  }
+  __device__ __forceinline__ const char* Dy() const {
+    return static_cast<const char*>(args_.b.dy) +
+           args_.g.dst.first_value(item_.set, 0) * args_.plan.dy.pixel_bytes;
   }
 
-  template <typename Sources>
-  __device__ __forceinline__ void StartInputs(const char* x, int x_begin, int x_end,
-                                              Sources sources, int slots) const {
-    const GradPlan& plan = args_.plan;
-    stages_.AwaitEmpty();
+  __device__ __forceinline__ void CopyInputs(const Boxes& boxes, const TensorMap& x,
+                                             const Piece& piece, const Pipeline& stage,
+                                             uint32_t barrier) const {
+    const Tiling& t = args_.plan.tiling;
+    int target = stage.buffer();
+#pragma unroll 1
+    for (uint32_t left = (1u << t.chunk_taps) - 1; left != 0; target += t.box_bytes()) {
+      const Run& run = boxes.runs[__ffs(left) - 1];
+      left ^= run.taps;
+#pragma unroll 1
+      for (int plane = 0; plane < layout_.x_planes; ++plane) {
+        piece.Shifted(run.shift).Copy(x, item_.set, XBegin() + plane * kSlotBytes,
+                                      target + plane * layout_.x_plane_bytes, barrier);
+      }
+    }
+  }
+
+  template <typename Pixel>
+  __device__ __forceinline__ void LoadInputs(const Pipeline& stage, Pixel pixel, int slots) const {
+    const VectorLayout& layout = args_.plan.x;
+    const char* x = static_cast<const char*>(args_.b.x) +
+                    args_.g.src.first_value(item_.set, 0) * layout.pixel_bytes;
+    const int end =
+        min(XBegin() + PartBytes(), (item_.first_supergroup + 1) * layout.supergroup_bytes);
+    stage.AwaitEmpty();
 #pragma unroll 1
     for (int plane = 0; plane < layout_.x_planes; plane += 2) {
-      const int begin = x_begin + plane * kSlotBytes;
-      const int target = stages_.buffer() + plane * layout_.x_plane_bytes;
+      const int begin = XBegin() + plane * kSlotBytes;
+      const int target = stage.buffer() + plane * layout_.x_plane_bytes;
       if (plane + 1 < layout_.x_planes) {
-        LoadPlanes<2>(plan.x, x, begin, x_end, sources, slots, target, layout_.x_plane_bytes);
+        LoadPlanes<2, 4>(layout, x, begin, end, pixel, slots, target, layout_.x_plane_bytes);
       } else {
-        LoadPlanes<1>(plan.x, x, begin, x_end, sources, slots, target);
+        LoadPlanes<1, 4>(layout, x, begin, end, pixel, slots, target);
       }
     }
   }
 
-  __device__ __forceinline__ void HandOver() {
-    stages_.Filled();
-    stages_.Next();
-  }
-
-  __device__ __forceinline__ void LoadLine(int patch) {
-    const GradPlan& plan = args_.plan;
-    const Tiling& t = plan.tiling;
-    const AxisMap& line = t.axes[2].map;
-    const int pixel = patch * t.patch_rows, row = threadIdx.x;
-    const auto sources = OnLine(line, pixel + line.origin + SourceGrid().shift[2]);
-    const auto cotangent = [&](int i) { return PixelRef{pixel + i < line.count ? pixel + i : -1}; };
-    int bits;
-    if constexpr (sizeof(T) == 2) {
-      bits = StartCopies(sources, t.slots(), OnLine(line, pixel), plan.rows);
-    } else {
-      bits = StartCopies(sources, t.slots(), cotangent, plan.rows);
+  // The whole warp clears one row.
+  __device__ __forceinline__ void ClearCotangents(const Pipeline& stage, int row) const {
+#pragma unroll
+    for (int plane = 0; plane < kDyPlanes; ++plane) {
+      const int slot = plane * args_.plan.rows + row;
+      Shared<uint32_t>(stage.buffer() + layout_.dy + slot * kSlotBytes)[threadIdx.x % 32] = 0;
     }
-    CopyAsync<4>(bits, Bits() + pixel + row, row < t.patch_rows, row < plan.rows);
-    HandOver();
   }
 
-  // The first threads give the numbers of the patches.
-  __device__ __forceinline__ void LoadPatches(int number) {
+  __device__ __forceinline__ TransposedRows Transposed(const int* pixels) const {
+    const int channels = (DyEnd() - DyBegin()) / int{sizeof(T)};
+    return {Dy() + DyBegin(), channels, args_.plan.dy.pixel_bytes, pixels};
+  }
+
+  // Lists the pixels whose cotangents the warp will transpose, and asks the L2 cache for those.
+  __device__ __forceinline__ void ListCotangents(const RowEntry (&rows)[kOwnRows],
+                                                 int* pixels) const {
     const Problem& p = args_.p;
-    const GradPlan& plan = args_.plan;
-    const Tiling& t = plan.tiling;
-    Patch* patches = Shared<Patch>(layout_.patches);
-    PixelRef *slots = Shared<PixelRef>(layout_.slots), *rows = Shared<PixelRef>(layout_.rows);
-    const int row = threadIdx.x;
-    if (row < t.tile_patches) patches[row] = FindPatch(t, nullptr, number, t.set_patches);
-    SyncProducers();
-    int pixel = -1;
-    uint32_t word = ~0u;
-    if (row < plan.rows) {
-      const RelativeCoord entry = Shared<RelativeCoord>(layout_.row_coords)[row];
-      const Patch& patch = patches[entry.patch];
-      pixel = Grid::Destination(t, p.steps.dy.per_image).Pixel(patch.dst, entry.at);
-      if (pixel < 0) {
-        word = 0;
-      } else if (p.labelled()) {
-        word = __ldg(Bits() + int64_t{patch.number - static_cast<int>(entry.patch)} * t.patch_rows +
-                     row);
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      int pixel = rows[i].bits & kLiveBit ? rows[i].pixel : -1;
+      if (!p.steps.dy.per_image && pixel >= 0) pixel %= static_cast<int>(p.out_pixels());
+      pixels[32 * i + threadIdx.x % 32] = pixel;
+#pragma unroll
+      for (int byte = 0; byte < kColumns * sizeof(T); byte += kSlotBytes) {
+        if (pixel < 0 || DyBegin() + byte >= DyEnd()) continue;
+        Prefetch(Advance(Dy() + DyBegin() + byte, pixel, args_.plan.dy.pixel_bytes));
       }
     }
-    CoordLoader<1>(Shared<RelativeCoord>(layout_.slot_coords), t.slots())
-        .Find(slots, patches, &Patch::src, SourceGrid());
-    // Cotangents under the pad label are never read.
-    if (row < plan.rows) rows[row] = {word & kLiveBit ? pixel : -1, row * kSlotBytes};
-    SyncProducers();
-    const int bits = StartCopies(FromTable(slots), t.slots(), FromTable(rows), plan.rows);
-    if (row < plan.rows) *Shared<uint32_t>(bits) = word;
-    HandOver();
-  }
-
-  // A stage's slots are numbered (tap, row).
-  __device__ __forceinline__ void LoadListedRows(const WorkList& list, int first) {
-    const Tiling& t = args_.plan.tiling;
-    RowSource* sources = Shared<RowSource>(layout_.slots);
-    int* pixels = Shared<int>(layout_.rows);
-    const ListedRow row(t, list, first + threadIdx.x, list.busy);
-    const int pixel = row.Pixel(t, args_.p.steps.dy.per_image);
-    const RowSource own = row.Source(t, SourceGrid(), Bits());
-    SyncProducers();
-    sources[threadIdx.x] = own, pixels[threadIdx.x] = pixel;
-    SyncProducers();
-    const int count = layout_.listed_rows, shift = __ffs(count) - 1;
-#pragma unroll 1
-    for (int begin = 0; begin < kThreads; begin += count) {
-      const auto source = [&](int slot) {
-        return sources[begin + (slot & count - 1)].Ref(t, slot >> shift, slot * kSlotBytes);
-      };
-      const auto cotangent = [&](int i) { return PixelRef{pixels[begin + i], i * kSlotBytes}; };
-      const int bits = StartCopies(source, t.chunk_taps * count, cotangent, count);
-      if (threadIdx.x < count) *Shared<uint32_t>(bits) = ~0u;
-      HandOver();
-    }
+    __syncwarp();
   }
 
   const GradArgs& args_;
   const GradLayout& layout_;
   const WorkItem& item_;
-  Pipeline stages_;
+  const WorkList& list_;
 };
 
 }  // namespace rrconv::wide

@@ -10,10 +10,10 @@ constexpr int kBlockThreads = (1 + kConsumers) * kThreads;
 
 // A warp waits at a product until the tensor cores take it, so it first starts to load the next
 // one's left operand.
-template <typename T, int kColumns>
+template <typename T, int kTapFragments, int kColumns>
 __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout& layout,
                                          const WorkItem& item, const WorkList& list) {
-  constexpr GradShape kShape = GradShapeOf(kColumns);
+  constexpr GradShape kShape = {kTapFragments, kColumns / 8};
   constexpr int kM = kShape.m / kConsumers, kN = kShape.n;
   const GradPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
@@ -72,8 +72,7 @@ __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout&
       }
     }
     WgmmaWait<0>();
-    stages.Release();
-    stages.Next();
+    stages.Next(), stages.ReleasePrevious();
   }
   FenceAccumulators(sums);
   float4* partials =
@@ -85,50 +84,59 @@ __device__ __forceinline__ void Multiply(const GradArgs& args, const GradLayout&
   }
 }
 
-template <typename T, int kColumns>
+template <typename T, int kTapFragments, int kColumns>
 __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     SumKernel(const __grid_constant__ GradArgs args, const __grid_constant__ GradLayout layout,
+              const __grid_constant__ Boxes boxes, const __grid_constant__ GradMaps maps,
               int first_block) {
   if constexpr (kHasWgmma) {
     const Tiling& t = args.plan.tiling;
     const WorkItem item(args.plan, first_block + blockIdx.x, threadIdx.x / 32 % kWarps);
     const WorkList list(args.masks, t, item.set);
     if (threadIdx.x < kThreads) ClearZeros();
-    if (threadIdx.x == 0) Pipeline::Start(layout.stages, Pipeline::kByThreads);
-#pragma unroll 1
-    for (int slot = threadIdx.x; slot < t.slots(); slot += kBlockThreads) {
-      Shared<RelativeCoord>(layout.slot_coords)[slot] = SlotCoord(t, slot);
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < layout.stages.count; ++i) {
+        InitBarrier(SharedAddress(layout.landings + i * kBarrierBytes), 1);
+      }
+      Pipeline::Start(layout.stages, list.listed ? kWarps : 1);
     }
-    if (const int row = threadIdx.x; row < args.plan.rows) {
+    if (const int row = threadIdx.x; row < kThreads) {
       const RelativeCoord entry = Shared<RelativeCoord>(layout.row_coords)[row] =
           Row(t, row).Coord(t);
       Shared<int>(layout.offsets)[row] = list.listed ? row * kSlotBytes : entry.offset;
     }
     __syncthreads();
+    constexpr bool kIsLargest = kTapFragments * kColumns > 640;
     if (Warpgroup() == 0) {
-      ReleaseRegistersAbove<kColumns == 64 ? 88 : 40>();
-      TileLoader<T, kColumns>(args, layout, item).Run(list);
+      ReleaseRegistersAbove<kIsLargest ? 40 : 88>();
+      const TileLoader<T, kColumns> loader(args, layout, item, list);
+      list.listed ? loader.LoadListedRows() : loader.LoadPatches(boxes, maps);
     } else {
-      ClaimRegistersUpTo<kColumns == 64 ? 208 : 232>();
-      Multiply<T, kColumns>(args, layout, item, list);
+      ClaimRegistersUpTo<kIsLargest ? 232 : 208>();
+      Multiply<T, kTapFragments, kColumns>(args, layout, item, list);
     }
   }
 }
 
 }  // namespace
 
-cudaError_t LaunchWideGrad(const GradArgs& args, const GradLayout& layout, cudaStream_t stream) {
-  const auto of_type = [&](auto zero) {
+cudaError_t LaunchWideGrad(const GradArgs& args, const WideGrad& plan, cudaStream_t stream) {
+  const Problem& p = args.p;
+  GradMaps maps;
+  RR_RETURN_IF_ERROR(MapSource(p, args.g.src, plan.x.pixel_bytes, plan.tiling, plan.boxes, maps.x));
+  RR_RETURN_IF_ERROR(MapDestination(p, args.g.dst, plan.dy.pixel_bytes, plan.tiling, maps.dy));
+  const auto of_type = [m = plan.shape.m](auto zero) {
     using T = decltype(zero);
-    return args.plan.shape == GradShapeOf(64) ? SumKernel<T, 64> : SumKernel<T, 128>;
+    return m == 10 ? SumKernel<T, 10, 64> : m == 6 ? SumKernel<T, 6, 128> : SumKernel<T, 4, 128>;
   };
-  const auto kernel = args.p.type == ValueType::kF32   ? SumKernel<float, 64>
+  const auto kernel = args.p.type == ValueType::kF32   ? SumKernel<float, 10, 64>
                       : args.p.type == ValueType::kF16 ? of_type(__half{})
                                                        : of_type(__nv_bfloat16{});
   RR_RETURN_IF_ERROR(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  return LaunchWaves(args, stream, [&](int first_block, int blocks) {
-    return Enqueue(kernel, blocks, kBlockThreads, layout.size, stream, args, layout, first_block);
+  return LaunchWaves(args, stream, [&](const GradArgs& wave, int first_block, int blocks) {
+    return Enqueue(kernel, blocks, kBlockThreads, plan.layout.size, stream, wave, plan.layout,
+                   plan.boxes, maps, first_block);
   });
 }
 

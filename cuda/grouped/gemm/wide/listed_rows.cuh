@@ -14,9 +14,9 @@ using namespace gemm;
 struct alignas(8) RowSource {
   uint32_t pixel, bits;
 
-  // What a tap reads, for the slot at this offset.
-  __device__ __forceinline__ PixelRef Ref(const Tiling& t, int tap, int offset) const {
-    return {bits >> tap & 1 ? static_cast<int>(pixel + t.tap_pixels[tap]) : -1, offset};
+  // The pixel that a tap reads, or -1 if it does not count.
+  __device__ __forceinline__ int Pixel(const Tiling& t, int tap) const {
+    return bits >> tap & 1 ? static_cast<int>(pixel + t.tap_pixels[tap]) : -1;
   }
 };
 

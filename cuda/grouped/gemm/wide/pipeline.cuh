@@ -14,64 +14,64 @@ __host__ __device__ constexpr int Bound(int threads) { return kHasWgmma ? thread
 // The producers are the first warpgroup.
 __device__ __forceinline__ void SyncProducers() { SyncWarpgroup(0); }
 
-// One thread's position in a circular queue of buffers.
+// One thread's position in a circular queue of buffers. Warps arrive at its barriers as a whole.
+// It keeps running addresses, since whatever a consumer has to work out delays its next product.
 class Pipeline {
  public:
-  // The arrivals that make a buffer full and empty: by `Filled` and `Release`, or by `Fill` and
-  // `ReleaseByWarp`.
-  struct Arrivals {
-    int full, empty;
-  };
-  static constexpr Arrivals kByThreads = {2 * kThreads, kConsumers * kThreads},
-                            kInBulk = {1, kConsumers * kWarps};
-
-  // One thread calls this, before a barrier of the block.
-  static __device__ __forceinline__ void Start(const PipelineLayout& layout, Arrivals arrivals) {
+  // One thread calls this, before a barrier of the block. `warps` fill each buffer.
+  static __device__ __forceinline__ void Start(const PipelineLayout& layout, int warps) {
     for (int i = 0; i < 2 * layout.count; ++i) {
       InitBarrier(SharedAddress(layout.barriers + i * kBarrierBytes),
-                  i % 2 ? arrivals.empty : arrivals.full);
+                  i % 2 ? kConsumers * kWarps : warps);
     }
     FenceAsyncProxy();
   }
 
-  __device__ __forceinline__ explicit Pipeline(const PipelineLayout& layout) : layout_(layout) {}
+  __device__ __forceinline__ explicit Pipeline(const PipelineLayout& layout, int index = 0)
+      : layout_(layout),
+        left_(layout.count - index),
+        address_(SharedAddress(layout.first + index * layout.bytes)),
+        full_(SharedAddress(layout.barriers + index * 2 * kBarrierBytes)) {}
 
-  __device__ __forceinline__ int buffer() const { return layout_.first + index_ * layout_.bytes; }
+  __device__ __forceinline__ uint32_t address() const { return address_; }
+  __device__ __forceinline__ int buffer() const { return address_ - SharedAddress(0); }
+  __device__ __forceinline__ uint32_t full() const { return full_; }
+
   __device__ __forceinline__ void Next() {
-    if (++index_ == layout_.count) index_ = 0, lap_ ^= 1;
+    previous_ = full_;
+    const int steps = --left_ > 0 ? 1 : 1 - layout_.count;
+    address_ += steps * layout_.bytes, full_ += steps * 2 * kBarrierBytes;
+    if (left_ == 0) left_ = layout_.count, NextLap();
   }
+  // For a warp that fills one buffer again and again.
+  __device__ __forceinline__ void NextLap() { lap_ ^= 1; }
 
-  __device__ __forceinline__ void AwaitEmpty() const { AwaitPhase(empty(), lap_ ^ 1); }
-  __device__ __forceinline__ void AwaitFull() const { AwaitPhase(full(), lap_); }
-
-  // Each producer thread arrives now, for its stores, and again when its copies have landed.
-  __device__ __forceinline__ void Filled() const {
-    ArriveAfterCopies(full());
-    Arrive(full());
+  __device__ __forceinline__ void AwaitEmpty() const {
+    AwaitPhase(full_ + kBarrierBytes, lap_ ^ 1);
   }
+  __device__ __forceinline__ void AwaitFull() const { AwaitPhase(full_, lap_); }
 
-  // One thread starts a copy of the whole buffer.
-  __device__ __forceinline__ void Fill(const char* source) const {
-    CopyBulk(buffer(), source, layout_.bytes, full());
-  }
-
-  // Each consumer thread calls one of these when it has done with the buffer. The second is for
-  // a buffer that only the products read.
-  __device__ __forceinline__ void Release() const { Arrive(empty()); }
-  __device__ __forceinline__ void ReleaseByWarp() const {
+  // The warp has done its stores. The buffer is full once `bytes` more have come by bulk copies.
+  __device__ __forceinline__ void Filled(int bytes = 0) const {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) Arrive(empty());
+    if (threadIdx.x % 32 == 0) ArriveExpecting(full_, bytes);
+  }
+  // The same after CopyAsync.
+  __device__ __forceinline__ void FilledByThreads() const {
+    ExpectCopies(full_);
+    Filled();
+  }
+
+  // Each consumer warp calls this when it has done with the buffer before the current one.
+  __device__ __forceinline__ void ReleasePrevious(bool wanted = true) const {
+    __syncwarp();
+    if (wanted & (threadIdx.x % 32 == 0)) Arrive(previous_ + kBarrierBytes);
   }
 
  private:
-  __device__ __forceinline__ uint32_t full() const {
-    return SharedAddress(layout_.barriers + index_ * 2 * kBarrierBytes);
-  }
-  __device__ __forceinline__ uint32_t empty() const { return full() + kBarrierBytes; }
-
   const PipelineLayout& layout_;
-  int index_ = 0;
-  uint32_t lap_ = 0;
+  int left_;  // buffers in this lap
+  uint32_t address_, full_, previous_ = 0, lap_ = 0;
 };
 
 }  // namespace rrconv::wide

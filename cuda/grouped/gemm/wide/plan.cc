@@ -1,13 +1,31 @@
 // Tries each chunk and patch against an estimate of the cycles that they take.
+#include <numeric>
+#include <utility>
+
 #include "cuda/grouped/gemm/wide/wide.h"
 
 namespace rrconv::wide {
 namespace {
 
-// A product is of 64 rows by two vectors of channels. Loads run beside the products, and compete
-// with them for shared memory, which is what limits those of 64 columns.
-double StageCycles(int columns, double products, double bytes) {
-  return std::max(products * (columns == 64 ? 38 : 64), bytes / 24) + bytes / 48 + 100;
+// How many times over ldmatrix reads the left operand. Eight rows that go on in the next line of a
+// patch meet in the same banks, unless a multiple of eight slots lies between the lines.
+double BankConflicts(const Tiling& t) {
+  for (int i = 2, rows = 1; i >= 0; --i) {
+    rows *= t.axes[i].patch;
+    const int slots = t.axes[i].slot_bytes / kSlotBytes * t.axes[i].box;
+    if ((slots - rows) % 8 != 0) return 1 + std::min(1., (8. - std::gcd(rows, 8)) / rows);
+  }
+  return 1;
+}
+
+// A product is of 64 rows by two vectors of channels. Copies run beside the products, and compete
+// with them for shared memory, which is what limits those of 64 columns. While one buffer is in
+// use, the others must hide the latency of memory. The figures are fitted to times on an H100.
+double StageCycles(const Tiling& t, int columns, double products, double bytes, double copies,
+                   int buffers) {
+  const double shared = products * (columns / 4 + 16 * BankConflicts(t)) + bytes / 128;
+  const double loading = std::max({bytes / 40, copies * 48, (2400 + bytes / 40) / (buffers - 1)});
+  return std::max({products * columns / 2, shared, loading}) + bytes / 140 + 200;
 }
 
 PipelineLayout TakeBarriers(Arena<int>& arena) {
@@ -24,18 +42,16 @@ void TakeBuffers(Arena<int>& arena, int bytes, int most, int spare, PipelineLayo
 
 // For stages of `taps` taps.
 GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
-  const Tiling& t = plan.tiling;
   const int columns = plan.shape.columns(), weight_bytes = WeightTileBytes(columns);
   GatherLayout layout;
   Arena<int> arena = {kZeroBytes}, box;
   box.Take(box_bytes);
-  layout.bits = box.Take(kGatherRows * sizeof(uint32_t));
   layout.rows = box.Take(kGatherRows * kPixelRefBytes);
+  layout.header = box.Take(kStageHeaderBytes);
   layout.boxes = TakeBarriers(arena);
   layout.weights = TakeBarriers(arena);
   layout.offsets = arena.Take(kGatherRows * sizeof(int));
-  layout.patches = arena.Take(t.tile_patches * kPatchBytes);
-  layout.slots = arena.Take(Max(t.slots(), kGatherRows) * kPixelRefBytes);
+  layout.sources = arena.Take(kGatherRows * kPixelRefBytes);
   // Short stages need more of them under way.
   TakeBuffers(arena, box.size, taps < 5 || columns == 64 ? 4 : 2, 64 << 10, layout.boxes);
   TakeBuffers(arena, weight_bytes, kMaxBuffers, 0, layout.weights);
@@ -43,27 +59,37 @@ GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
   return layout;
 }
 
-std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan,
-                                   const Tiling& t) {
+std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan, Tiling t,
+                                   const Boxes& boxes) {
+  t.tile_patches = Min(t.tile_patches, kThreads / boxes.pieces);  // a thread copies one piece
+  const int copies = t.tile_patches * boxes.pieces, columns = plan.shape.columns();
   plan.tiling = t;
   plan.tiles = t.tiles();
-  const int columns = plan.shape.columns();
-  const GatherLayouts layouts = {
-      {LayOut(plan, t.box_bytes(), t.chunk_taps), LayOut(plan, kGatherRows * kSlotBytes, 1)}};
+  const GatherLayouts layouts = {{LayOut(plan, t.box_bytes(), t.chunk_taps / boxes.run_count),
+                                  LayOut(plan, kGatherRows * kSlotBytes, 1)}};
   if (layouts.of[0].boxes.count < 2) return {};
 
-  const double stage = StageCycles(columns, t.chunk_taps * kGatherRows / 64 * kPlaneVectors / 2,
-                                   t.slots() * plan.src.pitch + plan.weight_bytes);
+  // Only the taps that exist are multiplied.
+  double taps = 1;
+  const Axis axes[] = {p.depth, p.height, p.width};
+  for (int i = 0; i < 3; ++i) {
+    const AxisMap& map = t.axes[i].map;
+    taps *= std::min<double>(map.taps, 1. * axes[i].taps / map.stride_phases);
+  }
+  const double stages = std::clamp<double>(taps, 1, t.chunks * boxes.run_count);
+  const double stage = StageCycles(t, columns, taps / stages * kGatherRows / 64 * kPlaneVectors / 2,
+                                   t.box_bytes() + taps / stages * WeightTileBytes(columns), copies,
+                                   layouts.of[0].boxes.count);
   const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
-  plan.cycles = rounds * (plan.stages() * stage + 1500);
-  return WideGather{plan, layouts};
+  plan.cycles = rounds * (plan.parts * stages * stage + 3000 + 25 * columns);
+  return WideGather{plan, boxes, layouts};
 }
 
-GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int taps) {
-  const int size = SizeOf(p.type);
+GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, GradShape shape, int taps) {
+  const int size = SizeOf(p.type), columns = 8 * shape.n;
   GradPlan plan = {};
   plan.merge = merge;
-  plan.shape = GradShapeOf(columns);
+  plan.shape = shape;
   plan.block_supergroups = 1;
   plan.m_warps = kWarps;
   plan.parts = CeilDiv(merge.src, 8 * (2 * plan.shape.m * kWarps / taps));
@@ -77,18 +103,27 @@ GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, int columns, int t
   return plan;
 }
 
-std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan, const Tiling& t) {
+std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan, const Tiling& t,
+                                 const Boxes& boxes) {
   plan.tiling = t;
   plan.rows = RoundUp(t.tile_patches * t.patch_rows, 16);
   plan.chunks = t.chunks;
-  plan.Split(p.sets, gpu.multiprocessors);
+  // A stage holds the boxes of all runs, in the order of their first taps.
+  for (int tap = 0, run = 0; tap < t.chunk_taps; ++tap) {
+    const uint32_t taps = boxes.runs[tap].taps;
+    if (taps % (1u << tap) != 0) continue;
+    for (int other = tap; other < t.chunk_taps; ++other) {
+      if (taps >> other & 1) plan.tiling.tap_offsets[other] += run * t.box_bytes();
+    }
+    ++run;
+  }
   const int columns = 8 * plan.shape.n, size = SizeOf(p.type);
   GradLayout layout;
   Arena<int> arena = {kZeroBytes}, stage;
   layout.x_planes = CeilDiv(plan.octets * 8 * size, kSlotBytes);
   const auto listed_bytes = [&](int rows) { return rows * t.chunk_taps * kSlotBytes; };
-  layout.x_plane_bytes =
-      RoundUp(Max(t.box_bytes(), t.may_list_rows * listed_bytes(16)), kPlaneAlignment);
+  layout.x_plane_bytes = RoundUp(
+      Max(boxes.run_count * t.box_bytes(), t.may_list_rows * listed_bytes(16)), kPlaneAlignment);
   layout.listed_rows = kThreads;
   while (layout.listed_rows > 16 && (layout.listed_rows > plan.rows ||
                                      listed_bytes(layout.listed_rows) > layout.x_plane_bytes)) {
@@ -98,39 +133,53 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   layout.dy = stage.Take(plan.rows * columns * size);
   layout.bits = stage.Take(plan.rows * sizeof(uint32_t));
   layout.stages = TakeBarriers(arena);
-  layout.slot_coords = arena.Take(t.slots() * kCoordBytes);
-  layout.row_coords = arena.Take(plan.rows * kCoordBytes);
-  layout.offsets = arena.Take(plan.rows * sizeof(int));
-  layout.patches = arena.Take(t.tile_patches * kPatchBytes);
-  layout.slots = arena.Take(Max(t.slots(), kThreads) * kPixelRefBytes);
-  layout.rows = arena.Take(kThreads * kPixelRefBytes);
-  TakeBuffers(arena, stage.size, 4, 0, layout.stages);
+  layout.landings = arena.Take(kWarps * kBarrierBytes);
+  layout.row_coords = arena.Take(kThreads * kCoordBytes);
+  layout.offsets = arena.Take(kThreads * sizeof(int));
+  layout.sources = arena.Take(kThreads * kPixelRefBytes);
+  layout.pixels = arena.Take(kWarps * kMostTf32Rows * sizeof(int));
+  TakeBuffers(arena, stage.size, kWarps, 0, layout.stages);
   layout.size = arena.size;
-  if (layout.stages.count < 3) return {};
+  // A lane copies one piece.
+  if (t.tile_patches * boxes.pieces > 32 || layout.stages.count < 3) return {};
 
-  const double bytes = (t.slots() * plan.octets * 8 + plan.rows * columns) * size;
-  // Unless it is flat, the producers take this long to find a tile and start its copies.
-  const double finding = t.flat ? 0 : 5400;
-  const double tile =
-      std::max(StageCycles(columns, plan.rows * size / 32 * plan.shape.m, bytes) + 200, finding);
-  const int64_t waves = CeilDiv(p.sets * plan.items() * plan.splits, plan.wave);
-  plan.cycles = waves * (CeilDiv(t.tiles(), plan.splits) * tile + 20000);
-  return WideGrad{plan, layout};
+  const int boxes_in_stage = layout.x_planes * boxes.run_count;
+  const double bytes = boxes_in_stage * t.box_bytes() + plan.rows * columns * size;
+  const double copies = t.tile_patches * (boxes_in_stage * boxes.pieces + columns / 64);
+  const double tile = StageCycles(t, columns, plan.rows * size / 32 * plan.shape.m, bytes, copies,
+                                  layout.stages.count);
+  // One more split than fits a wave leaves a few work items to a second one.
+  const int64_t items = p.sets * plan.items();
+  std::optional<WideGrad> best;
+  for (const int64_t splits : {int64_t{1}, CeilDiv(gpu.multiprocessors, items)}) {
+    plan.Split(p.sets, gpu.multiprocessors, splits);
+    const double adding_up = 25000 + 40 * plan.shape.m * columns;
+    const auto wave = [&](int splits) { return CeilDiv(t.tiles(), splits) * tile + adding_up; };
+    plan.cycles =
+        (items - 1) / (plan.wave / plan.splits) * wave(plan.splits) + wave(plan.last_splits);
+    if (!best || plan.cycles < best->cycles) best = WideGrad{plan, boxes, layout};
+  }
+  return best;
 }
 
 template <typename Plan, typename Wide>
 void KeepBetter(const Problem& p, const Gpu& gpu, const Plan& draft, Tiling t,
                 std::optional<Wide>& best) {
+  const std::optional<Boxes> boxes = LayBoxes(t);
+  if (!boxes || boxes->pieces > kThreads) return;
   const auto cost = [&](const Wide& w) {
     return w.cycles * MaskOverhead(p, w.tiling) * ScratchPenalty(p, ScratchBytes(p, w));
   };
   // The list costs scratch memory and nothing else, so it wins the tie.
   for (int lists = p.has_pad_label && t.set_rows() <= 1 << 30; lists >= 0; --lists) {
     t.may_list_rows = lists;
-    const std::optional<Wide> other = Complete(p, gpu, draft, t);
+    const std::optional<Wide> other = Complete(p, gpu, draft, t, *boxes);
     if (other && (!best || cost(*other) < cost(*best))) best = other;
   }
 }
+
+// Before `LayBoxes`, a box holds all runs.
+constexpr int kMostBoxBytes = 8 * kSharedBytes;
 
 }  // namespace
 
@@ -140,12 +189,11 @@ std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const
       MergeGroups(p, p.direction == Direction::kInputGrad, vector, std::max(vector, 8));
   std::optional<WideGather> best;
   for (const int columns : kColumnCounts) {
-    const int room = kSharedBytes - 5 * WeightTileBytes(columns);
     for (const Extents& chunk : ChunkShapes(maps)) {
       const GatherPlan plan =
           DraftGather(p, maps, merge, GatherShapeOf(columns), kPlaneVectors, chunk);
       for (const Tiling& tiling :
-           Tilings(p, maps, chunk, plan.src, {kGatherRows, 2, kPixelRefBytes, room})) {
+           Tilings(p, maps, chunk, plan.src, {kGatherRows, 1, 0, kMostBoxBytes})) {
         KeepBetter(p, gpu, plan, tiling, best);
       }
     }
@@ -156,12 +204,14 @@ std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const
 std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
   const GroupMerge merge = MergeGroups(p, false, 8);
   std::optional<WideGrad> best;
-  for (const int columns : kColumnCounts) {
-    for (int most_taps : {12, 6, 3, 2, 1}) {
+  for (const GradShape shape : kWideGradShapes) {
+    Extents previous = {};
+    for (int most_taps : {12, 6, 4, 3, 2, 1}) {
       const Extents chunk = ChunkShape(maps, most_taps);
-      const GradPlan plan = DraftGrad(p, merge, columns, chunk[0] * chunk[1] * chunk[2]);
+      if (std::exchange(previous, chunk) == chunk) continue;
+      const GradPlan plan = DraftGrad(p, merge, shape, chunk[0] * chunk[1] * chunk[2]);
       for (int rows : {128, 112, 96, 64, 32}) {
-        if (p.tf32 && (columns > 64 || rows > kMostTf32Rows)) continue;
+        if (p.tf32 && (shape.n > 8 || rows > kMostTf32Rows)) continue;
         for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {
           KeepBetter(p, gpu, plan, tiling, best);
         }

@@ -1,0 +1,74 @@
+// What the producers find out for a tile of patches: its pieces, as in boxes.h, and its rows.
+#pragma once
+
+#include "cuda/common/ptx/copy.cuh"
+#include "cuda/grouped/gemm/tile.cuh"
+#include "cuda/grouped/gemm/wide/boxes.h"
+
+namespace rrconv::wide {
+
+// A piece of a tile: where it starts in an array, and its offset among the tile's boxes.
+struct Piece {
+  Origin origin;
+  int offset;
+
+  // Piece `index` of a tile's source. `find(n)` gives the tile's n-th patch.
+  template <typename Find>
+  static __device__ __forceinline__ Piece OfSource(const Tiling& t, const Boxes& boxes, int index,
+                                                   Find find) {
+    const int first_slot = boxes.pieces.DivMod(index) * boxes.piece_slots;
+    Origin origin = find(index).src;
+    origin.at[2] += first_slot * t.axes[2].map.stride;
+    return {origin, index * t.patch_bytes + first_slot * kSlotBytes};
+  }
+
+  __device__ __forceinline__ Piece Shifted(const int (&shift)[3]) const {
+    Piece piece = *this;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) piece.origin.at[i] += shift[i];
+    return piece;
+  }
+
+  // Copies the plane that starts at `byte` of each pixel.
+  __device__ __forceinline__ void Copy(const TensorMap& map, int set, int byte, int target,
+                                       uint32_t barrier) const {
+    const int image = map.steps(set, origin.image);
+    CopyTensor(target + offset, &map.map, {byte, origin.at[2], origin.at[1], origin.at[0], image},
+               barrier);
+  }
+};
+
+// Where the vector with this SharedAddress has gone in its plane, if its tap counts. Otherwise
+// zeros in the same bank, so that skipping a tap causes no bank conflict.
+__device__ __forceinline__ uint32_t SwizzledOrZeros(uint32_t address, bool counts, uint32_t zeros) {
+  const uint32_t swizzled = address ^ (address >> 3 & kSlotBytes - kVectorBytes);
+  return counts ? swizzled : swizzled % kSlotBytes | zeros;
+}
+
+// A row of a tile: the pixel of its results, or -1, and its word of the label masks.
+struct alignas(8) RowEntry {
+  int pixel;
+  uint32_t bits;
+};
+
+// Finds the word for row `row` of a tile, given its entry of the coordinate table and its patch.
+class PatchRow {
+ public:
+  __device__ __forceinline__ PatchRow(const Tiling& t, int row, const RelativeCoord& entry,
+                                      const Patch& patch)
+      : pixel_(Grid::Destination(t, 1).Pixel(patch.dst, entry.at)),
+        number_(patch.number),
+        row_(row - entry.patch * t.patch_rows) {}
+
+  // `bits` are the chunk's label masks. Without labels every tap counts.
+  __device__ __forceinline__ RowEntry Entry(const Problem& p, const Tiling& t,
+                                            const uint32_t* bits) const {
+    if (pixel_ < 0) return {-1, 0};
+    return {pixel_, p.labelled() ? __ldg(bits + int64_t{number_} * t.patch_rows + row_) : ~0u};
+  }
+
+ private:
+  int pixel_, number_, row_;
+};
+
+}  // namespace rrconv::wide
