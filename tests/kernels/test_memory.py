@@ -176,7 +176,13 @@ def test_listed_rows(name):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("path", "name"), [("diagonal", "5x5-cropped"), ("small", "3x3"), ("strip", "7x7-stride-2")]
+    ("path", "name"),
+    [
+        ("diagonal", "5x5-cropped"),
+        ("small", "3x3"),
+        ("strip", "7x7-stride-2"),
+        ("wide", "dense-72"),
+    ],
 )
 def test_kept_sums(path, name):
     case = GEOMETRY[name].on(path)

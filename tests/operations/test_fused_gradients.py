@@ -69,6 +69,27 @@ def test_small_integers_are_exact(path, case, pool, activation):
         np.testing.assert_array_equal(result, wanted[name].astype(case.dtype), strict=True)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "sigmoid"])
+@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
+def test_a_dense_layer_keeps_its_sums_for_a_smooth_activation(path, activation):
+    case = grouped((3, 40, 41, 24), (3, 3), 1, 136, pad_label=0, dtype="float16")
+    regions = case.regions() * (np.arange(3) > 0)[:, None, None]  # which leaves whole tiles idle
+    a = operands_of(case) | {"residual": case.values(case.out_shape, 7)}
+    a["kernel"] /= 8
+    a["x"][1, 5, 5, 0] = np.nan
+    dy = np.where(regions[..., None] > 0, case.values(case.out_shape, 9), np.nan).astype(case.dtype)
+
+    def step(path, a):
+        conv = partial(case.conv, path, regions=regions, activation=activation)
+        y, pull = jax.vjp(lambda a: conv(**a), a)
+        return y, *(pull(dy)[0][name] for name in ("x", "residual"))
+
+    assert [c.direction for c in rr.explain(partial(step, path), a)] == ["forward", "input_grad"]
+    results, wanted = (run_on(p, partial(step, p), a) for p in (path, "general"))
+    for result, other in zip(results, wanted, strict=True):
+        np.testing.assert_allclose(np.float32(result), np.float32(other), rtol=1e-2, atol=1e-2)
+
+
 @needs_cuda_build
 @pytest.mark.parametrize("row", FUSED.values(), ids=FUSED)
 @pytest.mark.parametrize(

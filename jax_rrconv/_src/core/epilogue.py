@@ -21,13 +21,18 @@ def _relu6(z: jax.Array) -> jax.Array:
     return jnp.where(z >= 6, 6, _relu_by_selection(z))
 
 
+def _gelu(z: jax.Array) -> jax.Array:
+    """``jax.nn.gelu`` as the kernels have it. XLA's tanh takes more instructions than a sigmoid."""
+    return z * jax.nn.sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z * z))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": _relu_by_selection if MAXIMUM_DROPS_NAN else jax.nn.relu,
     "relu6": _relu6,
     "sigmoid": jax.nn.sigmoid,
     "hard_swish": jax.nn.hard_swish,
     "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
+    "gelu": _gelu,
     "gelu_exact": partial(jax.nn.gelu, approximate=False),
 }
 
