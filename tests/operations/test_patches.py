@@ -1,4 +1,4 @@
-"""Windows that do not overlap, as matrix products."""
+"""Windows that do not overlap, and those of first layers, as matrix products."""
 
 from functools import partial
 
@@ -8,11 +8,20 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
+from jax_rrconv._src.core import patches
+from jax_rrconv._src.lowering import conv_offers
 from tests.items.separate import check, conv, weights
 from tests.support.paths import needs_cuda_build, prefer
 from tests.support.tolerance import assert_trees_close
 
 REWRITE = "each window as one pixel"
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """Which alone has the rewrite for an input gradient through overlapping windows."""
+    has_patches = lambda op, arrays, _: patches.has_patches(op, arrays, "cuda")
+    monkeypatch.setattr(conv_offers, "has_patches", has_patches)
 
 
 def integers(*shape):
@@ -51,14 +60,38 @@ def test_values_and_gradients(monkeypatch, shape, window, kind):
     assert_trees_close(*(jax.jit(f)(x, kernels) for f in (both(), both(implementation="xla"))))
 
 
+@pytest.mark.by_value
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("pad_label", [None, 0])
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        ((2, 43, 1), (10,), {"strides": 5, "padding": "VALID"}),
+        ((2, 21, 2), (7,), {"kernel_dilation": 2}),
+        ((3, 9, 8, 3), (3, 2), {"strides": (2, 3), "padding": ((2, 0), (-1, 3))}),
+    ],
+)
+def test_a_first_layer_may_overlap(monkeypatch, shape, window, options, pad_label, dtype):
+    prefer(monkeypatch, REWRITE)
+    x, kernel = integers(*shape).astype(dtype), integers(*window, shape[-1], 24).astype(dtype)
+    regions = abs(integers(*shape[:-1]).astype(int)) // 2
+    layer = partial(rr.region_conv, regions=regions, pad_label=pad_label, **options)
+    both = lambda **o: jax.vmap(partial(step, layer, **o), (None, 0))
+    kernels = np.stack([kernel, -kernel])
+    assert are_pointwise(rr.explain(both(), x, kernels))
+    # Sums of integers are exact, so a second rounding would show.
+    ours, wanted = (jax.jit(f)(x, kernels) for f in (both(), both(implementation="xla")))
+    jax.tree.map(np.testing.assert_array_equal, ours, wanted)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("pad_label", [None, -1])
-def test_a_skipped_tap_meets_no_value(monkeypatch, pad_label, value):
+@pytest.mark.parametrize(("pad_label", "padding"), [(None, "VALID"), (-1, "VALID"), (-1, 1)])
+def test_a_skipped_tap_meets_no_value(monkeypatch, pad_label, padding, value):
     prefer(monkeypatch, REWRITE)
     # The windows are whole, mixed, mixed with padding, and padding.
     regions = np.array([[0, 0, 0, 0, 1, 1, 1, 1, -1, -1, -1, -1]])
     layer = partial(
-        rr.region_conv, regions=regions, pad_label=pad_label, strides=3, padding="VALID"
+        rr.region_conv, regions=regions, pad_label=pad_label, strides=3, padding=padding
     )
 
     def gradients(implementation, x, kernel, dy):
@@ -66,10 +99,10 @@ def test_a_skipped_tap_meets_no_value(monkeypatch, pad_label, value):
         return y, pull(dy)
 
     ours, wanted = (jax.jit(partial(gradients, name)) for name in (None, "xla"))
-    arrays = [abs(integers(*shape)) + 1 for shape in [(1, 12, 2), (3, 2, 2), (1, 4, 2)]]
+    arrays = [abs(integers(*shape)) + 1 for shape in [(1, 12, 2), (3, 2, 6), (1, 4, 6)]]
     assert are_pointwise(rr.explain(ours, *arrays))
     for array in arrays:
-        rows = array.reshape(-1, 2)
+        rows = array.reshape(-1, array.shape[-1])
         for spoilt in [*range(len(rows)), slice(None)]:
             before, rows[spoilt, 0] = rows.copy(), value
             assert_trees_close(ours(*arrays), wanted(*arrays))
@@ -109,3 +142,22 @@ def test_a_labelled_patch_embedding_is_a_matrix_product():
     layer = partial(step, rr.region_conv, pad_label=-1, strides=16, padding="VALID")
     call = lambda x, kernel, regions: layer(x, kernel, regions=regions)
     assert are_pointwise(rr.explain(call, x, kernel, np.zeros(x.shape[:-1], int), gpu="H100"))
+
+
+@pytest.mark.parametrize("in_axes", [(None, 0, 0), (0, None, 0), (0, 0, None), (None, None, 0)])
+def test_matrix_products_sum_in_float32_under_vmap(in_axes):
+    shapes = (2, 900, 16), (1, 16, 24), (2, 900, 24)
+    arrays = [
+        9 * integers(*(2,) * (axis is not None), *shape)
+        for axis, shape in zip(in_axes, shapes, strict=True)
+    ]
+
+    def gradients(x, kernel, dy):
+        y, pull = jax.vjp(partial(rr.grouped_conv, implementation="xla"), x, kernel)
+        return y, *pull(dy)
+
+    run = jax.jit(jax.vmap(gradients, in_axes))
+    for ours, exact in zip(
+        run(*(a.astype(jnp.bfloat16) for a in arrays)), run(*arrays), strict=True
+    ):
+        np.testing.assert_array_equal(ours, exact.astype(jnp.bfloat16))

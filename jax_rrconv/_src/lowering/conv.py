@@ -16,7 +16,15 @@ from jax_rrconv._src.core import (  # noqa: F401 (they define rules)
 from jax_rrconv._src.core.marks import axes_at_risk
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
 from jax_rrconv._src.core.slices import SHORT_WINDOW
-from jax_rrconv._src.core.spec import Arrays, Op, channels, operand_dtype, rounded, value_dtype
+from jax_rrconv._src.core.spec import (
+    Arrays,
+    Op,
+    accumulator,
+    channels,
+    operand_dtype,
+    rounded,
+    value_dtype,
+)
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_offers import conv_offers, folded_types, with_images_first
@@ -62,8 +70,11 @@ def _run_whole(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
     if offer.form is None:
         results = custom_call.call(direction, op.spec, folded, types, _scratch_bytes(call, offer))
     else:
+        if (call.device.platform, offer.form, direction) == ("cpu", "dot", "kernel_grad"):
+            # Under vmap, XLA's product with a transposed left operand may sum in bfloat16.
+            folded = {role: a.astype(accumulator(a.dtype)) for role, a in folded.items()}
         results = {
-            role: xla.compute(offer.form, direction, op.spec, folded, t.shape)
+            role: xla.compute(offer.form, direction, op.spec, folded, t.shape).astype(t.dtype)
             for role, t in types.items()
         }
     return [fold.unfold(results[role], shape) for role, shape in shapes.items()]

@@ -100,7 +100,7 @@ def _equivalents(call: Call) -> Iterator[Offer]:
     ins, _, outs = channels(arrays)
     if op.implementation is not None or not is_plain(primitive, op):
         return
-    if call.is_priced and has_patches(op.spec, arrays) and _families(call).offers:
+    if call.is_priced and has_patches(op, arrays, call.device.platform) and _families(call).offers:
         yield Offer("each window as one pixel", expand=partial(on_patches, primitive))
     if op.spec.replaces_lax:
         return

@@ -185,12 +185,12 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
     for eqn in jaxpr.eqns:
         operands = {v for v in eqn.invars if isinstance(v, Var)}
         is_fused = False
+        waits += _LAUNCHES_OF_A_BRANCH * (eqn.primitive is jax.lax.cond_p)
         if isinstance(eqn.primitive, Operation):
             best = [*plan(Call.of(eqn, device)).offers, Offer("none", math.inf)][0]
             total, is_fused = total + best.microseconds, best.form == "taps"
         elif holders := [inner for inner in _usual_jaxprs(eqn) if any(calls_in(inner, device))]:
             total += sum(_price(inner, device) for inner in holders)
-            waits += _LAUNCHES_OF_A_BRANCH * (eqn.primitive is jax.lax.cond_p)
         elif eqn.primitive.name not in _VIEWS or not operands <= stored:
             reads |= operands & stored
             continue
