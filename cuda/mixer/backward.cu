@@ -201,8 +201,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
     BackwardKernel(const __grid_constant__ PackedMixer m, const __grid_constant__ Runs runs,
                    int splits, const __grid_constant__ RingLayout layout) {
   constexpr bool kHasOptions = kOptions != kNoOptions, kHasTokenTaps = kOptions == kTokenTaps;
-  int split = blockIdx.x;
-  const int slice = runs.slices.count.DivMod(split);
+  const int slice = blockIdx.x / splits, split = blockIdx.x % splits;
   const auto lane = Lane<T>::template Of<kHasOptions>(m, runs.slices, slice);
   const int piece_lanes = kHasTokenTaps ? m.channels / m.pieces / kChannels<T> : 1;
   const Piece piece = {{int(threadIdx.x) % piece_lanes, piece_lanes},

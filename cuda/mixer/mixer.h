@@ -70,7 +70,8 @@ struct Runs {
 };
 
 cudaError_t LaunchForward(const PackedMixer& mixer, const Runs& runs, cudaStream_t stream);
-// Blocks take every `splits`-th run, and write partial sums of shape (splits, taps + 1, channels).
+// Blocks are numbered (slice, split), and take every `splits`-th run. They write partial sums of
+// shape (splits, taps + 1, channels).
 cudaError_t LaunchBackward(const PackedMixer& mixer, const Runs& runs, int splits,
                            cudaStream_t stream);
 

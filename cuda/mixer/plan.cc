@@ -48,7 +48,14 @@ cudaError_t ForwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t st
   return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, longest)), stream);
 }
 
-// The blocks of a backward pass make one wave, as far as their partial sums have room.
+// Slices with heads take longer than the others, and slow them down on the same multiprocessor.
+// Where a call has both, each kind gets about a wave of its own.
+int BackwardWaves(const Mixer& m) {
+  const auto is_plain = [](const Part& part) { return part.channels > 0 && part.head == 0; };
+  return m.has_heads() && std::any_of(std::begin(m.parts), std::end(m.parts), is_plain) ? 2 : 1;
+}
+
+// The blocks of a backward pass fill their waves, as far as their partial sums have room.
 int64_t MostSplits(const PackedMixer& m, int wave, int slices) {
   return std::clamp<int64_t>(wave / slices, 1, m.scratch_bytes / SplitBytes(m.channels));
 }
@@ -57,7 +64,8 @@ cudaError_t BackwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t s
                             int& splits) {
   const int wave =
       gpu.multiprocessors * gpu.Occupancy(kBackwardBlocksPerSm, RingLayout(m, true).bytes);
-  const int64_t most = MostSplits(m, wave, Slices(m).count), strands = m.rows * m.dilation;
+  const int64_t most = MostSplits(m, BackwardWaves(m) * wave, Slices(m).count),
+                strands = m.rows * m.dilation;
   const Cut cut = CutIntoRuns(CeilDiv(m.longest_strand(), kGroup), INT_MAX, most, /*set_up=*/4,
                               [&](int64_t runs) { return CeilDiv(strands * runs, most); });
   const Runs runs = CutRows(m, cut.length * kGroup);
@@ -96,8 +104,8 @@ const char* Limits(const Update& u) {
 size_t ScratchBytes(const PackedMixer& m) {
   int64_t splits = 1;
   for (const Gpu& gpu : KnownGpus()) {
-    splits =
-        std::max<int64_t>(splits, gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m).count);
+    splits = std::max<int64_t>(
+        splits, BackwardWaves(m) * gpu.multiprocessors * kBackwardBlocksPerSm / Slices(m).count);
   }
   return SplitBytes(m.channels) * std::min(splits, m.rows * CeilDiv(m.length, kShortestRun));
 }
