@@ -52,6 +52,16 @@ def test_values_are_checked_at_every_call():
     assert caught[0].filename == __file__
 
 
+def test_an_update_is_traced_once_and_its_requests_are_checked_each_time(monkeypatch):
+    pool = jnp.zeros((8, 2, 16))
+    update = lambda slots: rr.causal_conv1d_update(pool, X[0], KERNEL, slots)[0]
+    first = update(jnp.arange(6))
+    monkeypatch.setattr("jax_rrconv._src.api.sequences.parse_mixer", None)
+    np.testing.assert_array_equal(update(jnp.arange(6)), first)
+    with pytest.raises(ValueError, match="slot 0 to two requests"):
+        update(jnp.arange(6) // 2)
+
+
 def test_options_may_be_arrays():
     y = rr.region_conv(
         X, KERNEL, LABELS, pad_label=jnp.int32(0), strides=np.array([2]), **_DEPTHWISE

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_rrconv._src.arguments.checks import (
     Activation,
@@ -17,7 +18,12 @@ from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
 from jax_rrconv._src.arguments.geometry import IntsLike, positive_ints
 from jax_rrconv._src.arguments.mixer import parse_mixer, parse_parts
 from jax_rrconv._src.arguments.padding import AxisNames
-from jax_rrconv._src.arguments.requests import parse_pool_of_states, parse_requests
+from jax_rrconv._src.arguments.requests import (
+    REQUESTS,
+    check_given_requests,
+    parse_pool_of_states,
+    parse_requests,
+)
 from jax_rrconv._src.arguments.result_sharding import sharded_mixer, sharded_update
 from jax_rrconv._src.core.derivatives import select
 from jax_rrconv._src.core.marks import with_stored_cotangent
@@ -99,6 +105,9 @@ def causal_conv1d(
 
 
 @names_errors
+@compiled_when_eager(
+    "pool", *ARRAYS, *PER_TOKEN, "token_kernel", *REQUESTS, check_values=check_given_requests
+)
 @sharded_update
 def causal_conv1d_update(
     pool: ArrayInput,
@@ -156,11 +165,15 @@ def causal_conv1d_update(
     dilation = dilation if len(mixer.arrays["kernel"]) > 1 else 1
     states = parse_pool_of_states(pool, mixer, dilation)
     parts = parse_parts(split, l2_norm, l2_epsilon, states.shape[-1], mixer.arrays["x"].dtype)
-    requests = parse_requests(
-        states, mixer, slots, cumulative_lengths, has_state, rejected, parents, dilation
+    given = dict(
+        zip(REQUESTS, (slots, cumulative_lengths, has_state, rejected, parents), strict=True)
     )
+    reach = (len(mixer.arrays["kernel"]) - 1) * dilation
+    requests = parse_requests(states, len(mixer.arrays["x"]), reach, given)
     slices = dict.fromkeys(mixer.offsets, mixer.arrays["x"])
-    arrays = {"pool": states} | mixer.arrays | slices | requests
+    arrays = (
+        {"pool": states} | mixer.arrays | slices | {r: jnp.asarray(a) for r, a in requests.items()}
+    )
     op = Update(
         tuple(arrays), tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN),
         parse_activation(activation), implementation, dilation, parts, kernel is not None,

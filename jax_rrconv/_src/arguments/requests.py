@@ -1,5 +1,6 @@
 """A pool of states and the requests that it serves. Values that are known are checked."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rrconv._src.arguments.checks import as_array, as_indices, as_numbers, holds, known_values
+from jax_rrconv._src.arguments.geometry import positive_ints
 from jax_rrconv._src.arguments.mixer import MixerOperands
+
+REQUESTS = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
 
 
 def parse_pool_of_states(value: Any, mixer: MixerOperands, dilation: int) -> jax.Array:
@@ -63,16 +67,10 @@ def _check_parents(parents: np.ndarray, bounds: np.ndarray | None) -> None:
 
 
 def parse_requests(
-    pool: jax.Array,
-    mixer: MixerOperands,
-    slots: Any,
-    cumulative_lengths: Any,
-    has_state: Any,
-    rejected: Any,
-    parents: Any,
-    dilation: int,
-) -> dict[str, jax.Array]:
-    tokens, reach = len(mixer.arrays["x"]), (len(mixer.arrays["kernel"]) - 1) * dilation
+    pool: Any, tokens: int, reach: int, given: Mapping[str, Any]
+) -> dict[str, jax.Array | np.ndarray]:
+    """``given`` has any of the `REQUESTS`. ``reach`` is how many tokens back a window reads."""
+    slots, cumulative_lengths, has_state, rejected, parents = map(given.get, REQUESTS)
     arrays = {"slots": as_indices("slots", slots)}
     count = arrays["slots"].size
     ends: np.ndarray | None = np.arange(tokens + 1)
@@ -106,4 +104,12 @@ def parse_requests(
                 f"rejected must be from 0 to history - (window - 1) * kernel_dilation = {most}; "
                 f"got {known}. A longer history lets more be rejected."
             )
-    return {role: jnp.asarray(array) for role, array in arrays.items()}
+    return arrays
+
+
+def check_given_requests(given: Mapping[str, Any]) -> None:
+    """For arguments whose shapes and types have been checked."""
+    kernel = given["kernel"]
+    window = np.shape(given["token_kernel"])[-2] if kernel is None else len(kernel)
+    (dilation,) = positive_ints("kernel_dilation", given.get("kernel_dilation", 1), 1)
+    parse_requests(given["pool"], len(given["x"]), (window - 1) * dilation, given)
