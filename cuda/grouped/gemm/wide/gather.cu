@@ -59,8 +59,9 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     find_tap();
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) load(step);
-    Sums sums(args, header()->slice);
-    const bool is_ordinary = std::is_same_v<T, int8_t> && header()->slice.HasOrdinaryScales(args);
+    Sums sums(args, header()->slice(plan));
+    const bool is_ordinary =
+        std::is_same_v<T, int8_t> && header()->slice(plan).HasOrdinaryScales(args);
     FenceAccumulators(sums.values);
     bool is_first = true;
 #pragma unroll 1
@@ -83,11 +84,11 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
         WgmmaCommit();
         if (step == 0 && ends_stage) boxes.Next(), read_stage();
         // A tile of weights is in use until the products after its own have started.
-        if (step == kSteps - 1 - kAhead) weights.ReleasePrevious(!is_first);
+        if (step == kSteps - 1 - kAhead) weights.ReleasePreviousByWarp(!is_first);
       }
       boxes.ReleasePrevious(ends_stage);
     }
-    const Slice slice = header()->slice;
+    const Slice slice = header()->slice(plan);
     int pixels[Sums::kRows];
     uint32_t live = 0;
 #pragma unroll
@@ -99,7 +100,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     boxes.Next(), boxes.ReleasePrevious();
     WgmmaWait<0>();
     FenceAccumulators(sums.values);
-    weights.ReleasePrevious();
+    weights.ReleasePreviousByWarp();
     if constexpr (std::is_same_v<T, int8_t>) {
       sums.StoreQuantized(args, slice, pixels, is_ordinary);
     } else {
@@ -121,7 +122,10 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     if (const int row = threadIdx.x; row < kGatherRows) {
       Shared<int>(layout.offsets)[row] = listed ? row * kSlotBytes : args.row_coords[row].offset;
     }
-    if (threadIdx.x == 0) Pipeline::Start(layout.boxes, kWarps), Pipeline::Start(layout.weights, 1);
+    if (threadIdx.x == 0) {
+      Pipeline::Start(layout.boxes, {listed ? Pipeline::kAfterCopies : kThreads});
+      Pipeline::Start(layout.weights, {1, kConsumers * kWarps});
+    }
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {

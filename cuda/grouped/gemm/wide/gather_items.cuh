@@ -12,8 +12,19 @@ constexpr uint32_t kLastStage = 1u << kMaxChunkTaps;
 
 // All that the consumers need to know of a stage, so that they work out nothing themselves.
 struct alignas(16) StageHeader {
-  Slice slice;
+  // A Slice would be copied byte by byte, and the consumers need only these of it.
+  int set, number, first_channel, channels;
   uint32_t word;  // the stage's taps, with kLastStage if it ends the item; 0 after the last item
+
+  __device__ __forceinline__ void Write(const Slice& slice, uint32_t stage_word) {
+    *reinterpret_cast<int4*>(this) = {slice.set, slice.number, slice.first_channel, slice.channels};
+    word = stage_word;
+  }
+  __device__ __forceinline__ Slice slice(const GatherPlan& plan) const {
+    Slice slice(plan, plan.shape, set, number);
+    slice.first_channel = first_channel, slice.channels = channels;
+    return slice;
+  }
 };
 static_assert(sizeof(StageHeader) == kStageHeaderBytes);
 

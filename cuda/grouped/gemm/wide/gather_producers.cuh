@@ -22,15 +22,17 @@ class BoxLoader {
         if (!item.idle()) load(item);
       });
     };
+    const auto end = [&] {
+      buffers_.AwaitEmpty();
+      if (threadIdx.x == 0) Header().word = 0;
+    };
     if (ListsRows(args_.masks, args_.plan.tiling)) {
       for_each([&](const Item& item) { LoadListedRows(item); });
-      AwaitCopies();
+      end(), buffers_.FilledAfterCopies(), AwaitCopies();
     } else {
       for_each([&](const Item& item) { LoadPatches(item); });
+      end(), buffers_.Filled();
     }
-    buffers_.AwaitEmpty();
-    if (threadIdx.x == 0) Header().word = 0;
-    buffers_.Filled();
   }
 
  private:
@@ -46,7 +48,7 @@ class BoxLoader {
     for (int i = 0; i < kOwnRows; ++i) {
       Shared<RowEntry>(buffers_.buffer() + layout_.rows)[i * kThreads + threadIdx.x] = rows[i];
     }
-    if (threadIdx.x == 0) Header() = {item.slice, word};
+    if (threadIdx.x == 0) Header().Write(item.slice, word);
   }
 
   __device__ __forceinline__ void LoadPatches(const Item& item) {
@@ -117,7 +119,7 @@ class BoxLoader {
             plan.src, values, begin + part * kSlotBytes, begin + plan.src.supergroup_bytes,
             [&](int, int i) { return copied[i].Pixel(t, tap); }, kGatherRows, buffers_.buffer());
         Describe(item, rows, (word & kLastStage) | 1);
-        buffers_.FilledByThreads();
+        buffers_.FilledAfterCopies();
         buffers_.Next();
       });
     }
@@ -148,11 +150,11 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
         const char* tiles = Advance(first, chunk * plan.parts + part, plan.weight_bytes);
 #pragma unroll 1
         for (uint32_t taps = word & ~kLastStage; taps != 0; taps &= taps - 1, weights.Next()) {
-          weights.AwaitEmpty();
           if (threadIdx.x % 32 == 0) {
+            weights.AwaitEmpty();
+            weights.Filled(bytes);
             CopyBulk(weights.buffer(), tiles + (__ffs(taps) - 1) * bytes, bytes, weights.full());
           }
-          weights.Filled(bytes);
         }
       });
     }

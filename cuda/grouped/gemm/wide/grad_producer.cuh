@@ -89,7 +89,7 @@ class TileLoader {
         }
       }
       FenceAsyncProxy();
-      stage.Filled(clears ? 0 : bytes);
+      stage.Filled(clears || lane > 0 ? 0 : bytes);
     }
   }
 
@@ -128,7 +128,7 @@ class TileLoader {
           FenceAsyncProxy();
         }
         if (threadIdx.x < count) RowBits(stages)[threadIdx.x] = ~0u;
-        stages.FilledByThreads();
+        stages.FilledAfterCopies();
       }
     }
     AwaitCopies();
@@ -224,6 +224,7 @@ class TileLoader {
   __device__ __forceinline__ void ListCotangents(const RowEntry (&rows)[kOwnRows],
                                                  int* pixels) const {
     const Problem& p = args_.p;
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       int pixel = rows[i].bits & kLiveBit ? rows[i].pixel : -1;

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
       for (int i = 0; i < layout.stages.count; ++i) {
         InitBarrier(SharedAddress(layout.landings + i * kBarrierBytes), 1);
       }
-      Pipeline::Start(layout.stages, list.listed ? kWarps : 1);
+      Pipeline::Start(layout.stages, {list.listed ? Pipeline::kAfterCopies : 32});
     }
     if (const int row = threadIdx.x; row < kThreads) {
       const RelativeCoord entry = Shared<RelativeCoord>(layout.row_coords)[row] =

@@ -16,7 +16,8 @@ struct alignas(8) RowSource {
 
   // The pixel that a tap reads, or -1 if it does not count.
   __device__ __forceinline__ int Pixel(const Tiling& t, int tap) const {
-    return bits >> tap & 1 ? static_cast<int>(pixel + t.tap_pixels[tap]) : -1;
+    const int read = pixel + t.tap_pixels[tap];
+    return bits >> tap & 1 ? read : -1;
   }
 };
 

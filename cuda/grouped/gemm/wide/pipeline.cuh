@@ -14,15 +14,22 @@ __host__ __device__ constexpr int Bound(int threads) { return kHasWgmma ? thread
 // The producers are the first warpgroup.
 __device__ __forceinline__ void SyncProducers() { SyncWarpgroup(0); }
 
-// One thread's position in a circular queue of buffers. Warps arrive at its barriers as a whole.
-// It keeps running addresses, since whatever a consumer has to work out delays its next product.
+// One thread's position in a circular queue of buffers. It keeps running addresses, since whatever
+// a consumer has to work out delays its next product.
 class Pipeline {
  public:
-  // One thread calls this, before a barrier of the block. `warps` fill each buffer.
-  static __device__ __forceinline__ void Start(const PipelineLayout& layout, int warps) {
+  // How many arrivals make a buffer full, and empty. A warp could arrive as a whole, but the
+  // sanitizer's racecheck follows only each thread's own arrivals.
+  struct Arrivals {
+    int full, empty = kConsumers * kThreads;
+  };
+  static constexpr int kAfterCopies = 2 * kThreads;  // if the producers call `FilledAfterCopies`
+
+  // One thread calls this, before a barrier of the block.
+  static __device__ __forceinline__ void Start(const PipelineLayout& layout, Arrivals arrivals) {
     for (int i = 0; i < 2 * layout.count; ++i) {
       InitBarrier(SharedAddress(layout.barriers + i * kBarrierBytes),
-                  i % 2 ? kConsumers * kWarps : warps);
+                  i % 2 ? arrivals.empty : arrivals.full);
     }
     FenceAsyncProxy();
   }
@@ -51,21 +58,24 @@ class Pipeline {
   }
   __device__ __forceinline__ void AwaitFull() const { AwaitPhase(full_, lap_); }
 
-  // The warp has done its stores. The buffer is full once `bytes` more have come by bulk copies.
+  // The thread has done its stores. The buffer is full once `bytes` more have come by bulk copies.
   __device__ __forceinline__ void Filled(int bytes = 0) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ArriveExpecting(full_, bytes);
+    bytes > 0 ? ArriveExpecting(full_, bytes) : Arrive(full_);
   }
-  // The same after CopyAsync.
-  __device__ __forceinline__ void FilledByThreads() const {
-    ExpectCopies(full_);
-    Filled();
+  // It arrives now, and again when its CopyAsync have landed.
+  __device__ __forceinline__ void FilledAfterCopies() const {
+    ArriveAfterCopies(full_);
+    Arrive(full_);
   }
 
-  // Each consumer warp calls this when it has done with the buffer before the current one.
+  // A consumer has done with the buffer before the current one. The second is for a buffer that
+  // only the products read.
   __device__ __forceinline__ void ReleasePrevious(bool wanted = true) const {
+    if (wanted) Arrive(previous_ + kBarrierBytes);
+  }
+  __device__ __forceinline__ void ReleasePreviousByWarp(bool wanted = true) const {
     __syncwarp();
-    if (wanted & (threadIdx.x % 32 == 0)) Arrive(previous_ + kBarrierBytes);
+    ReleasePrevious(wanted & (threadIdx.x % 32 == 0));
   }
 
  private:

@@ -49,7 +49,7 @@ struct GatherLayout {
   int rows, header;  // in a box's buffer: a RowEntry for each row, and a StageHeader
   int offsets, sources, size;
 };
-constexpr int kStageHeaderBytes = 48;
+constexpr int kStageHeaderBytes = 32;
 
 struct GatherLayouts {
   GatherLayout of[2];  // for patches, and for listed rows
