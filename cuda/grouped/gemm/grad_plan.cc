@@ -64,7 +64,6 @@ void Complete(const Problem& p, const Gpu& gpu, const Tiling& tiling, GradPlan& 
   shared.stages = arena.Take(Max(2 * shared.stage_bytes, kThreads * 8 * sizeof(float)), alignment);
   shared.size = arena.size;
   plan.Split(p.sets, gpu.multiprocessors * gpu.Occupancy(plan.shape.BlocksPerSm(), shared.size));
-  plan.last_splits = plan.splits;  // which the partial sums of a bias count on
 }
 
 void ListPoolWindowRows(const Pooling& pool, GradPlan& plan) {

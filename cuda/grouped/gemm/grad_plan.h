@@ -32,9 +32,9 @@ struct GradPlan {
   FastDivisor m_warps, n_warps;
   FastDivisor octets;  // of input channels in a part
   FastDivisor slices, parts, chunks, supergroup_runs, splits;
-  int last_splits;
-  int wave;       // blocks that run at once
-  double cycles;  // as estimated
+  int last_splits;  // in the last wave, where a planner may ask for more
+  int wave;         // blocks that run at once
+  double cycles;    // as estimated
   VectorLayout x, dy;
   // In a backward pass through a pool, a window owns all rows up to the next window, gaps included.
   // For each there is its distance from the first, and its position in the window or kNoPosition.
@@ -48,14 +48,11 @@ struct GradPlan {
   size_t partial_bytes() const { return size_t{16} * wave * kThreads * shape.m * shape.n; }
   int64_t items() const { return int64_t{slices} * parts * chunks * supergroup_runs; }
 
-  // Splits each work item `wanted` ways, in waves of at most `capacity` blocks. The items of the
-  // last wave are split as far as they fill it.
+  // Splits each work item at least `wanted` ways, in waves of at most `capacity` blocks.
   void Split(int sets, int64_t capacity, int64_t wanted = 1) {
-    const int64_t all = sets * items(), tiles = tiling.tiles();
-    splits = std::clamp<int64_t>(std::max(wanted, capacity / all), 1, tiles);
-    const int64_t in_wave = std::min(all, capacity / splits);
-    wave = in_wave * splits;
-    last_splits = std::min(wave / (all - (all - 1) / in_wave * in_wave), tiles);
+    const int64_t all = sets * items();
+    splits = last_splits = std::clamp<int64_t>(std::max(wanted, capacity / all), 1, tiling.tiles());
+    wave = std::min(all, capacity / splits) * splits;
   }
 };
 

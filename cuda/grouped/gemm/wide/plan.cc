@@ -153,10 +153,12 @@ std::optional<WideGrad> Complete(const Problem& p, const Gpu& gpu, GradPlan plan
   std::optional<WideGrad> best;
   for (const int64_t splits : {int64_t{1}, CeilDiv(gpu.multiprocessors, items)}) {
     plan.Split(p.sets, gpu.multiprocessors, splits);
+    // The items of the last wave are split as far as they fill it.
+    const int64_t in_wave = plan.wave / plan.splits, full_waves = (items - 1) / in_wave;
+    plan.last_splits = Min(plan.wave / (items - full_waves * in_wave), t.tiles());
     const double adding_up = 25000 + 40 * plan.shape.m * columns;
     const auto wave = [&](int splits) { return CeilDiv(t.tiles(), splits) * tile + adding_up; };
-    plan.cycles =
-        (items - 1) / (plan.wave / plan.splits) * wave(plan.splits) + wave(plan.last_splits);
+    plan.cycles = full_waves * wave(plan.splits) + wave(plan.last_splits);
     if (!best || plan.cycles < best->cycles) best = WideGrad{plan, boxes, layout};
   }
   return best;
