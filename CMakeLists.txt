@@ -12,8 +12,7 @@ find_package(nanobind CONFIG REQUIRED)
 function(add_kernel_module name)
   nanobind_add_module(
     ${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-    core/cost.cc ffi/call.cc ffi/launch_counts.cc ffi/mixer_call.cc ffi/request.cc
-    ffi/statistic_call.cc ffi/update_call.cc ${ARGN})
+    core/cost.cc ffi/call.cc ffi/mixer_call.cc ffi/request.cc ffi/statistic_call.cc ${ARGN})
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_include_directories(${name} SYSTEM PRIVATE "${RRCONV_FFI_HEADERS}")
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
@@ -54,7 +53,7 @@ list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
-add_kernel_module(_cuda_kernels ffi/cuda_handlers.cc ffi/cuda_module.cc ${sources})
+add_kernel_module(_cuda_kernels ffi/cuda_module.cc ${sources})
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
   set_property(SOURCE cuda/common/gpu.cc PROPERTY COMPILE_DEFINITIONS RRCONV_HAS_SM90A)
 endif()

@@ -81,59 +81,41 @@ auto Offers(Method method, const InstructionSet& instructions) {
 
 constexpr unsigned kScaling = kNormalizing | kPixelFactors | kChannelFactors;
 constexpr std::tuple<const char*, Method, unsigned> kMethods[] = {
-    {"pixel-", Method::kPixel, kScaling | kImagesFirst},
-    {"depthwise-", Method::kDepthwise, kScaling | kInputGradEpilogue},
-    {"grouped-", Method::kGrouped, kScaling | kInputGradEpilogue},
-    {"pool-", Method::kMaximum, kMaximum},
+    {"pixel", Method::kPixel, kScaling | kImagesFirst},
+    {"depthwise", Method::kDepthwise, kScaling | kInputGradEpilogue},
+    {"grouped", Method::kGrouped, kScaling | kInputGradEpilogue},
+    {"pool", Method::kMaximum, kMaximum},
 };
 
-// The instruction sets of this processor, best first.
-std::vector<std::pair<std::string, const InstructionSet*>> SupportedSets() {
-  std::vector<std::pair<std::string, const InstructionSet*>> sets;
+}  // namespace
+
+std::vector<SupportedSet> SupportedSets() {
+  std::vector<SupportedSet> sets;
 #ifdef RRCONV_X86
   // Every processor with AVX2 and FMA also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) sets.emplace_back("avx512", &avx512::kInstructions);
-    sets.emplace_back("avx2", &avx2::kInstructions);
+    if (__builtin_cpu_supports("avx512f")) sets.push_back({"-avx512", &avx512::kInstructions});
+    sets.push_back({"-avx2", &avx2::kInstructions});
   }
 #endif
-  sets.emplace_back("baseline", &baseline::kInstructions);
+  sets.push_back({"-baseline", &baseline::kInstructions});
   return sets;
 }
-
-std::vector<MixerFamily> OnEachSet(const char* prefix) {
-  std::vector<MixerFamily> listed;
-  for (const auto& [set, instructions] : SupportedSets())
-    listed.push_back({prefix + set, instructions});
-  return listed;
-}
-
-}  // namespace
 
 const std::vector<const Family*>& Families() {
   static std::deque<std::string> names;
   static std::deque<Family> owned;
   static const std::vector<const Family*> families = [] {
     std::vector<const Family*> listed;
-    for (const auto& [set, instructions] : SupportedSets()) {
-      for (const auto& [prefix, method, options] : kMethods) {
+    for (const auto& [suffix, instructions] : SupportedSets()) {
+      for (const auto& [name, method, options] : kMethods) {
         owned.push_back(
-            {names.emplace_back(prefix + set).c_str(), Offers(method, *instructions), options});
+            {names.emplace_back(name + suffix).c_str(), Offers(method, *instructions), options});
         listed.push_back(&owned.back());
       }
     }
     return listed;
   }();
-  return families;
-}
-
-const std::vector<MixerFamily>& MixerFamilies() {
-  static const std::vector<MixerFamily> families = OnEachSet("mixer-");
-  return families;
-}
-
-const std::vector<MixerFamily>& UpdateFamilies() {
-  static const std::vector<MixerFamily> families = OnEachSet("update-");
   return families;
 }
 

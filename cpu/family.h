@@ -16,19 +16,18 @@ struct Processor {
 using Family = BasicFamily<Processor, std::function<Job(const Buffers&)>>;
 using Ranking = std::vector<BasicChoice<Family>>;
 
+struct SupportedSet {
+  std::string suffix;  // of its families' names, such as "-avx2"
+  const InstructionSet* instructions;
+};
+
+// The instruction sets of this processor, best first.
+std::vector<SupportedSet> SupportedSets();
+
 // The families that this processor can run, with its best instruction set first.
 const std::vector<const Family*>& Families();
 
 // A nonempty `only` names the one candidate.
 Ranking Rank(const Problem& problem, std::string_view only);
-
-// The kernels for packed mixers, or the one for pools of states, on an instruction set. They take
-// every such call.
-struct MixerFamily {
-  std::string name;
-  const InstructionSet* instructions;
-};
-const std::vector<MixerFamily>& MixerFamilies();  // fastest first
-const std::vector<MixerFamily>& UpdateFamilies();
 
 }  // namespace rrconv::cpu

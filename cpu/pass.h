@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/mixer.h"
-#include "core/problem.h"
+#include "core/statistics.h"
 #include "cpu/blocking.h"
 
 namespace rrconv::cpu {
@@ -99,10 +99,13 @@ struct Kernels {
   void (*add_up_runs)(const PackedMixer&, const MixerTask&, int runs);
 };
 
+struct StatisticKernels;
+
 // cpu/kernels/kernels.cc defines one of these each time that it is compiled.
 struct InstructionSet {
   int vector_bytes;
   Kernels (*kernels)(ValueType, bool widens_cotangent);
+  StatisticKernels (*statistic_kernels)(const Statistic&);
 };
 
 }  // namespace rrconv::cpu

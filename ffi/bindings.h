@@ -10,7 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/cost.h"
-#include "ffi/call.h"
+#include "ffi/mixer_call.h"
 #include "ffi/plan_cache.h"
 #include "ffi/statistic_call.h"
 
@@ -57,9 +57,13 @@ auto Report(const Ranking& ranking) {
   return rows;
 }
 
-// What both modules have. Each adds its handlers and its own `rank`.
+// What both modules have. Each adds its own `rank`. The `handlers` are those of a convolution, a
+// mixer, an update and a statistic, and `suffix` ends the names of the fastest families.
 template <auto kFamilies>
-void DefineModule(nanobind::module_& m) {
+void DefineModule(nanobind::module_& m, nanobind::tuple handlers, const std::string& suffix) {
+  m.attr("HANDLERS") = handlers;
+  m.attr("FAMILY_SUFFIX") = suffix;
+  m.def("statistic_family", [suffix] { return "regions" + suffix; });
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.def("families", [] {
     std::vector<std::string> names;
@@ -74,7 +78,7 @@ void DefineModule(nanobind::module_& m) {
     return Estimate(kernel, {counts, traits}, architecture, processors);
   });
   m.def("launch_counts", CountedLaunches);
-  m.def("plan_count", CountedPlans);
+  m.def("plan_count", [] { return plan_count.load(); });
 }
 
 }  // namespace rrconv

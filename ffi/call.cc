@@ -356,14 +356,13 @@ class Describer {
       if (!Has(name) || role.shape == Role::kBytes) continue;
       const ArrayType& array = call_.arrays.at(name);
       Require(array.dtype == ElementOf(role), name + " must be " + ElementOf(role));
-      const bool is_operand = role.access == Role::kOperand;
       const size_t batch_axes = role.shape == Role::kKernel ? 1 : 2;
       std::vector<int64_t> shape = ShapeOf(role);
-      for (size_t i = 0; is_operand && i < std::min(batch_axes, array.shape.size()); ++i) {
+      for (size_t i = 0; role.is_operand() && i < std::min(batch_axes, array.shape.size()); ++i) {
         if (array.shape[i] == 1) shape[i] = 1;
       }
       Require(array.shape == shape, "the shape of " + name + " disagrees with the other arrays");
-      if (!is_operand) continue;
+      if (!role.is_operand()) continue;
       const int sets = shape[0], images = batch_axes == 2 ? shape[1] : 1;
       const BatchSteps dense = p_.images_first ? BatchSteps{1, sets} : BatchSteps{images, 1};
       p_.steps.*role.steps = {sets > 1 ? dense.per_set : 0, images > 1 ? dense.per_image : 0};

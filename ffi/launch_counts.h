@@ -3,19 +3,25 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <map>
+#include <mutex>
 #include <string>
-#include <utility>
 
 namespace rrconv {
 
-std::atomic<int64_t>& LaunchCounter(const std::string& family, const std::string& direction);
+inline std::atomic<int64_t> plan_count = 0;
+inline std::mutex launch_counts_mutex;
+inline std::map<std::pair<std::string, std::string>, std::atomic<int64_t>> launch_counts;
 
-// Counts a plan, and returns the counter for its launches.
-std::atomic<int64_t>& CountPlan(const std::string& family, const std::string& direction);
+inline std::atomic<int64_t>& LaunchCounter(const std::string& family,
+                                           const std::string& direction) {
+  const std::lock_guard lock(launch_counts_mutex);
+  return launch_counts[{family, direction}];
+}
 
-int64_t CountedPlans();
-std::map<std::pair<std::string, std::string>, int64_t> CountedLaunches();
+inline std::map<std::pair<std::string, std::string>, int64_t> CountedLaunches() {
+  const std::lock_guard lock(launch_counts_mutex);
+  return {launch_counts.begin(), launch_counts.end()};
+}
 
 }  // namespace rrconv

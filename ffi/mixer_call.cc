@@ -2,12 +2,8 @@
 
 #include <numeric>
 
-#include "ffi/mixer_operands.h"
-
 namespace rrconv {
 namespace {
-
-using Ints = ffi::Span<const int64_t>;
 
 // The arrays of tokens, in the order of the attribute `offsets`.
 constexpr struct {
@@ -20,6 +16,80 @@ constexpr struct {
     {"out_gate", "dout_gate", &Mixer::out_gate, &PackedMixer::dout_gate},
     {"skip", "dskip", &Mixer::skip, &PackedMixer::dskip},
 };
+
+// A call has `required` attributes, and those of the options that it uses.
+void ReadOptions(const ffi::Dictionary& attributes, size_t required, Mixer& m) {
+  m.activation =
+      ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
+  const bool is_dilated = attributes.contains("dilation"), has_parts = attributes.contains("heads");
+  Require(attributes.size() == required + is_dilated + 2 * has_parts, "the call",
+          "has an attribute that this release does not know");
+  if (is_dilated) {
+    const auto dilation = Attribute<Ints>(attributes, "dilation");
+    Require(dilation.size() == 1 && 1 <= dilation[0] && dilation[0] <= Mixer::kMostDilation,
+            "dilation", "must be one number from 1 to 2^24");
+    m.dilation = dilation[0];
+  }
+  if (!has_parts) return;
+  const auto heads = Attribute<Ints>(attributes, "heads");
+  Require(1 <= heads.size() && heads.size() <= Mixer::kMostParts, "heads",
+          "must have 1 to 4 entries");
+  m.part_count = heads.size();
+  for (int i = 0; i < m.part_count; ++i) {
+    Require(0 <= heads[i] && heads[i] < kMaxExtent, "heads", "must be from 0 to 2^30");
+    m.parts[i].head = heads[i];
+  }
+  m.epsilon = Attribute<double>(attributes, "l2_epsilon");
+}
+
+// `buffer_of(i)` is part i of y, or of its cotangent. Together they give the channels.
+template <typename F>
+void ReadParts(ffi::DataType type, std::initializer_list<int64_t> tokens, F buffer_of, Mixer& m) {
+  for (int i = 0; i < m.part_count; ++i) {
+    const ffi::AnyBuffer buffer = buffer_of(i);
+    Check("y", buffer, type, tokens, /*more_axes=*/1);
+    Part& part = m.parts[i];
+    part = {buffer.untyped_data(), m.channels, int(buffer.dimensions().back()), part.head};
+    Require(part.head == 0 || part.channels % part.head == 0, "heads", "must divide their parts");
+    Require((m.channels += part.channels) < kMaxExtent, "y", "must have under 2^30 channels");
+  }
+}
+
+// Reads the two kernels and the bias. Returns the type of those that all tokens share.
+ffi::DataType ReadParameters(NamedBuffers& buffers, ffi::DataType type,
+                             std::initializer_list<int64_t> tokens, Mixer& m) {
+  const auto own = buffers.Find("token_kernel"), bias = buffers.Find("bias");
+  const auto kernel = own ? buffers.Find("kernel") : buffers.Get("kernel");
+  const ffi::DataType shared = kernel ? kernel->element_type() : bias ? bias->element_type() : type;
+  m.wide_parameters = shared == ffi::F32 && SizeOf(m.type) == 2;
+  Require(shared == type || m.wide_parameters, "kernel", "has the wrong type");
+  if (own) {
+    Check("token_kernel", *own, type, tokens, /*more_axes=*/2);
+    m.token_kernel = own->untyped_data();
+    m.window = own->dimensions()[tokens.size()];
+    m.token_heads = own->dimensions().back();
+    Require(m.channels % m.token_heads == 0, "token_kernel", "must have whole heads");
+  }
+  if (kernel) {
+    Check("kernel", *kernel, shared, {own ? m.window : kAnySize, m.channels});
+    m.kernel = kernel->untyped_data();
+    m.window = kernel->dimensions()[0];
+  }
+  if (bias) {
+    Check("bias", *bias, shared, {m.channels});
+    m.bias = bias->untyped_data();
+  }
+  Require(int64_t{m.window} * m.dilation <= kMaxExtent, "the window",
+          "must span at most 2^30 tokens");
+  return shared;
+}
+
+// The mixer's channels of an array of this width, from an offset.
+Columns ColumnsAt(std::string_view role, const Mixer& mixer, void* data, int64_t width,
+                  int64_t offset) {
+  Require(0 <= offset && offset <= width - mixer.channels, role, "lacks channels at its offset");
+  return {static_cast<char*>(data) + offset * SizeOf(mixer.type), width};
+}
 
 void ReadLabels(NamedBuffers& buffers, Ints pad_label, PackedMixer& m) {
   const auto regions = buffers.Find("regions");
@@ -67,8 +137,8 @@ void ReadPieces(const ffi::AnyBuffer& gradient, PackedMixer& m) {
 
 }  // namespace
 
-PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                            const ffi::Dictionary& attributes, size_t own_attributes) {
+PackedMixer ReadPackedMixer(Args args, Rets rets, const ffi::Dictionary& attributes,
+                            size_t own_attributes) {
   PackedMixer m;
   NamedBuffers buffers(args, rets, attributes, /*names_results=*/true);
   const auto offsets = Attribute<Ints>(attributes, "offsets");
@@ -122,6 +192,57 @@ PackedMixer ReadPackedMixer(ffi::RemainingArgs args, ffi::RemainingRets rets,
   }
   buffers.CheckAllFound();
   return m;
+}
+
+Update ReadUpdate(Args args, Rets rets, const ffi::Dictionary& attributes) {
+  Update u;
+  NamedBuffers operands(args, rets, attributes, /*names_results=*/false);
+  const auto offsets = Attribute<Ints>(attributes, "offsets");
+  ReadOptions(attributes, 4, u);
+  Require(offsets.size() == 4, "offsets", "must have 4 entries");
+  Require(rets.size() == u.part_count + 1u, "the call", "must give y and the pool");
+
+  const auto result = [&](int i) { return *rets.get<ffi::AnyBuffer>(i).value(); };
+  const ffi::AnyBuffer y = result(0), pool = operands.Get("pool");
+  const ffi::AnyBuffer slots = operands.Get("slots");
+  const ffi::DataType type = y.element_type();
+  u.type = FloatType("y", y);
+  u.pool_type = FloatType("pool", pool);
+  Require(u.pool_type == u.type || SizeOf(u.pool_type) > SizeOf(u.type), "pool", "must hold x");
+  Check("y", y, type, {kAnySize, kAnySize});
+  u.tokens = y.dimensions()[0];
+  ReadParts(type, {u.tokens}, result, u);
+  ReadParameters(operands, type, {u.tokens}, u);
+  Check("pool", pool, pool.element_type(), {kAnySize, kAnySize, u.channels});
+  u.capacity = pool.dimensions()[0];
+  u.history = pool.dimensions()[1];
+  Require(u.history >= u.reach(), "pool", "must have a history of at least the window's reach");
+  u.pool = pool.untyped_data();
+  Require(result(u.part_count).untyped_data() == u.pool, "pool",
+          "must be aliased to the last result");
+
+  Check("slots", slots, ffi::S32, {kAnySize});
+  u.requests = slots.dimensions()[0];
+  u.slots = static_cast<const int32_t*>(slots.untyped_data());
+  u.cumulative_lengths = operands.Data<int32_t>("cumulative_lengths", ffi::S32, {u.requests + 1});
+  u.rejected = operands.Data<int32_t>("rejected", ffi::S32, {u.requests});
+  u.has_state = operands.Data<uint8_t>("has_state", ffi::PRED, {u.requests});
+  u.parents = operands.Data<int32_t>("parents", ffi::S32, {u.tokens});
+  Require(u.cumulative_lengths || u.requests == u.tokens, "slots", "must have one for each token");
+
+  const auto columns = [&](std::string_view role, int64_t offset) -> Columns {
+    const auto buffer = operands.Find(role);
+    if (!buffer) return {};
+    Check(role, *buffer, type, {u.tokens, kAnySize});
+    return ColumnsAt(role, u, buffer->untyped_data(), buffer->dimensions()[1], offset);
+  };
+  u.x = columns("x", offsets[0]);
+  u.in_gate = columns("in_gate", offsets[1]);
+  u.out_gate = columns("out_gate", offsets[2]);
+  u.skip = columns("skip", offsets[3]);
+  Require(u.x.data != nullptr, "x", "is missing");
+  operands.CheckAllFound();
+  return u;
 }
 
 }  // namespace rrconv

@@ -1,14 +1,20 @@
-// The custom call of a token mixer on packed rows. docs/formats.md describes its format.
+// The custom calls of a token mixer, on packed rows and on a pool of states. docs/formats.md
+// describes their formats.
+//
+// Each reader throws std::invalid_argument unless the buffers and attributes agree with each other,
+// so that a kernel given the result stays inside them.
 #pragma once
 
 #include "core/mixer.h"
-#include "xla/ffi/api/ffi.h"
+#include "ffi/named_buffers.h"
 
 namespace rrconv {
 
-// Throws std::invalid_argument unless the buffers and attributes agree with each other, so that a
-// kernel given the result stays inside them. The caller may read `own_attributes` more.
-PackedMixer ReadPackedMixer(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                            const xla::ffi::Dictionary& attributes, size_t own_attributes = 0);
+// The caller may read `own_attributes` more.
+PackedMixer ReadPackedMixer(Args args, Rets rets, const ffi::Dictionary& attributes,
+                            size_t own_attributes = 0);
+
+// The caller reads the attribute `family`.
+Update ReadUpdate(Args args, Rets rets, const ffi::Dictionary& attributes);
 
 }  // namespace rrconv

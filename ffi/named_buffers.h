@@ -1,15 +1,20 @@
-// The buffers of the custom call of a mixer or a statistic, found by their roles and checked.
+// Reads what XLA hands a handler: its attributes, and its buffers, found by their roles and
+// checked.
 #pragma once
 
 #include <algorithm>
 #include <optional>
+#include <stdexcept>
 
-#include "ffi/attributes.h"
 #include "ffi/call.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace rrconv {
 
 namespace ffi = xla::ffi;
+using Args = ffi::RemainingArgs;
+using Rets = ffi::RemainingRets;
+using Ints = ffi::Span<const int64_t>;
 
 constexpr int64_t kAnySize = -1;
 
@@ -18,15 +23,33 @@ inline void Require(bool holds, std::string_view subject, const char* rule) {
   if (!holds) throw std::invalid_argument(std::string(subject) + " " + rule);
 }
 
+template <typename T>
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
+  const auto value = attributes.get<T>(name);
+  if (value.has_value()) return value.value();
+  throw std::invalid_argument(std::string("the attribute ") + name +
+                              " is missing or has the wrong type");
+}
+
+// Operands are counted first, and then results.
+inline ffi::AnyBuffer BufferAt(size_t i, Args args, Rets rets) {
+  return i < args.size() ? args.get<ffi::AnyBuffer>(i).value()
+                         : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
+}
+
+// After the axes of `shape` the buffer has `more_axes` of any size.
 inline void Check(std::string_view role, const ffi::AnyBuffer& buffer, ffi::DataType type,
-                  std::initializer_list<int64_t> shape) {
+                  std::initializer_list<int64_t> shape, size_t more_axes = 0) {
   const auto sizes = buffer.dimensions();
-  const auto fits = [](int64_t size, int64_t wanted) {
-    return 0 < size && size < kMaxExtent && (wanted == kAnySize || size == wanted);
+  const auto fits = [](int64_t size) { return 0 < size && size < kMaxExtent; };
+  const auto agrees = [](int64_t wanted, int64_t size) {
+    return wanted == kAnySize || size == wanted;
   };
   Require(buffer.element_type() == type, role, "has the wrong type");
-  Require(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), fits), role,
-          "has a shape that disagrees with the other arrays, or an axis outside 1 to 2^30");
+  Require(sizes.size() == shape.size() + more_axes &&
+              std::all_of(sizes.begin(), sizes.end(), fits) &&
+              std::equal(shape.begin(), shape.end(), sizes.begin(), agrees),
+          role, "has a shape that disagrees with the other arrays, or an axis outside 1 to 2^30");
 }
 
 inline ValueType FloatType(std::string_view role, const ffi::AnyBuffer& buffer) {
@@ -40,8 +63,7 @@ inline ValueType FloatType(std::string_view role, const ffi::AnyBuffer& buffer) 
 // The attribute `roles` names the operands and then, if `names_results`, the results.
 class NamedBuffers {
  public:
-  NamedBuffers(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::Dictionary& attributes,
-               bool names_results)
+  NamedBuffers(Args args, Rets rets, const ffi::Dictionary& attributes, bool names_results)
       : args_(args),
         rets_(rets),
         roles_(Attribute<std::string_view>(attributes, "roles")),
@@ -54,8 +76,7 @@ class NamedBuffers {
       if (roles_.substr(begin, end - begin) != role || index >= count_) continue;
       if (is_result != (index >= args_.size())) break;
       ++found_;
-      return is_result ? *rets_.get<ffi::AnyBuffer>(index - args_.size()).value()
-                       : args_.get<ffi::AnyBuffer>(index).value();
+      return BufferAt(index, args_, rets_);
     }
     return std::nullopt;
   }
@@ -87,8 +108,8 @@ class NamedBuffers {
   }
 
  private:
-  ffi::RemainingArgs args_;
-  ffi::RemainingRets rets_;
+  Args args_;
+  Rets rets_;
   std::string_view roles_;
   size_t count_, found_ = 0;
 };

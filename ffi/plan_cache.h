@@ -23,8 +23,8 @@ struct PlannedCall {
 
 // `rank(request)` gives the offers. Throws std::invalid_argument if the call cannot run.
 template <typename Rank>
-const auto& FindPlan(int device, xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                     const xla::ffi::Dictionary& attributes, Rank rank) {
+const auto& FindPlan(int device, Args args, Rets rets, const ffi::Dictionary& attributes,
+                     Rank rank) {
   using Planned = PlannedCall<typename std::invoke_result_t<Rank, Request>::value_type>;
   static std::mutex mutex;
   // Never destroyed, since XLA's threads may outlive this module's statics.
@@ -42,7 +42,8 @@ const auto& FindPlan(int device, xla::ffi::RemainingArgs args, xla::ffi::Remaini
     throw std::invalid_argument(message);
   }
   const auto& choice = ranking[0];
-  const Planned planned = {request, choice, CountPlan(choice.family->name, request.direction)};
+  ++plan_count;
+  const Planned planned = {request, choice, LaunchCounter(choice.family->name, request.direction)};
   return plans.emplace(key, planned).first->second;
 }
 

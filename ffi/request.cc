@@ -1,45 +1,15 @@
 #include "ffi/request.h"
 
-#include <algorithm>
 #include <sstream>
-#include <stdexcept>
-
-#include "ffi/attributes.h"
-#include "ffi/call.h"
 
 namespace rrconv {
 namespace {
 
-namespace ffi = xla::ffi;
-using Ints = ffi::Span<const int64_t>;
-
-const char* DtypeName(ffi::DataType type) {
-  switch (type) {
-    case ffi::F16:
-      return "float16";
-    case ffi::BF16:
-      return "bfloat16";
-    case ffi::F32:
-      return "float32";
-    case ffi::F64:
-      return "float64";
-    case ffi::S8:
-      return "int8";
-    case ffi::U8:
-      return "uint8";
-    case ffi::S32:
-      return "int32";
-    case ffi::S64:
-      return "int64";
-    default:
-      return "unsupported";
-  }
-}
-
-// Operands are counted first, and then results.
-ffi::AnyBuffer BufferAt(size_t i, ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  return i < args.size() ? args.get<ffi::AnyBuffer>(i).value()
-                         : *rets.get<ffi::AnyBuffer>(i - args.size()).value();
+std::string DtypeName(ffi::DataType type) {
+  static const std::map<ffi::DataType, const char*> names = {
+      {ffi::F16, "float16"}, {ffi::BF16, "bfloat16"}, {ffi::F32, "float32"}, {ffi::F64, "float64"},
+      {ffi::S8, "int8"},     {ffi::U8, "uint8"},      {ffi::S32, "int32"},   {ffi::S64, "int64"}};
+  return names.count(type) ? names.at(type) : "unsupported";
 }
 
 // `names` has the operands' roles and then the results', separated by spaces.
@@ -49,22 +19,14 @@ std::vector<const Role*> ReadRoles(std::string_view names, size_t operands, size
   bool valid = true;
   for (std::string name; valid && words >> name;) {
     const Role* role = FindRole(name);
-    valid = role && (role->access == Role::kOperand) == (roles.size() < operands) &&
+    valid = role && role->is_operand() == (roles.size() < operands) &&
             std::count(roles.begin(), roles.end(), role) == 0;
     roles.push_back(role);
   }
-  if (!valid || roles.size() != operands + results) {
-    throw std::invalid_argument("roles must name each operand and then each result once");
-  }
+  Require(valid && roles.size() == operands + results, "roles",
+          "must name each operand and then each result once");
   return roles;
 }
-
-std::vector<int64_t> List(Ints span) { return {span.begin(), span.end()}; }
-
-// How XLA holds an attribute that a field of Call has.
-template <typename Field>
-using ViewOf =
-    std::conditional_t<std::is_same_v<std::decay_t<Field>, std::string>, std::string_view, Ints>;
 
 Call ReadAttributes(const ffi::Dictionary& attributes) {
   Call call;
@@ -72,31 +34,32 @@ Call ReadAttributes(const ffi::Dictionary& attributes) {
   ForEachAttribute(call, [&](const char* name, auto& value, bool required) {
     if (!required && !attributes.contains(name)) return;
     ++known;
-    const auto view = Attribute<ViewOf<decltype(value)>>(attributes, name);
+    constexpr bool kIsText = std::is_same_v<decltype(value), std::string&>;
+    const auto view =
+        Attribute<std::conditional_t<kIsText, std::string_view, Ints>>(attributes, name);
     value.assign(view.begin(), view.end());
   });
   // To ignore an attribute from a later release would be to compute something else.
-  if (attributes.size() > known) {
-    throw std::invalid_argument("the call has an attribute that this release does not know");
-  }
+  Require(attributes.size() == known, "the call",
+          "has an attribute that this release does not know");
   return call;
 }
 
 }  // namespace
 
-Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    const ffi::Dictionary& attributes) {
+Request ReadRequest(Args args, Rets rets, const ffi::Dictionary& attributes) {
   const auto roles =
       ReadRoles(Attribute<std::string_view>(attributes, "roles"), args.size(), rets.size());
   Call call = ReadAttributes(attributes);
   size_t scratch_bytes = 0;
   for (size_t i = 0; i < roles.size(); ++i) {
     const ffi::AnyBuffer buffer = BufferAt(i, args, rets);
+    const auto shape = buffer.dimensions();
     if (roles[i]->shape == Role::kBytes) {
       scratch_bytes = buffer.size_bytes();
     } else {
       call.arrays[std::string(roles[i]->name)] = {DtypeName(buffer.element_type()),
-                                                  List(buffer.dimensions())};
+                                                  {shape.begin(), shape.end()}};
     }
   }
   Problem problem = Describe(call);
@@ -106,8 +69,7 @@ Request ReadRequest(ffi::RemainingArgs args, ffi::RemainingRets rets,
   return {problem, roles, call.direction, call.family};
 }
 
-std::string CallKey(int device, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    const ffi::Dictionary& attributes) {
+std::string CallKey(int device, Args args, Rets rets, const ffi::Dictionary& attributes) {
   std::string key;
   key.reserve(1024);
   const auto add = [&](int64_t number) {
@@ -126,19 +88,20 @@ std::string CallKey(int device, ffi::RemainingArgs args, ffi::RemainingRets rets
     add(static_cast<int>(buffer.element_type()));
     add_list(buffer.dimensions());
   }
-  add(attributes.size());  // which tells of any that is unknown
-  const auto add_attribute = [&](const char* name, const auto& field, bool /*required*/) {
-    add(attributes.contains(name));
-    if (attributes.contains(name)) add_list(Attribute<ViewOf<decltype(field)>>(attributes, name));
-  };
-  Call fields;
-  add_attribute("roles", std::string(), true);
-  ForEachAttribute(fields, add_attribute);
+  for (const std::string_view name : attributes) {
+    add_list(name);
+    if (attributes.contains<std::string_view>(name)) {
+      add('s'), add_list(attributes.get<std::string_view>(name).value());
+    } else if (const auto numbers = attributes.get<Ints>(name); numbers.has_value()) {
+      add('i'), add_list(numbers.value());
+    } else {
+      add(attributes.contains<bool>(name) && attributes.get<bool>(name).value());
+    }
+  }
   return key;
 }
 
-Buffers ReadBuffers(const Request& request, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    size_t alignment) {
+Buffers ReadBuffers(const Request& request, Args args, Rets rets, size_t alignment) {
   Buffers buffers;
   for (size_t i = 0; i < request.roles.size(); ++i) {
     const Role& role = *request.roles[i];

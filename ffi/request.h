@@ -4,9 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/problem.h"
+#include "ffi/named_buffers.h"
 #include "ffi/roles.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace rrconv {
 
@@ -18,16 +17,13 @@ struct Request {
 };
 
 // Throws std::invalid_argument if the call is malformed.
-Request ReadRequest(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                    const xla::ffi::Dictionary& attributes);
+Request ReadRequest(Args args, Rets rets, const ffi::Dictionary& attributes);
 
-// Bytes that differ between any two calls of which one is well formed, unless their Requests and
-// devices are equal. It is much quicker than ReadRequest.
-std::string CallKey(int device, xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                    const xla::ffi::Dictionary& attributes);
+// The device, the buffers' types and all attributes but floats, as bytes, for a call of any target.
+// It is much quicker than ReadRequest.
+std::string CallKey(int device, Args args, Rets rets, const ffi::Dictionary& attributes);
 
 // Throws std::invalid_argument if a buffer lacks the alignment.
-Buffers ReadBuffers(const Request& request, xla::ffi::RemainingArgs args,
-                    xla::ffi::RemainingRets rets, size_t alignment);
+Buffers ReadBuffers(const Request& request, Args args, Rets rets, size_t alignment);
 
 }  // namespace rrconv

@@ -9,8 +9,9 @@
 
 namespace rrconv {
 
+using Steps = Problem::Steps;
+
 struct Role {
-  enum Access { kOperand, kResult };
   enum Shape {
     kInput,    // like x
     kSums,     // like the convolution's output
@@ -26,14 +27,15 @@ struct Role {
   enum Element { kValue, kValueOrInt32, kGradient, kAccumulator, kLabel, kFloat32, kUint8 };
 
   std::string_view name;
-  Access access;
   Shape shape;
   Element element;
   // A letter for each direction that must, or may, have it: forward, input_grad, kernel_grad and
   // backward.
   std::string_view required, optional;
   void (*bind)(Buffers&, void*);
-  BatchSteps Problem::Steps::* steps = nullptr;  // of an operand
+  BatchSteps Steps::* steps = nullptr;  // null for a result
+
+  bool is_operand() const { return steps != nullptr; }
 };
 
 template <auto kMember>
@@ -42,46 +44,36 @@ void Bind(Buffers& buffers, void* data) {
 }
 
 inline constexpr Role kRoles[] = {
-    {"x", Role::kOperand, Role::kInput, Role::kValue, "fkb", "", Bind<&Buffers::x>,
-     &Problem::Steps::x},
-    {"dy", Role::kOperand, Role::kOutput, Role::kValue, "ikb", "", Bind<&Buffers::dy>,
-     &Problem::Steps::dy},
-    {"output", Role::kOperand, Role::kOutput, Role::kValue, "", "b", Bind<&Buffers::output>,
-     &Problem::Steps::output},
-    {"given_sums", Role::kOperand, Role::kSums, Role::kValue, "", "b", Bind<&Buffers::output>,
-     &Problem::Steps::output},
-    {"output_winners", Role::kOperand, Role::kOutput, Role::kUint8, "", "ib",
-     Bind<&Buffers::winners>, &Problem::Steps::winners},
-    {"residual", Role::kOperand, Role::kSums, Role::kValue, "", "f", Bind<&Buffers::residual>,
-     &Problem::Steps::residual},
-    {"given_factors", Role::kOperand, Role::kFactors, Role::kAccumulator, "", "fb",
-     Bind<&Buffers::factors>, &Problem::Steps::factors},
-    {"quotients", Role::kOperand, Role::kSums, Role::kValue, "", "b", Bind<&Buffers::quotients>,
-     &Problem::Steps::quotients},
-    {"empty_value", Role::kOperand, Role::kChannels, Role::kAccumulator, "", "f",
-     Bind<&Buffers::empty_value>, &Problem::Steps::empty_value},
-    {"kernel", Role::kOperand, Role::kKernel, Role::kValue, "fib", "", Bind<&Buffers::kernel>,
-     &Problem::Steps::kernel},
-    {"bias", Role::kOperand, Role::kChannels, Role::kValueOrInt32, "", "fib", Bind<&Buffers::bias>,
-     &Problem::Steps::bias},
-    {"scale", Role::kOperand, Role::kChannels, Role::kFloat32, "", "f", Bind<&Buffers::scale>,
-     &Problem::Steps::scale},
-    {"out_scale", Role::kOperand, Role::kChannels, Role::kFloat32, "", "f",
-     Bind<&Buffers::out_scale>, &Problem::Steps::out_scale},
-    {"regions", Role::kOperand, Role::kInputPixels, Role::kLabel, "", "fikb",
-     Bind<&Buffers::regions>, &Problem::Steps::regions},
-    {"out_regions", Role::kOperand, Role::kOutputPixels, Role::kLabel, "", "fikb",
-     Bind<&Buffers::out_regions>, &Problem::Steps::out_regions},
-    {"y", Role::kResult, Role::kOutput, Role::kValue, "f", "", Bind<&Buffers::y>},
-    {"sums", Role::kResult, Role::kSums, Role::kValue, "", "f", Bind<&Buffers::sums>},
-    {"winners", Role::kResult, Role::kOutput, Role::kUint8, "", "f", Bind<&Buffers::winners>},
-    {"factors", Role::kResult, Role::kFactors, Role::kAccumulator, "", "f",
-     Bind<&Buffers::factors>},
-    {"dz", Role::kResult, Role::kSums, Role::kValue, "", "b", Bind<&Buffers::dz>},
-    {"dx", Role::kResult, Role::kInput, Role::kValue, "i", "b", Bind<&Buffers::dx>},
-    {"dkernel", Role::kResult, Role::kKernel, Role::kGradient, "k", "b", Bind<&Buffers::dkernel>},
-    {"dbias", Role::kResult, Role::kSetChannels, Role::kGradient, "", "b", Bind<&Buffers::dbias>},
-    {"scratch", Role::kResult, Role::kBytes, Role::kUint8, "", "fikb", Bind<&Buffers::scratch>},
+    {"x", Role::kInput, Role::kValue, "fkb", "", Bind<&Buffers::x>, &Steps::x},
+    {"dy", Role::kOutput, Role::kValue, "ikb", "", Bind<&Buffers::dy>, &Steps::dy},
+    {"output", Role::kOutput, Role::kValue, "", "b", Bind<&Buffers::output>, &Steps::output},
+    {"given_sums", Role::kSums, Role::kValue, "", "b", Bind<&Buffers::output>, &Steps::output},
+    {"output_winners", Role::kOutput, Role::kUint8, "", "ib", Bind<&Buffers::winners>,
+     &Steps::winners},
+    {"residual", Role::kSums, Role::kValue, "", "f", Bind<&Buffers::residual>, &Steps::residual},
+    {"given_factors", Role::kFactors, Role::kAccumulator, "", "fb", Bind<&Buffers::factors>,
+     &Steps::factors},
+    {"quotients", Role::kSums, Role::kValue, "", "b", Bind<&Buffers::quotients>, &Steps::quotients},
+    {"empty_value", Role::kChannels, Role::kAccumulator, "", "f", Bind<&Buffers::empty_value>,
+     &Steps::empty_value},
+    {"kernel", Role::kKernel, Role::kValue, "fib", "", Bind<&Buffers::kernel>, &Steps::kernel},
+    {"bias", Role::kChannels, Role::kValueOrInt32, "", "fib", Bind<&Buffers::bias>, &Steps::bias},
+    {"scale", Role::kChannels, Role::kFloat32, "", "f", Bind<&Buffers::scale>, &Steps::scale},
+    {"out_scale", Role::kChannels, Role::kFloat32, "", "f", Bind<&Buffers::out_scale>,
+     &Steps::out_scale},
+    {"regions", Role::kInputPixels, Role::kLabel, "", "fikb", Bind<&Buffers::regions>,
+     &Steps::regions},
+    {"out_regions", Role::kOutputPixels, Role::kLabel, "", "fikb", Bind<&Buffers::out_regions>,
+     &Steps::out_regions},
+    {"y", Role::kOutput, Role::kValue, "f", "", Bind<&Buffers::y>},
+    {"sums", Role::kSums, Role::kValue, "", "f", Bind<&Buffers::sums>},
+    {"winners", Role::kOutput, Role::kUint8, "", "f", Bind<&Buffers::winners>},
+    {"factors", Role::kFactors, Role::kAccumulator, "", "f", Bind<&Buffers::factors>},
+    {"dz", Role::kSums, Role::kValue, "", "b", Bind<&Buffers::dz>},
+    {"dx", Role::kInput, Role::kValue, "i", "b", Bind<&Buffers::dx>},
+    {"dkernel", Role::kKernel, Role::kGradient, "k", "b", Bind<&Buffers::dkernel>},
+    {"dbias", Role::kSetChannels, Role::kGradient, "", "b", Bind<&Buffers::dbias>},
+    {"scratch", Role::kBytes, Role::kUint8, "", "fikb", Bind<&Buffers::scratch>},
 };
 
 // Null if there is no such role.

@@ -29,6 +29,8 @@ Kernels KernelsFor(ValueType type, bool widens_cotangent) {
 
 }  // namespace
 
-extern const InstructionSet kInstructions = {kVectorBytes, KernelsFor};
+StatisticKernels StatisticKernelsFor(const Statistic&);  // in cpu/regions/kernels.cc
+
+extern const InstructionSet kInstructions = {kVectorBytes, KernelsFor, StatisticKernelsFor};
 
 }  // namespace rrconv::cpu::RRCONV_ISA

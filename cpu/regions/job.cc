@@ -4,31 +4,12 @@
 
 namespace rrconv::cpu {
 
-// cpu/regions/kernels.cc defines one of these each time that it is compiled.
-namespace baseline {
-StatisticKernels KernelsFor(const Statistic&);
-}
-namespace avx2 {
-StatisticKernels KernelsFor(const Statistic&);
-}
-namespace avx512 {
-StatisticKernels KernelsFor(const Statistic&);
-}
-
 namespace {
 
 // A tile of a channels-first array has up to this many planes, and room for a power of two.
 constexpr int kPlanes = 16;
 // A chunk has at least this many positions for each region, whose tallies it must merge.
 constexpr int kPositionsPerRegion = 64;
-
-StatisticKernels KernelsOn(const InstructionSet& instructions, const Statistic& call) {
-#ifdef RRCONV_X86
-  if (instructions.vector_bytes == 64) return avx512::KernelsFor(call);
-  if (instructions.vector_bytes == 32) return avx2::KernelsFor(call);
-#endif
-  return baseline::KernelsFor(call);
-}
 
 size_t Padded(int64_t bytes) { return CeilDiv(bytes, kLongestVector) * kLongestVector; }
 
@@ -54,20 +35,11 @@ StatisticPlan::StatisticPlan(const Statistic& call) : Statistic(call) {
   }
 }
 
-const std::vector<MixerFamily>& StatisticFamilies() {
-  static const std::vector<MixerFamily> families = [] {
-    std::vector<MixerFamily> listed = MixerFamilies();
-    for (MixerFamily& family : listed) family.name.replace(0, family.name.find('-'), "regions");
-    return listed;
-  }();
-  return families;
-}
-
 Job MakeJob(const Statistic& call, const InstructionSet& instructions) {
   const StatisticPlan p(call);
   if (p.order) throw std::invalid_argument("order is only for a GPU");
   if (p.needed_bytes > p.scratch_bytes) throw std::invalid_argument("scratch is too small");
-  const StatisticKernels kernels = KernelsOn(instructions, p);
+  const StatisticKernels kernels = instructions.statistic_kernels(p);
   const auto over_regions = [&](auto kernel) {
     const int64_t entries = p.Entry(p.rows, 0, 1), tasks = std::min(entries, kEnoughTasks);
     return Stage{[=](int64_t task) { kernel(p, Share(entries, tasks, task)); }, tasks};

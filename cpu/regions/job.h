@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/statistics.h"
-#include "cpu/family.h"
+#include "cpu/job.h"
 
 namespace rrconv::cpu {
 
@@ -37,8 +37,6 @@ struct StatisticKernels {
   void (*walk)(const StatisticPlan&, int64_t task);
   void (*finish)(const StatisticPlan&, Share);
 };
-
-const std::vector<MixerFamily>& StatisticFamilies();  // fastest first
 
 Job MakeJob(const Statistic& call, const InstructionSet& instructions);
 

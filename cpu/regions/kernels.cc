@@ -228,7 +228,7 @@ StatisticKernels KernelsFor(Step step) {
 
 }  // namespace
 
-StatisticKernels KernelsFor(const Statistic& s) {
+StatisticKernels StatisticKernelsFor(const Statistic& s) {
   if (s.type == ValueType::kF16) return KernelsFor<Float16>(s.step);
   if (s.type == ValueType::kBF16) return KernelsFor<BFloat16>(s.step);
   return s.type == ValueType::kF64 ? KernelsFor<double>(s.step) : KernelsFor<float>(s.step);

@@ -84,9 +84,9 @@ void CheckMixer() {
   back.dpast = dpast.bytes.data(), back.dkernel = dkernel.bytes.data();
   back.dbias = dbias.bytes.data();
   back.scratch = scratch.data(), back.scratch_bytes = scratch.size();
-  for (const cpu::MixerFamily& family : cpu::MixerFamilies()) {
-    RunAndCheck(family.name + " forward", cpu::MakeJob(m, *family.instructions), {&y});
-    RunAndCheck(family.name + " backward", cpu::MakeJob(back, *family.instructions),
+  for (const auto& [suffix, instructions] : cpu::SupportedSets()) {
+    RunAndCheck("mixer" + suffix + " forward", cpu::MakeJob(m, *instructions), {&y});
+    RunAndCheck("mixer" + suffix + " backward", cpu::MakeJob(back, *instructions),
                 {&dx, &dgate, &dpast, &dkernel, &dbias});
   }
 }

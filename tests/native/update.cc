@@ -47,10 +47,10 @@ void CheckUpdate() {
   u.in_gate = u.out_gate = {operands[1].data(), channels};
   u.kernel = operands[2].data(), u.bias = operands[3].data();
   u.slots = slots.data(), u.cumulative_lengths = bounds.data(), u.has_state = has_state.data();
-  for (const cpu::MixerFamily& family : cpu::UpdateFamilies()) {
+  for (const auto& [suffix, instructions] : cpu::SupportedSets()) {
     pool.bytes = Encode(before, u.type);
     u.parts[0] = {y.bytes.data(), 0, channels}, u.pool = pool.bytes.data();
-    RunAndCheck(family.name, cpu::MakeJob(u, *family.instructions), {&y, &pool});
+    RunAndCheck("update" + suffix, cpu::MakeJob(u, *instructions), {&y, &pool});
   }
 }
 

@@ -12,5 +12,4 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     Every later release runs the exported program. Import ``jax_rrconv`` before you call it.
     """
-    targets = native.TARGET, native.MIXER_TARGET, native.UPDATE_TARGET, native.STATISTIC_TARGET
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in native.TARGETS]

@@ -16,6 +16,7 @@ TARGET = "jax_rrconv_conv"
 MIXER_TARGET = "jax_rrconv_mixer"
 UPDATE_TARGET = "jax_rrconv_update"
 STATISTIC_TARGET = "jax_rrconv_statistic"
+TARGETS = TARGET, MIXER_TARGET, UPDATE_TARGET, STATISTIC_TARGET
 NATIVE_PLATFORMS = ("cpu", "cuda")
 # What `python -m benchmarks.fit` found, in a file for each platform and architecture.
 COSTS = pathlib.Path(__file__).with_name("costs")
@@ -38,13 +39,7 @@ def load(platform: str = "cuda") -> tuple[Any, str]:
     # Registering a handler that is newer than the runtime would break JAX's whole backend.
     if runtime_ffi_version() < module.FFI_API_VERSION:
         return None, "jax_rrconv was built against a newer jaxlib than the installed one."
-    handlers = {
-        TARGET: module.handler(),
-        MIXER_TARGET: module.mixer_handler(),
-        UPDATE_TARGET: module.update_handler(),
-        STATISTIC_TARGET: module.statistic_handler(),
-    }
-    for target, handler in handlers.items():
+    for target, handler in zip(TARGETS, module.HANDLERS, strict=True):
         jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)
     for file in COSTS.glob(f"{platform}-*.json"):
         module.set_costs(int(file.stem.partition("-")[2]), json.loads(file.read_text()))

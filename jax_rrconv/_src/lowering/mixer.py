@@ -39,8 +39,8 @@ def _offers(call: Call) -> Plan:
         return Plan([defined], {})
     if cannot := mixer_call.mixer_limit(op, call.arrays, device)[0]:
         return Plan([] if op.forced_family else [defined], refusal(op, cannot))
-    family = device.kernels.mixer_family() if device.platform == "cpu" else "mixer"
-    family, work = op.forced_family or family, mixer_call.mixer_work(op, call.arrays)
+    family = op.forced_family or "mixer" + device.kernels.FAMILY_SUFFIX
+    work = mixer_call.mixer_work(op, call.arrays)
     # With a token_kernel the definition has no convolution, and so no estimate.
     rivals = [] if "token_kernel" in call.arrays else [defined]
     return Plan([Offer(family, device.estimate(work), work, family), *rivals], {})

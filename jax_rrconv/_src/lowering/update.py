@@ -32,7 +32,7 @@ def _offers(call: Call) -> Plan:
         )
     limit = mixer_call.update_limit(op, call.arrays, device.platform)
     family = "general" if limit else "mixer"
-    family = device.kernels.update_family() if device.platform == "cpu" else family
+    family = "update" + device.kernels.FAMILY_SUFFIX if device.platform == "cpu" else family
     family, refusals = forced_name(op.implementation) or family, refusal(op, limit)
     if op.parts != WHOLE and (limit or family == "general"):
         return Plan([Offer("the parts in a separate pass", expand=with_parts_apart)], refusals)
