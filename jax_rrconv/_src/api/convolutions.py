@@ -8,15 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rrconv._src.arguments.checks import (
-    Activation,
-    ArrayInput,
-    as_values,
-    names_errors,
-    parse_flag,
-)
+from jax_rrconv._src.arguments.checks import Activation, ArrayInput, as_values, parse_flag
 from jax_rrconv._src.arguments.conv import float_values, int8_values, parse_conv, parse_scales
-from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager, eager_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
 from jax_rrconv._src.arguments.layout import DimensionNumbers
 from jax_rrconv._src.arguments.normalization import (
@@ -25,18 +18,13 @@ from jax_rrconv._src.arguments.normalization import (
     parse_normalization,
 )
 from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode
-from jax_rrconv._src.arguments.result_sharding import (
-    sharded_conv,
-    sharded_matmul,
-    sharded_partial_conv,
-)
+from jax_rrconv._src.arguments.public import public
+from jax_rrconv._src.arguments.result_sharding import conv_spec, matmul_spec, partial_specs
 
 _SCALES = ("x_scale", "kernel_scale", "out_scale")
 
 
-@names_errors
-@compiled_when_eager(*ARRAYS, check_values=check_given_weights)
-@sharded_conv
+@public(conv_spec, check_values=check_given_weights)
 def region_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -141,9 +129,7 @@ def region_conv(
     return conv.run_with_center() if boundary == "center" else conv.run(normalization)
 
 
-@names_errors
-@eager_conv
-@sharded_conv
+@public(conv_spec)
 def grouped_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -173,9 +159,7 @@ def grouped_conv(
     ).run()  # fmt: skip
 
 
-@names_errors
-@eager_conv
-@sharded_conv
+@public(conv_spec)
 def masked_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -213,9 +197,7 @@ def masked_conv(
     return conv.with_mask(mask).run()
 
 
-@names_errors
-@eager_conv
-@sharded_partial_conv
+@public(partial_specs)
 def partial_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -259,9 +241,7 @@ def partial_conv(
     ).run_partial(mask)  # fmt: skip
 
 
-@names_errors
-@eager_conv
-@sharded_conv
+@public(conv_spec)
 def conv_pool(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -313,9 +293,7 @@ def _check_given_scales(given: Mapping[str, Any]) -> None:
     parse_scales(**{name: given[name] for name in _SCALES}, count=np.size(given["kernel_scale"]))
 
 
-@names_errors
-@compiled_when_eager(*ARRAYS, *_SCALES, check_values=_check_given_scales)
-@sharded_conv
+@public(conv_spec, *_SCALES, check_values=_check_given_scales)
 def quantized_conv(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -367,9 +345,7 @@ def quantized_conv(
     return conv.with_scales(x_scale, kernel_scale, out_scale).run()
 
 
-@names_errors
-@compiled_when_eager("a", "b")
-@sharded_matmul
+@public(matmul_spec, "a", "b")
 def conv1x1_matmul(
     a: ArrayInput,
     b: ArrayInput,

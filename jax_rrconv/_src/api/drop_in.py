@@ -10,7 +10,7 @@ from jax.extend.core import primitives
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
-from jax_rrconv._src.arguments.eager import compiled_when_eager
+from jax_rrconv._src.arguments.public import compiled_when_eager
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.core.marks import unsplit
 from jax_rrconv._src.core.symbolic import is_exported_dimension

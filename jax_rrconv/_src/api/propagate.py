@@ -5,20 +5,18 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis, names_errors
-from jax_rrconv._src.arguments.eager import eager_conv
+from jax_rrconv._src.arguments.checks import ArrayInput, check_no_channel_axis
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_window_over
 from jax_rrconv._src.arguments.labels import as_labels, as_mask, mark_mixed, propagate, too_wide
 from jax_rrconv._src.arguments.padding import PaddingMode, with_modes
-from jax_rrconv._src.arguments.result_sharding import sharded_mask, sharded_regions
+from jax_rrconv._src.arguments.public import public
+from jax_rrconv._src.arguments.result_sharding import propagated_spec
 from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.pooling import combine_taps
 
 
-@names_errors
-@eager_conv
-@sharded_regions
+@public(propagated_spec)
 def propagate_regions(
     regions: ArrayInput,
     kernel_size: IntsLike,
@@ -59,9 +57,7 @@ def propagate_regions(
     return cast(jax.Array, result) if too_wide(result) else jnp.asarray(result)
 
 
-@names_errors
-@eager_conv
-@sharded_mask
+@public(propagated_spec)
 def propagate_mask(
     mask: ArrayInput,
     kernel_size: IntsLike,

@@ -12,24 +12,21 @@ from jax_rrconv._src.arguments.checks import (
     ArrayInput,
     as_values,
     check_implementation,
-    names_errors,
     parse_flag,
     parse_precision,
 )
 from jax_rrconv._src.arguments.conv import Conv, float_values, parse_conv
-from jax_rrconv._src.arguments.eager import eager_conv
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_pool
 from jax_rrconv._src.arguments.layout import DimensionNumbers, parse_pool_layout
 from jax_rrconv._src.arguments.padding import AxisNames, PaddingMode, parse_mesh_axes
-from jax_rrconv._src.arguments.result_sharding import sharded_conv
+from jax_rrconv._src.arguments.public import public
+from jax_rrconv._src.arguments.result_sharding import conv_spec
 from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.region_pool import region_average, region_maximum
 from jax_rrconv._src.core.spec import Spec
 
 
-@names_errors
-@eager_conv
-@sharded_conv
+@public(conv_spec)
 def region_conv_transpose(
     x: ArrayInput,
     kernel: ArrayInput,
@@ -82,9 +79,7 @@ def region_conv_transpose(
     return conv.with_labels(regions, out_regions, pad_label).run()
 
 
-@names_errors
-@eager_conv
-@sharded_conv
+@public(conv_spec)
 def region_pool(
     x: ArrayInput,
     regions: ArrayInput | None,

@@ -10,34 +10,30 @@ from jax_rrconv._src.arguments.checks import (
     Activation,
     ArrayInput,
     check_implementation,
-    names_errors,
     parse_activation,
 )
 from jax_rrconv._src.arguments.conv import parse_conv
-from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
 from jax_rrconv._src.arguments.geometry import IntsLike, positive_ints
 from jax_rrconv._src.arguments.mixer import parse_mixer, parse_parts
 from jax_rrconv._src.arguments.padding import AxisNames
+from jax_rrconv._src.arguments.public import public
 from jax_rrconv._src.arguments.requests import (
-    REQUESTS,
     check_given_requests,
     parse_pool_of_states,
     parse_requests,
 )
-from jax_rrconv._src.arguments.result_sharding import sharded_mixer, sharded_update
+from jax_rrconv._src.arguments.result_sharding import mixer_spec, update_specs
 from jax_rrconv._src.core.derivatives import select
 from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer, mix
-from jax_rrconv._src.core.update import Update, bind_update
+from jax_rrconv._src.core.update import REQUESTS, Update, bind_update
 
 
 def _as_asked(split: Any, parts: list[jax.Array]) -> Any:
     return parts[0] if split is None else tuple(parts)
 
 
-@names_errors
-@compiled_when_eager(*ARRAYS, *PER_TOKEN, "token_kernel")
-@sharded_mixer
+@public(mixer_spec, *PER_TOKEN, "token_kernel")
 def causal_conv1d(
     x: ArrayInput,
     kernel: ArrayInput | None,
@@ -104,11 +100,9 @@ def causal_conv1d(
     return _as_asked(split, mix(op, arrays | select(conv.arrays, "regions"), names))
 
 
-@names_errors
-@compiled_when_eager(
-    "pool", *ARRAYS, *PER_TOKEN, "token_kernel", *REQUESTS, check_values=check_given_requests
+@public(
+    update_specs, "pool", *PER_TOKEN, "token_kernel", *REQUESTS, check_values=check_given_requests
 )
-@sharded_update
 def causal_conv1d_update(
     pool: ArrayInput,
     x: ArrayInput,

@@ -15,21 +15,20 @@ from jax_rrconv._src.arguments.checks import (
     check_implementation,
     holds,
     is_real,
-    names_errors,
     parse_activation,
     parse_flag,
 )
-from jax_rrconv._src.arguments.eager import compiled_when_eager
 from jax_rrconv._src.arguments.explicit_meshes import Arguments
 from jax_rrconv._src.arguments.labels import as_labels
+from jax_rrconv._src.arguments.public import public
 from jax_rrconv._src.arguments.statistics import (
+    broadcast_spec,
     check_range,
+    norm_spec,
     parse_axes,
     parse_count,
     parse_regions,
-    sharded_broadcast,
-    sharded_norm,
-    sharded_reduce,
+    reduced_spec,
 )
 from jax_rrconv._src.core.region_norm import norm_p
 from jax_rrconv._src.core.spec import accumulator
@@ -41,11 +40,6 @@ _REDUCTIONS = ("sum", "mean", "max", "min")
 def _check_labels(given: Arguments) -> None:
     count = given["values"].shape[-2] if "values" in given else given["num_regions"]
     check_range(given["regions"], count, given.get("pad_label"))
-
-
-_eager = compiled_when_eager(
-    "x", "values", "regions", "scale", "bias", "residual", check_values=_check_labels
-)
 
 
 def _parse(
@@ -61,9 +55,7 @@ def _parse(
     return op, jnp.moveaxis(x, axis, op.channel_axis), labels, axis
 
 
-@names_errors
-@_eager
-@sharded_reduce
+@public(reduced_spec, check_values=_check_labels)
 def region_reduce(
     x: ArrayInput,
     regions: ArrayInput,
@@ -108,9 +100,7 @@ def region_reduce(
     return result.astype(x.dtype)
 
 
-@names_errors
-@_eager
-@sharded_broadcast
+@public(broadcast_spec, "values", check_values=_check_labels)
 def region_broadcast(
     values: ArrayInput,
     regions: ArrayInput,
@@ -159,9 +149,7 @@ def _operand(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     return array
 
 
-@names_errors
-@_eager
-@sharded_norm
+@public(norm_spec, "scale", check_values=_check_labels)
 def region_norm(
     x: ArrayInput,
     regions: ArrayInput,

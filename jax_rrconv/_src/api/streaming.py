@@ -24,12 +24,10 @@ from jax_rrconv._src.arguments.checks import (
     as_indices,
     holds,
     known_values,
-    names_errors,
     warn,
 )
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
-from jax_rrconv._src.arguments.eager import ARRAYS, compiled_when_eager
-from jax_rrconv._src.arguments.explicit_meshes import Arguments, on_explicit_meshes
+from jax_rrconv._src.arguments.explicit_meshes import Arguments
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, positive_ints
 from jax_rrconv._src.arguments.labels import Labels, as_labels, parse_pad_label, too_wide, unify
 from jax_rrconv._src.arguments.layout import parse_layout
@@ -39,13 +37,12 @@ from jax_rrconv._src.arguments.normalization import (
     parse_normalization,
 )
 from jax_rrconv._src.arguments.padding import PaddingMode
-from jax_rrconv._src.arguments.result_sharding import CONV_ARRAYS, conv_spec
+from jax_rrconv._src.arguments.public import public
+from jax_rrconv._src.arguments.result_sharding import conv_spec
 from jax_rrconv._src.arguments.stream import Stream, parse_stream
 from jax_rrconv._src.core.derivatives import select
 from jax_rrconv._src.core.mixer import Mixer, mix
 from jax_rrconv._src.core.spec import Shape, is_depthwise
-
-_STEP_ARRAYS = ("state", "reset", "lengths", "positions")
 
 
 def _check_state(state: Any, x: jax.Array, stream: Stream) -> None:
@@ -146,9 +143,7 @@ def _step_specs(mesh: AbstractMesh, arguments: Arguments) -> Any:
     return conv_spec(mesh, arguments), state_specs(arguments["state"])
 
 
-@names_errors
-@compiled_when_eager(*ARRAYS, *_STEP_ARRAYS, check_values=_check_given_values)
-@on_explicit_meshes(_step_specs, *_STEP_ARRAYS, *CONV_ARRAYS)
+@public(_step_specs, "state", "reset", "lengths", "positions", check_values=_check_given_values)
 def causal_conv_step(
     state: CausalState,
     x: ArrayInput,

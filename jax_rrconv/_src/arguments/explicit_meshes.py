@@ -18,6 +18,8 @@ _R = TypeVar("_R")
 
 Arguments = Mapping[str, Any]
 Entry = str | tuple[str, ...] | None  # of a PartitionSpec
+# From a call's arguments to the pytree of `PartitionSpec` for its result.
+ResultSpecs = Callable[[AbstractMesh, Arguments], Any]
 
 
 def _mesh_of(value: Any) -> AbstractMesh | None:
@@ -47,10 +49,8 @@ def first_free(
 
 
 def on_explicit_meshes(
-    result_specs: Callable[[AbstractMesh, Arguments], Any], *array_names: str
+    result_specs: ResultSpecs, *array_names: str
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """``result_specs`` gives the result's pytree of `PartitionSpec` from the named arguments."""
-
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         signature = inspect.signature(function)
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax_rrconv._src.arguments.checks import as_array, as_indices, as_numbers, holds, known_values
 from jax_rrconv._src.arguments.geometry import positive_ints
 from jax_rrconv._src.arguments.mixer import MixerOperands
-
-REQUESTS = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
+from jax_rrconv._src.core.update import REQUESTS
 
 
 def parse_pool_of_states(value: Any, mixer: MixerOperands, dilation: int) -> jax.Array:

@@ -1,19 +1,12 @@
 """How the result of a convolution is sharded over Explicit mesh axes."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_rrconv._src.arguments.checks import as_array, parse_flag
-from jax_rrconv._src.arguments.explicit_meshes import (
-    Arguments,
-    Entry,
-    entries,
-    first_free,
-    on_explicit_meshes,
-)
+from jax_rrconv._src.arguments.explicit_meshes import Arguments, Entry, entries, first_free
 from jax_rrconv._src.arguments.geometry import (
     parse_int,
     parse_pool,
@@ -26,12 +19,9 @@ from jax_rrconv._src.arguments.stream import parse_stream
 from jax_rrconv._src.arguments.transposed import parse_transposed_window
 from jax_rrconv._src.core.mixer import PER_TOKEN
 from jax_rrconv._src.core.spec import Shape
-from jax_rrconv._src.core.update import INDICES
 
 _LABELS = ("regions", "out_regions", "mask")
-_SCALARS = ("x_scale", "kernel_scale", "out_scale", "empty_value")
 _MIXER = (*PER_TOKEN, "kernel", "token_kernel", "bias")
-CONV_ARRAYS = ("x", "kernel", "bias", "residual", *_SCALARS, *_LABELS)
 
 
 def _shape_of(arguments: Arguments, name: str) -> Shape:
@@ -91,14 +81,15 @@ def conv_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     return PartitionSpec(*(spec[axis] for axis in np.argsort(layout.y)))
 
 
-def _partial_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
+def partial_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[PartitionSpec, PartitionSpec]:
     """The new mask is split as the result is."""
     y, layout = conv_spec(mesh, arguments), _layout_of(arguments)
     batch, spatial = layout.y[: -1 - layout.rank], layout.y[-1 - layout.rank : -1]
     return y, PartitionSpec(*(y[axis] for axis in (*batch, *sorted(spatial))))
 
 
-def _propagated_spec(name: str, mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+def propagated_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+    name = "mask" if "mask" in arguments else "regions"
     shape, given = _shape_of(arguments, name), entries(arguments[name])
     window = parse_window_over(name, shape, arguments["kernel_size"], *_geometry(arguments))
     spatial = zip(given[-window.rank :], window.out_shape, strict=False)
@@ -107,7 +98,7 @@ def _propagated_spec(name: str, mesh: AbstractMesh, arguments: Arguments) -> Par
     )
 
 
-def _mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> Any:
+def mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> Any:
     """The tokens are split as in x, and whole heads as in the first operand that splits them."""
     x = _shape_of(arguments, "x")
     tokens = list(entries(arguments["x"])[:-1] or [None] * (len(x) - 1))
@@ -121,20 +112,11 @@ def _mixer_spec(mesh: AbstractMesh, arguments: Arguments) -> Any:
     return specs[0] if arguments["split"] is None else specs
 
 
-def _update_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[Any, PartitionSpec]:
-    return _mixer_spec(mesh, arguments), PartitionSpec(*entries(arguments["pool"]))
+def update_specs(mesh: AbstractMesh, arguments: Arguments) -> tuple[Any, PartitionSpec]:
+    return mixer_spec(mesh, arguments), PartitionSpec(*entries(arguments["pool"]))
 
 
-def _matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+def matmul_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     a = entries(arguments["a"])
     rows = int(parse_flag("transpose_a", arguments["transpose_a"]))
     return PartitionSpec(*a[rows : rows + 1])
-
-
-sharded_conv = on_explicit_meshes(conv_spec, *CONV_ARRAYS)
-sharded_partial_conv = on_explicit_meshes(_partial_specs, *CONV_ARRAYS)
-sharded_regions = on_explicit_meshes(partial(_propagated_spec, "regions"), "regions")
-sharded_mask = on_explicit_meshes(partial(_propagated_spec, "mask"), "mask")
-sharded_mixer = on_explicit_meshes(_mixer_spec, "regions", *_MIXER)
-sharded_update = on_explicit_meshes(_update_specs, "pool", *_MIXER, *INDICES)
-sharded_matmul = on_explicit_meshes(_matmul_spec, "a", "b")

@@ -7,12 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_rrconv._src.arguments.checks import as_array, as_indices, known_values
-from jax_rrconv._src.arguments.explicit_meshes import (
-    Arguments,
-    entries,
-    first_free,
-    on_explicit_meshes,
-)
+from jax_rrconv._src.arguments.explicit_meshes import Arguments, entries, first_free
 from jax_rrconv._src.arguments.geometry import parse_int
 from jax_rrconv._src.arguments.labels import as_labels, parse_pad_label
 from jax_rrconv._src.core.spec import Shape
@@ -63,7 +58,7 @@ def parse_regions(regions: Any, shape: Shape, rank: int, count: int, pad_label: 
     return jnp.broadcast_to(indices, shape)
 
 
-def _reduced_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+def reduced_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     shape = as_array("x", arguments["x"], "numbers").shape
     options = arguments["batch_rank"], arguments["channel_axis"]
     batch, axis = parse_axes(len(shape), *options, f"x has shape {shape}")
@@ -71,7 +66,7 @@ def _reduced_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     return PartitionSpec(*x[:batch], None, x[axis])
 
 
-def _broadcast_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+def broadcast_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     ndim = as_labels("regions", arguments["regions"]).ndim
     values = entries(arguments["values"]) or (None,) * (ndim + 1)
     spec = list(entries(arguments["regions"]) or (None,) * ndim)
@@ -82,13 +77,5 @@ def _broadcast_spec(mesh: AbstractMesh, arguments: Arguments) -> PartitionSpec:
     return PartitionSpec(*spec)
 
 
-sharded_reduce = on_explicit_meshes(_reduced_spec, "x", "regions")
-sharded_broadcast = on_explicit_meshes(_broadcast_spec, "values", "regions")
-sharded_norm = on_explicit_meshes(
-    lambda _, given: PartitionSpec(*entries(given["x"])),
-    "x",
-    "regions",
-    "scale",
-    "bias",
-    "residual",
-)
+def norm_spec(_: AbstractMesh, arguments: Arguments) -> PartitionSpec:
+    return PartitionSpec(*entries(arguments["x"]))

@@ -17,7 +17,7 @@ from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
 from jax_rrconv._src.core.parts import WHOLE
 from jax_rrconv._src.core.roles import PARAMETERS
 from jax_rrconv._src.core.spec import Arrays, Shaped, accumulator, forced_name
-from jax_rrconv._src.core.update import INDICES, Update
+from jax_rrconv._src.core.update import REQUESTS, Update
 
 _MOST_PARTS, _MOST_DILATION = 4, 2**24  # as in core/mixer.h
 _WARP_BYTES = 512  # a warp's share of a token's channels
@@ -152,7 +152,7 @@ def call_update(op: Update, arrays: Arrays, platform: str) -> list[jax.Array]:
     roles = [role for role in op.operands if role != "kernel" or op.has_kernel]
 
     def prepared(role: str) -> jax.Array:
-        is_as_given = platform == "cpu" or role in INDICES
+        is_as_given = platform == "cpu" or role in REQUESTS
         return arrays[role] if is_as_given else own_buffer(arrays[role])
 
     parts = op.parts.types(jax.typeof(arrays["x"]), arrays["pool"].shape[-1])

@@ -22,8 +22,8 @@ from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
 from jax_rrconv._src.core.token_taps import sum_over_taps
 
-# The operands that have no channels.
-INDICES = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
+# The operands that describe the requests, and so have no channels.
+REQUESTS = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax_rrconv._src.backends import mixer_call
 from jax_rrconv._src.core.parts import WHOLE
 from jax_rrconv._src.core.spec import Arrays, forced_name
 from jax_rrconv._src.core.update import (
-    INDICES,
+    REQUESTS,
     Update,
     cut_channels,
     define_update,
@@ -55,7 +55,7 @@ def _by_channels(op: Update, family: str, devices: Sequence[Any], *operands: jax
         return [*[None] * (rank - 1), "groups" if groups > 1 else None]
 
     whole: partitioning.Factors = [None]
-    factors = [whole if role in INDICES else along(a.ndim) for role, a in arrays.items()]
+    factors = [whole if role in REQUESTS else along(a.ndim) for role, a in arrays.items()]
     run = lambda _, *operands: update_p.bind(*operands, op=op)
     factors += [*[along(2)] * count, along(3)]
     split = partitioning.Split(

@@ -1,6 +1,7 @@
-"""Runs a public function as one compiled program when it is called outside any transformation.
+"""What surrounds a public function of arrays.
 
-Step by step, each reshape and transpose would be dispatched on its own, and would copy its array.
+Outside any transformation it runs as one compiled program. Step by step, each reshape and transpose
+would be dispatched on its own, and would copy its array.
 """
 
 import dataclasses
@@ -12,10 +13,14 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jax_rrconv._src.arguments.explicit_meshes import Arguments
+from jax_rrconv._src.arguments.checks import names_errors
+from jax_rrconv._src.arguments.explicit_meshes import Arguments, ResultSpecs, on_explicit_meshes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+# These names stand for an array in every function that has them.
+_ARRAYS = ("x", "kernel", "bias", "residual", "regions", "out_regions", "mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,13 @@ def compiled_when_eager(
     return decorate
 
 
-# The arrays of the functions that name them as `region_conv` does.
-ARRAYS = ("x", "kernel", "bias", "residual", "regions", "out_regions", "mask")
-eager_conv = compiled_when_eager(*ARRAYS)
+def public(
+    result_specs: ResultSpecs,
+    *more_arrays: str,
+    check_values: Callable[[Arguments], Any] = lambda _: None,
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """`names_errors`, `compiled_when_eager` and `on_explicit_meshes`, on the same arrays."""
+    compiled = compiled_when_eager(*_ARRAYS, *more_arrays, check_values=check_values)
+    # An eager call takes empty_value as an option, whose value it needs while tracing.
+    sharded = on_explicit_meshes(result_specs, *_ARRAYS, *more_arrays, "empty_value")
+    return lambda function: names_errors(compiled(sharded(function)))
