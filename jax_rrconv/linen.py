@@ -6,16 +6,14 @@ class, so pass ``name="Conv_0"`` and so on to load a checkpoint whose layers wer
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen
-from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
-from jax_rrconv._src.api.causal_state import CausalState
+from jax_rrconv._src.api.convolutions import grouped_conv, masked_conv, partial_conv
 from jax_rrconv._src.api.statistics import group_norm_layer
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike, parse_int, parse_kernel_size
@@ -60,16 +58,7 @@ class _Conv(linen.Conv):
         return _with_parameters(self, x, shape)
 
 
-class _StreamingConv(_Conv):
-    @linen.nowrap
-    def empty_state(
-        self, input_shape: Sequence[int], dtype: DTypeLike | None = None
-    ) -> CausalState:
-        """The state for `step`, as in NNX. It needs no parameters, and so no ``apply``."""
-        return layers.empty_state(self, input_shape, dtype)
-
-
-class RegionConv(_StreamingConv):
+class RegionConv(_Conv, layers.Streaming):
     """`region_conv` as a layer."""
 
     pad_label: int | None = None
@@ -84,46 +73,24 @@ class RegionConv(_StreamingConv):
     ) -> jax.Array:
         return layers.region(self, x, regions, out_regions)
 
-    def step(
-        self,
-        state: CausalState,
-        x: ArrayInput,
-        regions: ArrayInput | None = None,
-        *,
-        reset: ArrayInput | None = None,
-        lengths: ArrayInput | None = None,
-        positions: ArrayInput | None = None,
-    ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
-        return layers.step(
-            self, state, x, regions, reset=reset, lengths=lengths, positions=positions
-        )
+    # Linen names, and lets a user intercept, only the methods in a class's own body.
+    step = layers.Streaming.step
 
 
-class GroupedConv(_StreamingConv):
+class GroupedConv(_Conv, layers.StreamingWithoutLabels):
     """`grouped_conv` as a layer."""
 
     def __call__(self, x: ArrayInput) -> jax.Array:
-        return layers.grouped(self, x)
+        return layers.apply(self, grouped_conv, x)
 
-    def step(
-        self,
-        state: CausalState,
-        x: ArrayInput,
-        *,
-        reset: ArrayInput | None = None,
-        lengths: ArrayInput | None = None,
-        positions: ArrayInput | None = None,
-    ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
-        return layers.step(self, state, x, None, reset=reset, lengths=lengths, positions=positions)
+    step = layers.StreamingWithoutLabels.step
 
 
 class MaskedConv(_Conv):
     """`masked_conv` as a layer."""
 
     def __call__(self, x: ArrayInput, mask: ArrayInput) -> jax.Array:  # type: ignore[override]
-        return layers.masked(self, x, mask)
+        return layers.apply(self, masked_conv, x, mask)
 
 
 class PartialConv(_Conv):
@@ -132,7 +99,7 @@ class PartialConv(_Conv):
     def __call__(  # type: ignore[override]
         self, x: ArrayInput, mask: ArrayInput
     ) -> tuple[jax.Array, jax.Array]:
-        return layers.partial(self, x, mask)
+        return layers.apply(self, partial_conv, x, mask)
 
 
 class ConvPool(_Conv):
@@ -147,7 +114,7 @@ class ConvPool(_Conv):
         return layers.pooled(self, x)
 
 
-class RegionConvTranspose(linen.ConvTranspose):
+class RegionConvTranspose(linen.ConvTranspose, layers.Streaming):
     """`region_conv_transpose` as a layer."""
 
     activation: Activation = dataclasses.field(default=None, kw_only=True)
@@ -167,7 +134,7 @@ class RegionConvTranspose(linen.ConvTranspose):
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
 
-    empty_state, step = RegionConv.empty_state, RegionConv.step
+    step = layers.Streaming.step
 
 
 class RegionGroupNorm(linen.GroupNorm):

@@ -8,16 +8,14 @@ initialisers and parameters, so checkpoints load either way. Each also takes
 and ``preferred_element_type`` becomes the type of the operands.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax.typing import DTypeLike
 
 from jax_rrconv._src.api import layers
-from jax_rrconv._src.api.causal_state import CausalState
+from jax_rrconv._src.api.convolutions import grouped_conv, masked_conv, partial_conv
 from jax_rrconv._src.api.statistics import group_norm_layer
 from jax_rrconv._src.arguments.checks import Activation, ArrayInput
 from jax_rrconv._src.arguments.geometry import IntsLike, PaddingLike
@@ -66,18 +64,7 @@ class _Conv(nnx.Conv):
         return jax.reshard(flat, out_sharding).reshape(y.shape)
 
 
-class _StreamingConv(_Conv):
-    def empty_state(
-        self, input_shape: Sequence[int], dtype: DTypeLike | None = None
-    ) -> CausalState:
-        """The state for `step`, for chunks of shape ``(*batch, any length, *frame, channels)``.
-
-        The default ``dtype`` is the layer's, or else at least float32.
-        """
-        return layers.empty_state(self, input_shape, dtype)
-
-
-class RegionConv(_StreamingConv):
+class RegionConv(_Conv, layers.Streaming):
     """`region_conv` as a layer, with its keywords ``pad_label``, ``normalize``, ``empty_value``."""
 
     def __init__(
@@ -102,39 +89,12 @@ class RegionConv(_StreamingConv):
     ) -> jax.Array:
         return self._sharded(layers.region(self, x, regions, out_regions), out_sharding)
 
-    def step(
-        self,
-        state: CausalState,
-        x: ArrayInput,
-        regions: ArrayInput | None = None,
-        *,
-        reset: ArrayInput | None = None,
-        lengths: ArrayInput | None = None,
-        positions: ArrayInput | None = None,
-    ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
-        return layers.step(
-            self, state, x, regions, reset=reset, lengths=lengths, positions=positions
-        )
 
-
-class GroupedConv(_StreamingConv):
+class GroupedConv(_Conv, layers.StreamingWithoutLabels):
     """`grouped_conv` as a layer: ``nnx.Conv`` with the bias and activation fused."""
 
     def __call__(self, x: ArrayInput, out_sharding: Any = None) -> jax.Array:
-        return self._sharded(layers.grouped(self, x), out_sharding)
-
-    def step(
-        self,
-        state: CausalState,
-        x: ArrayInput,
-        *,
-        reset: ArrayInput | None = None,
-        lengths: ArrayInput | None = None,
-        positions: ArrayInput | None = None,
-    ) -> tuple[jax.Array, CausalState]:
-        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
-        return layers.step(self, state, x, None, reset=reset, lengths=lengths, positions=positions)
+        return self._sharded(layers.apply(self, grouped_conv, x), out_sharding)
 
 
 class MaskedConv(_Conv):
@@ -143,7 +103,7 @@ class MaskedConv(_Conv):
     def __call__(  # type: ignore[override]
         self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
     ) -> jax.Array:
-        return self._sharded(layers.masked(self, x, mask), out_sharding)
+        return self._sharded(layers.apply(self, masked_conv, x, mask), out_sharding)
 
 
 class PartialConv(_Conv):
@@ -152,7 +112,7 @@ class PartialConv(_Conv):
     def __call__(  # type: ignore[override]
         self, x: ArrayInput, mask: ArrayInput, out_sharding: Any = None
     ) -> tuple[jax.Array, jax.Array]:
-        y, kept = layers.partial(self, x, mask)
+        y, kept = layers.apply(self, partial_conv, x, mask)
         return self._sharded(y, out_sharding), kept
 
 
@@ -180,7 +140,7 @@ class ConvPool(_Conv):
         return self._sharded(layers.pooled(self, x), out_sharding)
 
 
-class RegionConvTranspose(nnx.ConvTranspose):
+class RegionConvTranspose(nnx.ConvTranspose, layers.Streaming):
     """`region_conv_transpose` as an ``nnx.ConvTranspose``, with its arguments and parameters.
 
     It also takes ``activation``, ``pad_label`` and ``implementation``. With ``padding="VALID"`` it
@@ -209,8 +169,6 @@ class RegionConvTranspose(nnx.ConvTranspose):
         out_regions: ArrayInput | None = None,
     ) -> jax.Array:
         return layers.transposed(self, x, regions, out_regions)
-
-    empty_state, step = RegionConv.empty_state, RegionConv.step
 
 
 class RegionGroupNorm(nnx.GroupNorm):

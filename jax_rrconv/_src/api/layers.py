@@ -9,13 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_rrconv._src.api.causal_state import CausalState
-from jax_rrconv._src.api.convolutions import (
-    conv_pool,
-    grouped_conv,
-    masked_conv,
-    partial_conv,
-    region_conv,
-)
+from jax_rrconv._src.api.convolutions import conv_pool, grouped_conv, partial_conv, region_conv
 from jax_rrconv._src.api.drop_in import conv_general_dilated, lax_conv
 from jax_rrconv._src.api.resampling import region_conv_transpose
 from jax_rrconv._src.api.streaming import causal_conv_step
@@ -96,7 +90,7 @@ def _padding_mode(layer: Layer) -> Any:
     return getattr(layer, "padding_mode", "zeros")  # a layer that version 0.1 stored has none
 
 
-def _apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, **more: Any) -> _R:
+def apply(layer: Layer, conv: Callable[..., _R], x: ArrayInput, *labels: Any, **more: Any) -> _R:
     x, kernel, bias, dtype = layer._operands(as_input(layer, x))
     options = _options(layer) | {"bias": bias, "padding": layer.padding, "dtype": dtype}
     dilation = _steps(layer, "input_dilation")
@@ -123,24 +117,12 @@ def _label_options(layer: Layer) -> dict[str, Any]:
 def region(
     layer: Layer, x: ArrayInput, regions: ArrayInput | None, out_regions: ArrayInput | None
 ) -> jax.Array:
-    return _apply(layer, region_conv, x, regions, out_regions, **_label_options(layer))
-
-
-def grouped(layer: Layer, x: ArrayInput) -> jax.Array:
-    return _apply(layer, grouped_conv, x)
-
-
-def masked(layer: Layer, x: ArrayInput, mask: ArrayInput) -> jax.Array:
-    return _apply(layer, masked_conv, x, mask)
-
-
-def partial(layer: Layer, x: ArrayInput, mask: ArrayInput) -> tuple[jax.Array, jax.Array]:
-    return _apply(layer, partial_conv, x, mask)
+    return apply(layer, region_conv, x, regions, out_regions, **_label_options(layer))
 
 
 def pooled(layer: Layer, x: ArrayInput) -> jax.Array:
     fields = ("pool_window", "pool_strides", "pool_padding", "pool")
-    return _apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
+    return apply(layer, conv_pool, x, **{field: getattr(layer, field) for field in fields})
 
 
 def _transposed_options(layer: Layer) -> dict[str, Any]:
@@ -171,41 +153,69 @@ def _stream_geometry(layer: Layer) -> dict[str, Any]:
     return steps | {"padding": layer.padding, "transpose": _is_transposed(layer)}
 
 
-def empty_state(layer: Layer, input_shape: Sequence[int], dtype: DTypeLike | None) -> CausalState:
-    rank = len(parse_kernel_size(layer.kernel_size))
-    if not isinstance(input_shape, Sequence) or len(input_shape) <= rank:
-        raise ValueError(
-            f"{type(layer).__name__}: input_shape={input_shape!r} must be the shape of a chunk, "
-            f"(*batch, length, *frame_shape, channels) with {rank} spatial axes."
+class Streaming:
+    """The methods of a layer that can run a chunk at a time."""
+
+    def empty_state(
+        self: Layer, input_shape: Sequence[int], dtype: DTypeLike | None = None
+    ) -> CausalState:
+        """The state for `step`, for chunks of shape ``(*batch, any length, *frame, channels)``.
+
+        The default ``dtype`` is the layer's, or else at least float32. It needs no parameters, and
+        so in Linen no ``apply``.
+        """
+        rank = len(parse_kernel_size(self.kernel_size))
+        if not isinstance(input_shape, Sequence) or len(input_shape) <= rank:
+            raise ValueError(
+                f"{type(self).__name__}: input_shape={input_shape!r} must be the shape of a chunk, "
+                f"(*batch, length, *frame_shape, channels) with {rank} spatial axes."
+            )
+        if dtype is None:
+            fields = (getattr(self, "preferred_element_type", None), self.dtype)
+            wide = jnp.float64 if self.param_dtype == jnp.float64 else jnp.float32
+            dtype = next((field for field in fields if field is not None), wide)
+        return CausalState.empty(
+            input_shape[: -1 - rank],
+            self.kernel_size,
+            input_shape[-1],
+            frame_shape=input_shape[-rank:-1],
+            dtype=dtype,
+            **_stream_geometry(self),
         )
-    if dtype is None:
-        fields = (getattr(layer, "preferred_element_type", None), layer.dtype)
-        wide = jnp.float64 if layer.param_dtype == jnp.float64 else jnp.float32
-        dtype = next((field for field in fields if field is not None), wide)
-    return CausalState.empty(
-        input_shape[: -1 - rank],
-        layer.kernel_size,
-        input_shape[-1],
-        frame_shape=input_shape[-rank:-1],
-        dtype=dtype,
-        **_stream_geometry(layer),
-    )
+
+    def step(
+        self: Layer,
+        state: CausalState,
+        x: ArrayInput,
+        regions: ArrayInput | None = None,
+        *,
+        reset: ArrayInput | None = None,
+        lengths: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
+        x, kernel, bias, dtype = self._operands(as_input(self, x))
+        if dtype is not None:
+            kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (kernel, bias))
+        if _is_transposed(self):
+            options = _transposed_options(self)
+        else:
+            modes = per_axis("padding_mode", _padding_mode(self), kernel.ndim - 2, "string")
+            options = _options(self) | _label_options(self) | {"padding_mode": modes}
+        options |= _stream_geometry(self)
+        options |= {"reset": reset, "lengths": lengths, "positions": positions}
+        return causal_conv_step(state, x, kernel, regions, bias=bias, **options)
 
 
-def step(
-    layer: Layer,
-    state: CausalState,
-    x: ArrayInput,
-    regions: ArrayInput | None,
-    **rows: Any,
-) -> tuple[jax.Array, CausalState]:
-    x, kernel, bias, dtype = layer._operands(as_input(layer, x))
-    if dtype is not None:
-        kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (kernel, bias))
-    if _is_transposed(layer):
-        options = _transposed_options(layer)
-    else:
-        modes = per_axis("padding_mode", _padding_mode(layer), kernel.ndim - 2, "string")
-        options = _options(layer) | _label_options(layer) | {"padding_mode": modes}
-    options |= _stream_geometry(layer) | rows
-    return causal_conv_step(state, x, kernel, regions, bias=bias, **options)
+class StreamingWithoutLabels(Streaming):
+    def step(  # type: ignore[override]
+        self: Layer,
+        state: CausalState,
+        x: ArrayInput,
+        *,
+        reset: ArrayInput | None = None,
+        lengths: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
+    ) -> tuple[jax.Array, CausalState]:
+        """`causal_conv_step`, if the layer's padding is causal along its first spatial axis."""
+        return Streaming.step(self, state, x, reset=reset, lengths=lengths, positions=positions)
