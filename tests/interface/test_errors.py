@@ -17,7 +17,7 @@ BAD = [
     ({"x": "image"}, TypeError, "x must be an array of numbers"),
     ({"x": {"image": GOOD["x"]}}, TypeError, "x must be an array of numbers; got a dict"),
     ({"kernel": {"w": GOOD["kernel"]}}, TypeError, "kernel must be an array ... got a dict"),
-    ({"regions": {0, 1}}, TypeError, "regions must be an array of labels; got a set"),
+    ({"regions": {0, 1}}, TypeError, "regions must be an array of ... labels; got a set"),
     ({"x": ones(2, 6, 8, 9)}, ValueError, "pass dimension_numbers=('NCHW', 'HWIO', 'NCHW')"),
     (
         {"x": ones(2, 6, 8, 9), "kernel": ones(4, 3, 5, 5), "feature_group_count": 2},
@@ -134,12 +134,12 @@ BAD_MASKED = [
         "mask has shape (2, 8, 9, 1) ... (2, 8, 9)",
     ),
     ({"mask": True}, ValueError, "mask has shape () ... (8, 9)"),
-    ({"mask": ones(8, 9)}, TypeError, "mask must be bool or integer; got float32"),
-    ({"mask": None}, TypeError, "mask must be bool or integer; got None"),
+    ({"mask": ones(8, 9)}, TypeError, "mask must hold bools or integers; got float32"),
+    ({"mask": None}, TypeError, "mask must hold bools or integers; got None"),
     ({"mask": [[1], [1, 0]]}, TypeError, "mask must be an array of bools or integers"),
 ]
 BAD_PARTIAL = [
-    ({"mask": ones(2, 8, 9)}, TypeError, "mask must be bool or integer; got float32"),
+    ({"mask": ones(2, 8, 9)}, TypeError, "mask must hold bools or integers; got float32"),
     (
         {"mask": ones(2, 9, 8, dtype=bool)},
         ValueError,

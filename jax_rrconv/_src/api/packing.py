@@ -7,18 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.arguments.checks import ArrayInput, as_array, names_errors
+from jax_rrconv._src.arguments.checks import ArrayInput, as_array_of, names_errors
 from jax_rrconv._src.arguments.explicit_meshes import like_batch_of
 from jax_rrconv._src.arguments.geometry import parse_int
 
 
 def _as_rows(name: str, value: Any) -> jax.Array | np.ndarray:
     """Integers along a last axis. Values that are known come back on the host, to be checked."""
-    rows = as_array(name, value, "integers")
-    if rows.size and not jnp.issubdtype(rows.dtype, jnp.integer):
-        raise TypeError(
-            f"{name} must hold integers; got {'None' if value is None else rows.dtype}."
-        )
+    rows = as_array_of(name, value, "integers", jnp.integer, or_empty=True)
     if rows.ndim == 0:
         raise ValueError(f"{name} is a scalar; it needs a last axis that runs along a sequence.")
     if isinstance(rows, np.ndarray):

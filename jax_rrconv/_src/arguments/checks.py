@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
-from jax_rrconv._src.core.spec import ForcedFamily
+from jax_rrconv._src.core.spec import ForcedFamily, Shape, Shaped
 
 ArrayInput = ArrayLike | Sequence[Any]
 Activation = str | Callable[..., Any] | None
@@ -131,6 +131,22 @@ def as_array(name: str, value: Any, contents: str) -> jax.Array | np.ndarray:
         raise TypeError(f"{name} must be an array of {contents}: {error}") from None
 
 
+def as_array_of(
+    name: str, value: Any, contents: str, *kinds: Any, hint: str = "", or_empty: bool = False
+) -> jax.Array | np.ndarray:
+    """As `as_array`, with a type of one of these kinds. With ``or_empty``, ``[]`` passes too."""
+    array = as_array(name, value, contents)
+    if any(jnp.issubdtype(array.dtype, kind) for kind in kinds) or (or_empty and not array.size):
+        return array
+    got = "None" if value is None else array.dtype
+    raise TypeError(f"{name} must hold {contents}; got {got}. {hint}".rstrip())
+
+
+def check_shape(name: str, array: Shaped, wanted: Shape, meaning: str) -> None:
+    if array.shape != wanted:
+        raise ValueError(f"{name} has shape {array.shape}; it must be {wanted}, {meaning}.")
+
+
 def as_integers(name: str, value: Any, dtype: str) -> jax.Array:
     """An array of exactly ``dtype``, or of a type that JAX makes it, or a list whose values fit."""
     array = as_array(name, value, f"{dtype} values")
@@ -148,23 +164,15 @@ def as_integers(name: str, value: Any, dtype: str) -> jax.Array:
 
 def as_indices(name: str, value: Any) -> jax.Array | np.ndarray:
     """Integers of any type as int32. Those beyond its range become its ends, and never wrap."""
-    array = as_array(name, value, "integers")
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        if array.size:
-            raise TypeError(
-                f"{name} must hold integers; got {'None' if value is None else array.dtype}."
-            )
-    elif not np.can_cast(array.dtype, np.int32):
+    array = as_array_of(name, value, "integers", jnp.integer, or_empty=True)
+    if jnp.issubdtype(array.dtype, jnp.integer) and not np.can_cast(array.dtype, np.int32):
         array = array.clip(max(jnp.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
     return array.astype(np.int32)
 
 
 def as_scale(name: str, value: Any, channels: int | None = None) -> jax.Array | np.ndarray:
     """A float32 scalar, or one for each of ``channels``. A traced value cannot be checked."""
-    scale = as_array(name, value, "real numbers")
-    if not is_real(scale.dtype):
-        got = "None" if value is None else scale.dtype
-        raise TypeError(f"{name} must hold real numbers; got {got}.")
+    scale = as_array_of(name, value, "real numbers", jnp.floating, jnp.integer)
     if scale.shape not in ((), (channels,)):
         each = "" if channels is None else f", or ({channels},), one per output channel"
         raise ValueError(f"{name} has shape {scale.shape}; it must be a scalar{each}.")

@@ -17,6 +17,7 @@ from jax_rrconv._src.arguments.checks import (
     as_scale,
     as_values,
     check_implementation,
+    check_shape,
     is_real,
     parse_activation,
     parse_precision,
@@ -113,6 +114,9 @@ class Conv:
     def with_spec(self, **changes: Any) -> "Conv":
         return dataclasses.replace(self, spec=dataclasses.replace(self.spec, **changes))
 
+    def with_arrays(self, **arrays: jax.Array) -> "Conv":
+        return dataclasses.replace(self, arrays=self.arrays | arrays)
+
     def with_labels(self, regions: Any, out_regions: Any, pad_label: Any) -> "Conv":
         def arrange(name: str, value: Any, spatial: Shape) -> Labels:
             labels = as_labels(name, value)
@@ -134,12 +138,9 @@ class Conv:
                 return self  # the one tap reads the pixel that gives the output its label
         else:
             outs = arrange("out_regions", out_regions, grids[1])
-        *labels, pad_label = unify(ins, outs, pad_label)
-        return dataclasses.replace(
-            self,
-            spec=dataclasses.replace(self.spec, pad_label=pad_label),
-            arrays=self.arrays | dict(zip(LABELS, labels, strict=True)),
-        )
+        regions, out_regions, pad_label = unify(ins, outs, pad_label)
+        labelled = self.with_spec(pad_label=pad_label)
+        return labelled.with_arrays(regions=regions, out_regions=out_regions)
 
     def with_mask(self, mask: Any) -> "Conv":
         """A mask is a labelling: all inputs have label 0, and masked outputs the pad label."""
@@ -153,12 +154,8 @@ class Conv:
             )
         hidden = self.layout.arrange_labels("mask", mask == 0, self.batch, window.out_shape)
         regions = jnp.zeros((1,) * len(self.batch) + window.in_shape, jnp.int32)
-        return dataclasses.replace(
-            self,
-            spec=dataclasses.replace(self.spec, pad_label=1, whole_windows=True),
-            arrays=self.arrays
-            | {"regions": regions, "out_regions": jnp.asarray(hidden, jnp.int32)},
-        )
+        labelled = self.with_spec(pad_label=1, whole_windows=True)
+        return labelled.with_arrays(regions=regions, out_regions=jnp.asarray(hidden, jnp.int32))
 
     def with_pool(
         self, pool: str, window: IntsLike, strides: IntsLike | None, padding: PaddingLike
@@ -180,7 +177,7 @@ class Conv:
         scales = parse_scales(x_scale, kernel_scale, out_scale, count)
         shape = (1,) * len(self.batch) + (groups, outs)
         arrays = {role: jnp.broadcast_to(s, (count,)).reshape(shape) for role, s in scales.items()}
-        return dataclasses.replace(self, arrays=self.arrays | arrays)
+        return self.with_arrays(**arrays)
 
 
 def parse_scales(x_scale: Any, kernel_scale: Any, out_scale: Any, count: int) -> dict[str, Any]:
@@ -230,10 +227,8 @@ def _check_channels(values: dict[str, jax.Array], layout: Layout, groups: int) -
             f"kernel has shape {kernel}, with {per_group} input channels per group, but x has "
             f"shape {x} and {count}, which needs {ins} // {groups} = {ins // groups}.{hint}"
         )
-    if "bias" in values and values["bias"].shape != (outs,):
-        raise ValueError(
-            f"bias has shape {values['bias'].shape}; it must be ({outs},), one per output channel."
-        )
+    if "bias" in values:
+        check_shape("bias", values["bias"], (outs,), "one per output channel")
 
 
 def float_values(
@@ -309,11 +304,7 @@ def parse_conv(
     if "residual" in values:
         grid = window.out_shape if transpose_kernel is None else window.in_shape
         wanted = layout.caller_shape((*batch, *grid, outs))
-        if values["residual"].shape != wanted:
-            raise ValueError(
-                f"residual has shape {values['residual'].shape}; it must have the output's, "
-                f"{wanted}."
-            )
+        check_shape("residual", values["residual"], wanted, "that of the output")
         arrays["residual"] = values["residual"].transpose(layout.y)
     if "bias" in values:
         arrays["bias"] = values["bias"]

@@ -77,22 +77,8 @@ def _explicit_padding(name: str, padding: PaddingLike, rank: int) -> Pairs:
     return tuple(pairs)
 
 
-def _with_explicit_padding(name: str, padding: PaddingLike, window: Window) -> Window:
-    window = dataclasses.replace(window, padding=_explicit_padding(name, padding, window.rank))
-    if any(abs(side) > _MAX_REACH for pair in window.padding for side in pair):
-        raise ValueError(f"{name}={padding!r} must be at most 2^30 on each side.")
-    if any(size < 0 for size in window.padded_shape):
-        raise ValueError(f"{name}={padding!r} crops more than the spatial shape {window.in_shape}.")
-    return window
-
-
 def _named_padding(padding: str, window: Window) -> Pairs:
     name = padding.upper()
-    if name not in _PADDING_NAMES:
-        raise ValueError(
-            f"padding={padding!r} must be one of {', '.join(_PADDING_NAMES)}, an int, or an int or "
-            "(low, high) pair per axis."
-        )
     if name == "CAUSAL":
         if window.rank != 1:
             raise ValueError(
@@ -108,6 +94,22 @@ def _named_padding(padding: str, window: Window) -> Pairs:
     pairs = lax.padtype_to_pads(window.in_shape, window.extent, window.strides, name)
     as_size: Any = lambda amount: amount if jax.export.is_symbolic_dim(amount) else int(amount)
     return tuple((as_size(low), as_size(high)) for low, high in pairs)
+
+
+def _with_padding(name: str, padding: PaddingLike, window: Window, names: Sequence[str]) -> Window:
+    if isinstance(padding, str):
+        if padding.upper() not in names:
+            raise ValueError(
+                f"{name}={padding!r} must be one of {', '.join(names)}, an int, or an int or "
+                "(low, high) pair per axis."
+            )
+        return dataclasses.replace(window, padding=_named_padding(padding, window))
+    window = dataclasses.replace(window, padding=_explicit_padding(name, padding, window.rank))
+    if any(abs(side) > _MAX_REACH for pair in window.padding for side in pair):
+        raise ValueError(f"{name}={padding!r} must be at most 2^30 on each side.")
+    if any(size < 0 for size in window.padded_shape):
+        raise ValueError(f"{name}={padding!r} crops more than the spatial shape {window.in_shape}.")
+    return window
 
 
 def parse_window(
@@ -135,9 +137,7 @@ def parse_window(
             f"kernel_dilation={kernel_dilation!r} spreads the window {window.shape} over "
             f"{window.extent} positions; it must span at most 2^30 on each axis."
         )
-    if isinstance(padding, str):
-        return dataclasses.replace(window, padding=_named_padding(padding, window))
-    return _with_explicit_padding("padding", padding, window)
+    return _with_padding("padding", padding, window, _PADDING_NAMES)
 
 
 def parse_window_over(
@@ -173,15 +173,7 @@ def parse_pool(
         raise ValueError(f"pool_window={pool_window!r} must have at most 2^30 positions.")
     strides = shape if pool_strides is None else positive_ints("pool_strides", pool_strides, rank)
     window = Window(in_shape, shape, strides, (1,) * rank, ((0, 0),) * rank)
-    if not isinstance(pool_padding, str):
-        window = _with_explicit_padding("pool_padding", pool_padding, window)
-    elif pool_padding.upper() in _POOL_PADDING_NAMES:
-        window = dataclasses.replace(window, padding=_named_padding(pool_padding, window))
-    else:
-        raise ValueError(
-            f"pool_padding={pool_padding!r} must be one of {', '.join(_POOL_PADDING_NAMES)}, an "
-            "int, or an int or (low, high) pair per axis."
-        )
+    window = _with_padding("pool_padding", pool_padding, window, _POOL_PADDING_NAMES)
     if 0 in window.out_shape and 0 not in in_shape:
         raise ValueError(
             f"pool_window={pool_window!r} must fit in the values that are pooled, whose spatial "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.arguments.checks import as_array
+from jax_rrconv._src.arguments.checks import as_array_of
 from jax_rrconv._src.arguments.geometry import parse_int
 from jax_rrconv._src.core.marks import over_whole_axes
 from jax_rrconv._src.core.pooling import combine_taps
@@ -37,22 +37,13 @@ def too_wide(labels: Labels) -> bool:
 
 
 def as_labels(name: str, value: Any) -> Labels:
-    labels = as_array(name, value, "labels")
-    if not (jnp.issubdtype(labels.dtype, jnp.integer) or labels.dtype == bool):
-        got = "None" if value is None else labels.dtype
-        raise TypeError(
-            f"{name} must hold integer or bool labels; got {got}. Pass one label per position, "
-            f"such as {name}.astype(int)."
-        )
-    return labels
+    hint = f"Pass one label per position, such as {name}.astype(int)."
+    return as_array_of(name, value, "integer or bool labels", jnp.integer, bool, hint=hint)
 
 
 def as_mask(value: Any) -> jax.Array | np.ndarray:
-    mask = as_array("mask", value, "bools or integers")
-    if not (jnp.issubdtype(mask.dtype, jnp.integer) or mask.dtype == bool):
-        got = "None" if value is None else mask.dtype
-        raise TypeError(f"mask must be bool or integer; got {got}. Pass one such as mask != 0.")
-    return mask
+    hint = "Pass one such as mask != 0."
+    return as_array_of("mask", value, "bools or integers", jnp.integer, bool, hint=hint)
 
 
 def parse_pad_label(pad_label: Any) -> int | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rrconv._src.arguments.checks import as_numbers, as_values, is_real
+from jax_rrconv._src.arguments.checks import as_numbers, as_values, check_shape, is_real
 from jax_rrconv._src.arguments.geometry import parse_int
 from jax_rrconv._src.core.mixer import PER_TOKEN
 from jax_rrconv._src.core.parts import Parts
@@ -137,10 +137,7 @@ def parse_mixer(
     arrays, offsets = {"kernel": weights}, {}
     if bias is not None:
         arrays["bias"] = _as_real("bias", bias)
-        if arrays["bias"].shape != (count,):
-            raise ValueError(
-                f"bias has shape {arrays['bias'].shape}; it must be ({count},), one per channel."
-            )
+        check_shape("bias", arrays["bias"], (count,), "one per channel")
     if channels is None and count != tokens.shape[-1]:
         is_transposed = len(weights) == tokens.shape[-1]
         raise ValueError(
@@ -165,9 +162,5 @@ def parse_mixer(
                 offsets |= {"x": 0} if role == "x" else {}
         elif value is not None:
             arrays[role] = _as_real(role, value).astype(tokens.dtype)
-            if arrays[role].shape != wanted:
-                raise ValueError(
-                    f"{role} has shape {arrays[role].shape}; it must have the result's, {wanted}, "
-                    "or be a slice of the channels of x."
-                )
+            check_shape(role, arrays[role], wanted, "like the result, or a slice of x's channels")
     return MixerOperands(arrays, offsets)

@@ -17,16 +17,14 @@ def parse_normalization(normalize: str | None, empty_value: Any) -> Normalizatio
     value = as_array("empty_value", empty_value, "real numbers")
     if value.shape != () or not is_real(value.dtype):
         raise TypeError(f"empty_value must be one real number; got {empty_value!r}.")
-    if normalize is None and known_values(value) != 0:
+    known = known_values(value)
+    if normalize is None and known != 0:
         raise ValueError(
             f"empty_value={empty_value!r} is the quotient of a window that keeps nothing, so it "
             "needs normalize='count' or 'weight'."
         )
-    if normalize is None:
-        return None
-    known = known_values(value)
     is_zero = known is not None and known == 0 and not np.signbit(known)
-    return Normalization(normalize, None if is_zero else value)
+    return None if normalize is None else Normalization(normalize, None if is_zero else value)
 
 
 def check_given_weights(given: Mapping[str, Any]) -> None:

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rrconv._src.arguments.checks import as_array, as_indices, as_numbers, holds, known_values
+from jax_rrconv._src.arguments.checks import (
+    as_array_of,
+    as_indices,
+    as_numbers,
+    check_shape,
+    holds,
+    known_values,
+)
 from jax_rrconv._src.arguments.geometry import positive_ints
 from jax_rrconv._src.arguments.mixer import MixerOperands
 from jax_rrconv._src.core.update import REQUESTS
@@ -29,11 +36,6 @@ def parse_pool_of_states(value: Any, mixer: MixerOperands, dilation: int) -> jax
     if not (jnp.issubdtype(pool.dtype, jnp.floating) and holds(pool.dtype, x.dtype)):
         raise TypeError(f"pool is {pool.dtype}; it must be a float type that holds x, {x.dtype}.")
     return pool
-
-
-def _check_length(name: str, array: Any, count: int, which: str = "one for each request") -> None:
-    if array.shape != (count,):
-        raise ValueError(f"{name} has shape {array.shape}; it must be ({count},), {which}.")
 
 
 def _check_bounds(bounds: np.ndarray, tokens: int) -> None:
@@ -74,29 +76,27 @@ def parse_requests(
     count = arrays["slots"].size
     ends: np.ndarray | None = np.arange(tokens + 1)
     if cumulative_lengths is None:
-        _check_length("slots", arrays["slots"], tokens, "since each token of x is a request")
+        check_shape("slots", arrays["slots"], (tokens,), "since each token of x is a request")
     else:
-        _check_length("slots", arrays["slots"], count)
+        check_shape("slots", arrays["slots"], (count,), "one for each request")
         bounds = arrays["cumulative_lengths"] = as_indices("cumulative_lengths", cumulative_lengths)
-        _check_length("cumulative_lengths", bounds, count + 1, "0 and then each request's end")
+        check_shape("cumulative_lengths", bounds, (count + 1,), "0 and then each request's end")
         if (ends := known_values(bounds)) is not None:
             _check_bounds(ends, tokens)
     if (known := known_values(arrays["slots"])) is not None and ends is not None:
         _check_distinct(known[(known >= 0) & (known < len(pool)) & (np.diff(ends) > 0)])
     if parents is not None:
         arrays["parents"] = as_indices("parents", parents)
-        _check_length("parents", arrays["parents"], tokens, "one for each token of x")
+        check_shape("parents", arrays["parents"], (tokens,), "one for each token of x")
         if (known := known_values(arrays["parents"])) is not None:
             _check_parents(known, ends)
     if has_state is not None:
-        flags = as_array("has_state", has_state, "bools")
-        if flags.size and not (flags.dtype == bool or jnp.issubdtype(flags.dtype, jnp.integer)):
-            raise TypeError(f"has_state must hold bools; got {flags.dtype}.")
-        _check_length("has_state", flags, count)
+        flags = as_array_of("has_state", has_state, "bools", bool, jnp.integer, or_empty=True)
+        check_shape("has_state", flags, (count,), "one for each request")
         arrays["has_state"] = flags.astype(bool)
     if rejected is not None:
         arrays["rejected"], most = as_indices("rejected", rejected), pool.shape[1] - reach
-        _check_length("rejected", arrays["rejected"], count)
+        check_shape("rejected", arrays["rejected"], (count,), "one for each request")
         known = known_values(arrays["rejected"])
         if known is not None and ((known < 0) | (known > most)).any():
             raise ValueError(
