@@ -12,10 +12,9 @@ from jax.typing import DTypeLike
 from jax_rrconv._src.arguments.conv import float_values, parse_conv
 from jax_rrconv._src.arguments.public import compiled_when_eager
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.core.marks import unsplit
+from jax_rrconv._src.core.marks import convolution_axes_at_risk, unsplit
 from jax_rrconv._src.core.symbolic import is_exported_dimension
 from jax_rrconv._src.core.window import Window
-from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk
 from jax_rrconv._src.lowering.plan import calls_in, plan
 
 lax_conv = lax.conv_general_dilated  # a user may put the drop-in in its place

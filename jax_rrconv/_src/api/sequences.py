@@ -26,7 +26,8 @@ from jax_rrconv._src.arguments.result_sharding import mixer_spec, update_specs
 from jax_rrconv._src.core.derivatives import select
 from jax_rrconv._src.core.marks import with_stored_cotangent
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer, mix
-from jax_rrconv._src.core.update import REQUESTS, Update, bind_update
+from jax_rrconv._src.core.primitives import bind_by_role
+from jax_rrconv._src.core.update import REQUESTS, Update, update_p
 
 
 def _as_asked(split: Any, parts: list[jax.Array]) -> Any:
@@ -168,9 +169,8 @@ def causal_conv1d_update(
     arrays = (
         {"pool": states} | mixer.arrays | slices | {r: jnp.asarray(a) for r, a in requests.items()}
     )
-    op = Update(
-        tuple(arrays), tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN),
-        parse_activation(activation), implementation, dilation, parts, kernel is not None,
-    )  # fmt: skip
-    *outputs, states = bind_update(op, arrays)
+    offsets = tuple(mixer.offsets.get(role, 0) for role in PER_TOKEN)
+    activation = parse_activation(activation)
+    op = Update(offsets, activation, implementation, dilation, parts, has_kernel=kernel is not None)
+    *outputs, states = bind_by_role(update_p, op, arrays)
     return _as_asked(split, list(map(with_stored_cotangent, outputs))), states

@@ -4,6 +4,6 @@ Each of these modules registers the rules that it defines. They are imported her
 can reach a primitive that lacks its derivatives.
 """
 
-from jax_rrconv._src.core import derivatives, pool_derivatives, primitives
+from jax_rrconv._src.core import derivatives, normalize_derivatives, pool_derivatives, taylor
 
-__all__ = ["derivatives", "pool_derivatives", "primitives"]
+__all__ = ["derivatives", "normalize_derivatives", "pool_derivatives", "taylor"]

@@ -3,6 +3,7 @@
 `unsplit`: XLA's partitioner, up to JAX 0.12.2 at least, gives wrong values or aborts for many
 windows over a split axis. How an array will be split is not known while tracing or lowering, so we
 mark the axes at risk. They are gathered if they turn out to be split, and the others stay split.
+tests/transformations/test_random_meshes.py found which those are, and checks them.
 
 `with_stored_cotangent`: see `compat.SUMS_OF_BROADCASTS_RACE`.
 """
@@ -34,6 +35,17 @@ def unsplit(array: jax.Array, axes: Iterable[int]) -> jax.Array:
 def axes_at_risk(window: Window) -> set[int]:
     """For slices and pools. With several outputs, and halos that line up, they are safe."""
     return {axis for axis, n in enumerate(window.out_shape) if n == 1 or not window.lines_up(axis)}
+
+
+def convolution_axes_at_risk(window: Window, avals: Iterable[Any]) -> set[int]:
+    """For XLA's own convolution.
+
+    It may split the window itself: in a kernel gradient, where the outputs are few, or where any
+    channels are split. On a mesh with several axes it then adds up each copy of a shard.
+    """
+    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
+    has_one_axis = meshes and all(max(mesh.axis_sizes) == mesh.size for mesh in meshes)
+    return axes_at_risk(window) if has_one_axis else set(range(window.rank))
 
 
 def over_whole_axes(

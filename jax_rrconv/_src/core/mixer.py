@@ -24,16 +24,9 @@ from jax_rrconv._src.core.marks import axes_at_risk, unsplit, with_stored_cotang
 from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, transpose_of
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.parts import WHOLE, Parts
-from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.primitives import bind_by_role, vary_alike
 from jax_rrconv._src.core.roles import PARAMETERS
-from jax_rrconv._src.core.spec import (
-    Arrays,
-    ForcedFamily,
-    Spec,
-    accumulator,
-    forced_name,
-    rounded,
-)
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Spec, accumulator, forced_name, rounded
 from jax_rrconv._src.core.token_taps import sum_over_taps
 from jax_rrconv._src.core.window import Window
 
@@ -102,17 +95,12 @@ class MixerOperation(Operation):
             return jnp.broadcast_to(array, (1 if role == "regions" else size, *array.shape))
 
         operands = zip(op.operands, args, dims, is_parameter, strict=True)
-        return bind_mixer(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands})
+        return bind_by_role(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands})
 
 
 mixer_p = MixerOperation("mixer", "forward")
 mixer_tangent_p = MixerOperation("mixer_tangent", "tangent")
 mixer_backward_p = MixerOperation("mixer_backward", "backward")
-
-
-def bind_mixer(primitive: Operation, op: Mixer, arrays: Arrays) -> list[jax.Array]:
-    op = dataclasses.replace(op, operands=tuple(arrays))
-    return primitive.bind(*vary_alike(list(arrays.values())), op=op)
 
 
 def _own_labels(arrays: Arrays) -> jax.Array:
@@ -250,13 +238,13 @@ def mix(op: Mixer, arrays: Arrays, names: MeshAxes = ()) -> list[jax.Array]:
         arrays = with_halo(op, arrays, names)
     is_long = len(arrays["kernel"]) > CHEAP_TO_RECOMPUTE and "token_kernel" not in arrays
     is_fused = op.implementation != "xla" and not is_long
-    results = bind_mixer(mixer_p, op, arrays) if is_fused else define_mixer(op, arrays)
+    results = bind_by_role(mixer_p, op, arrays) if is_fused else define_mixer(op, arrays)
     return list(map(with_stored_cotangent, results))
 
 
 def _jvp(op: Mixer, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     both = with_tangents(arrays, tangents)
-    return bind_mixer(mixer_p, op, arrays), bind_mixer(mixer_tangent_p, op, both)
+    return bind_by_role(mixer_p, op, arrays), bind_by_role(mixer_tangent_p, op, both)
 
 
 def _transpose_tangent(
@@ -265,7 +253,7 @@ def _transpose_tangent(
     if _primals(linear):
         return transpose_of(_define_tangent, op, cotangents, known, linear)
     named = dict(zip(op.parts.roles("dy"), cotangents, strict=True))
-    results = bind_mixer(mixer_backward_p, op, _primals(known) | named)
+    results = bind_by_role(mixer_backward_p, op, _primals(known) | named)
     return {f"d{role}": gradient for role, gradient in zip(op.values, results, strict=True)}
 
 

@@ -30,13 +30,7 @@ from jax_rrconv._src.core.normalize import (
     unit_scale,
 )
 from jax_rrconv._src.core.operation import jvp_of, transpose_of, zero_tangent
-from jax_rrconv._src.core.primitives import (
-    backward_p,
-    bind,
-    forward_p,
-    kernel_grad_p,
-    tangent_p,
-)
+from jax_rrconv._src.core.primitives import backward_p, bind, forward_p, kernel_grad_p, tangent_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator, channels, rounded
 
@@ -83,9 +77,8 @@ def _gradients(op: Op, operands: Arrays, dz: jax.Array) -> dict[str, jax.Array]:
         ones = ones_like_inputs(spec, channels(operands)[1], dz)
         of_divisors = dz.astype(factors.dtype) * _unless_empty(factors, operands["quotients"])
         terms = {"x": ones, "dy": of_divisors, **labels}
-        results["dkernel"] -= bind(kernel_grad_p, divisor_spec(spec), terms, ("dkernel",), op.kept)[
-            0
-        ]
+        (through_divisors,) = bind(kernel_grad_p, divisor_spec(spec), terms, ("dkernel",), op.kept)
+        results["dkernel"] -= through_divisors
     return results
 
 

@@ -42,9 +42,8 @@ def transpose_of(
     known: Arrays,
     linear: Mapping[str, Any],
 ) -> Arrays:
-    return jax.linear_transpose(lambda varied: expand(op, {**known, **varied}), linear)(cotangents)[
-        0
-    ]
+    of_linear = lambda varied: expand(op, {**known, **varied})
+    return jax.linear_transpose(of_linear, linear)(cotangents)[0]
 
 
 class _Rules(NamedTuple):

@@ -9,13 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import (
-    Arrays,
-    Spec,
-    channels,
-    is_quantized,
-    value_dtype,
-)
+from jax_rrconv._src.core.spec import Arrays, Spec, channels, is_quantized, value_dtype
 from jax_rrconv._src.core.window import Window
 
 # With more, the kernels that spread threads across channels make up for the transposes. That takes

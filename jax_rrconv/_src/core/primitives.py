@@ -95,6 +95,12 @@ def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def bind_by_role(primitive: Primitive, op: Any, arrays: Arrays) -> list[jax.Array]:
+    """For any kind of operation. The ``operands`` of ``op`` become the roles of the arrays."""
+    op = dataclasses.replace(op, operands=tuple(arrays))
+    return primitive.bind(*vary_alike(list(arrays.values())), op=op)
+
+
 def bind(
     primitive: Primitive,
     spec: Spec,
@@ -102,10 +108,8 @@ def bind(
     results: tuple[str, ...],
     kept: tuple[bool, ...] | None = None,
 ) -> list[jax.Array]:
-    if any(spec.mesh_axes):
-        return bind_with_border(primitive, Op(spec, tuple(arrays), results, kept), arrays)
-    operands = vary_alike(list(arrays.values()))
-    return primitive.bind(*operands, op=Op(spec, tuple(arrays), results, kept))
+    op = Op(spec, tuple(arrays), results, kept)
+    return (bind_with_border if any(spec.mesh_axes) else bind_by_role)(primitive, op, arrays)
 
 
 def bind_with_border(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:

@@ -9,11 +9,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 
 from jax_rrconv._src.core.padding import Border
 from jax_rrconv._src.core.primitives import bind, bind_with_border, input_grad_p
 from jax_rrconv._src.core.roles import LABELS
-from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Op, Shaped, Spec, rounded
+from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Op, Shaped, Spec, channels, rounded
 
 
 def needs_wide_parts(spec: Spec, dy: Shaped) -> bool:
@@ -29,6 +30,22 @@ def widened(spec: Spec, arrays: Arrays) -> dict[str, jax.Array]:
     return {role: a if role in LABELS else wide(a) for role, a in arrays.items()}
 
 
+def on_repeated_channels(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:
+    """A plain primitive with a channel multiplier, as a depthwise one on repeated channels."""
+    _, groups, outs = channels(arrays)
+
+    def as_depthwise(array: jax.Array) -> jax.Array:
+        rest = array.shape[:-2]
+        return jnp.broadcast_to(array, (*rest, groups, outs)).reshape(*rest, groups * outs, 1)
+
+    is_summed = op.results == ("dx",)
+    values = widened(op.spec, arrays) if is_summed else arrays
+    operands = {role: a if role in LABELS else as_depthwise(a) for role, a in values.items()}
+    (result,) = bind(primitive, op.spec, operands, op.results, op.kept)
+    result = result.reshape(*result.shape[:-2], groups, outs)
+    return [result.sum(-1, keepdims=True).astype(arrays["dy"].dtype) if is_summed else result]
+
+
 def _without(array: jax.Array, axis: int, start: int, count: int) -> jax.Array:
     ends = (lax.slice_in_dim(array, *r, axis=axis) for r in [(0, start), (start + count, None)])
     return jnp.concatenate(list(ends), axis)
@@ -42,9 +59,8 @@ def _near_ends(op: Op, arrays: Arrays, axis: int, margin: int) -> jax.Array:
     start = max(-(-(margin + low) // stride), 0)
     end = min((size - margin + low - w.extent[axis]) // stride + 1, w.out_shape[axis])
     count = max(min(end - start, (size - 2 * margin) // stride, w.out_shape[axis] - 1), 0)
-    cuts = dict.fromkeys(("dy", "out_regions"), (start, count)) | {
-        "regions": (margin, count * stride)
-    }
+    outputs = start, count
+    cuts = {"dy": outputs, "out_regions": outputs, "regions": (margin, count * stride)}
     short = {
         role: _without(array, first_axis + axis, *cuts[role]) if count and role in cuts else array
         for role, array in arrays.items()

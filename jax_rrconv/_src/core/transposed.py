@@ -13,12 +13,7 @@ import jax.numpy as jnp
 from jax_rrconv._src.core.derivatives import select, where_positive
 from jax_rrconv._src.core.epilogue import activate, epilogue
 from jax_rrconv._src.core.operation import jvp_of
-from jax_rrconv._src.core.primitives import (
-    bind,
-    forward_p,
-    input_grad_p,
-    kernel_grad_p,
-)
+from jax_rrconv._src.core.primitives import bind, forward_p, input_grad_p, kernel_grad_p
 from jax_rrconv._src.core.roles import LABELS
 from jax_rrconv._src.core.spec import Arrays, Op, Spec, accumulator
 from jax_rrconv._src.core.window import Window

@@ -17,7 +17,7 @@ from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.mixer import PER_TOKEN, gated
 from jax_rrconv._src.core.operation import Dims, Operation, jvp_of
 from jax_rrconv._src.core.parts import WHOLE, Parts
-from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.primitives import bind_by_role, vary_alike
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, accumulator
 from jax_rrconv._src.core.token_taps import sum_over_taps
@@ -28,17 +28,13 @@ REQUESTS = ("slots", "cumulative_lengths", "has_state", "rejected", "parents")
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    operands: tuple[str, ...]
     offsets: tuple[int, ...]  # for each of PER_TOKEN, the first of its channels that is read
     activation: str | None
     implementation: str | ForcedFamily | None
     dilation: int
     parts: Parts
     has_kernel: bool  # if not it is zeros, which a launch need not be given
-
-
-def bind_update(op: Update, arrays: Arrays) -> list[jax.Array]:
-    return update_p.bind(*vary_alike([arrays[role] for role in op.operands]), op=op)
+    operands: tuple[str, ...] = ()
 
 
 def cut_channels(op: Update, arrays: Arrays) -> tuple[Update, dict[str, jax.Array]]:
@@ -130,7 +126,7 @@ def define_update(op: Update, arrays: Arrays) -> list[jax.Array]:
 
 
 def with_parts_apart(op: Update, arrays: Arrays) -> list[jax.Array]:
-    y, pool = bind_update(dataclasses.replace(op, parts=WHOLE), arrays)
+    y, pool = bind_by_role(update_p, dataclasses.replace(op, parts=WHOLE), arrays)
     return [*op.parts.finish(y), pool]
 
 

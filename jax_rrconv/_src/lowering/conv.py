@@ -8,13 +8,10 @@ from typing import Any
 import jax
 
 from jax_rrconv._src.backends import custom_call, xla
-from jax_rrconv._src.core import (  # noqa: F401 (they define rules)
-    normalize_derivatives,
-    pool_derivatives,
-    taylor,
-)
-from jax_rrconv._src.core.marks import axes_at_risk
+from jax_rrconv._src.core.derivatives import select
+from jax_rrconv._src.core.marks import axes_at_risk, convolution_axes_at_risk, unsplit
 from jax_rrconv._src.core.region_pool import POOL_DEFINITIONS
+from jax_rrconv._src.core.roles import ROLES, Axes
 from jax_rrconv._src.core.slices import SHORT_WINDOW
 from jax_rrconv._src.core.spec import (
     Arrays,
@@ -29,12 +26,11 @@ from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.batch_folding import BatchFold
 from jax_rrconv._src.lowering.conv_offers import conv_offers, folded_types, with_images_first
 from jax_rrconv._src.lowering.conv_split import split_conv
-from jax_rrconv._src.lowering.left_to_xla import convolution_axes_at_risk, keep_whole
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, plan
 
 
 def _scratch_bytes(call: Call, offer: Offer) -> int:
-    call = call._replace(op=with_images_first(call.op, offer.images_first))
+    call = with_images_first(call, offer.images_first)
     direction, types = call.primitive.direction, folded_types(call)
     return custom_call.scratch_bytes(call.device, direction, call.op.spec, types)
 
@@ -55,18 +51,15 @@ def _run_whole(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
         return offer.expand(call.op, arrays)
     if offer.form == "maximum":
         return POOL_DEFINITIONS[call.primitive](call.op, arrays)
-    op, direction = with_images_first(call.op, offer.images_first), call.primitive.direction
-    shapes = op.result_shapes(arrays)
+    call = with_images_first(call, offer.images_first)
+    op, direction, shapes = call.op, call.primitive.direction, call.op.result_shapes(arrays)
     if offer.form == "taps" and _keeps_sums_apart(call):
         arrays |= {role: jax.lax.optimization_barrier(arrays[role]) for role in ("x", "dy")}
     if offer.form in xla.TAP_METHODS:
         (shape,) = shapes.values()
         return [xla.compute(offer.form, direction, op.spec, arrays, shape, op.kept)]
-    fold, types = BatchFold(op, arrays), folded_types(call._replace(op=op))
-    folded, types = (
-        {role: fold.fold(a) for role, a in arrays.items()},
-        {r: types[r] for r in shapes},
-    )
+    fold, types = BatchFold(op, arrays), select(folded_types(call), *op.results)
+    folded = {role: fold.fold(array) for role, array in arrays.items()}
     if offer.form is None:
         results = custom_call.call(direction, op.spec, folded, types, _scratch_bytes(call, offer))
     else:
@@ -96,7 +89,12 @@ def _left_to_xla(call: Call, offer: Offer) -> tuple[Offer, set[int]]:
 
 def _run(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
     offer, axes = _left_to_xla(call, offer) if call.partitioned else (offer, set())
-    whole = partial(keep_whole, call.op.spec, axes=axes)
+
+    def whole(role: str, array: jax.Array) -> jax.Array:
+        if ROLES[role] in (Axes.KERNEL, Axes.CHANNELS):
+            return array
+        return unsplit(array, (axis - call.op.spec.role_rank(role) for axis in sorted(axes)))
+
     results = _run_whole(call, offer, {role: whole(role, a) for role, a in arrays.items()})
     return list(map(whole, call.op.results, results))
 

@@ -10,29 +10,31 @@ import jax
 from jax_rrconv._src.backends import custom_call, xla_forms
 from jax_rrconv._src.backends.xla_int8 import in_float32, suits_float32
 from jax_rrconv._src.core.derivatives import as_far_as_dz, through_dz
-from jax_rrconv._src.core.multiplier import on_repeated_channels
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.patches import has_patches, on_patches
 from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
-from jax_rrconv._src.core.spec import Op, channels, has_outputs, is_quantized, operand_dtype
-from jax_rrconv._src.core.summed_gradients import needs_wide_parts, with_wide_margins
+from jax_rrconv._src.core.spec import channels, has_outputs, is_quantized, operand_dtype
+from jax_rrconv._src.core.summed_gradients import (
+    needs_wide_parts,
+    on_repeated_channels,
+    with_wide_margins,
+)
 from jax_rrconv._src.core.transposed import mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.plan import Call, Offer, Plan
 
 
-def with_images_first(op: Op, images_first: bool) -> Op:
-    return dataclasses.replace(op, spec=dataclasses.replace(op.spec, images_first=images_first))
+def with_images_first(call: Call, images_first: bool) -> Call:
+    spec = dataclasses.replace(call.op.spec, images_first=images_first)
+    return call._replace(op=dataclasses.replace(call.op, spec=spec))
 
 
 def folded_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
     """Of the operands and the results, as a back end gets them."""
     op, arrays, fold = call.op, call.arrays, BatchFold(call.op, call.arrays)
-    types = {role: (a.shape, operand_dtype(role, arrays)) for role, a in arrays.items()}
-    types |= {
-        role: (s, op.result_dtype(role, arrays)) for role, s in op.result_shapes(arrays).items()
-    }
-    return {role: jax.ShapeDtypeStruct(fold.shape(s), dtype) for role, (s, dtype) in types.items()}
+    shapes = {role: array.shape for role, array in arrays.items()} | op.result_shapes(arrays)
+    dtype = lambda role: (operand_dtype if role in arrays else op.result_dtype)(role, arrays)
+    return {role: jax.ShapeDtypeStruct(fold.shape(s), dtype(role)) for role, s in shapes.items()}
 
 
 def _is_empty(call: Call) -> bool:
@@ -47,9 +49,9 @@ def _families(call: Call) -> Plan:
         return Plan([], {"every family": f"has this limit: {limit}"})
     offers, is_reordered = [], has_images_first(call.op, call.arrays)
     for images_first in (True, False) if is_reordered else (False,):
-        op = with_images_first(call.op, images_first)
-        types = folded_types(call._replace(op=op))
-        bids, refusals = custom_call.rank(device, direction, op.spec, types)
+        ordered = with_images_first(call, images_first)
+        types = folded_types(ordered)
+        bids, refusals = custom_call.rank(device, direction, ordered.op.spec, types)
         transposes = 0.0
         if is_reordered and not images_first:
             moved = 2 * sum(map(xla_forms.size_in_bytes, types.values()))

@@ -11,7 +11,6 @@ from jax_rrconv._src.backends import mixer_call
 from jax_rrconv._src.core.mixer import (
     PER_TOKEN,
     Mixer,
-    bind_mixer,
     halo,
     last_tokens,
     mixer_backward_p,
@@ -20,6 +19,7 @@ from jax_rrconv._src.core.mixer import (
 )
 from jax_rrconv._src.core.operation import Operation
 from jax_rrconv._src.core.parts import WHOLE
+from jax_rrconv._src.core.primitives import bind_by_role
 from jax_rrconv._src.core.roles import PARAMETERS
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily
 from jax_rrconv._src.lowering import partitioning
@@ -59,7 +59,7 @@ def _run(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
 def _backward_with_halo(op: Mixer, arrays: Arrays, names: MeshAxes) -> list[jax.Array]:
     """The gradient of a shard's ``past`` goes back into the last rows of the shards before it."""
     extended = with_halo(op, arrays, names)
-    *results, dpast = bind_mixer(mixer_backward_p, op, extended)
+    *results, dpast = bind_by_role(mixer_backward_p, op, extended)
     gradients, tails = dict(zip(op.values, results, strict=True)), last_tokens(op, arrays)
     sources = {role: tails[role] for role in ("x", "in_gate") if role in tails}
     (returned,) = jax.vjp(lambda varied: halo(op, tails | varied, names), sources)[1](dpast)
@@ -76,10 +76,10 @@ def _run_shard(
 ) -> list[jax.Array]:
     arrays, names = dict(zip(op.operands, operands, strict=True)), assigned.get("tokens")
     if names is None or op.reach(arrays) == 0:
-        return bind_mixer(primitive, op, arrays)
+        return bind_by_role(primitive, op, arrays)
     if primitive is mixer_backward_p:
         return _backward_with_halo(op, arrays, names)
-    return bind_mixer(primitive, op, with_halo(op, arrays, names))
+    return bind_by_role(primitive, op, with_halo(op, arrays, names))
 
 
 def _split(call: Call, offers: list[Offer], _: Sequence[Any]) -> Callable[..., Any] | None:

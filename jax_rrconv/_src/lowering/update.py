@@ -9,14 +9,7 @@ import jax
 from jax_rrconv._src.backends import mixer_call
 from jax_rrconv._src.core.parts import WHOLE
 from jax_rrconv._src.core.spec import Arrays, forced_name
-from jax_rrconv._src.core.update import (
-    REQUESTS,
-    Update,
-    cut_channels,
-    define_update,
-    update_p,
-    with_parts_apart,
-)
+from jax_rrconv._src.core.update import REQUESTS, Update, cut_channels, update_p, with_parts_apart
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.mixer import describe_options, refusal
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
@@ -41,7 +34,7 @@ def _offers(call: Call) -> Plan:
 
 def _run(call: Call, offer: Offer, arrays: Arrays) -> list[jax.Array]:
     if offer.family is None:
-        return (offer.expand or define_update)(call.op, arrays)
+        return (offer.expand or update_p.expanded)(call.op, arrays)
     return mixer_call.call_update(call.op, arrays, call.device.platform)
 
 
