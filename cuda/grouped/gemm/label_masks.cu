@@ -6,7 +6,7 @@
 namespace rrconv::gemm {
 namespace {
 
-constexpr int kSortBlocks = 128;
+constexpr int kSortBlocks = 128, kEnoughBlocks = 512;
 constexpr int kSampledSets = 4;  // whose first stride phases decide whether rows are listed
 
 __global__ void __launch_bounds__(kMaskThreads)
@@ -63,9 +63,9 @@ __device__ __forceinline__ int CountPatches(const uint8_t* is_busy, int count) {
          });
 }
 
-// Likewise the rows, of the comparison's first blocks.
-__device__ __forceinline__ int CountRows(const int* counts, int blocks) {
-  return AddUp(counts, blocks, [](int count) { return count; });
+// Likewise the rows, of the comparison's first rounds.
+__device__ __forceinline__ int CountRows(const int* counts, int rounds) {
+  return AddUp(counts, rounds, [](int count) { return count; });
 }
 
 // Busy items keep their order, so that a kernel gradient sums them in a fixed one. Idle ones fill
@@ -93,20 +93,20 @@ __device__ __forceinline__ void SortPatches(const Tiling& t, const Comparison& c
 
 __device__ __forceinline__ void SortRows(const Tiling& t, const Comparison& c, int set, int part,
                                          int parts) {
-  const int span = CeilDiv(c.set_blocks, parts), block_rows = c.block_patches * t.patch_rows;
-  const int begin = min(part * span, c.set_blocks), end = min(begin + span, c.set_blocks);
+  const int span = CeilDiv(c.set_rounds, parts), round_rows = c.round_patches * t.patch_rows;
+  const int begin = min(part * span, c.set_rounds), end = min(begin + span, c.set_rounds);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = t.set_rows();
-  const int64_t first_block = int64_t{set} * c.set_blocks;
-  int count = Scan(CountRows(c.busy_counts + first_block, begin)).y;
+  const int64_t first_round = int64_t{set} * c.set_rounds;
+  int count = Scan(CountRows(c.busy_counts + first_round, begin)).y;
 #pragma unroll 4
-  for (int block = begin; block < end; ++block) {
+  for (int round = begin; round < end; ++round) {
     const uint32_t word =
-        lane < kMaskWarps ? __ldg(c.busy_threads + (first_block + block) * kMaskWarps + lane) : 0;
+        lane < kMaskWarps ? __ldg(c.busy_threads + (first_round + round) * kMaskWarps + lane) : 0;
     const uint32_t own = __shfl_sync(kAllLanes, word, warp);
     const int before = count + __reduce_add_sync(kAllLanes, lane < warp ? __popc(word) : 0) +
                        __popc(own & (1u << lane) - 1);
-    const int row = block * block_rows + threadIdx.x;
-    if (threadIdx.x < block_rows && row < rows) {
+    const int row = round * round_rows + threadIdx.x;
+    if (threadIdx.x < round_rows && row < rows) {
       Place(c.masks.order + set * c.masks.order_size, rows, row, own >> lane & 1, before);
     }
     count += __reduce_add_sync(kAllLanes, __popc(word));
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kMaskThreads)
     float rows = 0, patches = 0;
 #pragma unroll 1
     for (int64_t i = 0; i < sampled_sets * t.stride_phases; i += t.stride_phases) {
-      const int own_rows = CountRows(c.busy_counts + i * c.set_blocks, c.set_blocks);
+      const int own_rows = CountRows(c.busy_counts + i * c.set_rounds, c.set_rounds);
       patches += Scan(CountPatches(c.is_busy + i * FlagsPerSet(t), t.set_patches)).y;
       rows += Scan(own_rows).y;
     }
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kMaskThreads)
 int64_t MaskSets(const Problem& p, const Tiling& t) { return int64_t{p.sets} * t.stride_phases; }
 
 int64_t OrderSize(const Tiling& t) { return t.may_list_rows ? t.set_rows() : t.set_patches; }
-int64_t SetBlocks(const Tiling& t) { return CeilDiv(t.set_patches, kMaskThreads / t.patch_rows); }
+int64_t SetRounds(const Tiling& t) { return CeilDiv(t.set_patches, kMaskThreads / t.patch_rows); }
 
 struct Layout {
   size_t bits, order, busy, is_busy, listed, busy_threads, busy_counts, size;
@@ -153,8 +153,8 @@ struct Layout {
     busy = arena.Take(sorted_sets * sizeof(int));
     is_busy = arena.Take(sorted_sets * FlagsPerSet(t));
     listed = arena.Take(t.may_list_rows * sizeof(int));
-    busy_threads = arena.Take(listed_sets * SetBlocks(t) * kMaskWarps * sizeof(uint32_t));
-    busy_counts = arena.Take(listed_sets * SetBlocks(t) * sizeof(int));
+    busy_threads = arena.Take(listed_sets * SetRounds(t) * kMaskWarps * sizeof(uint32_t));
+    busy_counts = arena.Take(listed_sets * SetRounds(t) * sizeof(int));
     size = arena.size;
   }
 };
@@ -179,8 +179,12 @@ Comparison::Comparison(const Problem& p, const Tiling& t, void* scratch) {
     busy_threads = reinterpret_cast<uint32_t*>(bytes + layout.busy_threads);
     busy_counts = reinterpret_cast<int*>(bytes + layout.busy_counts);
   }
-  block_patches = kMaskThreads / t.patch_rows;
-  set_blocks = SetBlocks(t);
+  round_patches = kMaskThreads / t.patch_rows;
+  set_rounds = SetRounds(t);
+  // A thread finds one of its block's patches.
+  const int most = Min(kMostRounds, kMaskThreads / round_patches);
+  rounds = std::clamp<int64_t>(CeilDiv(MaskSets(p, t) * set_rounds, kEnoughBlocks), 1, most);
+  set_blocks = CeilDiv(set_rounds, rounds);
   blocks = MaskSets(p, t) * set_blocks;
   for (int i = 0; i < 3; ++i) sizes[i] = t.image_maps[i].dst_size;
 }

@@ -251,7 +251,7 @@ double MaskOverhead(const Problem& p, const Tiling& tiling) {
   int rank = 0, rows = tiling.patch_rows;
   for (const AxisMap& map : tiling.image_maps) rank += map.count > 1;
   const double live_side = rank > 1 ? 128 : 4096;
-  double factor = 1;
+  double factor = 1 + 0.125 / rows;  // each patch is sorted
   for (int i = 2; i >= 0; --i) {
     const int side =
         tiling.flat ? Min(rows, tiling.image_maps[i].count) : int{tiling.axes[i].patch};
