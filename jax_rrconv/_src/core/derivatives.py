@@ -236,9 +236,7 @@ def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
         if is_depthwise(arrays) and "residual" in arrays:
             return [y], [where_positive(y, linear_tangent(spec, arrays, tangents, fuse))]
         return [y], [tangent_from_outputs(spec, arrays, tangents, output=y)]
-    is_plain = spec.pad_label is None and "residual" not in arrays
-    keeps_sums = spec.implementation != "xla" and (is_plain or not is_depthwise(arrays))
-    if keeps_sums and spec.activation is not None:
+    if spec.implementation != "xla" and spec.activation is not None:
         y, sums = bind(forward_p, spec, arrays, ("y", "sums"))
         return [y], [tangent_from_outputs(spec, arrays, tangents, given_sums=sums)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)

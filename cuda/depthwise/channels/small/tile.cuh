@@ -54,14 +54,18 @@ class TilePosition {
     return Advance(Advance(base, i / kTileWidth, row_bytes_), i % kTileWidth, pixel_bytes_);
   }
 
-  // Writes zeros to the tile's results.
+  // Writes zeros to the tile's results, and to any sums that the call keeps.
   __device__ __forceinline__ void Clear(const Plan& plan) const {
     const Problem& p = plan.p;
-    T* result = static_cast<T*>(plan.g.result) +
-                (int64_t{set} * p.images + image) * plan.g.dst.pixels() * p.groups + first;
+    const int64_t index =
+        (int64_t{set} * p.images + image) * plan.g.dst.pixels() * p.groups + first;
 #pragma unroll
-    for (int i = 0; i < kTilePixels; ++i)
-      Packed<T, kVector>{}.StoreIf(Inside(plan.g.dst, i), Pixel(result, i));
+    for (int i = 0; i < kTilePixels; ++i) {
+      const bool exists = Inside(plan.g.dst, i);
+      Packed<T, kVector>{}.StoreIf(exists, Pixel(static_cast<T*>(plan.g.result) + index, i));
+      Packed<T, kVector>{}.StoreIf(exists && p.keeps_sums,
+                                   Pixel(static_cast<T*>(plan.b.sums) + index, i));
+    }
   }
 
   // Whether every label in a rectangle of the tile's image, or at the nearest edge, is the pad
