@@ -14,6 +14,7 @@ from jax_rrconv._src.transforms.passes.counts import attach_counts
 from jax_rrconv._src.transforms.passes.epilogues import fuse_epilogues
 from jax_rrconv._src.transforms.passes.norms import find_norms
 from jax_rrconv._src.transforms.passes.simplify import simplified
+from jax_rrconv._src.transforms.passes.softmax import find_softmaxes
 from jax_rrconv._src.transforms.program import Step, varies
 from jax_rrconv._src.transforms.values import Layout, Operand, Value, masked
 
@@ -84,6 +85,7 @@ def run(items: Items, jaxpr: Any, operands: Sequence[Operand], fuse: bool = True
     """``fuse`` must be false for a program that JAX will transpose."""
     program = simplified(jaxpr, [not isinstance(x, Value) for x in operands], items.stand_in)
     if fuse:
+        find_softmaxes(program)
         find_norms(program)
         fuse_epilogues(program)
     if not items.are_boxes:

@@ -1,5 +1,6 @@
 """Sums, maxima and norms over varying axes, and what runs along one."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rrconv._src.api.statistics import region_norm
+from jax_rrconv._src.core.spec import accumulator
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
@@ -60,6 +62,37 @@ def _reduce(items: Items, step: Step, x: Value) -> Any:
     others = {axis: axis - sum(a < axis for a in axes) for axis in range(len(x.shape))}
     result = step.bind(_filled(items, step, x), axes=tuple(1 + axis for axis in axes))
     return Value(result, Layout(x.shape, tuple(left)).moved(step.shape, others))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _softmax_where(x: jax.Array, inside: jax.Array, axis: int) -> jax.Array:
+    """Its gradient needs only its result, so each direction is one pass."""
+    wide = jnp.where(inside, x.astype(accumulator(x.dtype)), -jnp.inf)
+    return jnp.where(inside, jax.nn.softmax(wide, axis), 0).astype(x.dtype)
+
+
+@_softmax_where.defjvp
+def _softmax_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Without the barrier and the checkpoint, training would keep a wider copy of y.
+    y = jax.lax.optimization_barrier(_softmax_where(*primals, axis))
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def slope(y: jax.Array, inside: jax.Array, dx: jax.Array) -> jax.Array:
+        wide, dx = (a.astype(accumulator(y.dtype)) for a in (y, dx))
+        dx = jnp.where(inside, dx, 0)
+        dy = wide * (dx - (wide * dx).sum(axis, keepdims=True))
+        return jnp.where(inside, dy, 0).astype(y.dtype)
+
+    return y, slope(y, primals[1], tangents[0])
+
+
+@rule("softmax")
+def _softmax(items: Items, step: Step, x: Value) -> Value:
+    """One that `find_softmaxes` has found."""
+    axis = step.params["axis"]
+    is_pairwise = len(x.places) == 2 and any(place.axes == (axis,) for place in x.places)
+    x = x if is_pairwise else stacked(items, x)
+    return Value(_softmax_where(x.data, labels(items, x.layout) >= 0, 1 + axis), x.layout)
 
 
 @rule("cumsum cumprod cummax cummin cumlogsumexp")
