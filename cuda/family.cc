@@ -5,9 +5,9 @@
 
 namespace rrconv {
 
-extern const Family kStencilFamily, kRollingFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily,
-    kTinyFamily, kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily,
-    kDp4aFamily, kBundleFamily, kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
+extern const Family kStencilFamily, kPixelFamily, kSequenceFamily, kToeplitzFamily, kTinyFamily,
+    kSmallFamily, kDiagonalFamily, kBandedFamily, kStripFamily, kStemFamily, kDp4aFamily,
+    kBundleFamily, kWideFamily, kGemmFamily, kGeneralFamily, kPoolFamily;
 
 const std::vector<const Family*>& Families() {
   static const Family diagonal = WithCounts(kDiagonalFamily), strip = WithCounts(kStripFamily),
@@ -15,11 +15,10 @@ const std::vector<const Family*>& Families() {
                       wide = WithDivisorGrad(WithCounts(kWideFamily)),
                       gemm = WithDivisorGrad(WithCounts(kGemmFamily));
   static const std::vector<const Family*> families = {
-      &kStencilFamily,  &kRollingFamily, &kPixelFamily, &kSequenceFamily,
-      &kToeplitzFamily, &kTinyFamily,    &kSmallFamily, &diagonal,
-      &kBandedFamily,   &strip,          &stem,         &kDp4aFamily,
-      &kBundleFamily,   &wide,           &gemm,         &kGeneralFamily,
-      &kPoolFamily};
+      &kStencilFamily, &kPixelFamily, &kSequenceFamily, &kToeplitzFamily,
+      &kTinyFamily,    &kSmallFamily, &diagonal,        &kBandedFamily,
+      &strip,          &stem,         &kDp4aFamily,     &kBundleFamily,
+      &wide,           &gemm,         &kGeneralFamily,  &kPoolFamily};
   return families;
 }
 

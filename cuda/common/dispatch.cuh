@@ -6,8 +6,9 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 
-#include "cuda/common/problem.h"
+#include "cuda/common/gpu.h"
 
 namespace rrconv {
 
@@ -33,9 +34,15 @@ cudaError_t WithConstant(int value, Launch launch) {
   return result;
 }
 
-template <typename T, int N>
-int IndexOf(const T (&values)[N], T value) {
-  return std::find(values, values + N, value) - values;
+// The same with the index of a value in a table of those that are compiled.
+template <typename T, int N, typename Launch, int... kIndices>
+cudaError_t WithIndex(const T (&table)[N], T value, Launch launch,
+                      std::integer_sequence<int, kIndices...> = {}) {
+  if constexpr (sizeof...(kIndices) == 0) {
+    return WithIndex(table, value, launch, std::make_integer_sequence<int, N>{});
+  } else {
+    return WithConstant<kIndices...>(std::find(table, table + N, value) - table, launch);
+  }
 }
 
 // Enqueues a kernel on a one-dimensional grid and reports this launch's own error.
@@ -43,6 +50,7 @@ template <typename... Params, typename... Args>
 cudaError_t Enqueue(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared_bytes,
                     cudaStream_t stream, const Args&... args) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  RR_RETURN_IF_ERROR(AllowSharedMemory(reinterpret_cast<const void*>(kernel), shared_bytes));
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);

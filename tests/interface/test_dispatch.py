@@ -52,16 +52,7 @@ def test_the_shared_suite_covers_every_family():
         (((1, 14, 14, 64), (7, 7)), "cuda:tiny"),
         (((32, 32, 32, 256), (3, 3)), "cuda:small"),
         (((8, 1024, 1024, 3), (7, 7)), "cuda:stencil"),
-        (
-            (
-                (8, 512, 512, 2),
-                (
-                    3,
-                    3,
-                ),
-            ),
-            "cuda:rolling",
-        ),
+        (((8, 512, 512, 2), (3, 3)), "cuda:stencil"),
         (((32, 65536, 2), (31,)), "cuda:pixel"),
         (((8, 32, 32, 64), (51, 51)), "cuda:strip"),
         (((32, 32, 32, 256), (27, 27), "bfloat16"), "cuda:banded"),

@@ -27,7 +27,6 @@ STEPS = {
     family: problem(*arguments, implementation=ForcedFamily(family))
     for family, arguments in {
         "stencil": ((8, 512, 512, 3), (7, 7)),
-        "rolling": ((8, 512, 512, 2), (3, 3)),
         "pixel": ((8, 512, 512, 2), (7, 7)),
         "sequence": ((8, 4096, 1024), (4,), "bfloat16"),
         "tiny": ((1, 7, 7, 64), (7, 7)),
@@ -106,7 +105,7 @@ def test_being_slower_is_told_apart_from_being_unable():
     (choice,) = rr.explain(*problem((32, 32, 32, 64), (5, 4), "bfloat16"), gpu="H100")
     assert choice.slower == {"pixel", "tiny", "banded", "gemm", "general"}
     assert "is slower, at about" in choice.refusals["pixel"]
-    assert {"stencil", "rolling", "small", "diagonal"} <= choice.refusals.keys() - choice.slower
+    assert {"stencil", "small", "diagonal"} <= choice.refusals.keys() - choice.slower
 
 
 @pytest.mark.parametrize("family", ["small", "strip", "gemm"])

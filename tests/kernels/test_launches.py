@@ -139,7 +139,6 @@ def test_kernels_replay_from_a_command_buffer(path, case):
 
 _FILLS_A_GPU = {
     "stencil": Case((2, 20, 200, 300, 1), (3, 5, 5), labels="cells", pad_label=0),
-    "rolling": Case((2, 700, 1000, 3), (3, 3), labels="cells", pad_label=0),
     "pixel": Case((2, 700, 1000, 3), (5, 5), labels="cells", pad_label=0),
     "sequence": Case((8, 2048, 512), (4,), padding="CAUSAL", labels="cells"),
     "toeplitz": Case((8, 4000, 520), (70,), labels="cells", dtype="bfloat16"),

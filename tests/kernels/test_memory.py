@@ -201,7 +201,7 @@ def test_gradients_of_first_layers(name):
 @needs_gpu
 @pytest.mark.parametrize("mode", ["zeros", "wrap"])
 @pytest.mark.parametrize("normalize", ["count", "weight"])
-@pytest.mark.parametrize("path", ["stencil", "rolling", "pixel"])
+@pytest.mark.parametrize("path", ["stencil", "pixel"])
 def test_normalization(path, normalize, mode):
     case = GEOMETRY["5x5-three-channels"]
     x, kernel, _, regions = case.operands()

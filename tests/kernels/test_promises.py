@@ -136,13 +136,13 @@ def check_repeats(path, step, *operands):
 
 
 _LARGE = {
-    "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)).without("rolling"),
+    "3x3": TYPICAL["3x3"].but(shape=(8, 40, 40, 64)).without("stencil", "pixel"),
     "7x7": TYPICAL["7x7"].but(shape=(8, 40, 40, 16), dtype="bfloat16").without("pixel"),
     "1d": TYPICAL["1d"].but(shape=(4, 4096, 512)).without("pixel"),
     "1d-long": Case((4, 4096, 256), (65,), "toeplitz", dtype="bfloat16", only_tuned=True),
     "5x5": TYPICAL["5x5"].but(shape=(8, 40, 40, 64)),
     "rgb": Case((4, 200, 300, 3), (7, 7), "stencil pixel", labels="cells", only_tuned=True),
-    "grey": Case((4, 200, 300, 1), (5, 5), "stencil rolling", labels="cells", only_tuned=True),
+    "grey": Case((4, 200, 300, 1), (5, 5), "stencil", labels="cells", only_tuned=True),
     "first-layer": GEOMETRY["dense-stem-7x7"].but(shape=(4, 200, 300, 3), only_tuned=True),
     "groups-of-8": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=8, dtype="bfloat16"),
     "dense": TYPICAL["groups-of-8"].but(shape=(8, 40, 40, 64), groups=1),

@@ -20,7 +20,6 @@ from tests.support.tolerance import assert_close, assert_same_bits
 
 DEPTHWISE_FAMILIES = (
     "stencil",
-    "rolling",
     "pixel",
     "sequence",
     "toeplitz",

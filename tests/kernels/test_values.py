@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
-from tests.support.paths import ELEMENTWISE, compile_on, needs_gpu, needs_hopper, on_path, run_on
+from tests.support.paths import compile_on, needs_gpu, needs_hopper, on_path, run_on
 from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_close
 
@@ -113,15 +113,14 @@ def test_64_bit_labels(path, case):
         np.testing.assert_array_equal(result, sums)
 
 
+_FLOAT64 = {k: c.but(tuned="pixel" * ("pixel" in c.paths)) for k, c in TYPICAL.items()} | {
+    k: GEOMETRY[k].but(tuned="stencil", only_tuned=True)
+    for k in ("3x3-one-channel", "grey-whole-tiles", "5x5-strips", "5x5x5")
+}
+
+
 @pytest.mark.parametrize(
-    ("path", "case"),
-    on_all_paths(
-        {
-            k: c.but(dtype="float64", tuned=" ".join(ELEMENTWISE.intersection(c.paths)))
-            for k, c in TYPICAL.items()
-        },
-        every_set=True,
-    ),
+    ("path", "case"), on_all_paths(in_types(_FLOAT64, "float64"), every_set=True)
 )
 def test_float64(path, case):
     with jax.enable_x64():

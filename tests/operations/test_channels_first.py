@@ -9,15 +9,15 @@ import pytest
 
 import jax_rrconv as rr
 from tests.support.cases import Case
-from tests.support.paths import ELEMENTWISE, cpu_paths, on_path, run_on
+from tests.support.paths import cpu_paths, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 CASES = {
-    "3x3": Case((2, 9, 12, 3), (3, 3), "stencil rolling pixel", pad_label=1),
+    "3x3": Case((2, 9, 12, 3), (3, 3), "stencil pixel", pad_label=1),
     "strided": Case((3, 11, 21, 2), (5, 4), "pixel", strides=(2, 1), labels="cells"),
     "12-channels": Case((2, 32, 36, 12), (5, 5), "stencil", labels="cells"),
     "1d": Case((2, 90, 8), (9,), "pixel", labels=None),
-    "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "stencil rolling pixel"),
+    "3d": Case((2, 4, 5, 8, 4), (3, 3, 3), "stencil pixel"),
 }
 every_case = pytest.mark.parametrize(
     ("path", "case"),
@@ -60,7 +60,7 @@ def test_values_and_gradients(path, case, normalize):
     (values, others), options = operands_of(case), {"normalize": normalize, "activation": "silu"}
     wanted, parameters = jax.jit(make_step("xla", case, False, **options))(*values, *others)
     step = make_step(path, case, True, **options)
-    helpers = bool(normalize) and path not in ELEMENTWISE
+    helpers = bool(normalize) and path != "pixel"
     results = run_on(path, step, *to_first(values), *others, helpers=helpers)
     assert_trees_close(results, (to_first(wanted), parameters))
 

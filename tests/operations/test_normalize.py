@@ -10,7 +10,6 @@ import pytest
 import jax_rrconv as rr
 from tests.support.cases import GEOMETRY, TYPICAL, Case, grouped, on_all_paths
 from tests.support.paths import (
-    ELEMENTWISE,
     compile_on,
     cpu_paths,
     is_cpu,
@@ -90,6 +89,8 @@ def test_blocks_and_tiles_of_the_cpu(path, case, normalize, dtype):
 @pytest.mark.parametrize(
     ("shape", "window", "normalize"),
     [
+        ((2, 50, 100, 2), (3, 3), "count"),
+        ((2, 50, 100, 4), (5, 5), "weight"),
         ((2, 90, 200, 3), (4, 7), "count"),
         ((2, 90, 200, 3), (4, 7), "weight"),
         ((2, 90, 200, 3), (1, 3), "weight"),  # too small a halo for the divisors to lie over
@@ -242,7 +243,7 @@ def check_normalize(path, case, normalize, bias=False, residual=False, cells=Fal
         return conv(*operands), y, pull(dy)
 
     # Those families need no other kernel beside their own, in either pass.
-    is_whole = is_cpu(path) or path in ELEMENTWISE
+    is_whole = is_cpu(path) or path == "pixel"
     results = run_on(path, step, x, kernel, offsets, helpers=not is_whole)
     assert_trees_close(results, (y, y, (dx, dkernel, {name: doffsets[name] for name in offsets})))
 

@@ -38,12 +38,12 @@ def test_values_labels_and_gradients(path, case, modes):
 
 # The padding is shorter than each axis and keeps its size, so these families write no copies.
 _IN_PLACE = {
-    "3x3": Case((2, 37, 9, 3), (3, 3), "stencil rolling pixel", padding=((1, 1), (0, 2))),
+    "3x3": Case((2, 37, 9, 3), (3, 3), "stencil pixel", padding=((1, 1), (0, 2))),
     "quads": Case((1, 21, 40, 1), (6, 9), "stencil pixel", padding=((4, 1), (3, 5))),
     "strided": Case((1, 12, 36, 2), (5, 4), "pixel", strides=(2, 3), padding=((1, 2), (1, 0))),
     "inner-tiles": Case((1, 3, 50, 104, 3), (3, 3, 5), "stencil", padding=((1, 1), (1, 1), (2, 2))),
     "1d": Case((2, 700, 1), (31,), "pixel", padding=((30, 0),)),
-    "3d": Case((1, 4, 5, 6, 2), (3, 3, 3), "rolling pixel", padding=((1, 1),) * 3),
+    "3d": Case((1, 4, 5, 6, 2), (3, 3, 3), "stencil pixel", padding=((1, 1),) * 3),
 }
 
 

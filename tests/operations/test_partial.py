@@ -14,7 +14,7 @@ from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_same_bits, assert_trees_close
 
 CASES = {
-    "depthwise": Case((2, 7, 8, 4), (3, 3), "rolling pixel tiny small strip"),
+    "depthwise": Case((2, 7, 8, 4), (3, 3), "pixel tiny small strip"),
     "5x5": Case((2, 7, 9, 8), (5, 5), "diagonal", dtype="bfloat16", only_tuned=True),
     "1d": Case((2, 20, 4), (4,), "sequence strip", padding="CAUSAL"),
     "grouped": grouped((2, 7, 9, 6), (2, 3), 3, 9, strides=(1, 2), dilation=(2, 1)),

@@ -151,16 +151,16 @@ def in_types(cases, *dtypes):
 
 _ANY_3X3 = "tiny small strip"
 _LONG = "toeplitz strip"
-_3X3, _1D, _2D = f"rolling {_ANY_3X3}", "sequence strip", "banded strip"
+_3X3, _1D, _2D = f"stencil pixel {_ANY_3X3}", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 DEPTHWISE = {
-    "3x3": Case((2, 9, 13, 8), (3, 3), _3X3),
+    "3x3": Case((2, 9, 13, 8), (3, 3), _ANY_3X3),
     "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _ANY_3X3, labels=None),
     "3x3-valid": Case((1, 6, 19, 132), (3, 3), _ANY_3X3, padding="VALID", labels="extremes"),
-    "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), f"pixel {_3X3}", padding=((4, 0), (3, 5))),
+    "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), _3X3, padding=((4, 0), (3, 5))),
     "3x3-cropped": Case((2, 9, 11, 4), (3, 3), _3X3, padding=((-2, 1), (-1, -2))),
-    "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), f"pixel {_3X3}"),
+    "3x3-one-pixel": Case((3, 1, 1, 4), (3, 3), _3X3),
     "3x3-stride-2": Case((2, 10, 18, 12), (3, 3), _ANY_3X3, strides=2, labels=None),
     "3x3-stride-2-odd": Case((2, 9, 17, 8), (3, 3), f"pixel {_ANY_3X3}", strides=2, pad_label=0),
     "3x3-stride-2-cropped": Case(
@@ -178,12 +178,10 @@ DEPTHWISE = {
         only_tuned=True,
     ),
     "3x3-circular": Case((2, 5, 6, 4), (3, 3), _3X3, padding="CIRCULAR"),
-    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "stencil rolling pixel strip"),
+    "3x3-one-channel": Case((2, 8, 17, 1), (3, 3), "stencil pixel strip"),
     "1x1": Case((2, 3, 5, 6), (1, 1), "pixel strip", strides=(1, 2)),
     "2x2-same-lower": Case((2, 6, 16, 6), (2, 2), _2D, padding="SAME_LOWER"),
-    "5x5-three-channels": Case(
-        (2, 11, 15, 3), (5, 5), "stencil rolling pixel strip", labels="cells"
-    ),
+    "5x5-three-channels": Case((2, 11, 15, 3), (5, 5), "stencil pixel strip", labels="cells"),
     "5x5-reflect": Case((2, 4, 9, 2), (5, 5), "pixel strip", padding="REFLECT", strides=(1, 2)),
     "5x4-unequal": Case((2, 9, 11, 20), (5, 4), "tiny strip", strides=(3, 2), dilation=(2, 3)),
     "2x7-cropped": Case(
@@ -245,24 +243,22 @@ DEPTHWISE = {
     "grey-inner-tiles": Case(
         (1, 100, 200, 1), (7, 9), "stencil pixel", labels="cells", pad_label=2
     ),
-    "rgb-inner-tiles-no-labels": Case(
-        (1, 70, 140, 3), (5, 5), "stencil rolling pixel", labels=None
-    ),
-    "grey-whole-tiles": Case(
-        (2, 34, 66, 1), (3, 3), "stencil rolling pixel", padding="VALID", labels=None
-    ),
-    "3x3-strips": Case((1, 75, 90, 3), (3, 3), "stencil rolling", labels="cells", pad_label=1),
-    "5x5-strips": Case(
-        (2, 30, 400, 1), (5, 5), "stencil rolling pixel", labels="cells", pad_label=2
-    ),
-    "5x5x5": Case((1, 6, 7, 12, 1), (5, 5, 5), "stencil rolling pixel", labels="extremes"),
+    "rgb-inner-tiles-no-labels": Case((1, 70, 140, 3), (5, 5), "stencil pixel", labels=None),
+    "grey-whole-tiles": Case((2, 34, 66, 1), (3, 3), "stencil pixel", padding="VALID", labels=None),
+    "3x3-strips": Case((1, 75, 90, 3), (3, 3), "stencil", labels="cells", pad_label=1),
+    "5x5-strips": Case((2, 30, 400, 1), (5, 5), "stencil pixel", labels="cells", pad_label=2),
+    "5x5x5": Case((1, 6, 7, 12, 1), (5, 5, 5), "stencil pixel", labels="extremes"),
     "grey-quads": Case((2, 40, 72, 1), (6, 11), "stencil pixel", labels="extremes", pad_label=0),
     "grey-16x15": Case((1, 130, 260, 1), (16, 15), "stencil", labels="cells", only_tuned=True),
+    "rgba-quads": Case((2, 50, 104, 4), (5, 9), "stencil", labels="cells", only_tuned=True),
+    "flow-quads": Case(
+        (2, 50, 100, 2), (4, 5), "stencil", labels="cells", pad_label=0, only_tuned=True
+    ),
     "rgb-volume": Case(
         (1, 9, 50, 104, 3), (3, 2, 7), "stencil", labels="cells", pad_label=1, only_tuned=True
     ),
     "1d-folded": Case((2, 6500, 2), (21,), "pixel", labels="cells", pad_label=1),
-    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "rolling pixel strip"),
+    "3d": Case((2, 4, 5, 18, 4), (3, 3, 3), "stencil pixel strip"),
     "3d-unequal": Case(
         (1, 7, 6, 9, 3), (3, 2, 4), "pixel strip", strides=(2, 1, 2), dilation=(1, 3, 1)
     ),

@@ -40,8 +40,6 @@ def cpu_paths(*methods, every_set=False):
 GROUPED_PATHS = ("xla", "general", "gemm")
 FLOAT_PATHS = (*GROUPED_PATHS, *cpu_paths("grouped"))
 HALF_ONLY = ("toeplitz", "banded", "stem", "wide")
-# The CUDA families that have float64, normalise, and read any padding and layout in place.
-ELEMENTWISE = frozenset({"rolling", "pixel"})
 
 OPTIMIZED = {"xla_backend_optimization_level": 3}
 

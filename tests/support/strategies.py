@@ -53,12 +53,9 @@ def cases(draw, family):
         geometry = _geometry(1, _sizes(1, 70) | _sizes(71, 257), strides=1, dilation=1)
         groups, dtype = 8 * (groups % 9 + 1), draw(st.sampled_from(_FLOATS[1:]))
     elif family == "stencil":
-        groups, rank = draw(st.sampled_from([1, 3])), max(rank, 2)
+        groups, rank = draw(_sizes(1, 4)), max(rank, 2)
         widths = st.sampled_from(range(3, 16 if groups == 1 else 10, 2))
         geometry = _geometry(rank, _sizes(1, 16 if rank == 2 else 4), 1, 1, widths)
-    elif family == "rolling":
-        geometry = _geometry(max(rank, 2), st.just(draw(st.sampled_from([3, 5]))), 1, 1)
-        groups = draw(st.just(1) | _sizes(2, 8))
     elif family == "pixel":
         geometry, groups = _geometry(rank), draw(st.just(1) | _sizes(2, 20))
     elif family == "tiny":

@@ -1,4 +1,4 @@
-// What the kernels of the stencil, rolling and pixel families share. They widen half values to
+// What the kernels of the stencil and pixel families share. They widen half values to
 // float32 as they load them, so one kernel serves all three types.
 #pragma once
 
@@ -64,12 +64,6 @@ __device__ __forceinline__ void StartWeight(const Plan& plan, int64_t index, int
   }
 }
 
-// Where the first tap of a position reads, on an axis without stride or dilation. Transposed, the
-// window is taken backwards, so that its taps come in the order of their sources.
-__device__ __forceinline__ int FirstSource(const Gather& g, const Axis& axis, int position) {
-  return position + (g.transposed ? axis.pad + 1 - axis.taps : -axis.pad);
-}
-
 // What a tap that counts adds to the divisor.
 template <typename A>
 __device__ __forceinline__ A DivisorTerm(const Problem& p, A weight) {
@@ -114,11 +108,6 @@ class ElementResults {
         channel_(channel),
         has_epilogue_(plan.has_epilogue),
         result_(KeepInRegisters(Find(plan.g.result, p_.dense_steps(), ValueBytes<A>(p_), true))) {}
-
-  // Of a pixel, in a result that has one channel and the type A.
-  __device__ __forceinline__ A* address(int pixel) const {
-    return reinterpret_cast<A*>(result_) + pixel;
-  }
 
   template <Mode kMode, int N>
   __device__ __forceinline__ void Finish(const ThreadElements& at, A (&sums)[N][1],

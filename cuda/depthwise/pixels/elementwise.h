@@ -1,4 +1,4 @@
-// What the stencil, rolling and pixel families, whose threads spread across pixels, have in common.
+// What the stencil and pixel families, whose threads spread across pixels, have in common.
 #pragma once
 
 #include "core/options.h"
@@ -47,12 +47,7 @@ inline bool HasEpilogue(const Problem& p) {
          p.has_pad_label;
 }
 
-// Whether the results are the sums themselves, with no other channel between them.
-inline bool StoresSums(const Problem& p) {
-  return !HasEpilogue(p) && p.normalize == Normalize::kNone && SizeOf(p.type) > 2 && p.groups == 1;
-}
-
-// Why none of them can run the problem, or null.
+// Why neither can run the problem, or null.
 inline const char* ElementwiseLimits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p, /*has_float64=*/true)) return limit;
   if (p.direction == Direction::kBackward && (p.has_bias || p.activation != Activation::kNone)) {

@@ -94,13 +94,11 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
 template <typename T, bool kTensorCores, bool kDivides>
 cudaError_t LaunchGather(const GatherArgs& args, cudaStream_t stream) {
   const GatherPlan& plan = args.plan;
-  return WithConstant<0, 1, 2, 3, 4, 5, 6, 7>(IndexOf(kGatherShapes, plan.shape), [&](auto index) {
+  return WithIndex(kGatherShapes, plan.shape, [&](auto index) {
     constexpr GatherShape kShape = kGatherShapes[index];
     if constexpr (kShape.Suits(sizeof(T), kTensorCores) && (!kDivides || kShape.Divides())) {
       const auto kernel =
           GatherKernel<T, kTensorCores, kDivides, kShape.supergroups, kShape.fragments>;
-      RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                              kPortableSharedBytes));
       return Enqueue(kernel, plan.pieces(args.p) * plan.splits, kThreads, plan.shared.size, stream,
                      args);
     } else {

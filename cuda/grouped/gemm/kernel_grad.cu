@@ -145,11 +145,9 @@ __global__ void __launch_bounds__(kThreads, GradShape{kM, kN}.BlocksPerSm())
 
 template <typename T, bool kTensorCores>
 cudaError_t LaunchSums(const GradArgs& args, cudaStream_t stream) {
-  return WithConstant<0, 1, 2, 3, 4>(IndexOf(kGradShapes, args.plan.shape), [&](auto index) {
+  return WithIndex(kGradShapes, args.plan.shape, [&](auto index) {
     constexpr GradShape kShape = kGradShapes[index];
     const auto kernel = SumKernel<T, kTensorCores, kShape.m, kShape.n>;
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
     return LaunchWaves(args, stream, [&](const GradArgs& wave, int first_block, int blocks) {
       return Enqueue(kernel, blocks, kThreads, args.plan.shared.size, stream, wave, first_block);
     });

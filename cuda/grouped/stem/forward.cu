@@ -131,8 +131,6 @@ cudaError_t LaunchForward(const ForwardPlan& plan, cudaStream_t stream) {
     const auto kernel = plan.p.type == ValueType::kF16
                             ? ForwardKernel<__half, labelled.value>
                             : ForwardKernel<__nv_bfloat16, labelled.value>;
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
     return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
   });
 }

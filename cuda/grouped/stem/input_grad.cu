@@ -206,8 +206,6 @@ cudaError_t LaunchInputGrad(const InputGradPlan& plan, cudaStream_t stream) {
     const auto kernel = plan.p.type == ValueType::kF16
                             ? CollectKernel<__half, channels.value>
                             : CollectKernel<__nv_bfloat16, channels.value>;
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
     return Enqueue(kernel, plan.blocks(), Plan::kThreads, plan.shared_bytes(), stream, plan);
   });
 }

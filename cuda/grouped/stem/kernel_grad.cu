@@ -210,8 +210,6 @@ template <typename T>
 cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
   const Problem& p = plan.p;
   const auto kernel = p.in_per_group < 4 ? SumKernel<T, 3> : SumKernel<T, 4>;
-  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          kPortableSharedBytes));
   const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
   return Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan);
 }

@@ -74,8 +74,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 cudaError_t LaunchMaxima(const ForwardPlan& plan, cudaStream_t stream) {
   const auto kernel =
       plan.p.type == ValueType::kF16 ? MaximaKernel<__half> : MaximaKernel<__nv_bfloat16>;
-  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          kPortableSharedBytes));
   return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
 }
 

@@ -53,7 +53,7 @@ cudaError_t Launch(const PoolBackwardPlan& plan, cudaStream_t stream) {
     return Enqueue(PoolBackwardKernel<T, kWindow.side, kWindow.channels>, blocks, 32, 0, stream,
                    plan);
   };
-  return WithConstant<0, 1, 2>(IndexOf(kPoolWindows, plan.window), launch);
+  return WithIndex(kPoolWindows, plan.window, launch);
 }
 
 }  // namespace

@@ -154,7 +154,6 @@ struct Plan {
   int plane_pitch, plane_words, channel_words;
   int record_words;  // before the channels
   StackLayout stack;
-  int shared_limit;  // the bytes that a block may have
 
   // The scratch memory.
   LabelRecord* records;

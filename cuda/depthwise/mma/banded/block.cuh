@@ -240,9 +240,6 @@ cudaError_t EnqueueBlocks(const Plan& plan, cudaStream_t stream, KernelOf kernel
   return WithConstant<1, 2>(plan.bands, [&](auto bands) {
     const auto kernel = plan.p.type == ValueType::kF16 ? kernel_of(__half{}, bands)
                                                        : kernel_of(__nv_bfloat16{}, bands);
-    // The limit is the device's and not this launch's, since other threads launch the same kernel.
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            plan.shared_limit));
     return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.slices, kThreads,
                    plan.shared_bytes(), stream, plan);
   });

@@ -56,12 +56,13 @@ void LayOutShared(Plan& plan) {
   plan.record_words = plan.label_limit * sizeof(LabelRecord) / 4;
 }
 
+int SharedLimit(const Gpu& gpu) { return std::min(gpu.shared_per_block, kMostSharedBytes); }
+
 // Gives each warp a second channel if there are registers and shared memory for it.
 void CutChannels(Plan& plan, const Gpu& gpu) {
-  plan.shared_limit = std::min(gpu.shared_per_block, kMostSharedBytes);
   plan.rounds = 2;
   if (plan.p.groups <= kWarps || plan.p.has_residual || plan.kernel_grad() ||
-      plan.shared_bytes() > plan.shared_limit) {
+      plan.shared_bytes() > SharedLimit(gpu)) {
     plan.rounds = 1;
   }
   plan.slices = CeilDiv(plan.p.groups, plan.rounds * kWarps);
@@ -83,7 +84,7 @@ void MakeRoomForStacks(Plan& plan, const Gpu& gpu) {
                  ((kStackRuns - 1) * pitch + std::max(read, end)) * kMaxStackLabels};
   roomy.channel_words = RoundUp(plan.plane_words + FilterPair(steps), 32);
   roomy.record_words = std::max(plan.record_words, roomy.stack.Start(kStacks) / 4);
-  if (roomy.shared_bytes() <= plan.shared_limit) plan = roomy;
+  if (roomy.shared_bytes() <= SharedLimit(gpu)) plan = roomy;
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {

@@ -211,7 +211,7 @@ __device__ __forceinline__ void ForEachStep(int count, int begin, int end, Step 
 // Calls `launch(depth, side)` with the plan's window as constants.
 template <typename Launch>
 cudaError_t WithWindow(const Plan& plan, Launch launch) {
-  return WithConstant<0, 1, 2>(IndexOf(kWindows, plan.window), [&](auto index) {
+  return WithIndex(kWindows, plan.window, [&](auto index) {
     constexpr Window kWindow = kWindows[index];
     return launch(std::integral_constant<int, kWindow.depth>{},
                   std::integral_constant<int, kWindow.side>{});
@@ -224,8 +224,6 @@ cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) 
   return WithWindow(plan, [&](auto depth, auto side) {
     const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}, depth, side)
                                                        : choose(__nv_bfloat16{}, depth, side);
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
     return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
   });
 }

@@ -138,8 +138,6 @@ __device__ __forceinline__ uint32_t RowAddress(const Pass& pass, int plane) {
 template <typename Choose>
 cudaError_t EnqueueBlocks(const Plan& plan, cudaStream_t stream, Choose choose) {
   const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}) : choose(__nv_bfloat16{});
-  RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          kPortableSharedBytes));
   return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.parts * plan.slices, kThreads,
                  plan.shared_bytes(), stream, plan);
 }

@@ -86,7 +86,8 @@ void LayOutSharedMemory(Plan& plan) {
   size = std::max(size, results * channels * plan.tile.size * SumBytes(p));
   plan.weights_offset = take(channels * weight_bytes);
   plan.shared_bytes = size;
-  plan.stores_sums = StoresSums(p) && plan.across.dst_step == 1 && g.dst.width % kQuad == 0;
+  plan.stores_sums = !plan.has_epilogue && p.normalize == Normalize::kNone && value_bytes > 2 &&
+                     p.groups == 1 && plan.across.dst_step == 1 && g.dst.width % kQuad == 0;
   plan.results = {channels, channels * plan.tile.width, kRun, 32 * plan.warps};
 }
 

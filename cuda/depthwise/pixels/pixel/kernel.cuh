@@ -146,8 +146,6 @@ cudaError_t EnqueueTiles(const Plan& plan, cudaStream_t stream) {
             ? (wide_labels ? TileKernel<kMode, double, int64_t>
                            : TileKernel<kMode, double, int32_t>)
             : (wide_labels ? TileKernel<kMode, float, int64_t> : TileKernel<kMode, float, int32_t>);
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
     return Enqueue(kernel, int64_t{plan.splits} * p.sets * plan.slices, 32 * plan.warps,
                    plan.shared_bytes, stream, plan);
   });

@@ -11,7 +11,8 @@ namespace {
 
 void LayOutSharedMemory(Plan& plan) {
   const Problem& p = plan.p;
-  const int pitch = Pitch(plan.shape.halo_columns() * p.groups), tile_bytes = TileBytes(p.groups);
+  const int words = plan.shape.words();
+  const int pitch = Pitch(plan.shape.halo_columns() * words), tile_bytes = TileBytes(words);
   plan.halos = plan.warps + p.depth.taps - 1;
   plan.halo_rows = kTileRows + p.height.taps - 1;
   plan.halo_labels = plan.halo_rows * pitch;
@@ -29,7 +30,7 @@ void LayOutSharedMemory(Plan& plan) {
   plan.divisors = reuses_halo ? tile_bytes : take(divides ? tile_bytes : 0);
   if (gathers && plan.warps == 1) {
     plan.own_values = 0;
-  } else if (gathers && p.groups == 1 && p.labelled() && !divides) {
+  } else if (gathers && words == 1 && p.labelled() && !divides) {
     plan.own_values = plan.own_labels;
   } else {
     plan.own_values = take(tile_bytes);
@@ -37,8 +38,8 @@ void LayOutSharedMemory(Plan& plan) {
   plan.own_bytes = arena.size - plan.own_labels;
   take((plan.warps - 1) * plan.own_bytes);
   plan.summaries = take(RoundUp(plan.halos * 2 * sizeof(int), 16));
-  plan.weights = take(gathers * (plan.window_rows + 1) * plan.shape.row_weights() * sizeof(float));
-  plan.ones = take(divides * kTileColumns * p.groups * sizeof(float));
+  plan.weights = take((plan.window_rows + 1) * plan.shape.row_weights() * SumBytes(p));
+  plan.ones = take(divides * kTileColumns * p.groups * SumBytes(p));
   plan.shared_bytes = arena.size;
 }
 
@@ -62,13 +63,18 @@ void ShareOutTiles(Plan& plan, const Gpu& gpu) {
     --plan.splits;
 }
 
+Shape ShapeOf(const Problem& p) { return {p.groups, p.width.taps, SumBytes(p)}; }
+
 Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
   p.direction = direction;
-  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), {p.groups, p.width.taps}, HasEpilogue(p)};
+  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), ShapeOf(p), HasEpilogue(p)};
   const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
   plan.halo_has_quads = is_centred && plan.g.src.width % kQuad == 0;
   plan.tile_has_quads = plan.g.dst.width % kQuad == 0;
-  plan.stores_quads = plan.tile_has_quads && !plan.has_epilogue;
+  // Pixels with the pad label have sums of 0, so only what follows the sums has to know of them.
+  p.has_pad_label &= p.normalize != Normalize::kNone;
+  plan.stores_sums = !HasEpilogue(p) && p.normalize == Normalize::kNone && SizeOf(p.type) > 2;
+  plan.stores_quads = !HasEpilogue(p) && plan.tile_has_quads && p.type != ValueType::kF64;
   plan.window_height = p.height.taps;
   plan.window_rows = p.depth.taps * p.height.taps;
   plan.run_groups = 32 / plan.window_rows;
@@ -83,14 +89,11 @@ Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
 
 const char* Limits(const Problem& p) {
   if (const char* limit = ElementwiseLimits(p)) return limit;
-  if (p.type == ValueType::kF64) return "has no float64 kernels";
   if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
-  if (p.groups != 1 && p.groups != 3) return "needs one channel or three";
   if (p.sums_over_batch() && p.given_factors()) return "normalises only the forward pass";
-  const auto widths =
-      p.groups == 1 ? std::vector{RR_STENCIL_GREY_WIDTHS} : std::vector{RR_STENCIL_COLOUR_WIDTHS};
-  if (std::count(widths.begin(), widths.end(), p.width.taps) == 0) {
-    return "needs a window whose width is odd, from 3 to 15, or to 9 for three channels";
+  if (std::count(kShapes, std::end(kShapes), ShapeOf(p)) == 0) {
+    return "needs up to 4 channels and an odd width from 3 to 9, or one channel and a width up to "
+           "15, which in float64 is 3 or 5";
   }
   if (p.height.taps > 16 || p.depth.taps > 32 / p.height.taps) {
     return "takes windows of at most 16 rows, and 32 through all their depths";
@@ -104,32 +107,36 @@ const char* Limits(const Problem& p) {
   return nullptr;
 }
 
-Work WorkOf(const Plan& plan) {
+Work WorkOf(const Plan& plan, int launches) {
   const double warps = 1. * plan.sets * plan.work_per_set * plan.warps;
   const double values = warps * kTileRows * kTileColumns * plan.p.groups;
   const double taps = plan.p.taps();
-  return {
-      {{"values", values},
-       {"loads", warps / plan.warps * plan.halos * plan.halo_bytes},
-       {"products", values * taps},
-       {"steps", CeilDiv(plan.work_per_set, plan.splits) * plan.p.groups * (taps + 16)}},
-      {{"ragged", !plan.halo_has_quads || !plan.tile_has_quads}, {"colour", plan.p.groups > 1}}};
+  return {{{"values", values},
+           {"loads", launches * warps / plan.warps * plan.halos * plan.halo_bytes},
+           {"products", values * taps},
+           {"steps", CeilDiv(plan.work_per_set, plan.splits) * plan.p.groups * (taps + 16)}},
+          {{"ragged", !plan.halo_has_quads || !plan.tile_has_quads},
+           {"by-element", !plan.stores_sums && !plan.stores_quads},
+           {"twice", launches > 1},
+           {"channels", std::log2(plan.p.groups)}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   const Plan gather =
       MakePlan(p, GathersToInputs(p) ? Direction::kInputGrad : Direction::kForward, gpu);
-  const Plan grad = MakePlan(p, Direction::kKernelGrad, gpu);
+  const bool fuses = p.direction == Direction::kBackward && ShapeOf(p).has_fused_backward();
+  const Plan grad = MakePlan(p, fuses ? p.direction : Direction::kKernelGrad, gpu);
   if (std::max(gather.shared_bytes, grad.shared_bytes) > kPortableSharedBytes) {
     return Offer::Cannot("has no room in shared memory for this window");
   }
-  const auto launch = [gather, grad](const Buffers& b, cudaStream_t stream) {
-    if (b.y != nullptr || b.dx != nullptr)
-      RR_RETURN_IF_ERROR(LaunchGather(WithBuffers(gather, b), stream));
-    return b.dkernel != nullptr ? LaunchKernelGrad(WithBuffers(grad, b), stream) : cudaSuccess;
+  const auto launch = [=](const Buffers& b, cudaStream_t stream) {
+    if (b.dkernel != nullptr) RR_RETURN_IF_ERROR(Launch(WithBuffers(grad, b), stream));
+    const bool is_done = (b.y == nullptr && b.dx == nullptr) || (fuses && b.dkernel != nullptr);
+    return is_done ? cudaSuccess : Launch(WithBuffers(gather, b), stream);
   };
-  const Work work = WorkOf(p.sums_over_batch() ? grad : gather);
+  const int launches = p.direction == Direction::kBackward && !fuses ? 2 : 1;
+  const Work work = WorkOf(p.sums_over_batch() ? grad : gather, launches);
   return WithPartialSums(p, grad.splits * grad.warps, {0, launch, work});
 }
 

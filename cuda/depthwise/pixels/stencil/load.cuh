@@ -14,26 +14,31 @@ struct Rectangle {
   int offset;
 };
 
-// A half quad lands in the first bytes of its place.
-template <int kChannels, int kColumns, int kElementBytes>
-__device__ __forceinline__ void StartQuads(const Rectangle& r) {
-  constexpr int kRowQuads = kColumns * kChannels / kQuad, kAtOnce = 32 / kRowQuads, kBatch = 4;
-  constexpr int kPitch = Pitch(kColumns * kChannels);
-  const int lane = Lane(), row = lane / kRowQuads, quad = lane % kRowQuads;
-  const int first = r.left * kChannels + quad * kQuad, width = r.width * kChannels;
-  const int height = InRange(first, width) ? r.height : 0;
-  const char* source = r.plane + (int64_t{r.top + row} * width + first) * kElementBytes;
-  int y = r.top + row, offset = r.offset + row * kPitch + quad * sizeof(Quad<float>);
+// These copy 32-bit words, so that a float64 is two channels to them. Here a lane takes the same
+// *piece*, of kPiece elements, in several rows. A half quad lands in the first bytes of its place.
+template <int kChannels, int kColumns, int kElementBytes, int kPiece = kQuad>
+__device__ __forceinline__ void StartPieces(const Rectangle& r) {
+  constexpr int kRowPieces = kColumns * kChannels / kPiece, kAtOnce = Max(32 / kRowPieces, 1);
+  constexpr int kPitch = Pitch(kColumns * kChannels), kBatch = 4;
+  const int lane = Lane(), row = lane / kRowPieces, width = r.width * kChannels;
 #pragma unroll 1
-  for (int left = row < kAtOnce ? r.rows - row : 0; left > 0; left -= kBatch * kAtOnce) {
+  for (int start = 0; start < kRowPieces; start += 32) {
+    const int piece = start + lane % kRowPieces, first = r.left * kChannels + piece * kPiece;
+    const int height = InRange(first, width) ? r.height : 0;
+    const char* source = r.plane + (int64_t{r.top + row} * width + first) * kElementBytes;
+    int y = r.top + row, offset = r.offset + row * kPitch + piece * kPiece * sizeof(float);
+    const int rows = row < kAtOnce && piece < kRowPieces ? r.rows - row : 0;
+#pragma unroll 1
+    for (int left = rows; left > 0; left -= kBatch * kAtOnce) {
 #pragma unroll
-    for (int i = 0; i < kBatch * kAtOnce; i += kAtOnce) {
-      CopyAsync<kQuad * kElementBytes>(offset + i * kPitch,
-                                       Advance(source, width, i * kElementBytes),
-                                       InRange(y + i, height), i < left);
+      for (int i = 0; i < kBatch * kAtOnce; i += kAtOnce) {
+        CopyAsync<kPiece * kElementBytes>(offset + i * kPitch,
+                                          Advance(source, width, i * kElementBytes),
+                                          InRange(y + i, height), i < left);
+      }
+      y += kBatch * kAtOnce, offset += kBatch * kAtOnce * kPitch;
+      source = Advance(source, width, kBatch * kAtOnce * kElementBytes);
     }
-    y += kBatch * kAtOnce, offset += kBatch * kAtOnce * kPitch;
-    source = Advance(source, width, kBatch * kAtOnce * kElementBytes);
   }
 }
 
@@ -46,7 +51,7 @@ static __device__ __noinline__ void StartElements(Rectangle r, int channels, int
   const int row_start = y * r.width, pixel_bytes = channels * element_bytes;
 #pragma unroll 1
   for (int start = 0; start < columns * channels; start += 32) {
-    const int element = start + Lane(), column = channels == 1 ? element : element / 3;
+    const int element = start + Lane(), column = element / channels;
     const int x = Unpadded(across, r.left + column, r.width);
     const char* source =
         r.plane + int64_t{x} * pixel_bytes + (element - column * channels) * element_bytes;
@@ -80,7 +85,7 @@ static __device__ __noinline__ void StartElements(Rectangle r, int channels, int
   }
 }
 
-// Widens the half quads that `StartQuads` brought, where they lie.
+// Widens the half quads that `StartPieces` brought, where they lie.
 __device__ __forceinline__ void WidenQuads(ValueType type, int offset, int bytes) {
 #pragma unroll 2
   for (int i = Lane() * sizeof(Quad<float>); i < bytes; i += 32 * sizeof(Quad<float>)) {
@@ -109,6 +114,28 @@ __device__ __forceinline__ int ScanLabels(const Plan& plan, int halo, F f) {
   return found;
 }
 
+// Gives the tile's pixels that lie outside the image, or have the pad label, a label that none of
+// its halos has.
+template <typename S>
+__device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Tile& tile) {
+  int unused = INT32_MAX;
+#pragma unroll 1
+  for (int plane = 0; plane < plan.p.depth.taps; ++plane) {
+    const auto is_taken = [&](int label) { return label == unused; };
+    if (__any_sync(kAllLanes,
+                   ScanLabels<S>(plan, tile.halo(plan) + plane * plan.halo_bytes, is_taken)))
+      unused = NextCandidate(unused), plane = -1;
+  }
+  __syncwarp();
+#pragma unroll 2
+  for (int row = 0; row < kTileRows; ++row) {
+    int& label = Shared<int>(tile.own(plan) + plan.own_labels + row * S::kOwnLabelPitch)[Lane()];
+    if (!plan.p.labelled()) label = 0;
+    if (tile.x + Lane() >= plan.g.dst.width || IsPad(plan.p, label)) label = unused;
+  }
+  __syncwarp();
+}
+
 // What the warp that loaded a halo tells the others.
 struct Summary {
   int label, has_others;
@@ -125,13 +152,13 @@ template <typename S, bool kOwnValues>
 class Loader {
  public:
   __device__ __forceinline__ Loader(const Plan& plan, const Tile& tile)
-      : plan_(plan), tile_(tile), has_halves_(HasHalves<float>(plan.p)) {
+      : plan_(plan), tile_(tile), has_halves_(HasHalves<typename S::A>(plan.p)) {
     const Side& src = plan.g.src;
     const bool is_inside = (tile.top | tile.left) >= 0 && tile.top + plan.halo_rows <= src.height &&
                            tile.left + S::kHaloColumns <= src.width;
     const bool has_zeros =
         plan.p.height.mode == Padding::kZeros && plan.p.width.mode == Padding::kZeros;
-    halo_has_quads_ = plan.halo_has_quads && (has_zeros || is_inside);
+    has_no_copies_ = has_zeros || is_inside;
   }
 
   __device__ __forceinline__ void Load() const {
@@ -154,7 +181,7 @@ class Loader {
     AwaitCopies();
     __syncwarp();
     if (kOwnValues && has_halves_ && plan.tile_has_quads)
-      WidenQuads(plan.p.type, own + plan.own_values, TileBytes(S::kChannels));
+      WidenQuads(plan.p.type, own + plan.own_values, TileBytes(S::kWords));
 #pragma unroll 1
     for (int halo = tile_.warp; halo < plan.halos; halo += plan.warps) Prepare(halo);
     __syncthreads();
@@ -179,7 +206,7 @@ class Loader {
  private:
   template <bool kHalo, bool kLabels>
   __device__ __forceinline__ void Start(const Side& side, int z, Rectangle r, int offset) const {
-    constexpr int kChannels = kLabels ? 1 : S::kChannels;
+    constexpr int kChannels = kLabels ? 1 : S::kWords;
     constexpr int kColumns = kHalo ? S::kHaloColumns : kTileColumns;
     const Problem& p = plan_.p;
     if (kLabels && !p.labelled()) return;
@@ -189,8 +216,10 @@ class Loader {
         Advance(static_cast<const char*>(kLabels ? side.labels : side.values),
                 (image * side.depth + z) * side.height * side.width, kChannels * (is_half ? 2 : 4));
     r.offset += offset;
-    if (kHalo ? halo_has_quads_ : plan_.tile_has_quads) {
-      is_half ? StartQuads<kChannels, kColumns, 2>(r) : StartQuads<kChannels, kColumns, 4>(r);
+    if (kHalo ? has_no_copies_ && plan_.halo_has_quads : plan_.tile_has_quads) {
+      is_half ? StartPieces<kChannels, kColumns, 2>(r) : StartPieces<kChannels, kColumns, 4>(r);
+    } else if (!is_half && (!kHalo || has_no_copies_)) {
+      StartPieces<kChannels, kColumns, 4, 1>(r);
     } else {
       StartElements(r, kChannels, kColumns, is_half ? p.type : ValueType::kF32,
                     kHalo ? p.height.mode : Padding::kZeros,
@@ -200,7 +229,8 @@ class Loader {
 
   __device__ __forceinline__ void Prepare(int number) const {
     const int halo = number * plan_.halo_bytes;
-    if (has_halves_ && halo_has_quads_) WidenQuads(plan_.p.type, halo, plan_.halo_labels);
+    if (has_halves_ && has_no_copies_ && plan_.halo_has_quads)
+      WidenQuads(plan_.p.type, halo, plan_.halo_labels);
     if (!plan_.p.labelled()) return;
     const int label = *Shared<int>(halo + plan_.halo_labels);
     const int differences = ScanLabels<S>(plan_, halo, [&](int seen) { return seen ^ label; });
@@ -211,7 +241,7 @@ class Loader {
   const Plan& plan_;
   const Tile& tile_;
   const bool has_halves_;
-  bool halo_has_quads_;
+  bool has_no_copies_;  // in the padding that its halos reach
 };
 
 }  // namespace rrconv::stencil

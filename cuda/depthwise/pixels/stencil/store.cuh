@@ -5,7 +5,29 @@
 
 namespace rrconv::stencil {
 
-// For a call without an epilogue. A lane takes the same quad of several rows.
+// For sums that are the results. They go as 32-bit words, or quads of those, and a lane takes the
+// same of several rows.
+template <int kWords, typename V>
+__device__ __forceinline__ void StoreSums(const Plan& plan, const Tile& tile) {
+  constexpr int kPixelBytes = 4 * kWords, kRowBytes = kTileColumns * kPixelBytes;
+  constexpr int kAtOnce = Max(32 * sizeof(V) / kRowBytes, 1), kPitch = Pitch(kRowBytes / 4);
+  const Side& dst = plan.g.dst;
+  const int top = Lane() * sizeof(V) / kRowBytes, rows = Min(dst.height - tile.y, kTileRows) - top;
+  const int end = top < kAtOnce ? Min(dst.width - tile.x, kTileColumns) * kPixelBytes : 0;
+  const int plane = plan.p.dense_steps()(tile.set, tile.image) * dst.depth + tile.z;
+  const int pixel = (plane * dst.height + tile.y + top) * dst.width + tile.x;
+#pragma unroll 1
+  for (int byte = Lane() * sizeof(V) % kRowBytes; byte < end; byte += 32 * sizeof(V)) {
+    char* to = Advance(static_cast<char*>(plan.g.result) + byte, pixel, kPixelBytes);
+#pragma unroll 4
+    for (int row = 0; row < rows;
+         row += kAtOnce, to = Advance(to, dst.width, kAtOnce * kPixelBytes))
+      *reinterpret_cast<V*>(to) =
+          *Shared<V>(tile.own(plan) + plan.own_values + (top + row) * kPitch + byte);
+  }
+}
+
+// For float32 sums that are only divided or rounded. A lane takes the same quad of several rows.
 template <int kChannels>
 __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   constexpr int kRowQuads = kTileColumns * kChannels / kQuad, kAtOnce = 32 / kRowQuads;
@@ -20,16 +42,7 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   const int step = kAtOnce * dst.width * kChannels;
   int offset = tile.own(plan) + top * kPitch + first * sizeof(float);
   const int end = offset + (Min(dst.height - tile.y, kTileRows) - top) * kPitch;
-  float sums[kQuad];
-  if (p.normalize == Normalize::kNone && p.type == ValueType::kF32) {
-#pragma unroll 4
-    for (; offset < end; offset += kAtOnce * kPitch, index += step) {
-      ReadQuads(offset + plan.own_values, sums);
-      WriteQuad(sums, static_cast<float*>(plan.g.result) + index);
-    }
-    return;
-  }
-  float empty_values[kQuad] = {};
+  float sums[kQuad], empty_values[kQuad] = {};
 #pragma unroll
   for (int i = 0; p.has_empty_value && i < kQuad; ++i) {
     empty_values[i] = static_cast<const float*>(
@@ -66,29 +79,30 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
 }
 
 // For any call. A lane takes the same element of several rows. All shapes share this code.
-static __device__ __noinline__ void StoreElements(const Plan& plan, Tile tile) {
+template <typename A>
+__device__ __noinline__ void StoreElements(const Plan& plan, Tile tile) {
   constexpr int kAtOnce = 8;
   const Side& dst = plan.g.dst;
-  const int channels = plan.p.groups, pitch = Pitch(kTileColumns * channels);
+  const int channels = plan.p.groups, pitch = Pitch(kTileColumns * channels * sizeof(A) / 4);
 #pragma unroll 1
   for (int element = Lane(); element < kTileColumns * channels; element += 32) {
-    const int column = channels == 1 ? element : element / 3, x = tile.x + column;
+    const int column = element / channels, x = tile.x + column;
     if (x >= dst.width) return;
-    const ElementResults<float> results(plan, tile.set, tile.image, element - column * channels);
+    const ElementResults<A> results(plan, tile.set, tile.image, element - column * channels);
 #pragma unroll 1
     for (int top = 0; top < Min(dst.height - tile.y, kTileRows); top += kAtOnce) {
-      const int y = tile.y + top, offset = tile.own(plan) + top * pitch + element * sizeof(float);
+      const int y = tile.y + top, offset = tile.own(plan) + top * pitch + element * sizeof(A);
       const ThreadElements at = FindElements<Mode::kGather, int32_t, kAtOnce>(
           plan, tile.set, tile.image, (tile.z * dst.height + y) * dst.width + x, dst.width,
           dst.height - y);
-      float sums[kAtOnce][1], divisors[kAtOnce];
+      A sums[kAtOnce][1], divisors[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        sums[i][0] = *Shared<float>(offset + plan.own_values + i * pitch);
+        sums[i][0] = *Shared<A>(offset + plan.own_values + i * pitch);
       if (plan.p.normalize != Normalize::kNone) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          divisors[i] = *Shared<float>(offset + plan.divisors + i * pitch);
+          divisors[i] = *Shared<A>(offset + plan.divisors + i * pitch);
         results.Normalize(at, sums, divisors);
       }
       results.Finish<Mode::kGather>(at, sums, nullptr);

@@ -1,8 +1,6 @@
 // Where a warp of the stencil family is, and the inner loop that its kernels share.
 #pragma once
 
-#include "cuda/common/dispatch.cuh"
-#include "cuda/common/gpu.h"
 #include "cuda/depthwise/pixels/elementwise.cuh"
 #include "cuda/depthwise/pixels/stencil/stencil.h"
 
@@ -11,24 +9,31 @@ namespace rrconv::stencil {
 __device__ __forceinline__ int Lane() { return FreshThreadIndex() % 32u; }
 
 // A `Shape` as a type.
-template <int kChannelCount, int kWindowWidth>
+template <int kChannelCount, int kWindowWidth, int kSumBytes>
 struct Sizes {
-  static constexpr int kChannels = kChannelCount, kWidth = kWindowWidth;
-  static constexpr int kMargin = Shape{kChannels, kWidth}.margin();
-  static constexpr int kHaloColumns = Shape{kChannels, kWidth}.halo_columns();
-  static constexpr int kRowWeights = Shape{kChannels, kWidth}.row_weights();
+  using A = std::conditional_t<kSumBytes == 8, double, float>;
+  static constexpr Shape kShape = {kChannelCount, kWindowWidth, kSumBytes};
+  static constexpr int kChannels = kChannelCount, kWidth = kWindowWidth, kWords = kShape.words();
+  static constexpr int kMargin = kShape.margin(), kHaloColumns = kShape.halo_columns();
+  static constexpr int kRowWeights = kShape.row_weights();
   static constexpr int kRunValues = kRun * kChannels, kRowTaps = kWidth * kChannels;
-  static constexpr int kPitch = Pitch(kHaloColumns * kChannels), kLabelPitch = Pitch(kHaloColumns);
-  static constexpr int kOwnPitch = Pitch(kTileColumns * kChannels);
+  static constexpr int kPitch = Pitch(kHaloColumns * kWords), kLabelPitch = Pitch(kHaloColumns);
+  static constexpr int kOwnPitch = Pitch(kTileColumns * kWords);
   static constexpr int kOwnLabelPitch = Pitch(kTileColumns);
   // A bound on a block's threads, which is there to limit their registers.
-  static constexpr int kMostThreads = 32 * Shape{kChannels, kWidth}.resident_warps();
+  static constexpr int kMostThreads = 32 * kShape.resident_warps();
 };
 
 // A bit for each of the 32 positions from `first` on that holds a value or a copy of one.
 __device__ __forceinline__ uint32_t Existing(const Axis& axis, int first, int size) {
   const auto before = [](int count) { return __funnelshift_lc(~0u, 0u, Max(count, 0)); };
   return axis.mode == Padding::kZeros ? before(size - first) & ~before(-first) : ~0u;
+}
+
+// Where the first tap of a position reads. Transposed, the
+// window is taken backwards, so that its taps come in the order of their sources.
+__device__ __forceinline__ int FirstSource(const Gather& g, const Axis& axis, int position) {
+  return position + (g.transposed ? axis.pad + 1 - axis.taps : -axis.pad);
 }
 
 struct Tile {
@@ -72,6 +77,13 @@ struct Borders {
   }
 };
 
+// From a weight's place in the order of its sources to its place in the kernel.
+template <typename S>
+__device__ __forceinline__ int WeightIndex(const Plan& plan, int i) {
+  const int tap = i / S::kChannels, last = plan.window_rows * S::kWidth - 1;
+  return (plan.g.transposed ? last - tap : tap) * S::kChannels + i % S::kChannels;
+}
+
 template <typename V, int N>
 __device__ __forceinline__ void ReadQuads(int offset, V (&to)[N]) {
 #pragma unroll
@@ -87,9 +99,9 @@ __device__ __forceinline__ void ForEachPair(int source, int source_labels, uint3
   constexpr int kChannels = S::kChannels;
 #pragma unroll
   for (int quad = 0; quad < S::kHaloColumns - kRun; quad += kQuad) {
-    float values[kQuad * kChannels];
+    typename S::A values[kQuad * kChannels];
     int labels[kQuad];
-    ReadQuads(source + quad * kChannels * sizeof(float), values);
+    ReadQuads(source + quad * kChannels * sizeof(*values), values);
     if (kCompares) ReadQuads(source_labels + quad * sizeof(int), labels);
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
@@ -106,23 +118,6 @@ __device__ __forceinline__ void ForEachPair(int source, int source_labels, uint3
       }
     }
   }
-}
-
-// `choose(Sizes<...>{})` gives the kernel.
-template <typename Choose>
-cudaError_t EnqueueTiles(const Plan& plan, cudaStream_t stream, Choose choose) {
-  const auto enqueue = [&](auto kernel) {
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
-    return Enqueue(kernel, int64_t{plan.splits} * plan.p.sets, 32 * plan.warps, plan.shared_bytes,
-                   stream, plan);
-  };
-  if (plan.shape.channels == 1) {
-    return WithConstant<RR_STENCIL_GREY_WIDTHS>(
-        plan.shape.width, [&](auto width) { return enqueue(choose(Sizes<1, width.value>{})); });
-  }
-  return WithConstant<RR_STENCIL_COLOUR_WIDTHS>(
-      plan.shape.width, [&](auto width) { return enqueue(choose(Sizes<3, width.value>{})); });
 }
 
 }  // namespace rrconv::stencil

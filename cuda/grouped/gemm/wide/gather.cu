@@ -158,8 +158,6 @@ cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, con
     using T = decltype(zero);
     const auto kernel =
         args.plan.shape.columns() == 64 ? GatherKernel<T, 64> : GatherKernel<T, 128>;
-    RR_RETURN_IF_ERROR(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const int items = args.p.sets * args.plan.tiles * args.plan.slices;
     return Enqueue(kernel, Min(items, gpu.multiprocessors), kBlockThreads,
                    Max(layouts.of[0].size, layouts.of[1].size), stream, args, layouts, plan.boxes,

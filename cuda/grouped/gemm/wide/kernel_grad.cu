@@ -132,8 +132,6 @@ cudaError_t LaunchWideGrad(const GradArgs& args, const WideGrad& plan, cudaStrea
   const auto kernel = args.p.type == ValueType::kF32   ? SumKernel<float, 10, 64>
                       : args.p.type == ValueType::kF16 ? of_type(__half{})
                                                        : of_type(__nv_bfloat16{});
-  RR_RETURN_IF_ERROR(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   return LaunchWaves(args, stream, [&](const GradArgs& wave, int first_block, int blocks) {
     return Enqueue(kernel, blocks, kBlockThreads, plan.layout.size, stream, wave, plan.layout,
                    plan.boxes, maps, first_block);
