@@ -79,6 +79,7 @@ class BackwardWalk {
     const uint32_t missing = ~(masks.counts[1] & masks.counts[2] & masks.counts[3]) % (1 << kGroup);
     return missing == 0 && group > 0 && span_.Position(group + 1, 0) <= span_.end &&
            !m_.in_gate.data && !m_.out_gate.data && !(kHasHead && m_.skip.data) &&
+           (!kHasTokenTaps || piece_.team.size >= kTaps) &&
            (m_.activation == Activation::kSilu || m_.activation == Activation::kNone);
   }
 
@@ -129,6 +130,7 @@ class BackwardWalk {
 
     ForEachChannel<T>([&](int c) { gradients_[i][c] = 0; });
     if (live && is_own) ForEachChannel<T>([&](int c) { sums[kTaps][c] += dz[c]; });
+    float shares[kTaps] = {};  // of the gradients of the token's taps
 #pragma unroll
     for (int back = 0; back < kTaps; ++back) {
       const int slot = (i + kTaps - back) % kTaps;
@@ -141,22 +143,24 @@ class BackwardWalk {
       if (counts && is_own)
         ForEachChannel<T>(
             [&](int c) { sums[back][c] = fmaf(dz[c], inputs_[slot][c], sums[back][c]); });
-      if constexpr (kHasTokenTaps) {
-        float product = 0;
-        ForEachChannel<T>([&](int c) { product = fmaf(dz[c], inputs_[slot][c], product); });
-        StoreTapGradient(position, back, is_own, counts ? product : 0);
-      }
+      if (kHasTokenTaps && counts)
+        ForEachChannel<T>(
+            [&](int c) { shares[back] = fmaf(dz[c], inputs_[slot][c], shares[back]); });
     }
+    const Team& team = piece_.team;
+    if (kHasTokenTaps && kPlain) StoreTapGradient(position, team.place, true, team.SumEach(shares));
+#pragma unroll
+    for (int back = 0; kHasTokenTaps && !kPlain && back < kTaps; ++back)
+      StoreTapGradient(position, back, is_own && team.place == 0, team.SumInFirst(shares[back]));
   }
 
-  __device__ __forceinline__ void StoreTapGradient(int position, int back, bool is_own,
-                                                   float share) const {
-    const float sum = piece_.team.SumInFirst(share);
+  __device__ __forceinline__ void StoreTapGradient(int position, int back, bool wanted,
+                                                   float sum) const {
     float* first =
         static_cast<float*>(m_.dtoken_kernel) + (m_.window - 1) * m_.pieces + piece_.index;
     float* latest = Advance(first, span_.Token(position), m_.window * m_.pieces * sizeof(float));
     float* address = Advance(latest, -back, m_.pieces * sizeof(float));
-    if (is_own && lane_.active && piece_.team.place == 0 && back < m_.window) *address = sum;
+    if (wanted && lane_.active && back < m_.window) *address = sum;
   }
 
   template <bool kPlain>
@@ -236,9 +240,10 @@ cudaError_t LaunchBackward(const PackedMixer& m, const Runs& runs, int splits,
                            cudaStream_t stream) {
   return WithTunedType(m.type, [&](auto zero) {
     return WithConstant<kNoOptions, kSomeOptions, kTokenTaps>(OptionsOf(m), [&](auto options) {
-      return EnqueueRings(BackwardKernel<decltype(zero), Options(options.value)>,
-                          int64_t{splits} * runs.slices.count, RingLayout(m, true), stream, m, runs,
-                          splits);
+      const RingLayout layout(m, true);
+      return Enqueue(BackwardKernel<decltype(zero), Options(options.value)>,
+                     int64_t{splits} * runs.slices.count, kThreads, layout.bytes, stream, m, runs,
+                     splits, layout);
     });
   });
 }

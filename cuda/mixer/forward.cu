@@ -21,9 +21,10 @@ __global__ void __launch_bounds__(kThreads,
 cudaError_t LaunchForward(const PackedMixer& m, const Runs& runs, cudaStream_t stream) {
   return WithTunedType(m.type, [&](auto zero) {
     using T = decltype(zero);
-    return EnqueueRings(m.token_kernel ? ForwardKernel<T, true> : ForwardKernel<T, false>,
-                        int64_t{m.rows} * runs.per_strand * runs.phases * runs.slices.count,
-                        RingLayout(m, false), stream, m, runs);
+    const RingLayout layout(m, false);
+    return Enqueue(m.token_kernel ? ForwardKernel<T, true> : ForwardKernel<T, false>,
+                   int64_t{m.rows} * runs.per_strand * runs.phases * runs.slices.count, kThreads,
+                   layout.bytes, stream, m, runs, layout);
   });
 }
 

@@ -27,12 +27,33 @@ struct Team {
 
   // Only the first lane gets the sum. The whole warp must call this.
   __device__ __forceinline__ float SumInFirst(float value) const {
+    const int last = Min(threadIdx.x - place + size - 1, 31);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const float other = __shfl_down_sync(kAllLanes, value, distance);
-      if (distance < size - place) value += other;
+      // The shuffle itself says whether its source lies past the team's last lane.
+      asm volatile(
+          "{ .reg .pred inside; .reg .f32 other;"
+          "  shfl.sync.down.b32 other|inside, %0, %1, %2, -1; @inside add.f32 %0, %0, other; }"
+          : "+f"(value)
+          : "r"(distance), "r"(last));
     }
     return value;
+  }
+
+  // Lane i gets the sum of values[i], in a team of 4, 8, 16 or 32. At first a lane keeps half of
+  // its values and hands its partner the others, so the four sums take six shuffles.
+  __device__ __forceinline__ float SumEach(const float (&values)[4]) const {
+    const auto trade = [&](float low, float high, int distance) {
+      const bool is_high = threadIdx.x & distance;
+      return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, distance);
+    };
+    float sum = trade(trade(values[0], values[1], 1), trade(values[2], values[3], 1), 2);
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, sum, distance);
+      if (distance < size) sum += other;
+    }
+    return sum;
   }
 
   __device__ __forceinline__ float Sum(float value) const {

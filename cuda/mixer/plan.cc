@@ -43,7 +43,7 @@ cudaError_t ForwardInRings(const PackedMixer& m, const Gpu& gpu, cudaStream_t st
   const int blocks = ForwardBlocksPerSm(OptionsOf(m));
   const int wave = gpu.multiprocessors * gpu.Occupancy(blocks, RingLayout(m, false).bytes);
   const int64_t filling = CeilDiv(int64_t{m.tokens} * Slices(m).count, wave);
-  // With taps for each token, instructions and not bytes limit the pass, so runs start less often.
+  // With taps for each token, a run takes longer to start.
   const int longest = kLongestForwardRun * (m.token_kernel ? 2 : 1);
   return LaunchForward(m, CutRows(m, std::clamp<int64_t>(filling, kGroup, longest)), stream);
 }

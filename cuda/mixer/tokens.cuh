@@ -4,6 +4,7 @@
 #include "cuda/common/activation.cuh"
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/ptx/copy.cuh"
+#include "cuda/common/ptx/prefetch.cuh"
 #include "cuda/mixer/heads.cuh"
 
 namespace rrconv::mixer {
@@ -157,6 +158,15 @@ class Ring {
     if (kGroups == kBackwardGroups) start(lane_.output, layout_.dy);
   }
 
+  // Asks the L2 cache for the taps of two groups, which a forward pass would otherwise wait for.
+  __device__ __forceinline__ void PrefetchTaps(int group) const {
+    const int position = span_.Position(group, threadIdx.x / kTaps), tap = threadIdx.x % kTaps;
+    if (position >= end_ || tap >= m_.window) return;
+    const T* first = static_cast<const T*>(m_.token_kernel) + tap * m_.token_heads;
+    Prefetch(Advance(first + lane_.token_head, span_.Token(position),
+                     m_.window * m_.token_heads * sizeof(T)));
+  }
+
   // The taps of a group's tokens are too small for the ring, so they wait in registers.
   template <typename Taps>
   __device__ __forceinline__ void StartTaps(int group, Taps (&taps)[kGroup]) const {
@@ -231,6 +241,7 @@ __device__ __forceinline__ void WalkForward(const Mixer& m, const RingLayout& la
   }
   TokenTaps<T, kHasTokenTaps> taps[kGroup];
   ring.StartTaps(0, taps);
+  if (kHasTokenTaps) ring.PrefetchTaps(1);
   const Parameters<T> parameters(m, lane.channel);
   TokenMasks masks = next_masks();
   Floats<T> inputs[kTaps];
@@ -251,6 +262,7 @@ __device__ __forceinline__ void WalkForward(const Mixer& m, const RingLayout& la
       Convolve<T>(parameters, taps[i], masks, i, inputs, sums[i]);
     }
     ring.StartTaps(group + 1, taps);
+    if (kHasTokenTaps) ring.PrefetchTaps(group + 2);
     Activate<kGroup * kChannels<T>>(m.activation, sums[0]);
     ring.template GateAndSkip<kGroup>(group, 0, sums);
     if (lane.has_head) {
@@ -265,16 +277,6 @@ __device__ __forceinline__ void WalkForward(const Mixer& m, const RingLayout& la
       y.StoreIf(TestBit(lane.active ? masks.stored : 0, i), row);
     }
   }
-}
-
-template <typename... Params, typename... Args>
-cudaError_t EnqueueRings(void (*kernel)(Params...), int64_t blocks, const RingLayout& layout,
-                         cudaStream_t stream, const Args&... args) {
-  if (layout.bytes > 48 << 10) {
-    RR_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            kPortableSharedBytes));
-  }
-  return Enqueue(kernel, blocks, kThreads, layout.bytes, stream, args..., layout);
 }
 
 }  // namespace rrconv::mixer

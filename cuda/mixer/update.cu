@@ -221,7 +221,8 @@ cudaError_t LaunchUpdate(const Update& u, const Gpu& gpu, cudaStream_t stream) {
         constexpr Options kOptions = Options(known.value);
         const auto kernel = u.pool_type == u.type ? UpdateKernel<T, T, kRagged, kOptions>
                                                   : UpdateKernel<T, float, kRagged, kOptions>;
-        return EnqueueRings(kernel, items * slices.count, layout, stream, u, shares, runs);
+        return Enqueue(kernel, items * slices.count, kThreads, layout.bytes, stream, u, shares,
+                       runs, layout);
       });
     });
   });
