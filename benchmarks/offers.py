@@ -67,6 +67,10 @@ def _label_at(w: Workload, image: jax.Array, position: list[jax.Array], grid: An
     if w.labels == "noise":
         return mix([image, *position]) % w.label_count
     side = (math.prod(grid) / max(w.label_count, 1)) ** (1 / len(grid))
+    if w.labels == "canvas":  # boxes, with a gap after each
+        boxes = [jnp.divmod(p + 7 * image, max(side, 2)) for p in position]
+        is_gap = sum(jnp.int32(rest >= 0.92 * side) for _, rest in boxes) > 0
+        return jnp.where(is_gap, -1, mix([jnp.int32(box) for box, _ in boxes]))
     side = w.label_count if w.labels == "packed" else 1.2 * side
     slanted = (p + 0.4 * (position[i - 1] + 37 * image) * (-1) ** i for i, p in enumerate(position))
     return mix([jnp.int32(p // side) for p in slanted])

@@ -57,7 +57,7 @@ def _depthwise_of_network(rng: random.Random) -> Workload:
 
 def _filter(rng: random.Random) -> Workload:
     """A picture or a volume with a few channels."""
-    rank, channels = rng.choice([2, 2, 2, 3]), rng.choice([1, 1, 1, 2, 3, 3, 4, 8])
+    rank, channels = rng.choice([2, 2, 2, 3]), rng.choice([1, 1, 1, 2, 2, 3, 3, 4, 8])
     side = _between(rng, 48, 2048) if rank == 2 else _between(rng, 24, 256)
     taps = rng.choice([3, 3, 5, 7, 9, 15] if rank == 2 else [3, 5])
     return Workload(
@@ -94,6 +94,16 @@ def _dense_of_network(rng: random.Random) -> Workload:
     return rng.choice([w, w, w, w.but(out_channels=outs), w.but(groups=ins // width), product])
 
 
+def _inverted_residual(rng: random.Random) -> Workload:
+    """A layer of a MobileNet or an EfficientNet: thin and wide channels on a large image."""
+    side, thin = 2 * _between(rng, 4, 160), 8 * _between(rng, 2, 24)
+    wide = thin * rng.choice([2, 4, 6])
+    widening = Workload((1, side, side, thin), (1, 1), "", groups=1, out_channels=wide)
+    narrowing = widening.but(shape=(1, side, side, wide), out_channels=thin)
+    depthwise = Workload(narrowing.shape, (rng.choice([3, 5]),) * 2, "")
+    return rng.choice([widening, narrowing, depthwise, depthwise.but(stride=2)])
+
+
 def _first_layer(rng: random.Random) -> Workload:
     side, (taps, stride) = (
         8 * _between(rng, 4, 80),
@@ -116,13 +126,16 @@ _KINDS = {
     _filter: 4,
     _grouped: 6,
     _dense_of_network: 4,
+    _inverted_residual: 4,
     _first_layer: 2,
 }
 
 
 def _with_labels(rng: random.Random, w: Workload) -> Workload:
-    if rng.random() < 0.4:
+    if rng.random() < 0.35:
         return w
+    if rng.random() < 0.35:
+        return w.but(labels="canvas", label_count=rng.choice([4, 8, 25]))
     if len(w.window) == 1:
         return w.but(labels="packed", label_count=_between(rng, 100, 4000))
     if rng.random() < 0.3 and w.shape[1] <= 64:

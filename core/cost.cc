@@ -65,6 +65,7 @@ Work WithCommonWork(const Problem& p, size_t scratch_bytes, Work work) {
       {"volume", !p.depth.trivial()},
       {"epilogue", p.has_bias || p.has_residual || p.activation != Activation::kNone},
       {"smooth", SlopeNeedsSums(p.activation)},
+      {"kept", p.keeps_sums},
       {"scaled", p.normalize != Normalize::kNone || p.given_factors()},
       {"uncached", std::min(Bytes(p) / kCachedBytes, 1.)},
       {"pad", p.has_pad_label},

@@ -180,6 +180,7 @@ def test_listed_rows(name):
     [
         ("diagonal", "5x5-cropped"),
         ("small", "3x3"),
+        ("small", "3x3-stride-2-odd"),
         ("strip", "7x7-stride-2"),
         ("wide", "dense-72"),
     ],

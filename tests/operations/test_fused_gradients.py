@@ -69,12 +69,22 @@ def test_small_integers_are_exact(path, case, pool, activation):
         np.testing.assert_array_equal(result, wanted[name].astype(case.dtype), strict=True)
 
 
+_KEEPING = {
+    "gemm": grouped((3, 40, 41, 24), (3, 3), 1, 136),
+    "wide": grouped((3, 40, 41, 24), (3, 3), 1, 136),
+    "small": Case((3, 20, 21, 24), (3, 3)),
+    "diagonal": Case((3, 20, 21, 24), (5, 5)),
+    "strip": Case((3, 20, 41, 24), (5, 4), dilation=(1, 2)),
+}
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
 @pytest.mark.parametrize("activation", ["gelu", "sigmoid"])
-@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
-def test_a_dense_layer_keeps_its_sums_for_a_smooth_activation(path, activation):
-    case = grouped((3, 40, 41, 24), (3, 3), 1, 136, pad_label=0, dtype="float16")
+@pytest.mark.parametrize("path", list(map(on_path, _KEEPING)))
+def test_a_layer_keeps_its_sums_for_a_smooth_activation(path, activation, has_residual):
+    case = _KEEPING[path].but(pad_label=0, dtype="float16")
     regions = case.regions() * (np.arange(3) > 0)[:, None, None]  # which leaves whole tiles idle
-    a = operands_of(case) | {"residual": case.values(case.out_shape, 7)}
+    a = operands_of(case) | ({"residual": case.values(case.out_shape, 7)} if has_residual else {})
     a["kernel"] /= 8
     a["x"][1, 5, 5, 0] = np.nan
     dy = np.where(regions[..., None] > 0, case.values(case.out_shape, 9), np.nan).astype(case.dtype)
@@ -82,7 +92,7 @@ def test_a_dense_layer_keeps_its_sums_for_a_smooth_activation(path, activation):
     def step(path, a):
         conv = partial(case.conv, path, regions=regions, activation=activation)
         y, pull = jax.vjp(lambda a: conv(**a), a)
-        return y, *(pull(dy)[0][name] for name in ("x", "residual"))
+        return y, *(pull(dy)[0][name] for name in ("x", "residual") if name in a)
 
     assert [c.direction for c in rr.explain(partial(step, path), a)] == ["forward", "input_grad"]
     results, wanted = (run_on(p, partial(step, p), a) for p in (path, "general"))

@@ -29,11 +29,15 @@ struct Plans {
     double cycles = grad ? grad->cycles : 0;
     for (const ForGather& gather : gathers) cycles += gather.cycles;
     const double pixels = 1. * p.batch() * p.out_pixels();
+    const double rows = p.direction == Direction::kInputGrad ? p.batch() * p.in_pixels() : pixels;
     return {{{"start", std::max<size_t>(gathers.size(), 1)},
              {"values", pixels * p.out_channels()},
+             {"table", rows * p.labelled()},
              {"products", pixels * p.kernel_size()},
              {"steps", cycles}},
-            {{"scalar", !UsesTensorCores(p)}, {"depthwise", p.in_per_group == 1}}};
+            {{"scalar", !UsesTensorCores(p)},
+             {"depthwise", p.in_per_group == 1},
+             {"pointwise", p.taps() == 1}}};
   }
 };
 

@@ -58,8 +58,8 @@ def _mix(
         jnp.where(is_finite, values, 0),
     )
     sums = _product(weights, values, to_keys, precision=precision, preferred_element_type=dtype)
-    flags = (a.astype(values.dtype) for a in (matches, ~is_finite.all(-1).mT))
-    spoilers = _product(*flags, transposes_a=to_keys)
+    is_spoiler = (~is_finite.all(-1)).mT.astype(values.dtype)
+    spoilers = _product(matches.astype(values.dtype), is_spoiler, to_keys)
     return jnp.where(spoilers.mT[..., None] > 0, jnp.nan, sums)
 
 

@@ -230,15 +230,18 @@ def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE
     if fuse and is_cheap and "residual" not in arrays:
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
-    if spec.activation == "relu":
-        # The result tells the slope, so the forward call stays fused.
-        y = convolve(spec, arrays)
-        if is_depthwise(arrays) and "residual" in arrays:
-            return [y], [where_positive(y, linear_tangent(spec, arrays, tangents, fuse))]
-        return [y], [tangent_from_outputs(spec, arrays, tangents, output=y)]
-    if spec.implementation != "xla" and spec.activation is not None:
-        y, sums = bind(forward_p, spec, arrays, ("y", "sums"))
-        return [y], [tangent_from_outputs(spec, arrays, tangents, given_sums=sums)]
+    if spec.activation == "relu" or (spec.activation and spec.implementation != "xla"):
+        # The result of a ReLU tells its slope, and for any other the call keeps its sums.
+        y, *sums = bind(
+            forward_p, spec, arrays, ("y",) if spec.activation == "relu" else ("y", "sums")
+        )
+        kept = {"given_sums": sums[0]} if sums else {"output": y}
+        if fuse and "residual" in arrays:
+            gate = jax.checkpoint(partial(_gate, spec), prevent_cse=False)
+            return [y], [
+                gate(select(arrays, *LABELS) | kept, linear_tangent(spec, arrays, tangents, fuse))
+            ]
+        return [y], [tangent_from_outputs(spec, arrays, tangents, **kept)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:
         z, dz = jax.jvp(partial(activate, spec, arrays), (z,), (dz,))
