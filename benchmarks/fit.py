@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from benchmarks.offers import Draw, Sample, time_offers
-from benchmarks.rates import fit_costs
+from benchmarks.rates import Rates, Times, fit_costs
 from benchmarks.sweep import describe
 from jax_rrconv._src.backends import native
 from jax_rrconv._src.lowering.plan import Offer, plan
@@ -35,18 +35,24 @@ def _timed_offers(sample: Sample, device: native.Device, fitting: bool) -> list[
     return [o for o in offers if o.name in sample.times and (o.work or not fitting)]
 
 
-def fit(samples: list[Sample], device: native.Device) -> dict[str, dict[str, float]]:
-    calls = [
-        [
-            (o.work, sample.times[o.name])
-            for o in _timed_offers(sample, device, fitting=True)
-            if o.work
-        ]
-        for sample in samples
-    ]
-    return fit_costs(
-        [times for times in calls if times], device.scale[1], _CAUTION[device.platform]
-    )
+def fit(samples: list[Sample], device: native.Device) -> dict[str, Rates]:
+    """It starts from the rates of the nearest architecture."""
+    architecture, processors = device.scale
+    files = native.COSTS.glob(f"{device.platform}-*.json")
+    nearest = min(files, key=lambda file: abs(int(file.stem.partition("-")[2]) - architecture))
+
+    def times(sample: Sample) -> Times:
+        offers = _timed_offers(sample, device, fitting=True)
+        caution = lambda offer: 1 if offer.family else _CAUTION[device.platform]
+        return [(o.work, sample.times[o.name] * caution(o)) for o in offers if o.work]
+
+    calls = list(filter(None, map(times, samples)))
+    costs = fit_costs(calls, processors, json.loads(nearest.read_text()))
+    # The fastest of the larger calls wait for memory alone, as XLA's elementwise passes do.
+    moved, taken = np.array([(w.counts["bytes"], t) for offers in calls for w, t in offers]).T
+    byte_time = np.quantile((taken / moved)[moved > np.median(moved)], 0.05) * processors
+    passes = {"start": costs["xla:taps gather"]["start"], "bytes": float(f"{byte_time:.3g}")}
+    return costs | {"xla:passes": passes}
 
 
 def _losses(samples: list[Sample], offers: list[list[Offer]]) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Fits the rates for the formula of core/cost.cc to measured times.
 
 Each kernel's are first fitted to its own times. All are then adjusted together, so that the errors
-which remain mislead the ranking as little as they can.
+which remain mislead the ranking as little as they can. A fit starts from the rates that are known,
+and moves them only as far as the times demand, since one draw has few calls of each kind.
 """
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import optimize, special
@@ -15,6 +16,7 @@ from jax_rrconv._src.backends.native import Work
 
 # The work and the microseconds of each offer for one call.
 Times = Sequence[tuple[Work, float]]
+Rates = Mapping[str, float]
 
 # A factor is added only if it lowers the sum of squared logarithmic errors by this many times the
 # mean one. That keeps the coefficients few, and those that chance suggests out.
@@ -29,7 +31,7 @@ _PARTS = {"start": 0, "steps": 1, "bytes": 2}  # all other counts are arithmetic
 class _Model:
     """A coefficient is the logarithm of a count's rate, or of a factor on it for one trait."""
 
-    def __init__(self, rows: Times, weights: np.ndarray, processors: int, byte_time: float) -> None:
+    def __init__(self, rows: Times, weights: np.ndarray, processors: int, known: Rates) -> None:
         works, self.wanted, self.scale = (
             [w for w, _ in rows],
             np.log([t for _, t in rows]),
@@ -43,16 +45,16 @@ class _Model:
         self.traits = np.array([[w.traits.get(t, not t) for t in traits] for w in works], float)
         self.parts = np.eye(4)[[_PARTS.get(name, 3) for name in names]]
 
-        # At first each count explains as much as it can without passing the times. A weak pull
-        # towards that, and of each factor towards 1, settles what the times leave open.
+        # At first a new count explains as much as it can without passing the times. A weak pull
+        # towards that, and of each factor towards 1, settles what the times leave open. A known
+        # coefficient pulls as much as one time does.
         self.free = np.array([" " not in key for key in self.keys])
         rates = [np.exp(self.wanted[count > 0]) / count[count > 0] for count in self.counts.T]
         self.first, self.pull = np.zeros(len(self.keys)), np.where(self.free, 0.05, 0.15)
         self.first[self.free] = [np.log(np.quantile(rate, 0.1) / 2) for rate in rates]
-        self.first[self.keys.index("bytes")], self.pull[self.keys.index("bytes")] = (
-            np.log(byte_time),
-            0.5,
-        )
+        for i, key in enumerate(self.keys):
+            if key in known:
+                self.free[i], self.first[i], self.pull[i] = True, np.log(known[key]), 1
         self.values = self.first[self.free]
 
     def evaluate(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -75,6 +77,10 @@ class _Model:
             np.concatenate(errors),
             np.vstack([derivatives.reshape(len(total), -1), np.diag(self.pull)]),
         )
+
+    def rates(self) -> Rates:
+        pairs = zip(itertools.compress(self.keys, self.free), np.exp(self.values), strict=True)
+        return {key: float(f"{rate:.3g}") for key, rate in pairs}
 
     def fit(self) -> None:
         """Frees one factor after another, while that helps."""
@@ -125,9 +131,9 @@ def _lower_regret(models: list[_Model], places: list[np.ndarray], regrets: np.nd
 
 
 def fit_costs(
-    calls: Sequence[Times], processors: int, caution: float = 1
-) -> dict[str, dict[str, float]]:
-    """``caution`` multiplies the estimates of XLA's forms."""
+    calls: Sequence[Times], processors: int, known: Mapping[str, Rates]
+) -> dict[str, Rates]:
+    """Kernels that were not timed keep their known rates."""
     regrets = np.zeros((len(calls), max(map(len, calls))))
     rows, places = collections.defaultdict(list), collections.defaultdict(list)
     for i, offers in enumerate(calls):
@@ -135,23 +141,13 @@ def fit_costs(
             regrets[i, j] = np.log(time / min(t for _, t in offers))
             rows[work.kernel].append((work, time))
             places[work.kernel].append(i * regrets.shape[1] + j)
-    # The fastest of the larger calls wait for memory alone, as XLA's elementwise passes do.
-    moved, times = np.array([(w.counts["bytes"], t) for offers in calls for w, t in offers]).T
-    byte_time = np.quantile((times / moved)[moved > np.median(moved)], 0.05) * processors
     # An estimate matters most where the offer is close to the best.
     models = {
-        k: _Model(rows[k], np.exp(-regrets.flat[places[k]]), processors, byte_time)
+        k: _Model(rows[k], np.exp(-regrets.flat[places[k]]), processors, known.get(k, {}))
         for k in sorted(rows)
     }
     for model in models.values():
         model.fit()
     _lower_regret(list(models.values()), [np.array(places[kernel]) for kernel in models], regrets)
-    for kernel, model in models.items():
-        is_rate = np.array([" " not in key for key in itertools.compress(model.keys, model.free)])
-        model.values += is_rate * kernel.startswith("xla:") * np.log(caution)
-    costs = {
-        kernel: dict(zip(itertools.compress(m.keys, m.free), np.exp(m.values), strict=True))
-        for kernel, m in models.items()
-    }
-    costs["xla:passes"] = {"start": costs["xla:taps gather"]["start"], "bytes": byte_time}
-    return {k: {name: float(f"{rate:.3g}") for name, rate in c.items()} for k, c in costs.items()}
+    fitted = {k: dict(sorted({**known.get(k, {}), **m.rates()}.items())) for k, m in models.items()}
+    return dict(sorted({**known, **fitted}.items()))

@@ -49,11 +49,19 @@ def test_a_fit_finds_rates_by_which_the_module_gives_the_times_back():
         arithmetic = counts["products"] * 1e-5 * (3 if labels else 1) / 4
         work = native.Work("xla:taps gather", counts, {"labels": labels, "idle": rng.random()})
         calls.append([(work, 2 + np.hypot(size * 1e-4 / 4, arithmetic))])
-    costs = fit_costs(calls, processors=4)
+    costs = fit_costs(calls, processors=4, known={})
     assert costs["xla:taps gather"]["products labels"] == pytest.approx(3, rel=0.1)
     native.cpu.set_costs(SPARE_ARCHITECTURE, costs)
     estimates = [native.cpu.estimate(*work, SPARE_ARCHITECTURE, 4) for ((work, _),) in calls]
     np.testing.assert_allclose(estimates, [time for ((_, time),) in calls], rtol=0.15)
+
+
+def test_a_fit_keeps_what_its_times_say_nothing_about():
+    known = {"one": {"start": 2, "bytes": 1e-3, "bytes labels": 3}, "other": {"start": 5}}
+    works = [native.Work("one", {"start": 1, "bytes": 2**n}, {"labels": 0}) for n in range(8, 28)]
+    costs = fit_costs([[(work, 2 + work.counts["bytes"] * 2e-3)] for work in works], 1, known)
+    assert costs["other"] == known["other"]
+    assert costs["one"] == pytest.approx(known["one"] | {"bytes": 2e-3}, rel=0.15)
 
 
 @needs_cuda_build

@@ -50,11 +50,11 @@ __global__ void __launch_bounds__(S::kMostThreads, 1)
                        : has_one_label ? effort_at_border
                                        : kCompare;
     GatherTile(plan, tile, borders, effort, is_dead || is_whole ? kFill : kCompare, 1 + divides);
-    if (plan.stores_sums) {
-      plan.tile_has_quads ? StoreSums<S::kWords, Quad<float>>(plan, tile)
-                          : StoreSums<S::kWords, float>(plan, tile);
+    if (!plan.tile_has_quads || !(plan.stores_sums || plan.stores_quads)) {
+      StoreElements<S>(plan, tile);
     } else {
-      plan.stores_quads ? StoreQuads<S::kWords>(plan, tile) : StoreElements<A>(plan, tile);
+      plan.stores_sums ? StoreSums<S::kWords, Quad<float>>(plan, tile)
+                       : StoreQuads<S::kWords>(plan, tile);
     }
   }
   if constexpr (kSums) {

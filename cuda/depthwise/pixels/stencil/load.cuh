@@ -42,6 +42,12 @@ __device__ __forceinline__ void StartPieces(const Rectangle& r) {
   }
 }
 
+// Code that few calls need stays out of line, which keeps it out of the instruction cache.
+template <int kChannels, int kColumns>
+__device__ __noinline__ void StartWords(Rectangle r) {
+  StartPieces<kChannels, kColumns, 4, 1>(r);
+}
+
 // For any alignment and padding. Half values are read and widened at once.
 static __device__ __noinline__ void StartElements(Rectangle r, int channels, int columns,
                                                   ValueType type, Padding down, Padding across) {
@@ -117,7 +123,7 @@ __device__ __forceinline__ int ScanLabels(const Plan& plan, int halo, F f) {
 // Gives the tile's pixels that lie outside the image, or have the pad label, a label that none of
 // its halos has.
 template <typename S>
-__device__ __forceinline__ void SilenceDeadPixels(const Plan& plan, const Tile& tile) {
+__device__ __noinline__ void SilenceDeadPixels(const Plan& plan, Tile tile) {
   int unused = INT32_MAX;
 #pragma unroll 1
   for (int plane = 0; plane < plan.p.depth.taps; ++plane) {
@@ -219,7 +225,7 @@ class Loader {
     if (kHalo ? has_no_copies_ && plan_.halo_has_quads : plan_.tile_has_quads) {
       is_half ? StartPieces<kChannels, kColumns, 2>(r) : StartPieces<kChannels, kColumns, 4>(r);
     } else if (!is_half && (!kHalo || has_no_copies_)) {
-      StartPieces<kChannels, kColumns, 4, 1>(r);
+      StartWords<kChannels, kColumns>(r);
     } else {
       StartElements(r, kChannels, kColumns, is_half ? p.type : ValueType::kF32,
                     kHalo ? p.height.mode : Padding::kZeros,

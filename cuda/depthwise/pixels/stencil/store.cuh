@@ -78,31 +78,32 @@ __device__ __forceinline__ void StoreQuads(const Plan& plan, const Tile& tile) {
   }
 }
 
-// For any call. A lane takes the same element of several rows. All shapes share this code.
-template <typename A>
+// For any call. A lane takes the same element of several rows.
+template <typename S, typename A = typename S::A>
 __device__ __noinline__ void StoreElements(const Plan& plan, Tile tile) {
+  if (plan.stores_sums) return StoreSums<S::kWords, float>(plan, tile);
   constexpr int kAtOnce = 8;
   const Side& dst = plan.g.dst;
-  const int channels = plan.p.groups, pitch = Pitch(kTileColumns * channels * sizeof(A) / 4);
 #pragma unroll 1
-  for (int element = Lane(); element < kTileColumns * channels; element += 32) {
-    const int column = element / channels, x = tile.x + column;
+  for (int element = Lane(); element < kTileColumns * S::kChannels; element += 32) {
+    const int column = element / S::kChannels, x = tile.x + column;
     if (x >= dst.width) return;
-    const ElementResults<A> results(plan, tile.set, tile.image, element - column * channels);
+    const ElementResults<A> results(plan, tile.set, tile.image, element - column * S::kChannels);
 #pragma unroll 1
     for (int top = 0; top < Min(dst.height - tile.y, kTileRows); top += kAtOnce) {
-      const int y = tile.y + top, offset = tile.own(plan) + top * pitch + element * sizeof(A);
+      const int y = tile.y + top,
+                offset = tile.own(plan) + top * S::kOwnPitch + element * sizeof(A);
       const ThreadElements at = FindElements<Mode::kGather, int32_t, kAtOnce>(
           plan, tile.set, tile.image, (tile.z * dst.height + y) * dst.width + x, dst.width,
           dst.height - y);
       A sums[kAtOnce][1], divisors[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        sums[i][0] = *Shared<A>(offset + plan.own_values + i * pitch);
+        sums[i][0] = *Shared<A>(offset + plan.own_values + i * S::kOwnPitch);
       if (plan.p.normalize != Normalize::kNone) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          divisors[i] = *Shared<A>(offset + plan.divisors + i * pitch);
+          divisors[i] = *Shared<A>(offset + plan.divisors + i * S::kOwnPitch);
         results.Normalize(at, sums, divisors);
       }
       results.Finish<Mode::kGather>(at, sums, nullptr);

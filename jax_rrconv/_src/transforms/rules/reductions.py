@@ -66,9 +66,14 @@ def _reduce(items: Items, step: Step, x: Value) -> Any:
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _softmax_where(x: jax.Array, inside: jax.Array, axis: int) -> jax.Array:
-    """Its gradient needs only its result, so each direction is one pass."""
+    """Its gradient needs only its result."""
     wide = jnp.where(inside, x.astype(accumulator(x.dtype)), -jnp.inf)
-    return jnp.where(inside, jax.nn.softmax(wide, axis), 0).astype(x.dtype)
+    # Without the barrier XLA makes one kernel of it, which on a long row is slower than three.
+    largest = jax.lax.optimization_barrier(wide.max(axis, keepdims=True))
+    total = jnp.exp(wide - largest).sum(axis, keepdims=True)
+    # With the same `largest`, XLA would store the powers in between.
+    largest, total = jax.lax.optimization_barrier((largest, total))
+    return jnp.where(inside, jnp.exp(wide - largest) / total, 0).astype(x.dtype)
 
 
 @_softmax_where.defjvp
