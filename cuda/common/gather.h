@@ -2,7 +2,7 @@
 // a destination gathers from a source through the kernel. This file names the sides.
 #pragma once
 
-#include "cuda/common/problem.h"
+#include "cuda/common/index.h"
 
 namespace rrconv {
 
@@ -36,6 +36,20 @@ struct Gather {
     dst = transposed ? in : out;
     result = transposed ? b.dx : b.y;
   }
+};
+
+// What the plan of a launch starts with. The sources are on the output's side in an input gradient.
+struct BasicPlan {
+  Problem p;
+  Buffers b;
+  Gather g;
+
+  BasicPlan() = default;
+  BasicPlan(const Problem& p, const Buffers& b = {})
+      : p(p), b(b), g(p, b, p.direction == Direction::kInputGrad) {}
+
+  // At stride 1, how far before a destination its window starts. Transposed, it runs backwards.
+  int Before(const Axis& axis) const { return g.transposed ? axis.taps - 1 - axis.pad : axis.pad; }
 };
 
 // Points a plan, which is made without buffers, at those of a launch.

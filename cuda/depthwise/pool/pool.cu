@@ -20,10 +20,7 @@ constexpr int kThreads = 128, kVectorBytes = 16, kVectors = 2;
 constexpr int kNoWinner = 255;
 constexpr int kTapsAtOnce = 3;  // whose loads are in flight together
 
-struct Plan {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct Plan : BasicPlan {
   int vector;  // its channels
   ChannelSplit split;
   FastDivisor width, height, depth, images;  // of the destination
@@ -265,7 +262,7 @@ Offer MakeOffer(const Problem& p, const Gpu&) {
   if (const char* limit = DepthwiseLimits(p, /*has_float64=*/true)) return Offer::Cannot(limit);
   if (p.labels == LabelType::kInt64) return Offer::Cannot("has no 64-bit labels");
   if (p.groups > 1 << 24) return Offer::Cannot("takes at most 2^24 channels");
-  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
+  Plan plan = {p};
   const int wide = kVectorBytes / SizeOf(p.type);
   plan.vector = p.groups % wide ? 1 : wide;
   plan.split = ChannelSplit(CeilDiv(p.groups / plan.vector, kVectors), 32, kThreads);

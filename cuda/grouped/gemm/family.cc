@@ -86,7 +86,7 @@ cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
 cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
                        cudaStream_t stream) {
   char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
-  GradArgs args = {p, b, {}, plan, {}, static_cast<float4*>(b.scratch)};
+  GradArgs args = {{p, b}, plan, {}, static_cast<float4*>(b.scratch)};
   if (p.has_output) {
     const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
     args.output_grad = {b.dy, b.output, p.images * pixels * p.out_channels(),

@@ -82,10 +82,7 @@ GatherPlan DraftGather(const Problem& p, const AxisMaps& maps, const GroupMerge&
 // Null if the pooling windows do not fit a tile.
 std::optional<GatherPlan> PlanGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
-struct GatherArgs {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct GatherArgs : BasicPlan {
   GatherPlan plan;
   LabelMasks masks;
   int64_t src_set_bytes, dst_set_bytes;  // from one set to the next

@@ -73,10 +73,7 @@ struct OutputGrad {
   float* bias_partials;  // (sets, splits, channels)
 };
 
-struct GradArgs {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct GradArgs : BasicPlan {
   GradPlan plan;
   LabelMasks masks;
   float4* partials;  // (blocks of a wave, m, n, threads)

@@ -165,11 +165,10 @@ size_t ScratchBytes(const Problem& p, const GatherPlan& plan) {
 
 cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& plan,
                           cudaStream_t stream, GatherArgs& args) {
-  const Gather g(p, b, p.direction == Direction::kInputGrad);
-  args = {p, b, g, plan};
-  args.src_set_bytes = g.src.first_value(1, 0) * plan.src.pixel_bytes;
+  args = {{p, b}, plan};
+  args.src_set_bytes = args.g.src.first_value(1, 0) * plan.src.pixel_bytes;
   args.dst_set_bytes =
-      p.images * (p.pooled() ? p.pooling.pixels() : g.dst.pixels()) * plan.dst.pixel_bytes;
+      p.images * (p.pooled() ? p.pooling.pixels() : args.g.dst.pixels()) * plan.dst.pixel_bytes;
   args.pools_sums = p.pooling.kind == Pool::kMax && p.pooling.taps() == 4 && !plan.pool_is_padded &&
                     !p.pooling.has_winners && !p.has_residual &&
                     (p.activation == Activation::kNone || p.activation == Activation::kRelu);

@@ -20,10 +20,7 @@ constexpr int kWindow = 3, kTaps = kWindow * kWindow;
 constexpr int kWord = 4;  // channels in a 32-bit *word*
 using Word = Packed<int8_t, kWord>;
 
-struct BandPlan {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct BandPlan : BasicPlan {
   FastDivisor bands_across, bands_down;
   int band_rows;
   float steps;  // of all waves together
@@ -121,7 +118,7 @@ BandPlan CutIntoBands(const Problem& p, int width, int longest, int set_up, Wave
   const int64_t across = CeilDiv(p.width.out, width);
   const Cut cut = CutIntoRuns(p.height.out, longest, INT_MAX, set_up,
                               [&](int64_t bands) { return waves(across * bands); });
-  return {p, {}, Gather(p, {}, false), across, cut.count, int(cut.length), float(cut.steps)};
+  return {p, across, cut.count, int(cut.length), float(cut.steps)};
 }
 
 inline const char* BandLimits(const Problem& p) {

@@ -17,7 +17,7 @@ int BoxSize(const Axis& axis, int quads) {
 }
 
 ForwardPlan PlanForward(const Problem& p, const Gpu& gpu) {
-  ForwardPlan plan = {p, {}, Gather(p, {}, false)};
+  ForwardPlan plan = {p};
   plan.quads_down = p.pooled() ? p.pooling.height.out : CeilDiv(p.height.out, 2);
   plan.quads_across = p.pooled() ? p.pooling.width.out : CeilDiv(p.width.out, 2);
   plan.images = p.images;
@@ -41,7 +41,7 @@ ForwardPlan PlanForward(const Problem& p, const Gpu& gpu) {
 
 KernelGradPlan PlanKernelGrad(const Problem& p, const Gpu& gpu) {
   constexpr int kSide = KernelGradPlan::kSide;
-  KernelGradPlan plan = {p, {}, Gather(p, {}, false)};
+  KernelGradPlan plan = {p};
   plan.tiles_across = CeilDiv(p.width.out, kSide);
   plan.tiles_down = CeilDiv(p.height.out, kSide);
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;
@@ -70,7 +70,7 @@ std::pair<int, int> Reach(const Axis& axis) {
 // The tile that needs the fewest blocks. The smallest always fits.
 InputGradPlan PlanInputGrad(const Problem& p) {
   constexpr int kInputs = InputGradPlan::kInputs;
-  InputGradPlan plan = {p, {}, Gather(p, {}, true)};
+  InputGradPlan plan = {p};
   const auto [top, more_rows] = Reach(p.height);
   const auto [left, more_columns] = Reach(p.width);
   int64_t fewest = INT64_MAX;
@@ -105,7 +105,7 @@ const PoolWindow* FindPoolWindow(const Problem& p) {
 }
 
 PoolBackwardPlan PlanPoolBackward(const Problem& p, const Gpu& gpu) {
-  PoolBackwardPlan plan = {p, {}, Gather(p, {}, false), *FindPoolWindow(p)};
+  PoolBackwardPlan plan = {p, *FindPoolWindow(p)};
   // The tracks cover the outputs, and the inputs at their places after padding.
   const auto quads = [](const Axis& a) { return CeilDiv(std::max(a.in + a.pad, a.out), 2); };
   plan.quads_down = quads(p.height);

@@ -12,13 +12,10 @@ constexpr int kGroupTaps = 8, kGradChannels = 64;
 // `splits`-th tile of 16 x 16 outputs, and copies its cotangents and its box to shared memory. Each
 // row of the tile is one step of the product. A warp has two groups of taps; where there are few,
 // the warps share out the rows.
-struct KernelGradPlan {
+struct KernelGradPlan : BasicPlan {
   static constexpr int kSide = 16, kWarpGroups = 2, kBlocksPerSm = 3;
   static constexpr int kRowBytes = 2 * kGradChannels + 16;  // which keeps 8 rows in different banks
 
-  Problem p;
-  Buffers b;
-  Gather g;
   FastDivisor tiles_across, tiles_down, box_width, window_width;
   int tiles_per_set, box_pixels;
   // Blocks are numbered (set, split, part of the taps, slice).
@@ -40,14 +37,11 @@ struct KernelGradPlan {
 //
 // Inputs that are a stride apart use the same taps, and form a *phase*. A thread has four of one
 // phase, in a column.
-struct InputGradPlan {
+struct InputGradPlan : BasicPlan {
   static constexpr int kWarps = 8, kThreads = 32 * kWarps, kWarpTiles = 3, kInputs = 4;
   static constexpr int kOutputs = 16 * kWarpTiles * kWarps;
   static constexpr int kTapBytes = 16 * (kOutputs + 1);  // of the shares of one tap
 
-  Problem p;
-  Buffers b;
-  Gather g;
   FastDivisor tiles_across, tiles_down, images;  // blocks are numbered (set, image, down, across)
   FastDivisor columns, row_groups;  // of a phase; threads are numbered (phase, row group, column)
   FastDivisor phases_down, phases_across, window_width, halo_width;
@@ -79,12 +73,9 @@ constexpr PoolWindow kPoolWindows[] = {{3, 3}, {3, 4}, {5, 1}};
 // once, and the cotangents of the sums, four times as many, exist only in registers. A block is a
 // warp. It walks down every `splits`-th *track*: a band of a strip of 16 quads, with a halo above
 // and to the left.
-struct PoolBackwardPlan {
+struct PoolBackwardPlan : BasicPlan {
   static constexpr int kQuads = 16, kBlocksPerSm = 8;
 
-  Problem p;
-  Buffers b;
-  Gather g;
   PoolWindow window;
   FastDivisor strips, bands, splits;  // a set's tracks are numbered (image, band, strip)
   int quads_down, band_rows, tracks_per_set;

@@ -31,11 +31,7 @@ constexpr int kPixelChannels = 4, kSlotBytes = 16, kSlotLabelBytes = 8;
 constexpr int kItemQuads = 8, kSliceChannels = 32, kThreadChannels = 8, kStepTaps = 4;
 constexpr int kStepBytes = 2 * kStepTaps * kPixelChannels * kSliceChannels;  // of a slice's weights
 
-struct ForwardPlan {
-  Problem p;
-  Buffers b;
-  Gather g;
-
+struct ForwardPlan : BasicPlan {
   int quads_down, quads_across;
   FastDivisor tiles_across, tiles_down, images;  // blocks are numbered (set, image, down, across)
   FastDivisor tile_width, box_width, window_width;

@@ -126,11 +126,7 @@ struct StackLayout {
   }
 };
 
-struct Plan {
-  Problem p;
-  Buffers b;
-  Gather g;
-
+struct Plan : BasicPlan {
   int bands, tile_height;
   // A plane starts this far above and to the left of its tile, and the window's first tap is in
   // column `shift` of the filter. The shift lines up the groups with the image's left edge.

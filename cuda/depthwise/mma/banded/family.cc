@@ -88,17 +88,16 @@ void MakeRoomForStacks(Plan& plan, const Gpu& gpu) {
 }
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
+  Plan plan = {p};
   const Side& dst = plan.g.dst;
   plan.bands = (plan.kernel_grad() ? p.height.taps : dst.height) > kBandRows ? 2 : 1;
   plan.tile_height = kBandRows * (plan.kernel_grad() ? 2 : plan.bands);
 
-  const auto lead = [&](const Axis& a) { return plan.g.transposed ? a.taps - 1 - a.pad : a.pad; };
-  const int taps = p.width.taps, shift = -lead(p.width) & 7;
+  const int taps = p.width.taps, shift = -plan.Before(p.width) & 7;
   const bool widens_band = (shift + taps + 6) / 8 > (taps + 6) / 8;
   plan.shift = shift + taps > kTileWidth || (widens_band && dst.width > kTileWidth) ? 0 : shift;
-  plan.above = lead(p.height);
-  plan.before = lead(p.width) + plan.shift;
+  plan.above = plan.Before(p.height);
+  plan.before = plan.Before(p.width) + plan.shift;
 
   plan.tiles_across = CeilDiv(dst.width, kTileWidth);
   plan.tiles_down = CeilDiv(dst.height, plan.tile_height);

@@ -111,10 +111,7 @@ constexpr Window kWindows[] = {{1, 5}, {1, 7}, {3, 3}};
 constexpr int kSumsPitch = (kSliceChannels + 8) * sizeof(float);
 constexpr int kChunkSumsBytes = kChunkSteps * kPixels * kSumsPitch;
 
-struct Plan {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct Plan : BasicPlan {
   Window window;
   bool votes;  // whether each chunk looks for steps that need less masking, or none of their pairs
 

@@ -42,15 +42,11 @@ Cut CutBands(Plan& plan, const Gpu& gpu) {
 }
 
 Plan MakePlan(const Problem& p) {
-  Plan plan = {
-      p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), {p.depth.taps, p.width.taps}};
+  Plan plan = {p, {p.depth.taps, p.width.taps}};
   const Side& dst = plan.g.dst;
-  const auto before = [&](const Axis& axis) {
-    return plan.g.transposed ? axis.taps - 1 - axis.pad : axis.pad;
-  };
-  plan.before_depth = before(p.depth);
-  plan.before_height = before(p.height);
-  plan.before_width = before(p.width);
+  plan.before_depth = plan.Before(p.depth);
+  plan.before_height = plan.Before(p.height);
+  plan.before_width = plan.Before(p.width);
   // The regions of a small image are rarely as tall as a chunk's windows.
   plan.votes = p.has_pad_label || dst.height > 64;
   plan.runs_across = CeilDiv(dst.width, kRun);

@@ -21,10 +21,9 @@ Cut CutTiles(const Plan& plan, const Gpu& gpu) {
 }
 
 Plan MakePlan(const Problem& p) {
-  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
-  const Axis& axis = p.width;
-  plan.before = plan.g.transposed ? axis.taps - 1 - axis.pad : axis.pad;
-  const int reach = std::max<int>(CeilDiv(axis.taps - 1, kSegmentTokens), 1);
+  Plan plan = {p};
+  plan.before = plan.Before(p.width);
+  const int reach = std::max<int>(CeilDiv(p.width.taps - 1, kSegmentTokens), 1);
   plan.reach = plan.kernel_grad() ? std::min(reach, kPartReach) : reach;
   plan.parts = CeilDiv(reach, plan.reach);
   plan.slices = CeilDiv(p.groups, 2 * kPairs);

@@ -46,11 +46,7 @@ struct alignas(16) Pass {
   int jobs;  // of the whole tile
 };
 
-struct Plan {
-  Problem p;
-  Buffers b;
-  Gather g;
-
+struct Plan : BasicPlan {
   int before;  // a destination token's first tap reads this far before it
   int reach;   // the further segments that a segment's windows read, within a part
   // Blocks are numbered (set, split, part, slice of the channels), and take every `splits`-th of a

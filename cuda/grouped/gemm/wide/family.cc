@@ -43,7 +43,7 @@ cudaError_t Launch(const Problem& p, const Gpu& gpu, const WidePlans& plans, con
   }
   if (!plans.grad) return cudaSuccess;
   const GradPlan& plan = *plans.grad;
-  GradArgs args = {p, b, Gather(p, b, false), plan, {}, static_cast<float4*>(b.scratch)};
+  GradArgs args = {{p, b}, plan, {}, static_cast<float4*>(b.scratch)};
   char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
   RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest, stream, args.masks));
   return LaunchWideGrad(args, *plans.grad, stream);
