@@ -59,4 +59,11 @@ cudaError_t Enqueue(void (*kernel)(Params...), int64_t blocks, int threads, size
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 
+// The same for a plan in a half type, on its own grid. `choose(T{})` gives the kernel.
+template <typename Plan, typename Choose>
+cudaError_t EnqueueHalves(const Plan& plan, int threads, cudaStream_t stream, Choose choose) {
+  const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}) : choose(__nv_bfloat16{});
+  return Enqueue(kernel, plan.blocks(), threads, plan.shared_bytes(), stream, plan);
+}
+
 }  // namespace rrconv

@@ -127,11 +127,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchForward(const ForwardPlan& plan, cudaStream_t stream) {
-  return WithConstant<0, 1>(plan.p.labelled(), [&](auto labelled) {
-    const auto kernel = plan.p.type == ValueType::kF16
-                            ? ForwardKernel<__half, labelled.value>
-                            : ForwardKernel<__nv_bfloat16, labelled.value>;
-    return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+  return EnqueueHalves(plan, kThreads, stream, [&](auto zero) {
+    using T = decltype(zero);
+    return plan.p.labelled() ? ForwardKernel<T, true> : ForwardKernel<T, false>;
   });
 }
 

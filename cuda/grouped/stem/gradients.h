@@ -28,6 +28,7 @@ struct KernelGradPlan : BasicPlan {
                        kBox = kOwnLabels + kSide * kSide * 4;
   RR_HOST_DEVICE int labels_offset() const { return kBox + box_pixels * 8; }
   int shared_bytes() const { return labels_offset() + box_pixels * 4; }
+  int64_t blocks() const { return int64_t{p.sets} * splits * tap_parts * slices; }
 };
 
 // The input gradient. A block takes a tile of inputs, and keeps in registers the cotangents of the
@@ -82,6 +83,7 @@ struct PoolBackwardPlan : BasicPlan {
 
   RR_HOST_DEVICE int64_t partial_size() const { return p.kernel_size() + p.out_per_group; }
   int shared_bytes() const { return 0; }  // its kernel has only static arrays
+  int64_t blocks() const { return int64_t{p.sets} * splits; }
 };
 
 cudaError_t LaunchPoolBackward(const PoolBackwardPlan& plan, cudaStream_t stream);

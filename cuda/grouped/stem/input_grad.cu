@@ -202,11 +202,9 @@ __global__ void __launch_bounds__(Plan::kThreads, 2)
 }  // namespace
 
 cudaError_t LaunchInputGrad(const InputGradPlan& plan, cudaStream_t stream) {
-  return WithConstant<3, 4>(Max(plan.p.in_per_group, 3), [&](auto channels) {
-    const auto kernel = plan.p.type == ValueType::kF16
-                            ? CollectKernel<__half, channels.value>
-                            : CollectKernel<__nv_bfloat16, channels.value>;
-    return Enqueue(kernel, plan.blocks(), Plan::kThreads, plan.shared_bytes(), stream, plan);
+  return EnqueueHalves(plan, Plan::kThreads, stream, [&](auto zero) {
+    using T = decltype(zero);
+    return plan.p.in_per_group < 4 ? CollectKernel<T, 3> : CollectKernel<T, 4>;
   });
 }
 

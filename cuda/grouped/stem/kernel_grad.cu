@@ -206,19 +206,13 @@ __global__ void __launch_bounds__(kThreads, kChannels < 4 ? Plan::kBlocksPerSm :
   if (has_nan) ReportNan(plan.b);
 }
 
-template <typename T>
-cudaError_t Launch(const Plan& plan, cudaStream_t stream) {
-  const Problem& p = plan.p;
-  const auto kernel = p.in_per_group < 4 ? SumKernel<T, 3> : SumKernel<T, 4>;
-  const int64_t blocks = int64_t{p.sets} * plan.splits * plan.tap_parts * plan.slices;
-  return Enqueue(kernel, blocks, kThreads, plan.shared_bytes(), stream, plan);
-}
-
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const KernelGradPlan& plan, cudaStream_t stream) {
-  return plan.p.type == ValueType::kF16 ? Launch<__half>(plan, stream)
-                                        : Launch<__nv_bfloat16>(plan, stream);
+  return EnqueueHalves(plan, kThreads, stream, [&](auto zero) {
+    using T = decltype(zero);
+    return plan.p.in_per_group < 4 ? SumKernel<T, 3> : SumKernel<T, 4>;
+  });
 }
 
 }  // namespace rrconv::stem

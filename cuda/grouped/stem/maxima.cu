@@ -72,9 +72,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchMaxima(const ForwardPlan& plan, cudaStream_t stream) {
-  const auto kernel =
-      plan.p.type == ValueType::kF16 ? MaximaKernel<__half> : MaximaKernel<__nv_bfloat16>;
-  return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+  return EnqueueHalves(plan, kThreads, stream,
+                       [](auto zero) { return MaximaKernel<decltype(zero)>; });
 }
 
 }  // namespace rrconv::stem

@@ -45,22 +45,15 @@ __global__ void __launch_bounds__(32, PoolBackwardPlan::kBlocksPerSm)
   if (of_kernel.Store(p, partials)) ReportNan(plan.b);
 }
 
-template <typename T>
-cudaError_t Launch(const PoolBackwardPlan& plan, cudaStream_t stream) {
-  const int64_t blocks = int64_t{plan.p.sets} * plan.splits;
-  const auto launch = [&](auto index) {
-    constexpr PoolWindow kWindow = kPoolWindows[index];
-    return Enqueue(PoolBackwardKernel<T, kWindow.side, kWindow.channels>, blocks, 32, 0, stream,
-                   plan);
-  };
-  return WithIndex(kPoolWindows, plan.window, launch);
-}
-
 }  // namespace
 
 cudaError_t LaunchPoolBackward(const PoolBackwardPlan& plan, cudaStream_t stream) {
-  return plan.p.type == ValueType::kF16 ? Launch<__half>(plan, stream)
-                                        : Launch<__nv_bfloat16>(plan, stream);
+  return WithIndex(kPoolWindows, plan.window, [&](auto index) {
+    return EnqueueHalves(plan, 32, stream, [](auto zero) {
+      constexpr PoolWindow kWindow = kPoolWindows[decltype(index)::value];
+      return PoolBackwardKernel<decltype(zero), kWindow.side, kWindow.channels>;
+    });
+  });
 }
 
 }  // namespace rrconv::stem

@@ -168,6 +168,7 @@ struct Plan : BasicPlan {
   RR_HOST_DEVICE int ChannelStart(int channel) const {
     return record_words + channel * (channel_words + 4) + channel / 8 * 16;
   }
+  int64_t blocks() const { return int64_t{p.sets} * splits * slices; }
   int shared_bytes() const { return 4 * ChannelStart(rounds * kWarps); }
 };
 

@@ -234,15 +234,4 @@ class Block {
   const Plan& plan_;
 };
 
-// Enqueues `kernel_of(T{}, bands)`, given the plan's values as constants.
-template <typename KernelOf>
-cudaError_t EnqueueBlocks(const Plan& plan, cudaStream_t stream, KernelOf kernel_of) {
-  return WithConstant<1, 2>(plan.bands, [&](auto bands) {
-    const auto kernel = plan.p.type == ValueType::kF16 ? kernel_of(__half{}, bands)
-                                                       : kernel_of(__nv_bfloat16{}, bands);
-    return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.slices, kThreads,
-                   plan.shared_bytes(), stream, plan);
-  });
-}
-
 }  // namespace rrconv::banded

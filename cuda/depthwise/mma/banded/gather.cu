@@ -197,10 +197,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
-  return EnqueueBlocks(plan, stream, [&](auto zero, auto bands) {
+  return EnqueueHalves(plan, kThreads, stream, [&](auto zero) {
     using T = decltype(zero);
-    return plan.stack.vectors > 0 ? GatherKernel<T, 2, true>
-                                  : GatherKernel<T, decltype(bands)::value, false>;
+    if (plan.stack.vectors > 0) return GatherKernel<T, 2, true>;
+    return plan.bands == 1 ? GatherKernel<T, 1, false> : GatherKernel<T, 2, false>;
   });
 }
 

@@ -95,8 +95,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
-  return EnqueueBlocks(plan, stream, [](auto zero, auto bands) {
-    return KernelGradKernel<decltype(zero), decltype(bands)::value>;
+  return EnqueueHalves(plan, kThreads, stream, [&](auto zero) {
+    using T = decltype(zero);
+    return plan.bands == 1 ? KernelGradKernel<T, 1> : KernelGradKernel<T, 2>;
   });
 }
 

@@ -222,9 +222,8 @@ cudaError_t WithWindow(const Plan& plan, Launch launch) {
 template <typename Choose>
 cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) {
   return WithWindow(plan, [&](auto depth, auto side) {
-    const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}, depth, side)
-                                                       : choose(__nv_bfloat16{}, depth, side);
-    return Enqueue(kernel, plan.blocks(), kThreads, plan.shared_bytes(), stream, plan);
+    return EnqueueHalves(plan, kThreads, stream,
+                         [&](auto zero) { return choose(zero, depth, side); });
   });
 }
 

@@ -192,7 +192,8 @@ __global__ void __launch_bounds__(kThreads, kGatherBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
-  return EnqueueBlocks(plan, stream, [](auto zero) { return GatherKernel<decltype(zero)>; });
+  return EnqueueHalves(plan, kThreads, stream,
+                       [](auto zero) { return GatherKernel<decltype(zero)>; });
 }
 
 }  // namespace rrconv::toeplitz

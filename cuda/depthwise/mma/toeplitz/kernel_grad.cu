@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kThreads, kKernelGradBlocksPerSm)
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
-  return EnqueueBlocks(plan, stream, [](auto zero) { return KernelGradKernel<decltype(zero)>; });
+  return EnqueueHalves(plan, kThreads, stream,
+                       [](auto zero) { return KernelGradKernel<decltype(zero)>; });
 }
 
 }  // namespace rrconv::toeplitz

@@ -134,12 +134,4 @@ __device__ __forceinline__ uint32_t RowAddress(const Pass& pass, int plane) {
                         4 * (kQuadsFirst ? low : high)));
 }
 
-// `choose(T{})` gives the kernel for a half type.
-template <typename Choose>
-cudaError_t EnqueueBlocks(const Plan& plan, cudaStream_t stream, Choose choose) {
-  const auto kernel = plan.p.type == ValueType::kF16 ? choose(__half{}) : choose(__nv_bfloat16{});
-  return Enqueue(kernel, int64_t{plan.p.sets} * plan.splits * plan.parts * plan.slices, kThreads,
-                 plan.shared_bytes(), stream, plan);
-}
-
 }  // namespace rrconv::toeplitz

@@ -69,6 +69,7 @@ struct Plan : BasicPlan {
   RR_HOST_DEVICE float* partials() const {
     return reinterpret_cast<float*>(static_cast<char*>(b.scratch) + pass_bytes());
   }
+  int64_t blocks() const { return int64_t{p.sets} * splits * parts * slices; }
   int shared_bytes() const {
     return 4 * (kernel_grad() ? dst.Plane(kPairs) : dst.start + kPairs * weight_pitch());
   }
