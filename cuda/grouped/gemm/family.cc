@@ -6,16 +6,11 @@
 
 #include <utility>
 
-#include "cuda/common/reduce.h"
-#include "cuda/grouped/gemm/gather_plan.h"
-#include "cuda/grouped/gemm/grad_plan.h"
 #include "cuda/grouped/gemm/plans.h"
 
 namespace rrconv {
 namespace gemm {
 namespace {
-
-using GemmPlans = Plans<GatherPlan, GradPlan>;
 
 const char* ShapeLimits(const Problem& p) {
   constexpr int64_t kMaxPixels = int64_t{1} << 30;
@@ -77,54 +72,20 @@ cudaError_t LaunchFloats(const GatherArgs& args, cudaStream_t stream) {
                      : LaunchGather<float, false, kDivides>(args, stream);
 }
 
-cudaError_t LaunchTypedGather(const GatherArgs& args, cudaStream_t stream) {
+cudaError_t LaunchTypedGather(const GatherArgs& args, const GatherPlan&, cudaStream_t stream) {
   if (args.p.type == ValueType::kI8) return LaunchGather<int8_t, true>(args, stream);
   return args.p.normalize == Normalize::kWeight ? LaunchFloats<true>(args, stream)
                                                 : LaunchFloats<false>(args, stream);
 }
 
-cudaError_t LaunchSums(const Problem& p, const Buffers& b, const GradPlan& plan,
-                       cudaStream_t stream) {
-  char* rest = static_cast<char*>(b.scratch) + plan.partial_bytes();
-  GradArgs args = {{p, b}, plan, {}, static_cast<float4*>(b.scratch)};
-  if (p.has_output) {
-    const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
-    args.output_grad = {b.dy, b.output, p.images * pixels * p.out_channels(),
-                        reinterpret_cast<float*>(rest)};
-    args.b.dy = b.dz;
-  }
-  args.g = Gather(args.p, args.b, false);
-  RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, plan.tiling, rest + BiasPartialBytes(p, plan),
-                                      stream, args.masks));
-  RR_RETURN_IF_ERROR(LaunchKernelGrad(args, stream));
-  if (b.dbias == nullptr) return cudaSuccess;
-  return ReducePartials({p.gradient_type(), rest, p.sets, plan.splits, p.out_channels()}, b.dbias,
-                        nullptr, stream);
-}
-
-cudaError_t Launch(const Problem& p, const GemmPlans& plans, const Buffers& b,
-                   cudaStream_t stream) {
-  if (p.sums_over_batch()) return LaunchSums(p, b, *plans.grad, stream);
-  if (plans.skips_phases) RR_RETURN_IF_ERROR(ClearSkippedPhases(p, b, stream));
-  for (const GatherPlan& plan : plans.gathers) {
-    GatherArgs args;
-    RR_RETURN_IF_ERROR(PrepareGather(p, b, plan, stream, args));
-    RR_RETURN_IF_ERROR(LaunchTypedGather(args, stream));
-  }
-  return cudaSuccess;
-}
-
 Offer MakeOffer(const Problem& p, const Gpu& gpu, bool joins_phases) {
   if (const char* limit = ProblemLimits(p)) return Offer::Cannot(limit);
-  const GemmPlans plans = MakePlans(p, gpu, joins_phases, PlanGather, PlanKernelGrad);
+  const auto plans = MakePlans(p, gpu, joins_phases, PlanGather, PlanKernelGrad);
   if (plans.empty()) return Offer::Cannot("cannot fit a pooling window in a tile");
-  const char* limit = MaskLimits(p, plans.grad ? plans.grad->tiling : plans.gathers[0].tiling);
+  const char* limit = plans.MaskLimits(p);
   if (!limit && p.has_output) limit = BackwardLimits(p, *plans.grad);
-  if (limit) return Offer::Cannot(limit);
-  const auto launch = [p, plans](const Buffers& b, cudaStream_t stream) {
-    return Launch(p, plans, b, stream);
-  };
-  return WithRepair(p, gpu, {plans.scratch_bytes(p), launch, plans.work(p)});
+  return limit ? Offer::Cannot(limit)
+               : plans.OfferWith(p, gpu, LaunchTypedGather, LaunchKernelGrad);
 }
 
 // A call that keeps its sums runs twice, without the activation and with it. That is for programs
@@ -169,12 +130,6 @@ const char* ProblemLimits(const Problem& p) {
     return "takes fewer than 2^17 products for an int8 result, whose sum could leave int32";
   }
   return nullptr;
-}
-
-const char* MaskLimits(const Problem& p, const Tiling& tiling) {
-  const size_t kept = p.normalize == Normalize::kWeight ? KeptWeights::BitBytes(p) : 0;
-  if (int64_t(LabelMaskBytes(p, tiling) + kept) <= TableBudget(p)) return nullptr;
-  return "would need more memory for the labels of so large a window than for the values";
 }
 
 }  // namespace gemm

@@ -5,36 +5,8 @@
 namespace rrconv::gemm {
 namespace {
 
-struct Warps {
-  int supergroups, m, n;
-};
 constexpr Warps kArrangements[] = {{1, 1, 1}, {2, 1, 1}, {4, 1, 1}, {1, 2, 1}, {1, 1, 2},
                                    {2, 2, 1}, {2, 1, 2}, {1, 2, 2}, {1, 4, 1}, {1, 1, 4}};
-
-// Everything but the tiling and what follows from it. Null if the warps cannot hold the chunk.
-std::optional<GradPlan> Draft(const Problem& p, const GroupMerge& merge, GradShape shape,
-                              const Warps& warps, int taps) {
-  const int size = SizeOf(p.type), octet_vectors = 8 * size / kVectorBytes;
-  const int most_octets = std::min(2 * shape.m * warps.m / taps, 32 / warps.supergroups);
-  if (most_octets == 0 || (shape.shares_columns() && warps.m != kWarps)) return {};
-  GradPlan plan = {};
-  plan.merge = merge;
-  plan.shape = shape;
-  plan.block_supergroups = warps.supergroups;
-  plan.m_warps = warps.m;
-  plan.n_warps = warps.n;
-  plan.parts = CeilDiv(merge.src, 8 * most_octets);
-  plan.octets = CeilDiv(merge.src, 8 * plan.parts);
-  plan.slices = CeilDiv(merge.dst, 8 * shape.n * warps.n);
-  plan.supergroup_runs = CeilDiv(merge.supergroups, warps.supergroups);
-
-  plan.x = VectorLayout(warps.supergroups, plan.octets * octet_vectors, merge.src * size,
-                        p.in_channels() * size);
-  plan.dy = VectorLayout(warps.supergroups, shape.n * warps.n * octet_vectors, merge.dst * size,
-                         p.out_channels() * size);
-  if (shape.shares_columns()) plan.dy.PreferSwizzle();
-  return plan;
-}
 
 void Complete(const Problem& p, const Gpu& gpu, const Tiling& tiling, GradPlan& plan) {
   plan.tiling = tiling;
@@ -106,20 +78,46 @@ double Cycles(const Problem& p, const Gpu& gpu, const GradPlan& plan) {
 
 }  // namespace
 
+GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, GradShape shape, const Warps& warps,
+                   int most_octets) {
+  const int size = SizeOf(p.type), octet_vectors = 8 * size / kVectorBytes;
+  GradPlan plan = {};
+  plan.merge = merge;
+  plan.shape = shape;
+  plan.block_supergroups = warps.supergroups;
+  plan.m_warps = warps.m;
+  plan.n_warps = warps.n;
+  plan.parts = CeilDiv(merge.src, 8 * most_octets);
+  plan.octets = CeilDiv(merge.src, 8 * plan.parts);
+  plan.slices = CeilDiv(merge.dst, 8 * shape.n * warps.n);
+  plan.supergroup_runs = CeilDiv(merge.supergroups, warps.supergroups);
+
+  plan.x = VectorLayout(warps.supergroups, plan.octets * octet_vectors, merge.src * size,
+                        p.in_channels() * size);
+  plan.dy = VectorLayout(warps.supergroups, shape.n * warps.n * octet_vectors, merge.dst * size,
+                         p.out_channels() * size);
+  if (shape.shares_columns()) plan.dy.PreferSwizzle();
+  return plan;
+}
+
 std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps) {
   const GroupMerge merge = MergeGroups(p, false, 8);
   std::optional<GradPlan> best;
   for (const GradShape shape : kGradShapes) {
     for (const Warps& warps : kArrangements) {
+      if (shape.shares_columns() && warps.m != kWarps) continue;
       for (const Extents& chunk : ChunkShapes(maps)) {
-        auto plan = Draft(p, merge, shape, warps, chunk[0] * chunk[1] * chunk[2]);
-        for (int rows = kMaxTileRows; plan && rows >= 32; rows /= 2) {
-          const int bytes = kPortableSharedBytes - 4096 - 2 * rows * (plan->dy.pitch + 20);
-          for (const Tiling& tiling : Tilings(p, maps, chunk, plan->x,
+        const int taps = chunk[0] * chunk[1] * chunk[2];
+        const int most_octets = std::min(2 * shape.m * warps.m / taps, 32 / warps.supergroups);
+        if (most_octets == 0) continue;  // the warps cannot hold the chunk
+        GradPlan plan = DraftGrad(p, merge, shape, warps, most_octets);
+        for (int rows = kMaxTileRows; rows >= 32; rows /= 2) {
+          const int bytes = kPortableSharedBytes - 4096 - 2 * rows * (plan.dy.pitch + 20);
+          for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x,
                                               {rows, 2, kCoordBytes + 2 * kPixelRefBytes, bytes})) {
-            Complete(p, gpu, tiling, *plan);
-            plan->cycles = Cycles(p, gpu, *plan);
-            if (plan->shared.size > kPortableSharedBytes || (best && plan->cycles >= best->cycles))
+            Complete(p, gpu, tiling, plan);
+            plan.cycles = Cycles(p, gpu, plan);
+            if (plan.shared.size > kPortableSharedBytes || (best && plan.cycles >= best->cycles))
               continue;
             best = plan;
           }

@@ -56,6 +56,15 @@ struct GradPlan {
   }
 };
 
+// How a block's warps share out its work item.
+struct Warps {
+  int supergroups, m, n;
+};
+
+// Everything but the tiling and what follows from it, for parts of at most so many octets.
+GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, GradShape shape, const Warps& warps,
+                   int most_octets);
+
 std::optional<GradPlan> PlanKernelGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
 // The scratch memory has the partial sums of the kernel, any of the bias, and the label masks.
@@ -80,7 +89,7 @@ struct GradArgs : BasicPlan {
   OutputGrad output_grad;
 };
 
-cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream);
+cudaError_t LaunchKernelGrad(const GradArgs& args, const GradPlan&, cudaStream_t stream);
 cudaError_t LaunchFinish(const GradArgs& args, int first_block, int blocks, cudaStream_t stream);
 
 // Calls `launch(args, first_block, blocks)` for each wave of blocks and finishes its sums, so that

@@ -156,7 +156,7 @@ cudaError_t LaunchSums(const GradArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t LaunchKernelGrad(const GradArgs& args, cudaStream_t stream) {
+cudaError_t LaunchKernelGrad(const GradArgs& args, const GradPlan&, cudaStream_t stream) {
   if (!UsesTensorCores(args.p)) return LaunchSums<float, false>(args, stream);
   return WithTunedType(args.p.type,
                        [&](auto zero) { return LaunchSums<decltype(zero), true>(args, stream); });

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <optional>
 
+#include "cuda/common/reduce.h"
 #include "cuda/family.h"
-#include "cuda/grouped/gemm/gemm.h"
+#include "cuda/grouped/gemm/gather_plan.h"
+#include "cuda/grouped/gemm/grad_plan.h"
 
 namespace rrconv::gemm {
 
@@ -13,9 +15,60 @@ template <typename ForGather, typename ForGrad>
 struct Plans {
   std::vector<ForGather> gathers;  // in the order of `MapAxes`
   std::optional<ForGrad> grad;
-  bool skips_phases = false;  // which `ClearSkippedPhases` then writes
+  bool skips_phases = false;  // whose part of dx is then cleared
 
   bool empty() const { return gathers.empty() && !grad; }
+
+  // Why the label masks are too large, or null.
+  const char* MaskLimits(const Problem& p) const {
+    const size_t masks = LabelMaskBytes(p, grad ? grad->tiling : gathers[0].tiling);
+    const size_t kept = p.normalize == Normalize::kWeight ? KeptWeights::BitBytes(p) : 0;
+    if (int64_t(masks + kept) <= TableBudget(p)) return nullptr;
+    return "would need more memory for the labels of so large a window than for the values";
+  }
+
+  // A family supplies the launches of its products, each as `launch(args, plan, stream)`.
+  template <typename LaunchGather, typename LaunchGrad>
+  Offer OfferWith(const Problem& p, const Gpu& gpu, LaunchGather of_gather,
+                  LaunchGrad of_grad) const {
+    const auto launch = [=, plans = *this](const Buffers& b, cudaStream_t stream) {
+      return plans.grad ? plans.LaunchSums(p, b, stream, of_grad)
+                        : plans.LaunchGathers(p, b, stream, of_gather);
+    };
+    return WithRepair(p, gpu, {scratch_bytes(p), launch, work(p)});
+  }
+
+  template <typename Launch>
+  cudaError_t LaunchGathers(const Problem& p, const Buffers& b, cudaStream_t stream,
+                            Launch launch) const {
+    const size_t dx_bytes = p.batch() * p.in_pixels() * p.in_channels() * SizeOf(p.type);
+    if (skips_phases) RR_RETURN_IF_ERROR(cudaMemsetAsync(b.dx, 0, dx_bytes, stream));
+    for (const ForGather& plan : gathers) {
+      GatherArgs args;
+      RR_RETURN_IF_ERROR(PrepareGather(p, b, plan, stream, args));
+      RR_RETURN_IF_ERROR(launch(args, plan, stream));
+    }
+    return cudaSuccess;
+  }
+
+  template <typename Launch>
+  cudaError_t LaunchSums(const Problem& p, Buffers b, cudaStream_t stream, Launch launch) const {
+    char* rest = static_cast<char*>(b.scratch) + grad->partial_bytes();
+    OutputGrad output_grad = {};
+    if (p.has_output) {
+      const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
+      output_grad = {b.dy, b.output, p.images * pixels * p.out_channels(),
+                     reinterpret_cast<float*>(rest)};
+      b.dy = b.dz;
+    }
+    GradArgs args = {{p, b}, *grad, {}, static_cast<float4*>(b.scratch), output_grad};
+    RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, grad->tiling, rest + BiasPartialBytes(p, *grad),
+                                        stream, args.masks));
+    RR_RETURN_IF_ERROR(launch(args, *grad, stream));
+    if (b.dbias == nullptr) return cudaSuccess;
+    return ReducePartials({p.gradient_type(), rest, p.sets, grad->splits, p.out_channels()},
+                          b.dbias, nullptr, stream);
+  }
 
   // The launches take turns in it.
   size_t scratch_bytes(const Problem& p) const {
@@ -85,11 +138,6 @@ Plans<ForGather, ForGrad> MakePlans(const Problem& p, const Gpu& gpu, bool joins
   return {gathers, {}, skips_phases};
 }
 
-inline cudaError_t ClearSkippedPhases(const Problem& p, const Buffers& b, cudaStream_t stream) {
-  const size_t bytes = p.batch() * p.in_pixels() * p.in_channels() * SizeOf(p.type);
-  return cudaMemsetAsync(b.dx, 0, bytes, stream);
-}
-
 // Stride phases that share a launch fill the GPU better, but need their scratch memory all at once.
 template <Offer (*kMakeOffer)(const Problem&, const Gpu&, bool joins_phases)>
 Offer JoinPhasesIfTheyFit(const Problem& p, const Gpu& gpu) {
@@ -100,8 +148,5 @@ Offer JoinPhasesIfTheyFit(const Problem& p, const Gpu& gpu) {
 
 // Why no plan is even tried for a problem, or null.
 const char* ProblemLimits(const Problem& p);
-
-// Why a tiling's label masks are too large, or null.
-const char* MaskLimits(const Problem& p, const Tiling& tiling);
 
 }  // namespace rrconv::gemm

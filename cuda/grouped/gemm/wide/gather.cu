@@ -148,8 +148,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
 
 }  // namespace
 
-cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, const Gpu& gpu,
-                             cudaStream_t stream) {
+cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, cudaStream_t stream) {
   const GatherLayouts& layouts = plan.layouts;
   TensorMap source;
   RR_RETURN_IF_ERROR(
@@ -158,8 +157,7 @@ cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, con
     using T = decltype(zero);
     const auto kernel =
         args.plan.shape.columns() == 64 ? GatherKernel<T, 64> : GatherKernel<T, 128>;
-    const int items = args.p.sets * args.plan.tiles * args.plan.slices;
-    return Enqueue(kernel, Min(items, gpu.multiprocessors), kBlockThreads,
+    return Enqueue(kernel, Min(plan.pieces(args.p), plan.most_blocks), kBlockThreads,
                    Max(layouts.of[0].size, layouts.of[1].size), stream, args, layouts, plan.boxes,
                    source);
   };

@@ -80,22 +80,15 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
   const double stage = StageCycles(t, columns, taps / stages * kGatherRows / 64 * kPlaneVectors / 2,
                                    t.box_bytes() + taps / stages * WeightTileBytes(columns), copies,
                                    layouts.of[0].boxes.count);
-  const int64_t rounds = CeilDiv(int64_t{p.sets} * plan.tiles * plan.slices, gpu.multiprocessors);
+  const int64_t rounds = CeilDiv(plan.pieces(p), gpu.multiprocessors);
   plan.cycles = rounds * (plan.parts * stages * stage + 3000 + 25 * columns);
-  return WideGather{plan, boxes, layouts};
+  return WideGather{plan, boxes, layouts, gpu.multiprocessors};
 }
 
-GradPlan DraftGrad(const Problem& p, const GroupMerge& merge, GradShape shape, int taps) {
-  const int size = SizeOf(p.type), columns = 8 * shape.n;
-  GradPlan plan = {};
-  plan.merge = merge;
-  plan.shape = shape;
-  plan.block_supergroups = 1;
-  plan.m_warps = kWarps;
-  plan.parts = CeilDiv(merge.src, 8 * (2 * plan.shape.m * kWarps / taps));
-  plan.octets = CeilDiv(merge.src, 8 * plan.parts);
-  plan.slices = CeilDiv(merge.dst, columns);
-  plan.supergroup_runs = merge.supergroups;
+// The slots of both operands are planes.
+GradPlan DraftWideGrad(const Problem& p, const GroupMerge& merge, GradShape shape, int taps) {
+  const int size = SizeOf(p.type);
+  GradPlan plan = DraftGrad(p, merge, shape, {1, kWarps, 1}, 2 * shape.m * kWarps / taps);
   plan.x = VectorLayout(1, kPlaneVectors, merge.src * size, p.in_channels() * size);
   plan.dy = VectorLayout(1, kPlaneVectors, merge.dst * size, p.out_channels() * size);
   plan.x.PreferSwizzle();
@@ -211,7 +204,7 @@ std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const Axi
     for (int most_taps : {12, 6, 4, 3, 2, 1}) {
       const Extents chunk = ChunkShape(maps, most_taps);
       if (std::exchange(previous, chunk) == chunk) continue;
-      const GradPlan plan = DraftGrad(p, merge, shape, chunk[0] * chunk[1] * chunk[2]);
+      const GradPlan plan = DraftWideGrad(p, merge, shape, chunk[0] * chunk[1] * chunk[2]);
       for (int rows : {128, 112, 96, 64, 32}) {
         if (p.tf32 && (shape.n > 8 || rows > kMostTf32Rows)) continue;
         for (const Tiling& tiling : Tilings(p, maps, chunk, plan.x, {rows, 1, 0, kSharedBytes})) {

@@ -69,6 +69,7 @@ struct GradLayout {
 struct WideGather : GatherPlan {
   Boxes boxes;
   GatherLayouts layouts;
+  int most_blocks;
 };
 struct WideGrad : GradPlan {
   Boxes boxes;
@@ -78,8 +79,7 @@ struct WideGrad : GradPlan {
 std::optional<WideGather> PlanWideGather(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 std::optional<WideGrad> PlanWideGrad(const Problem& p, const Gpu& gpu, const AxisMaps& maps);
 
-cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, const Gpu& gpu,
-                             cudaStream_t stream);
+cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, cudaStream_t stream);
 cudaError_t LaunchWideGrad(const GradArgs& args, const WideGrad& plan, cudaStream_t stream);
 
 }  // namespace rrconv::wide
