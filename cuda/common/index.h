@@ -87,6 +87,13 @@ struct Arena {
     size = offset + RoundUp(bytes, alignment);
     return offset;
   }
+
+  // Points `array` at room for `count` elements. Null `memory` serves to find the size.
+  template <typename T>
+  void Place(T*& array, void* memory, int64_t count, int alignment = 128) {
+    const Offset offset = Take(count * sizeof(T), alignment);
+    array = memory ? reinterpret_cast<T*>(static_cast<char*>(memory) + offset) : nullptr;
+  }
 };
 
 // The most that the products of one int8 result can add up to.

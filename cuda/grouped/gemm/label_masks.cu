@@ -141,44 +141,35 @@ int64_t MaskSets(const Problem& p, const Tiling& t) { return int64_t{p.sets} * t
 int64_t OrderSize(const Tiling& t) { return t.may_list_rows ? t.set_rows() : t.set_patches; }
 int64_t SetRounds(const Tiling& t) { return CeilDiv(t.set_patches, kMaskThreads / t.patch_rows); }
 
-struct Layout {
-  size_t bits, order, busy, is_busy, listed, busy_threads, busy_counts, size;
-
-  Layout(const Problem& p, const Tiling& t) {
-    Arena<size_t> arena;
-    const int64_t sets = MaskSets(p, t), sorted_sets = p.has_pad_label ? sets : 0;
-    const int64_t listed_sets = t.may_list_rows ? sets : 0;
-    bits = arena.Take(p.labelled() ? sets * t.set_rows() * t.chunks * sizeof(uint32_t) : 0);
-    order = arena.Take(sorted_sets * OrderSize(t) * sizeof(int));
-    busy = arena.Take(sorted_sets * sizeof(int));
-    is_busy = arena.Take(sorted_sets * FlagsPerSet(t));
-    listed = arena.Take(t.may_list_rows * sizeof(int));
-    busy_threads = arena.Take(listed_sets * SetRounds(t) * kMaskWarps * sizeof(uint32_t));
-    busy_counts = arena.Take(listed_sets * SetRounds(t) * sizeof(int));
-    size = arena.size;
+// Points the comparison at the arrays that it needs, and returns their bytes.
+size_t LayOut(const Problem& p, const Tiling& t, void* scratch, Comparison& c) {
+  Arena<size_t> arena;
+  const int64_t sets = MaskSets(p, t);
+  if (p.labelled()) arena.Place(c.masks.bits, scratch, sets * t.set_rows() * t.chunks);
+  if (p.has_pad_label) {
+    c.masks.order_size = OrderSize(t);
+    arena.Place(c.masks.order, scratch, sets * OrderSize(t));
+    arena.Place(c.masks.busy, scratch, sets);
+    arena.Place(c.is_busy, scratch, sets * FlagsPerSet(t));
   }
-};
+  if (t.may_list_rows) {
+    arena.Place(c.masks.listed, scratch, 1);
+    arena.Place(c.busy_threads, scratch, sets * SetRounds(t) * kMaskWarps);
+    arena.Place(c.busy_counts, scratch, sets * SetRounds(t));
+  }
+  return arena.size;
+}
 
 }  // namespace
 
-size_t LabelMaskBytes(const Problem& p, const Tiling& tiling) { return Layout(p, tiling).size; }
+size_t LabelMaskBytes(const Problem& p, const Tiling& tiling) {
+  Comparison unused;
+  return LayOut(p, tiling, nullptr, unused);
+}
 
 Comparison::Comparison(const Problem& p, const Tiling& t, void* scratch) {
   if (!p.labelled()) return;
-  const Layout layout(p, t);
-  uint8_t* bytes = static_cast<uint8_t*>(scratch);
-  masks.bits = reinterpret_cast<uint32_t*>(bytes + layout.bits);
-  if (p.has_pad_label) {
-    masks.order = reinterpret_cast<int*>(bytes + layout.order);
-    masks.order_size = OrderSize(t);
-    masks.busy = reinterpret_cast<int*>(bytes + layout.busy);
-    is_busy = bytes + layout.is_busy;
-  }
-  if (t.may_list_rows) {
-    masks.listed = reinterpret_cast<int*>(bytes + layout.listed);
-    busy_threads = reinterpret_cast<uint32_t*>(bytes + layout.busy_threads);
-    busy_counts = reinterpret_cast<int*>(bytes + layout.busy_counts);
-  }
+  LayOut(p, t, scratch, *this);
   round_patches = kMaskThreads / t.patch_rows;
   set_rounds = SetRounds(t);
   // A thread finds one of its block's patches.

@@ -23,6 +23,7 @@ struct Comparison {
   uint32_t* busy_threads = nullptr;
   int* busy_counts = nullptr;
 
+  Comparison() = default;
   Comparison(const Problem& p, const Tiling& t, void* scratch);
 };
 

@@ -116,19 +116,19 @@ int PartialSums(const Plan& plan) {
   return plan.kernel_grad() && !plan.direct ? int{plan.splits} : 0;
 }
 
-// The records come first, and the strip family's scratch memory follows `end`.
-struct ScratchLayout {
-  size_t partials, label_counts, gains, left, end;
-
-  explicit ScratchLayout(const Plan& plan) {
-    const size_t sums = plan.p.kernel_size() * plan.p.sets * PartialSums(plan);
-    partials = sizeof(LabelRecord) * plan.scanned_tiles * plan.label_limit;
-    label_counts = partials + sums * sizeof(float);
-    gains = label_counts + plan.scanned_tiles * sizeof(int);
-    left = gains + plan.scanned_tiles * sizeof(int);
-    end = RoundUp(left + sizeof(strip::Share), 256);
-  }
-};
+// Points the plan at its scratch memory, and returns the offset of the strip family's.
+int64_t LayOutScratch(Plan& plan) {
+  Arena<int64_t> arena;
+  const auto place = [&](auto*& array, int64_t count) {
+    arena.Place(array, plan.b.scratch, count, /*alignment=*/4);
+  };
+  place(plan.records, int64_t{plan.scanned_tiles} * plan.label_limit);
+  place(plan.partials, plan.p.kernel_size() * plan.p.sets * PartialSums(plan));
+  place(plan.label_counts, plan.scanned_tiles);
+  place(plan.gains, plan.scanned_tiles);
+  place(plan.left, 1);
+  return RoundUp(arena.size, 256);
+}
 
 strip::Leftovers LeftoversOf(const Plan& plan) {
   return {plan.left,       plan.label_counts, plan.tile_height, kTileWidth,
@@ -170,19 +170,12 @@ Work WorkOf(const Plan& plan, const Cut& cut, double leftovers) {
 cudaError_t Launch(Plan plan, const strip::LeftoverPlan& fallback, cudaStream_t stream) {
   const Problem& p = plan.p;
   const Buffers& b = plan.b;
-  const ScratchLayout layout(plan);
-  char* scratch = static_cast<char*>(b.scratch);
-  plan.records = reinterpret_cast<LabelRecord*>(scratch);
-  plan.partials = reinterpret_cast<float*>(scratch + layout.partials);
-  plan.label_counts = reinterpret_cast<int*>(scratch + layout.label_counts);
-  plan.gains = reinterpret_cast<int*>(scratch + layout.gains);
-  plan.left = reinterpret_cast<strip::Share*>(scratch + layout.left);
-
+  const int64_t bytes = LayOutScratch(plan);
   RR_RETURN_IF_ERROR(LaunchLabelScan(plan, stream));
   RR_RETURN_IF_ERROR((plan.kernel_grad() ? LaunchKernelGrad : LaunchGather)(plan, stream));
   if (p.labelled()) {
     Buffers rest = b;
-    rest.scratch = scratch + layout.end;
+    rest.scratch = static_cast<char*>(b.scratch) + bytes;
     return fallback.launch(rest, LeftoversOf(plan), stream);
   }
   if (PartialSums(plan) == 0) return cudaSuccess;
@@ -194,7 +187,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
   if (const char* limit = Limits(p)) return Offer::Cannot(limit);
   Plan plan = MakePlan(p, gpu);
   const Cut cut = CutTiles(plan, gpu);
-  const int64_t bytes = ScratchLayout(plan).end;
+  const int64_t bytes = LayOutScratch(plan);
   if (bytes > p.batch() * plan.g.dst.pixels() * p.groups + (28 << 20)) {
     return Offer::Cannot("would need too much scratch memory");
   }
