@@ -24,33 +24,24 @@ struct Broadcast {
   }
 };
 
-template <typename Channels, typename Residual>
-struct Normalize : Norm<Channels, Residual::value, Step::kNormalize> {
+// Writes y, or in a backward pass dx and any gradient of the residual.
+template <typename Channels, bool kResidual, Step kStep>
+struct Normalize : Norm<Channels, kResidual, kStep> {
   static constexpr int N = Channels::kCount;
 
   __device__ void Write(const Plan& p, const Channels& channels, int position,
                         const typename Normalize::Inputs& in) const {
-    float d[N], y[N];
-    this->template Evaluate<1>(p, &in, d, y);
-    channels.Store(y, p.y, position);
-  }
-};
-
-template <typename Channels, typename Residual>
-struct InputGrad : Norm<Channels, Residual::value, Step::kInputGrad> {
-  static constexpr int N = Channels::kCount;
-
-  __device__ void Write(const Plan& p, const Channels& channels, int position,
-                        const typename InputGrad::Inputs& in) const {
-    float d[N], dz[N];
-    this->template Evaluate<1>(p, &in, d, dz);
-    if (p.dresidual) channels.Store(dz, p.dresidual, position);
-    RR_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const Coefficients<float>& c = this->of[i];
-      d[i] = fmaf(dz[i], c.gain, fmaf(d[i], c.slope, c.intercept));
+    float d[N], z[N];
+    this->template Evaluate<1>(p, &in, d, z);
+    if constexpr (kStep == Step::kInputGrad) {
+      if (p.dresidual) channels.Store(z, p.dresidual, position);
+      RR_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const Coefficients<float>& c = this->of[i];
+        z[i] = fmaf(z[i], c.gain, fmaf(d[i], c.slope, c.intercept));
+      }
     }
-    channels.Store(d, p.y, position);
+    channels.Store(z, p.y, position);
   }
 };
 
@@ -102,25 +93,25 @@ __global__ void __launch_bounds__(kThreads, kBlocks) Map(const __grid_constant__
   }
 }
 
-template <Step kStep, template <typename...> typename Writer, typename... Options>
+template <Step kStep, bool kResidual = false>
 cudaError_t Launch(const Plan& p, cudaStream_t stream) {
   return WithChannels<kStep>(p, [&](auto* channels) {
     using C = std::decay_t<decltype(*channels)>;
+    using Writer =
+        std::conditional_t<IsOfNorm(kStep), Normalize<C, kResidual, kStep>, Broadcast<C>>;
     // Scalars take more registers.
     constexpr int kBlocks = BlocksAtOnce(kStep) - (kStep == Step::kNormalize && !C::kIsVector);
-    return Enqueue(Map<C, Writer<C, Options...>, kBlocks>, p.blocks(), kThreads / p.lanes * p.lanes,
-                   0, stream, p);
+    return Enqueue(Map<C, Writer, kBlocks>, p.blocks(), kThreads / p.lanes * p.lanes, 0, stream, p);
   });
 }
 
 }  // namespace
 
 cudaError_t LaunchMap(const Plan& p, cudaStream_t stream) {
-  if (p.step == Step::kBroadcast) return Launch<Step::kBroadcast, Broadcast>(p, stream);
+  if (p.step == Step::kBroadcast) return Launch<Step::kBroadcast>(p, stream);
   return WithResidual(p, [&](auto residual) {
-    using R = decltype(residual);
-    if (p.step == Step::kNormalize) return Launch<Step::kNormalize, Normalize, R>(p, stream);
-    return Launch<Step::kInputGrad, InputGrad, R>(p, stream);
+    if (p.step == Step::kNormalize) return Launch<Step::kNormalize, residual.value>(p, stream);
+    return Launch<Step::kInputGrad, residual.value>(p, stream);
   });
 }
 

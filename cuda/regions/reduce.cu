@@ -7,10 +7,12 @@ namespace {
 
 // A step loads a batch of `Inputs`, all of the region that it has entered, and adds the first
 // `count` of them to a thread's tallies. These steps read only x.
-template <typename Channels, typename TallyType>
+template <typename Channels, Step kStep>
 struct OfValues {
   using A = typename Channels::A;
-  using Tally = TallyType;
+  static constexpr bool kMoments = kStep == Step::kMoments, kMaxima = kStep == Step::kMax;
+  using Tally = std::conditional_t<kMoments, MomentTally<A>,
+                                   std::conditional_t<kMaxima, MaxTally<A>, SumTally<A>>>;
   static constexpr int N = Channels::kCount, kBatch = Min(kLoadRegisters / Channels::kRegisters, 8);
   struct Inputs {
     typename Channels::Loaded x;
@@ -23,8 +25,7 @@ struct OfValues {
 
   __device__ void Add(const Plan& p, const Inputs* in, int count,
                       Counted<Tally, int, N>& to) const {
-    constexpr bool kMoments = std::is_same_v<Tally, MomentTally<A>>;
-    const A sign = std::is_same_v<Tally, MaxTally<A>> && p.step == Step::kMin ? -1 : 1;
+    const A sign = kMaxima && p.step == Step::kMin ? -1 : 1;
     if constexpr (kMoments) {
       // The pivot starts as the first value, and moves to the mean each time that the count has
       // doubled. So an outlier costs few digits, even as the first value.
@@ -50,15 +51,8 @@ struct OfValues {
   }
 };
 
-template <typename Channels>
-using Sums = OfValues<Channels, SumTally<typename Channels::A>>;
-template <typename Channels>
-using Maxima = OfValues<Channels, MaxTally<typename Channels::A>>;
-template <typename Channels>
-using Spreads = OfValues<Channels, MomentTally<float>>;
-
-template <typename Channels, typename Residual>
-struct Gradients : Norm<Channels, Residual::value, Step::kGradientMeans> {
+template <typename Channels, bool kResidual>
+struct Gradients : Norm<Channels, kResidual, Step::kGradientMeans> {
   using Tally = GradientTally<float>;
   static constexpr int N = Channels::kCount, kBatch = Gradients::Norm::kBatch;
 
@@ -163,12 +157,13 @@ __global__ void __launch_bounds__(kThreads, kBlocks) Reduce(const __grid_constan
   write_piece();
 }
 
-template <Step kStep, template <typename...> typename Reader, typename... Options>
+template <Step kStep, bool kResidual = false>
 cudaError_t Launch(const Plan& p, cudaStream_t stream) {
   if (p.order) RR_RETURN_IF_ERROR(cudaMemsetAsync(p.scratch, 0, p.pieces_offset, stream));
   return WithChannels<kStep>(p, [&](auto* channels) {
     using C = std::decay_t<decltype(*channels)>;
-    using R = Reader<C, Options...>;
+    using R = std::conditional_t<kStep == Step::kGradientMeans, Gradients<C, kResidual>,
+                                 OfValues<C, kStep>>;
     RR_RETURN_IF_ERROR(
         Enqueue(Reduce<C, R, BlocksAtOnce(kStep)>, p.blocks(), kThreads, 0, stream, p));
     return LaunchFinish<typename R::Tally, typename C::A>(p, stream);
@@ -178,12 +173,11 @@ cudaError_t Launch(const Plan& p, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchReduction(const Plan& p, cudaStream_t stream) {
-  if (p.step == Step::kSum) return Launch<Step::kSum, Sums>(p, stream);
-  if (p.step == Step::kMoments) return Launch<Step::kMoments, Spreads>(p, stream);
-  if (p.step != Step::kGradientMeans) return Launch<Step::kMax, Maxima>(p, stream);
-  return WithResidual(p, [&](auto residual) {
-    return Launch<Step::kGradientMeans, Gradients, decltype(residual)>(p, stream);
-  });
+  if (p.step == Step::kSum) return Launch<Step::kSum>(p, stream);
+  if (p.step == Step::kMoments) return Launch<Step::kMoments>(p, stream);
+  if (p.step != Step::kGradientMeans) return Launch<Step::kMax>(p, stream);
+  return WithResidual(
+      p, [&](auto residual) { return Launch<Step::kGradientMeans, residual.value>(p, stream); });
 }
 
 }  // namespace rrconv::regions
