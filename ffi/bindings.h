@@ -63,7 +63,6 @@ template <auto kFamilies>
 void DefineModule(nanobind::module_& m, nanobind::tuple handlers, const std::string& suffix) {
   m.attr("HANDLERS") = handlers;
   m.attr("FAMILY_SUFFIX") = suffix;
-  m.def("statistic_family", [suffix] { return "regions" + suffix; });
   m.attr("FFI_API_VERSION") = std::pair<int, int>(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.def("families", [] {
     std::vector<std::string> names;

@@ -375,8 +375,8 @@ class Describer {
 
 }  // namespace
 
-Activation ActivationNamed(const std::string& name) {
-  return Lookup(kActivations, name, "activation");
+Activation ActivationNamed(std::string_view name) {
+  return Lookup(kActivations, std::string(name), "activation");
 }
 
 ValueType ValueTypeNamed(const std::string& name) {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/problem.h"
@@ -55,7 +56,7 @@ void ForEachAttribute(Call& call, F f) {
 }
 
 // These throw std::invalid_argument if there is none.
-Activation ActivationNamed(const std::string& name);
+Activation ActivationNamed(std::string_view name);
 ValueType ValueTypeNamed(const std::string& name);
 
 // Throws std::invalid_argument unless the arrays and attributes agree with each other, so that a

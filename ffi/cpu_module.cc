@@ -40,8 +40,7 @@ Job UpdateJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
 }
 
 Job StatisticJob(Args args, Rets rets, const ffi::Dictionary& attributes) {
-  std::string_view family;
-  const Statistic call = ReadStatistic(args, rets, attributes, family);
+  const Statistic call = ReadStatistic(args, rets, attributes);
   return JobOn("regions", attributes, call, DirectionOf(call));
 }
 

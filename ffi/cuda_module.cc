@@ -78,8 +78,8 @@ ReadyCall UpdateCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
 }
 
 ReadyCall StatisticCall(Args args, Rets rets, const ffi::Dictionary& attributes) {
-  std::string_view only;
-  const Statistic call = ReadStatistic(args, rets, attributes, only);
+  const Statistic call = ReadStatistic(args, rets, attributes);
+  const auto only = Attribute<std::string_view>(attributes, "family");
   if (!only.empty() && only != "regions")
     throw std::invalid_argument("no family takes statistics as " + std::string(only));
   const char* limit = regions::Limits(call);

@@ -19,8 +19,7 @@ constexpr struct {
 
 // A call has `required` attributes, and those of the options that it uses.
 void ReadOptions(const ffi::Dictionary& attributes, size_t required, Mixer& m) {
-  m.activation =
-      ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
+  m.activation = ActivationNamed(Attribute<std::string_view>(attributes, "activation"));
   const bool is_dilated = attributes.contains("dilation"), has_parts = attributes.contains("heads");
   Require(attributes.size() == required + is_dilated + 2 * has_parts, "the call",
           "has an attribute that this release does not know");
@@ -169,7 +168,7 @@ PackedMixer ReadPackedMixer(Args args, Rets rets, const ffi::Dictionary& attribu
   if (!m.past) m.dilation = std::min(m.dilation, m.length);  // further strands would be empty
   ReadLabels(buffers, Attribute<Ints>(attributes, "pad_label"), m);
 
-  void* dx = dy ? buffers.Result("dx", type, {m.rows, m.length, width}) : nullptr;
+  void* dx = dy ? buffers.Take("dx", true, type, {m.rows, m.length, width}) : nullptr;
   for (int i = 0; i < 4; ++i) {
     const auto& [role, gradient_role, values, gradient] = kTokenArrays[i];
     if (offsets[i] >= 0) {
@@ -177,14 +176,14 @@ PackedMixer ReadPackedMixer(Args args, Rets rets, const ffi::Dictionary& attribu
       if (dy) m.*gradient = ColumnsAt(role, m, dx, width, offsets[i]);
     } else if (const void* own = buffers.Data(role, type, tokens)) {
       m.*values = {const_cast<void*>(own), m.channels};
-      if (dy) m.*gradient = {buffers.Result(gradient_role, type, tokens), m.channels};
+      if (dy) m.*gradient = {buffers.Take(gradient_role, true, type, tokens), m.channels};
     }
   }
   if (dy) {
     FindGaps(offsets, static_cast<char*>(dx), m);
-    m.dkernel = buffers.Result("dkernel", parameter_type, {m.window, m.channels});
-    if (m.bias) m.dbias = buffers.Result("dbias", parameter_type, {m.channels});
-    if (m.past) m.dpast = buffers.Result("dpast", type, past);
+    m.dkernel = buffers.Take("dkernel", true, parameter_type, {m.window, m.channels});
+    if (m.bias) m.dbias = buffers.Take("dbias", true, parameter_type, {m.channels});
+    if (m.past) m.dpast = buffers.Take("dpast", true, type, past);
     if (m.token_kernel) ReadPieces(buffers.Get("dtoken_kernel", true), m);
     const ffi::AnyBuffer scratch = buffers.Get("scratch", true);
     m.scratch = scratch.untyped_data();
@@ -230,17 +229,14 @@ Update ReadUpdate(Args args, Rets rets, const ffi::Dictionary& attributes) {
   u.parents = operands.Data<int32_t>("parents", ffi::S32, {u.tokens});
   Require(u.cumulative_lengths || u.requests == u.tokens, "slots", "must have one for each token");
 
-  const auto columns = [&](std::string_view role, int64_t offset) -> Columns {
-    const auto buffer = operands.Find(role);
-    if (!buffer) return {};
+  for (int i = 0; i < 4; ++i) {
+    const char* role = kTokenArrays[i].role;
+    const auto buffer = i == 0 ? operands.Get(role) : operands.Find(role);
+    if (!buffer) continue;
     Check(role, *buffer, type, {u.tokens, kAnySize});
-    return ColumnsAt(role, u, buffer->untyped_data(), buffer->dimensions()[1], offset);
-  };
-  u.x = columns("x", offsets[0]);
-  u.in_gate = columns("in_gate", offsets[1]);
-  u.out_gate = columns("out_gate", offsets[2]);
-  u.skip = columns("skip", offsets[3]);
-  Require(u.x.data != nullptr, "x", "is missing");
+    u.*kTokenArrays[i].values =
+        ColumnsAt(role, u, buffer->untyped_data(), buffer->dimensions()[1], offsets[i]);
+  }
   operands.CheckAllFound();
   return u;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <optional>
 #include <stdexcept>
 
@@ -69,16 +70,22 @@ class NamedBuffers {
         roles_(Attribute<std::string_view>(attributes, "roles")),
         count_(args.size() + (names_results ? rets.size() : 0)) {}
 
-  std::optional<ffi::AnyBuffer> Find(std::string_view role, bool is_result = false) {
+  // The role's place among the operands and then the results, if the call has it.
+  std::optional<size_t> IndexOf(std::string_view role, bool is_result) {
     size_t index = 0;
     for (size_t begin = 0, end; begin < roles_.size(); begin = end + 1, ++index) {
       end = std::min(roles_.find(' ', begin), roles_.size());
-      if (roles_.substr(begin, end - begin) != role || index >= count_) continue;
-      if (is_result != (index >= args_.size())) break;
-      ++found_;
-      return BufferAt(index, args_, rets_);
+      if (roles_.substr(begin, end - begin) != role) continue;
+      if (index >= std::min(count_, found_.size()) || is_result != (index >= args_.size())) break;
+      found_.set(index);
+      return index;
     }
     return std::nullopt;
+  }
+
+  std::optional<ffi::AnyBuffer> Find(std::string_view role, bool is_result = false) {
+    const auto index = IndexOf(role, is_result);
+    return index ? std::optional(BufferAt(*index, args_, rets_)) : std::nullopt;
   }
 
   ffi::AnyBuffer Get(std::string_view role, bool is_result = false) {
@@ -95,23 +102,28 @@ class NamedBuffers {
     return buffer ? static_cast<const T*>(buffer->untyped_data()) : nullptr;
   }
 
-  void* Result(std::string_view role, ffi::DataType type, std::initializer_list<int64_t> shape) {
-    const ffi::AnyBuffer buffer = Get(role, true);
+  // An operand or a result that the call must have.
+  void* Take(std::string_view role, bool is_result, ffi::DataType type,
+             std::initializer_list<int64_t> shape) {
+    const ffi::AnyBuffer buffer = Get(role, is_result);
     Check(role, buffer, type, shape);
     return buffer.untyped_data();
   }
 
-  // After each known role has been asked for once.
+  // After each known role has been asked for.
   void CheckAllFound() const {
     const size_t names = std::count(roles_.begin(), roles_.end(), ' ') + 1;
-    Require(found_ == count_ && names == found_, "roles", "must name each operand once");
+    Require(found_.count() == count_ && names == count_, "roles",
+            count_ > args_.size() ? "must name each operand and then each result once"
+                                  : "must name each operand once");
   }
 
  private:
   Args args_;
   Rets rets_;
   std::string_view roles_;
-  size_t count_, found_ = 0;
+  size_t count_;
+  std::bitset<64> found_;  // no call has so many roles
 };
 
 }  // namespace rrconv

@@ -1,7 +1,5 @@
 #include "ffi/request.h"
 
-#include <sstream>
-
 namespace rrconv {
 namespace {
 
@@ -10,22 +8,6 @@ std::string DtypeName(ffi::DataType type) {
       {ffi::F16, "float16"}, {ffi::BF16, "bfloat16"}, {ffi::F32, "float32"}, {ffi::F64, "float64"},
       {ffi::S8, "int8"},     {ffi::U8, "uint8"},      {ffi::S32, "int32"},   {ffi::S64, "int64"}};
   return names.count(type) ? names.at(type) : "unsupported";
-}
-
-// `names` has the operands' roles and then the results', separated by spaces.
-std::vector<const Role*> ReadRoles(std::string_view names, size_t operands, size_t results) {
-  std::vector<const Role*> roles;
-  std::istringstream words{std::string(names)};
-  bool valid = true;
-  for (std::string name; valid && words >> name;) {
-    const Role* role = FindRole(name);
-    valid = role && role->is_operand() == (roles.size() < operands) &&
-            std::count(roles.begin(), roles.end(), role) == 0;
-    roles.push_back(role);
-  }
-  Require(valid && roles.size() == operands + results, "roles",
-          "must name each operand and then each result once");
-  return roles;
 }
 
 Call ReadAttributes(const ffi::Dictionary& attributes) {
@@ -48,8 +30,12 @@ Call ReadAttributes(const ffi::Dictionary& attributes) {
 }  // namespace
 
 Request ReadRequest(Args args, Rets rets, const ffi::Dictionary& attributes) {
-  const auto roles =
-      ReadRoles(Attribute<std::string_view>(attributes, "roles"), args.size(), rets.size());
+  NamedBuffers named(args, rets, attributes, /*names_results=*/true);
+  std::vector<const Role*> roles(args.size() + rets.size());
+  for (const Role& role : kRoles) {
+    if (const auto index = named.IndexOf(role.name, !role.is_operand())) roles[*index] = &role;
+  }
+  named.CheckAllFound();
   Call call = ReadAttributes(attributes);
   size_t scratch_bytes = 0;
   for (size_t i = 0; i < roles.size(); ++i) {

@@ -1,7 +1,5 @@
 #include "ffi/statistic_call.h"
 
-#include "ffi/named_buffers.h"
-
 namespace rrconv {
 namespace {
 
@@ -18,14 +16,15 @@ constexpr struct {
               {"normalize", "forward"},
               {"input_grad", "backward"}};
 
-class Reader {
+class Reader : public NamedBuffers {
  public:
-  Reader(NamedBuffers& buffers, Statistic& s) : buffers_(buffers), s_(s) {}
+  Reader(Args args, Rets rets, const ffi::Dictionary& attributes, Statistic& s)
+      : NamedBuffers(args, rets, attributes, /*names_results=*/true), s_(s) {}
 
   // The first array of positions, and the first table, give the sizes.
   void ReadSizes(const char* array_role, const char* table_role, bool table_is_result) {
-    const ffi::AnyBuffer array = Peek(array_role, s_.step == Step::kBroadcast);
-    const auto table = Peek(table_role, table_is_result).dimensions();
+    const ffi::AnyBuffer array = Get(array_role, s_.step == Step::kBroadcast);
+    const auto table = Get(table_role, table_is_result).dimensions();
     type_ = array.element_type(), wide_ = type_ == ffi::F64 ? ffi::F64 : ffi::F32;
     s_.type = FloatType(array_role, array);
     Check(array_role, array, type_, {kAnySize, kAnySize, kAnySize});
@@ -49,30 +48,13 @@ class Reader {
   }
 
   Statistic::Parameter Parameter(const char* role) {
-    if (!Has(role, false)) return {};
-    const bool is_shared = Peek(role, false).element_count() == size_t(s_.channels);
+    if (!Find(role)) return {};
+    const bool is_shared = Get(role).element_count() == size_t(s_.channels);
     return {Take(role, false, wide_, {is_shared ? 1 : s_.rows, s_.channels}),
             is_shared ? 0 : s_.channels};
   }
 
-  bool Has(const char* role, bool is_result) const {
-    return NamedBuffers(buffers_).Find(role, is_result).has_value();
-  }
-
-  void* Take(const char* role, bool is_result, ffi::DataType type,
-             std::initializer_list<int64_t> shape) {
-    const ffi::AnyBuffer buffer = buffers_.Get(role, is_result);
-    Check(role, buffer, type, shape);
-    return buffer.untyped_data();
-  }
-
  private:
-  // A copy does the finding, so that the role does not count as found.
-  ffi::AnyBuffer Peek(const char* role, bool is_result) const {
-    return NamedBuffers(buffers_).Get(role, is_result);
-  }
-
-  NamedBuffers& buffers_;
   Statistic& s_;
   ffi::DataType type_, wide_;
 };
@@ -84,7 +66,7 @@ void ReadNorm(Reader& read, Statistic& s) {
   s.moments = read.ByGroup("moments", finds_moments, 4);
   if (finds_moments) return;
   s.scale = read.Parameter("scale"), s.bias = read.Parameter("bias");
-  if (read.Has("residual", false)) s.residual = read.Array("residual", false);
+  if (read.Find("residual")) s.residual = read.Array("residual", false);
   if (s.step == Step::kNormalize) return void(s.y = read.Array("y", true));
   s.dy = read.Array("dy", false);
   s.gradient_means = read.ByGroup("gradient_means", s.reduces(), 2);
@@ -110,22 +92,18 @@ const char* DirectionOf(const Statistic& call) {
   return kSteps[static_cast<int>(call.step)].direction;
 }
 
-Statistic ReadStatistic(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                        const ffi::Dictionary& attributes, std::string_view& family) {
+Statistic ReadStatistic(Args args, Rets rets, const ffi::Dictionary& attributes) {
   Statistic s;
   s.step = StepNamed(Attribute<std::string_view>(attributes, "step"));
   s.channels_first = Attribute<bool>(attributes, "channels_first");
-  family = Attribute<std::string_view>(attributes, "family");
   Require(attributes.size() == (IsOfNorm(s.step) ? 7 : 4), "the call",
           "has other attributes than its step has in this release");
 
-  NamedBuffers buffers(args, rets, attributes, /*names_results=*/true);
-  Reader read(buffers, s);
+  Reader read(args, rets, attributes, s);
   if (IsOfNorm(s.step)) {
     s.center = Attribute<bool>(attributes, "center");
     s.epsilon = Attribute<double>(attributes, "epsilon");
-    s.activation =
-        ActivationNamed(std::string(Attribute<std::string_view>(attributes, "activation")));
+    s.activation = ActivationNamed(Attribute<std::string_view>(attributes, "activation"));
     ReadNorm(read, s);
   } else {
     read.ReadSizes(s.reduces() ? "x" : "y", "values", s.reduces());
@@ -138,11 +116,11 @@ Statistic ReadStatistic(ffi::RemainingArgs args, ffi::RemainingRets rets,
     }
   }
   s.labels = static_cast<int32_t*>(read.Take("regions", false, ffi::S32, {s.rows, s.positions}));
-  if (s.reduces()) s.order = buffers.Data<int32_t>("order", ffi::S32, {s.rows, s.positions});
-  if (const auto scratch = buffers.Find("scratch", true)) {
+  if (s.reduces()) s.order = read.Data<int32_t>("order", ffi::S32, {s.rows, s.positions});
+  if (const auto scratch = read.Find("scratch", true)) {
     s.scratch = scratch->untyped_data(), s.scratch_bytes = scratch->size_bytes();
   }
-  buffers.CheckAllFound();
+  read.CheckAllFound();
   return s;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/statistics.h"
-#include "xla/ffi/api/ffi.h"
+#include "ffi/named_buffers.h"
 
 namespace rrconv {
 
@@ -13,8 +13,7 @@ Step StepNamed(std::string_view name);
 const char* DirectionOf(const Statistic& call);
 
 // Throws std::invalid_argument unless the buffers and attributes agree with each other, so that a
-// kernel given the result stays inside them.
-Statistic ReadStatistic(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                        const xla::ffi::Dictionary& attributes, std::string_view& family);
+// kernel given the result stays inside them. The caller reads the attribute `family`.
+Statistic ReadStatistic(Args args, Rets rets, const ffi::Dictionary& attributes);
 
 }  // namespace rrconv

@@ -44,7 +44,7 @@ def _offers(call: Call) -> Plan:
     if cannot := steps.limit():
         return Plan(others, {"regions": cannot})
 
-    family, work = forced or device.kernels.statistic_family(), steps.work("regions")
+    family, work = forced or "regions" + device.kernels.FAMILY_SUFFIX, steps.work("regions")
     ours = device.estimate(work)
     if call.primitive is broadcast_p and not op.is_gradient:
         # XLA fuses its gather into what follows, which saves writing the result and reading it.
