@@ -30,9 +30,10 @@ from jax_rrconv._src.arguments.statistics import (
     parse_regions,
     reduced_spec,
 )
+from jax_rrconv._src.core.primitives import bind_by_role
 from jax_rrconv._src.core.region_norm import norm_p
 from jax_rrconv._src.core.spec import accumulator
-from jax_rrconv._src.core.statistics import Statistic, bind_statistic, broadcast, reduce
+from jax_rrconv._src.core.statistics import Statistic, broadcast, reduce
 
 _REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -213,7 +214,7 @@ def region_norm(
         center=parse_flag("center", center),
         activation=parse_activation(activation),
     )
-    y, _ = bind_statistic(norm_p, op, arrays | {"regions": labels})
+    y, _ = bind_by_role(norm_p, op, arrays | {"regions": labels})
     return jnp.moveaxis(y.astype(x.dtype), op.channel_axis, axis)
 
 

@@ -21,7 +21,7 @@ from jax import lax
 from jax_rrconv._src.core.derivatives import CHEAP_TO_RECOMPUTE, convolve, with_tangents
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.marks import axes_at_risk, unsplit, with_stored_cotangent
-from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, transpose_of
+from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, mapped_first, transpose_of
 from jax_rrconv._src.core.padding import MeshAxes, neighbours
 from jax_rrconv._src.core.parts import WHOLE, Parts
 from jax_rrconv._src.core.primitives import bind_by_role, vary_alike
@@ -82,20 +82,16 @@ class MixerOperation(Operation):
         return op.parts.types(arrays["x"], arrays["kernel"].shape[-1])
 
     def batch(self, size: Any, args: Sequence[Any], dims: Dims, op: Mixer) -> list[jax.Array]:
-        is_parameter = [role.removeprefix("d") in PARAMETERS for role in op.operands]
-        if self is mixer_backward_p or any(
-            p and d is not None for p, d in zip(is_parameter, dims, strict=True)
-        ):
+        operands = dict(zip(op.operands, zip(args, dims, strict=True), strict=True))
+        parameters = [role for role in operands if role.removeprefix("d") in PARAMETERS]
+        if self is mixer_backward_p or any(operands[role][1] is not None for role in parameters):
             # Each example has its own parameters or their gradients, which convolutions know of.
             return self.batch_expansion(args, dims, op)
-
-        def batched(role: str, array: jax.Array, dim: int | None) -> jax.Array:
-            if dim is not None:
-                return jnp.moveaxis(array, dim, 0)
-            return jnp.broadcast_to(array, (1 if role == "regions" else size, *array.shape))
-
-        operands = zip(op.operands, args, dims, is_parameter, strict=True)
-        return bind_by_role(self, op, {r: a if p else batched(r, a, d) for r, a, d, p in operands})
+        arrays = {
+            role: a if role in parameters else mapped_first(1 if role == "regions" else size, a, d)
+            for role, (a, d) in operands.items()
+        }
+        return bind_by_role(self, op, arrays)
 
 
 mixer_p = MixerOperation("mixer", "forward")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
@@ -28,6 +29,13 @@ OPERATIONS: list["Operation"] = []
 
 def zero_tangent(result: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def mapped_first(size: Any, array: jax.Array, dim: int | None) -> jax.Array:
+    """An operand under vmap. If it is not mapped, it gets a first axis of this size."""
+    if dim is None:
+        return jnp.broadcast_to(array, (size, *array.shape))
+    return jnp.moveaxis(array, dim, 0)
 
 
 def jvp_of(expand: Expansion, op: Any, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:

@@ -19,15 +19,21 @@ from jax import lax
 from jax_rrconv._src.core.derivatives import select, where_positive, with_tangents
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.core.marks import with_stored_cotangent
-from jax_rrconv._src.core.operation import Dims, Operation, jvp_of, transpose_of, zero_tangent
+from jax_rrconv._src.core.operation import (
+    Dims,
+    Operation,
+    jvp_of,
+    mapped_first,
+    transpose_of,
+    zero_tangent,
+)
+from jax_rrconv._src.core.primitives import bind_by_role
 from jax_rrconv._src.core.spec import Arrays, accumulator
 from jax_rrconv._src.core.statistics import (
     Statistic,
-    bind_statistic,
     broadcast,
     divided,
     has_region,
-    mapped_first,
     reduce,
     typed_like,
 )
@@ -65,7 +71,7 @@ class NormOperation(Operation):
             shape = (*batch, array.shape[1 - dim])
             return lax.broadcast_in_dim(jnp.moveaxis(array, dim, 0), shape, (0, len(batch)))
 
-        return bind_statistic(self, op, {role: batched(role, *a) for role, a in operands.items()})
+        return bind_by_role(self, op, {role: batched(role, *a) for role, a in operands.items()})
 
 
 norm_p = NormOperation("norm", "forward")
@@ -139,7 +145,7 @@ def _define_backward(op: Statistic, arrays: Arrays) -> list[jax.Array]:
 
 
 def _jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
-    y, moments = bind_statistic(norm_p, op, arrays)
+    y, moments = bind_by_role(norm_p, op, arrays)
     known = {**arrays, "moments": moments}
     if op.activation == "relu" and "residual" in arrays:
         # The result tells the slope. XLA applies that as it adds up the cotangents of a residual
@@ -147,12 +153,10 @@ def _jvp(op: Statistic, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
         terms = list(select(tangents, "residual").values())
         if others := select(tangents, "x", *BY_CHANNEL):
             linear = with_tangents(select(known, "x", "regions", "moments", *BY_CHANNEL), others)
-            terms += bind_statistic(
-                norm_tangent_p, dataclasses.replace(op, activation=None), linear
-            )
+            terms += bind_by_role(norm_tangent_p, dataclasses.replace(op, activation=None), linear)
         slope = where_positive(y, sum(terms[1:], terms[0]))
     else:
-        (slope,) = bind_statistic(norm_tangent_p, op, with_tangents(known, tangents))
+        (slope,) = bind_by_role(norm_tangent_p, op, with_tangents(known, tangents))
     return [y, moments], [slope, zero_tangent(moments)]
 
 
@@ -162,7 +166,7 @@ def _transpose_tangent(
     if differentiable(linear):
         return transpose_of(_define_tangent, op, cotangents, known, linear)
     operands = _primals(known) | {"moments": known["moments"], "dy": cotangents[0]}
-    results = zip(differentiable(known), bind_statistic(norm_backward_p, op, operands), strict=True)
+    results = zip(differentiable(known), bind_by_role(norm_backward_p, op, operands), strict=True)
     gradients = {f"d{role}": result for role, result in results}
     return {
         role: gradients[role].sum(range(gradients[role].ndim - a.ndim))

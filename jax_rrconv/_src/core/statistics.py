@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rrconv._src.core.operation import Dims, Operation, zero_tangent
-from jax_rrconv._src.core.primitives import vary_alike
+from jax_rrconv._src.core.operation import Dims, Operation, mapped_first, zero_tangent
+from jax_rrconv._src.core.primitives import bind_by_role
 from jax_rrconv._src.core.spec import Arrays, ForcedFamily, Shape, accumulator
 
 # Positions are summed in runs of at least this many, so that rounding errors grow slowly.
@@ -62,14 +62,6 @@ def typed_like(array: Any, shape: Shape, dtype: Any) -> Any:
     return array.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
 
 
-def mapped_first(size: Any, array: jax.Array, dim: int | None) -> jax.Array:
-    return (
-        jnp.broadcast_to(array, (size, *array.shape))
-        if dim is None
-        else jnp.moveaxis(array, dim, 0)
-    )
-
-
 class StatisticOperation(Operation):
     is_saveable = False
 
@@ -91,21 +83,16 @@ reduce_p = StatisticOperation("reduce", "forward")
 broadcast_p = StatisticOperation("broadcast", "input_grad")
 
 
-def bind_statistic(primitive: Operation, op: Statistic, arrays: Arrays) -> list[jax.Array]:
-    op = dataclasses.replace(op, operands=tuple(arrays))
-    return primitive.bind(*vary_alike(list(arrays.values())), op=op)
-
-
 def reduce(
     op: Statistic, x: jax.Array, regions: jax.Array, reduction: str = "sum"
 ) -> list[jax.Array]:
     """The values and the sizes. The maximum and minimum of an empty region are infinite."""
     op = dataclasses.replace(op.plain(reduction), dtype=x.dtype)
-    return bind_statistic(reduce_p, op, {"x": x, "regions": regions})
+    return bind_by_role(reduce_p, op, {"x": x, "regions": regions})
 
 
 def broadcast(op: Statistic, values: jax.Array, regions: jax.Array) -> jax.Array:
-    return bind_statistic(broadcast_p, op.plain(), {"values": values, "regions": regions})[0]
+    return bind_by_role(broadcast_p, op.plain(), {"values": values, "regions": regions})[0]
 
 
 def divided(sums: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -187,7 +174,7 @@ def _transpose(
         ones = jnp.ones(op.laid_out(regions.shape, 1), op.dtype)
         cotangent = divided(cotangent, reduce(op, ones, regions)[1])
     op = dataclasses.replace(op.plain(), is_gradient=True)
-    return {"x": bind_statistic(broadcast_p, op, {"values": cotangent, "regions": regions})[0]}
+    return {"x": bind_by_role(broadcast_p, op, {"values": cotangent, "regions": regions})[0]}
 
 
 reduce_p.define(_define_reduce, _reduce_jvp, _transpose)

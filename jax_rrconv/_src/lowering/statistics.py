@@ -10,9 +10,10 @@ from jax import lax
 from jax_rrconv._src.backends import xla_forms
 from jax_rrconv._src.backends.statistic_call import Steps
 from jax_rrconv._src.core.operation import Operation
+from jax_rrconv._src.core.primitives import bind_by_role
 from jax_rrconv._src.core.region_norm import BY_CHANNEL, differentiable, norm_backward_p, norm_p
 from jax_rrconv._src.core.spec import Arrays, forced_name
-from jax_rrconv._src.core.statistics import Statistic, bind_statistic, broadcast_p, reduce_p
+from jax_rrconv._src.core.statistics import Statistic, broadcast_p, reduce_p
 from jax_rrconv._src.lowering import partitioning
 from jax_rrconv._src.lowering.partitioning import Factors, MeshAxes
 from jax_rrconv._src.lowering.plan import KINDS, Call, Kind, Offer, Plan
@@ -73,7 +74,7 @@ def _run_shard(
     space = sum((axes for factor, axes in assigned.items() if factor.startswith("space")), ())
     if space and primitive in _NORM_STEPS:
         return _run(call, offer, arrays, space)
-    results = bind_statistic(primitive, op, arrays)
+    results = bind_by_role(primitive, op, arrays)
     if not (space and primitive is reduce_p):
         return results
     if op.reduction == "sum":
