@@ -134,6 +134,19 @@ def own_buffer(array: jax.Array) -> jax.Array:
     return cast(jax.Array, lax.optimization_barrier(array))
 
 
+def invoke(
+    target: str, operands: Arrays, results: Mapping[str, Any], scratch_bytes: int, **attributes: Any
+) -> dict[str, jax.Array]:
+    """A custom call that names all its buffers. ``results`` has their shapes and types."""
+    types = {role: jax.ShapeDtypeStruct(a.shape, a.dtype) for role, a in results.items()}
+    if scratch_bytes:
+        types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
+    outputs = jax.ffi.ffi_call(target, list(types.values()))(
+        *operands.values(), roles=" ".join([*operands, *types]), **attributes
+    )
+    return dict(zip(results, outputs, strict=False))
+
+
 def call(
     direction: Direction,
     spec: Spec,
@@ -145,17 +158,12 @@ def call(
         role: jax.ShapeDtypeStruct(_native_shape(spec, role, result.shape), result.dtype)
         for role, result in results.items()
     }
-    if scratch_bytes:
-        types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
     attributes = {
         name: np.array(value, np.int64) if isinstance(value, list) else value
         for name, value in _attributes(direction, spec, arrays).items()
     }
-    operands = [a.reshape(_native_shape(spec, role, a.shape)) for role, a in arrays.items()]
-    outputs = jax.ffi.ffi_call(native.TARGET, list(types.values()))(
-        *map(own_buffer, operands), roles=" ".join([*arrays, *types]), **attributes
-    )
-    return {
-        role: own_buffer(output).reshape(results[role].shape)
-        for role, output in zip(results, outputs, strict=False)
+    operands = {
+        r: own_buffer(a.reshape(_native_shape(spec, r, a.shape))) for r, a in arrays.items()
     }
+    outputs = invoke(native.TARGET, operands, types, scratch_bytes, **attributes)
+    return {role: own_buffer(a).reshape(results[role].shape) for role, a in outputs.items()}

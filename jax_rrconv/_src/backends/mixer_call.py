@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.backends.custom_call import own_buffer
+from jax_rrconv._src.backends.custom_call import invoke, own_buffer
 from jax_rrconv._src.core.mixer import PER_TOKEN, Mixer
 from jax_rrconv._src.core.parts import WHOLE
 from jax_rrconv._src.core.roles import PARAMETERS
@@ -45,13 +45,17 @@ def _sketch(op: Mixer | Update, arrays: Mapping[str, Shaped], slices: Any) -> tu
 
 
 def _options(op: Mixer | Update) -> dict[str, Any]:
-    """The attributes that a call has only if it needs them."""
-    heads = {
-        "heads": np.array(op.parts.heads, np.int64),
-        "l2_epsilon": np.float64(op.parts.epsilon),
+    """The attributes that both calls have, some of them only if they are needed."""
+    options: dict[str, Any] = {
+        "offsets": np.array([-1 if first is None else first for first in op.offsets], np.int64),
+        "activation": op.activation or "",
     }
-    dilation = {"dilation": np.array([op.dilation], np.int64)}
-    return (heads if op.parts != WHOLE else {}) | (dilation if op.dilation > 1 else {})
+    if op.parts != WHOLE:
+        options["heads"] = np.array(op.parts.heads, np.int64)
+        options["l2_epsilon"] = np.float64(op.parts.epsilon)
+    if op.dilation > 1:
+        options["dilation"] = np.array([op.dilation], np.int64)
+    return options
 
 
 def mixer_limit(op: Mixer, arrays: Mapping[str, Shaped], device: native.Device) -> tuple[str, int]:
@@ -106,7 +110,7 @@ def call_mixer(op: Mixer, arrays: Arrays, platform: str, scratch_bytes: int) -> 
         is_shared = role == "regions" and math.prod(array.shape[:-1]) == 1
         return (array if is_shared else jnp.broadcast_to(array, batch + rest)).reshape(-1, *rest)
 
-    operands = {role: as_rows(role, array) for role, array in arrays.items()}
+    operands = {role: aligned(as_rows(role, array)) for role, array in arrays.items()}
     like, channels = jax.typeof(operands["x"]), arrays["kernel"].shape[-1]
     if "dy" in arrays:
         types: dict[str, Any] = {f"d{role}": operands[role] for role in op.values}
@@ -115,18 +119,9 @@ def call_mixer(op: Mixer, arrays: Arrays, platform: str, scratch_bytes: int) -> 
     if "dtoken_kernel" in types:
         shape = *operands["token_kernel"].shape[:-1], _pieces(op, arrays, platform)
         types["dtoken_kernel"] = jax.ShapeDtypeStruct(shape, accumulator(like.dtype))
-    types = {role: jax.ShapeDtypeStruct(a.shape, a.dtype) for role, a in types.items()}
-    if scratch_bytes:
-        types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
-    results = jax.ffi.ffi_call(native.MIXER_TARGET, list(types.values()))(
-        *map(aligned, operands.values()),
-        roles=" ".join([*operands, *types]),
-        offsets=np.array([-1 if first is None else first for first in op.offsets], np.int64),
-        activation=op.activation or "",
-        pad_label=np.array([] if op.pad_label is None else [op.pad_label], np.int64),
-        **({"family": op.forced_family} if platform == "cpu" else {}),
-        **_options(op),
-    )
+    options = _options(op) | ({"family": op.forced_family} if platform == "cpu" else {})
+    options["pad_label"] = np.array([] if op.pad_label is None else [op.pad_label], np.int64)
+    results = invoke(native.MIXER_TARGET, operands, types, scratch_bytes, **options)
 
     def restored(role: str, result: jax.Array) -> jax.Array:
         if role == "dtoken_kernel":
@@ -135,8 +130,7 @@ def call_mixer(op: Mixer, arrays: Arrays, platform: str, scratch_bytes: int) -> 
         is_parameter = role.removeprefix("d") in PARAMETERS
         return result if is_parameter else result.reshape(batch + result.shape[1:])
 
-    named = zip(types, results, strict=True)
-    return [restored(role, aligned(result)) for role, result in named if role != "scratch"]
+    return [restored(role, aligned(result)) for role, result in results.items()]
 
 
 def update_limit(op: Update, arrays: Mapping[str, Shaped], platform: str) -> str:
@@ -161,8 +155,6 @@ def call_update(op: Update, arrays: Arrays, platform: str) -> list[jax.Array]:
     outputs = jax.ffi.ffi_call(native.UPDATE_TARGET, results, input_output_aliases=aliases)(
         *map(prepared, roles),
         roles=" ".join(roles),
-        offsets=np.array(op.offsets, np.int64),
-        activation=op.activation or "",
         family=forced_name(op.implementation),
         **_options(op),
     )

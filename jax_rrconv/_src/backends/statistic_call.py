@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_rrconv._src.backends import native
-from jax_rrconv._src.backends.custom_call import own_buffer
+from jax_rrconv._src.backends.custom_call import invoke, own_buffer
 from jax_rrconv._src.core.padding import MeshAxes
 from jax_rrconv._src.core.region_norm import BY_CHANNEL, differentiable
 from jax_rrconv._src.core.spec import Arrays, Shape, Shaped, accumulator, forced_name
@@ -101,22 +101,16 @@ class Steps:
         if self._sorts(step):
             operands["regions"], operands["order"] = _sorted(operands["regions"], op.count)
         types = {role: self._type(role) for role in results}
-        if scratch_bytes := self._offer(step)[1]:
-            types["scratch"] = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
         options: dict[str, Any] = {"step": step, "channels_first": op.channels_first}
+        options["family"] = forced_name(op.implementation)
         if len(self.names) > 1:
             options |= {
                 "center": op.center,
                 "epsilon": np.float64(op.epsilon),
                 "activation": op.activation or "",
             }
-        outputs = jax.ffi.ffi_call(native.STATISTIC_TARGET, list(types.values()))(
-            *operands.values(),
-            roles=" ".join([*operands, *types]),
-            family=forced_name(op.implementation),
-            **options,
-        )
-        return [aligned(*pair) for pair in zip(results, outputs, strict=False)]
+        outputs = invoke(native.STATISTIC_TARGET, operands, types, self._offer(step)[1], **options)
+        return [aligned(role, output) for role, output in outputs.items()]
 
     def run(self, arrays: Arrays, space: MeshAxes = ()) -> list[jax.Array]:
         """With the rows as one axis. ``space`` has the mesh axes that split a norm's positions."""
