@@ -17,10 +17,7 @@ from jax_rrconv._src.transforms.needs import Needs
 from jax_rrconv._src.transforms.packs import Packs, isolated
 from jax_rrconv._src.transforms.sizes import Size, replaced
 from jax_rrconv._src.transforms.tracing import trace_function, trace_item
-from jax_rrconv._src.transforms.values import (
-    Layout,
-    Value,
-)
+from jax_rrconv._src.transforms.values import Layout, Value
 
 
 def _is_packed(x: Any) -> bool:

@@ -16,20 +16,10 @@ import numpy as np
 
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import (
-    laid_out,
-    resized_layout,
-)
+from jax_rrconv._src.transforms.moving import laid_out, resized_layout
 from jax_rrconv._src.transforms.shifting import Span, follow, padded, scale_between, sliced
 from jax_rrconv._src.transforms.sizes import Dim, Shape, replaced, varying_axes
-from jax_rrconv._src.transforms.values import (
-    Layout,
-    Operand,
-    Value,
-    data_shape,
-    labels,
-    layout_for,
-)
+from jax_rrconv._src.transforms.values import Layout, Operand, Value, data_shape, labels, layout_for
 
 
 class Slide(NamedTuple):

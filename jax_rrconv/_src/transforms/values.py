@@ -14,9 +14,7 @@ positions, in either direction, must select first.
 """
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -217,10 +215,7 @@ def with_constant_axes(x: Operand, shape: Shape) -> Operand:
 
 
 def expanded(x: Operand, rank: int, axes: Sequence[int]) -> Operand:
-    """Its axes become these of ``rank``, in increasing order, and the others have size 1."""
+    """Its axes become these of ``rank``, and the others have size 1."""
     sizes = dict(zip(axes, x.shape, strict=True))
+    x = transposed(x, sorted(range(len(axes)), key=axes.__getitem__))
     return with_constant_axes(x, tuple(sizes.get(axis, 1) for axis in range(rank)))
-
-
-def all_of(conditions: Iterable[Any]) -> Any:
-    return functools.reduce(operator.and_, conditions, True)

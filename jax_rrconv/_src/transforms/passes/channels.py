@@ -7,8 +7,7 @@ import numpy as np
 
 from jax_rrconv._src.transforms.program import Node, Step
 from jax_rrconv._src.transforms.sizes import Shape, collapsed, replaced, varying_axes
-
-FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+from jax_rrconv._src.transforms.values import is_float
 
 
 def is_reshape(step: Step) -> bool:
@@ -22,9 +21,9 @@ def is_reshape(step: Step) -> bool:
 
 def keeps_precision(step: Step, of: Node) -> bool:
     """Whether it converts to a float type that holds every value of that node's."""
-    dtype = step.outputs[0].dtype
-    is_conversion = step.name == "convert_element_type" and dtype in FLOATS and of.dtype in FLOATS
-    return is_conversion and jnp.promote_types(dtype, of.dtype) == dtype
+    result = step.outputs[0]
+    is_conversion = step.name == "convert_element_type" and is_float(result) and is_float(of)
+    return is_conversion and jnp.promote_types(result.dtype, of.dtype) == result.dtype
 
 
 def one_position(shape: Shape, original: Shape) -> tuple[int, ...] | None:

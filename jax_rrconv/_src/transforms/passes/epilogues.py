@@ -16,7 +16,6 @@ import numpy as np
 from jax_rrconv._src.core import compat
 from jax_rrconv._src.core.epilogue import ACTIVATIONS
 from jax_rrconv._src.transforms.passes.channels import (
-    FLOATS,
     is_reshape,
     keeps_precision,
     numbered,
@@ -26,6 +25,7 @@ from jax_rrconv._src.transforms.passes.constants import number
 from jax_rrconv._src.transforms.passes.simplify import ELEMENTWISE
 from jax_rrconv._src.transforms.program import Node, Program, Step, trace
 from jax_rrconv._src.transforms.sizes import Size, collapsed, varying_axes
+from jax_rrconv._src.transforms.values import is_float
 
 Users = dict[Node, list[Step | None]]
 
@@ -46,7 +46,7 @@ def suits_kernels(step: Step) -> bool:
     (x, kernel), params = step.inputs[:2], step.params
     _, channels, *spatial = params["dimension_numbers"].lhs_spec
     return (
-        all(node.dtype in FLOATS for node in (x, kernel, *step.outputs))
+        all(map(is_float, (x, kernel, *step.outputs)))
         and jnp.promote_types(x.dtype, step.outputs[0].dtype) == step.outputs[0].dtype
         and bool(varying_axes(x.shape))
         and not isinstance(x.shape[channels], Size)

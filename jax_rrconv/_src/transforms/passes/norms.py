@@ -6,12 +6,11 @@ that turns out to be the whole norm is then made by one step, and the parts are 
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_rrconv._src.transforms.passes.channels import (
-    FLOATS,
     is_reshape,
     keeps_precision,
     numbered,
@@ -20,6 +19,7 @@ from jax_rrconv._src.transforms.passes.channels import (
 from jax_rrconv._src.transforms.passes.constants import integer, number
 from jax_rrconv._src.transforms.program import Node, Program, Step
 from jax_rrconv._src.transforms.sizes import varying_axes
+from jax_rrconv._src.transforms.values import is_float
 
 # From a step and the kinds of its operands to the kind of its result. "c" is x less its mean, "v"
 # is the variance or the mean of squares, and "r" the reciprocal of the root of that plus epsilon.
@@ -59,8 +59,7 @@ _TABLE = {
 _BINARY = {key[0] for key in _TABLE if len(key) == 3}
 
 
-@dataclasses.dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     kind: str
     x: Node
     groups: np.ndarray | None = None  # for each channel of x
@@ -72,17 +71,14 @@ class Fact:
 
 def _as_x(node: Node) -> Fact | None:
     """Any array is the x of a possible norm. So are its reshapes, and its copies in wider types."""
-    if not varying_axes(node.shape) or node.dtype not in FLOATS:
+    if not varying_axes(node.shape) or not is_float(node):
         return None
     x = node
-    while (
-        x.step
-        and x.step.inputs
-        and (is_reshape(x.step) or keeps_precision(x.step, x.step.inputs[0]))
-    ):
-        if one_position(node.shape, x.step.inputs[0].shape) is None:
+    while (step := x.step) and step.inputs:
+        is_copy = is_reshape(step) or keeps_precision(step, step.inputs[0])
+        if not is_copy or one_position(node.shape, step.inputs[0].shape) is None:
             break
-        x = x.step.inputs[0]
+        x = step.inputs[0]
     return Fact("x", x)
 
 
@@ -97,15 +93,12 @@ def _carried(step: Step, fact: Fact) -> Fact | None:
     if varying_axes(step.shape):
         return None
     if is_reshape(step):
-        return dataclasses.replace(fact, entries=fact.entries.reshape(step.shape))
+        return fact._replace(entries=fact.entries.reshape(step.shape))
     axes = step.params["broadcast_dimensions"]
+    if list(axes) != sorted(axes):
+        return None
     entries = np.expand_dims(fact.entries, [a for a in range(len(step.shape)) if a not in axes])
-    is_ordered = list(axes) == sorted(axes)
-    return (
-        dataclasses.replace(fact, entries=np.broadcast_to(entries, step.shape))
-        if is_ordered
-        else None
-    )
+    return fact._replace(entries=np.broadcast_to(entries, step.shape))
 
 
 def _summed(step: Step, fact: Fact) -> Fact | None:
@@ -117,11 +110,7 @@ def _summed(step: Step, fact: Fact) -> Fact | None:
     groups = np.broadcast_to(np.expand_dims(entries, axes), shape).ravel()
     is_in_runs = (np.diff(groups) >= 0).all()
     is_same = fact.groups is None or np.array_equal(fact.groups, groups)
-    return (
-        dataclasses.replace(fact, groups=groups, entries=entries)
-        if is_in_runs and is_same
-        else None
-    )
+    return fact._replace(groups=groups, entries=entries) if is_in_runs and is_same else None
 
 
 def _merged(step: Step, a: Fact, b: Fact) -> Fact | None:
@@ -133,23 +122,19 @@ def _merged(step: Step, a: Fact, b: Fact) -> Fact | None:
         return None
     if a.entries is not None:
         is_alike = np.array_equal(*np.broadcast_arrays(a.entries, b.entries))
-        return (
-            dataclasses.replace(b, entries=np.broadcast_to(b.entries, step.shape))
-            if is_alike
-            else None
-        )
+        return b._replace(entries=np.broadcast_to(b.entries, step.shape)) if is_alike else None
     shape = one_position(step.shape, a.x.shape)
     if shape is None or math.prod(step.shape) != math.prod(a.x.shape):
         return None
     is_alike = np.array_equal(np.broadcast_to(b.entries, shape).ravel(), b.groups)
-    return dataclasses.replace(b, entries=None) if is_alike else None
+    return b._replace(entries=None) if is_alike else None
 
 
 def _with_operand(step: Step, fact: Fact, other: Node) -> tuple[str, Fact | None]:
     """The kind of an operand that is no part of the norm, and the fact with it."""
     if fact.entries is None or fact.groups is None or varying_axes(step.shape):
         return "", None
-    fact = dataclasses.replace(fact, entries=np.broadcast_to(fact.entries, step.shape))
+    fact = fact._replace(entries=np.broadcast_to(fact.entries, step.shape))
     if step.name == "div":
         count = math.prod(fact.x.shape) // (int(fact.groups[-1]) + 1)  # type: ignore[index]
         return "count" if integer(other) is count else "one" * (number(other) == 1), fact
@@ -157,14 +142,10 @@ def _with_operand(step: Step, fact: Fact, other: Node) -> tuple[str, Fact | None
         return "zero" * (number(other) == 0), fact
     if fact.epsilon is None:
         epsilon = number(other)
-        return "number" * (epsilon is not None and epsilon >= 0), dataclasses.replace(
-            fact, epsilon=epsilon
-        )
+        return "number" * (epsilon is not None and epsilon >= 0), fact._replace(epsilon=epsilon)
     role = "scale" if step.name == "mul" else "bias"
     changes: Any = {role: step}
-    return "shared" * (other.is_shared and not getattr(fact, role)), dataclasses.replace(
-        fact, **changes
-    )
+    return "shared" * (other.is_shared and not getattr(fact, role)), fact._replace(**changes)
 
 
 def _infer(step: Step, facts: dict[Node, Fact]) -> Fact | None:
@@ -180,7 +161,7 @@ def _infer(step: Step, facts: dict[Node, Fact]) -> Fact | None:
         if not fact or (name, fact.kind) not in _TABLE:
             return None
         kind, fact = _TABLE[name, fact.kind], _summed(step, fact) if name == "reduce_sum" else fact
-        return fact and dataclasses.replace(fact, kind=kind)
+        return fact and fact._replace(kind=kind)
     if name not in _BINARY or not any(node in facts for node in nodes):
         return None
     for a, b in [nodes, nodes[::-1]] if name in ("add", "mul", "max") else [nodes]:
@@ -189,12 +170,12 @@ def _infer(step: Step, facts: dict[Node, Fact]) -> Fact | None:
                 continue
             whole = _TABLE.get((name, first.kind, second.kind))
             if whole and (fact := _merged(step, first, second)):
-                return dataclasses.replace(fact, kind=whole)
+                return fact._replace(kind=whole)
         for known, other, order in (a, b, 1), (b, a, -1):
             if known in facts and other not in facts:
                 kind, fact = _with_operand(step, facts[known], other)
                 if fact and (key := (name, *(fact.kind, kind)[::order])) in _TABLE:
-                    return dataclasses.replace(fact, kind=_TABLE[key])
+                    return fact._replace(kind=_TABLE[key])
     return None
 
 

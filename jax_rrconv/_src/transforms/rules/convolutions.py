@@ -16,14 +16,7 @@ from jax_rrconv._src.transforms.rules.epilogues import Epilogue
 from jax_rrconv._src.transforms.shifting import padded
 from jax_rrconv._src.transforms.sizes import Shape, Size
 from jax_rrconv._src.transforms.sliding import Frame, Slide
-from jax_rrconv._src.transforms.values import (
-    Layout,
-    Operand,
-    Value,
-    data_shape,
-    masked,
-    transposed,
-)
+from jax_rrconv._src.transforms.values import Layout, Operand, Value, data_shape, masked, transposed
 
 
 def _slides(step: Step, taps: Shape) -> list[Slide]:

@@ -86,12 +86,7 @@ def acts_on_varying(x: Operand, axes: Iterable[int]) -> bool:
     return any(isinstance(x.shape[axis], Size) for axis in axes)
 
 
-@rule("bitcast_convert_type")
-def _bitcast(items: Items, step: Step, x: Operand) -> Any:
-    return along_other_axes(items, step, x)
-
-
-@rule("fft reduce")
+@rule("bitcast_convert_type fft reduce")
 def _only_along_others(items: Items, step: Step, *operands: Operand) -> Any:
     axes = step.params.get("dimensions", range(-len(step.params.get("fft_lengths", ())), 0))
     if acts_on_varying(operands[0], axes):

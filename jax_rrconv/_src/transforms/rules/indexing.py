@@ -20,15 +20,12 @@ from jax_rrconv._src.transforms.moving import (
     take,
 )
 from jax_rrconv._src.transforms.program import Step
-from jax_rrconv._src.transforms.rules.elementwise import (
-    along_other_axes,
-)
+from jax_rrconv._src.transforms.rules.elementwise import along_other_axes
 from jax_rrconv._src.transforms.sizes import Shape, Size, varying_axes
 from jax_rrconv._src.transforms.values import (
     Layout,
     Operand,
     Value,
-    all_of,
     coordinate,
     data_of,
     expanded,
@@ -67,8 +64,9 @@ def _update(items: Items, step: Step, x: Operand, update: Operand, *starts: Oper
     layout = resized_layout(items, x, step.shape)
     firsts = _starts(items, layout, starts, x.shape, update.shape)
     indices = {axis: coordinate(items, layout, axis) - first for axis, first in firsts.items()}
-    ends = {axis: per_element(items, layout, update.shape[axis]) for axis in indices}
-    inside = all_of((index >= 0) & (index < ends[axis]) for axis, index in indices.items())
+    inside: Any = True
+    for axis, index in indices.items():
+        inside &= (index >= 0) & (index < per_element(items, layout, update.shape[axis]))
     new = reindexed(items, update, layout, indices, inside)
     return full(items, layout, jnp.where(inside, new, conform(items, x, layout)))
 

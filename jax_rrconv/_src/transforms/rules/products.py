@@ -25,7 +25,6 @@ from jax_rrconv._src.transforms.values import (
     is_float,
     masked,
     places_of,
-    transposed,
 )
 
 # A product that makes at most this many values from each one of its larger operand is cheaper
@@ -83,8 +82,8 @@ def _by_elements(items: Items, product: _Product, place: Place, *operands: Opera
     layout, dtype = Layout(product.shape, (place,)), product.step.outputs[0].dtype
     factors = []
     for x, axes in zip(operands, product.axes, strict=True):
-        x = expanded(transposed(x, np.argsort(axes).tolist()), len(layout.shape), sorted(axes))
-        factors.append(conform(items, x, layout).astype(jnp.promote_types(dtype, jnp.float32)))
+        data = conform(items, expanded(x, len(layout.shape), axes), layout)
+        factors.append(data.astype(jnp.promote_types(dtype, jnp.float32)))
     terms, summed = Value(factors[0] * factors[1], layout), range(product.rank, len(layout.shape))
     if product.is_summed(place):
         result = reduced(items, terms, summed, "sum")

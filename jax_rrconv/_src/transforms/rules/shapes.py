@@ -1,7 +1,5 @@
 """Transposes, broadcasts and reshapes."""
 
-import numpy as np
-
 from jax_rrconv._src.transforms.interpreter import is_shared, rule
 from jax_rrconv._src.transforms.items import Items
 from jax_rrconv._src.transforms.moving import laid_out
@@ -32,8 +30,7 @@ def _squeeze(items: Items, step: Step, x: Operand) -> Operand:
 def _broadcast(items: Items, step: Step, x: Operand) -> Operand:
     if is_shared(step, x):
         return step.bind(x)
-    axes = step.params["broadcast_dimensions"]
-    x = expanded(transposed(x, np.argsort(axes).tolist()), len(step.shape), sorted(axes))
+    x = expanded(x, len(step.shape), step.params["broadcast_dimensions"])
     return laid_out(items, x, layout_for(items, step.shape, places_of(x)))
 
 

@@ -5,24 +5,12 @@ from typing import Any
 from jax_rrconv._src.transforms.errors import NoRule
 from jax_rrconv._src.transforms.interpreter import rule
 from jax_rrconv._src.transforms.items import Items
-from jax_rrconv._src.transforms.moving import (
-    per_element,
-    reindexed,
-    resized_layout,
-)
+from jax_rrconv._src.transforms.moving import per_element, reindexed, resized_layout
 from jax_rrconv._src.transforms.program import Step, mentions_size
-from jax_rrconv._src.transforms.rules.elementwise import (
-    acts_on_varying,
-    along_other_axes,
-)
+from jax_rrconv._src.transforms.rules.elementwise import acts_on_varying, along_other_axes
 from jax_rrconv._src.transforms.shifting import Piece, Span, assembled, padded, shifted, sliced
 from jax_rrconv._src.transforms.sizes import replaced
-from jax_rrconv._src.transforms.values import (
-    Operand,
-    Value,
-    coordinate,
-    full,
-)
+from jax_rrconv._src.transforms.values import Operand, Value, coordinate, full
 
 
 @rule("slice")
