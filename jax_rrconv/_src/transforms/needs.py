@@ -75,22 +75,20 @@ class Needs:
                 gaps[axis] = max(gaps[axis], int(beyond.max()))
         return tuple(gaps)
 
-    def _limit(self, axis: int, which: Callable[[np.ndarray], int]) -> int:
-        """The smallest or the largest size, with the other axes as in an item that suits."""
-        others = [int(np.median(self.scope.samples(v))) for v in self.scope.variables]
-        sampled = self.scope.variables[axis].formula.samples
-        found, multiple = (
-            which(self.scope.samples(self.scope.variables[axis])),
-            self.scope.multiples[axis],
-        )
-        low, high = sampled[sampled < found].max(initial=found - multiple), sampled[sampled > found]
-        near = np.arange(low + multiple, min(high.min(initial=2**62), found + 2**20), multiple)
+    def _smallest(self, axis: int) -> int:
+        """With the other axes as in an item that suits. It may lie between two samples."""
+        scope, multiple = self.scope, self.scope.multiples[axis]
+        others = [int(np.median(scope.samples(v))) for v in scope.variables]
+        sampled = scope.variables[axis].formula.samples
+        found = scope.samples(scope.variables[axis]).min()
+        below = sampled[sampled < found].max(initial=found - multiple)
+        near = np.arange(below + multiple, found, multiple)
         sizes = replaced([np.full_like(near, n) for n in others], {axis: near})
-        return int(which(np.append(near[meets_conditions(self.scope, sizes)], found)))
+        return int(near[meets_conditions(scope, sizes)].min(initial=found))
 
     @property
     def smallest(self) -> tuple[int, ...]:
-        return tuple(self._limit(axis, np.min) for axis in range(len(self.scope.variables)))
+        return tuple(map(self._smallest, range(len(self.scope.variables))))
 
     def check_packing(self, *given: tuple[int, ...]) -> None:
         """Of items packed with this ``align``, ``gap`` and ``multiple_of``."""
