@@ -7,7 +7,7 @@ namespace repair {
 namespace {
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
-  Plan plan = {p};
+  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad)};
   const Side& dst = plan.g.dst;
   plan.width = dst.width, plan.height = dst.height, plan.depth = dst.depth, plan.images = p.images;
   if (!p.pooled()) {  // a window of one position, so that one code serves both

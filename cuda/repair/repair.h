@@ -53,7 +53,11 @@ struct Reach {
   }
 };
 
-struct Plan : BasicPlan {
+struct Plan {
+  Problem p;
+  Buffers b;
+  Gather g;
+
   int run;  // channels; they lie in one group, unless the call is depthwise
   FastDivisor width, height, depth, images;  // of the sums
   FastDivisor taps, taps_across, taps_down, src_per_group, dst_per_group;

@@ -82,7 +82,10 @@ struct OutputGrad {
   float* bias_partials;  // (sets, splits, channels)
 };
 
-struct GradArgs : BasicPlan {
+struct GradArgs {
+  Problem p;
+  Buffers b;
+  Gather g;
   GradPlan plan;
   LabelMasks masks;
   float4* partials;  // (blocks of a wave, m, n, threads)

@@ -54,6 +54,7 @@ struct Plans {
   template <typename Launch>
   cudaError_t LaunchSums(const Problem& p, Buffers b, cudaStream_t stream, Launch launch) const {
     char* rest = static_cast<char*>(b.scratch) + grad->partial_bytes();
+    float4* partials = static_cast<float4*>(b.scratch);
     OutputGrad output_grad = {};
     if (p.has_output) {
       const int64_t pixels = p.pooled() ? p.pooling.pixels() : p.out_pixels();
@@ -61,7 +62,7 @@ struct Plans {
                      reinterpret_cast<float*>(rest)};
       b.dy = b.dz;
     }
-    GradArgs args = {{p, b}, *grad, {}, static_cast<float4*>(b.scratch), output_grad};
+    GradArgs args = {p, b, Gather(p, b, false), *grad, {}, partials, output_grad};
     RR_RETURN_IF_ERROR(LaunchLabelMasks(p, args.g, grad->tiling, rest + BiasPartialBytes(p, *grad),
                                         stream, args.masks));
     RR_RETURN_IF_ERROR(launch(args, *grad, stream));

@@ -41,7 +41,7 @@ ForwardPlan PlanForward(const Problem& p, const Gpu& gpu) {
 
 KernelGradPlan PlanKernelGrad(const Problem& p, const Gpu& gpu) {
   constexpr int kSide = KernelGradPlan::kSide;
-  KernelGradPlan plan = {p};
+  KernelGradPlan plan = {p, {}, Gather(p, {}, false)};
   plan.tiles_across = CeilDiv(p.width.out, kSide);
   plan.tiles_down = CeilDiv(p.height.out, kSide);
   plan.tiles_per_set = p.images * plan.tiles_down * plan.tiles_across;

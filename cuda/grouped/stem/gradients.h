@@ -12,10 +12,13 @@ constexpr int kGroupTaps = 8, kGradChannels = 64;
 // `splits`-th tile of 16 x 16 outputs, and copies its cotangents and its box to shared memory. Each
 // row of the tile is one step of the product. A warp has two groups of taps; where there are few,
 // the warps share out the rows.
-struct KernelGradPlan : BasicPlan {
+struct KernelGradPlan {
   static constexpr int kSide = 16, kWarpGroups = 2, kBlocksPerSm = 3;
   static constexpr int kRowBytes = 2 * kGradChannels + 16;  // which keeps 8 rows in different banks
 
+  Problem p;
+  Buffers b;
+  Gather g;
   FastDivisor tiles_across, tiles_down, box_width, window_width;
   int tiles_per_set, box_pixels;
   // Blocks are numbered (set, split, part of the taps, slice).
