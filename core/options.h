@@ -21,6 +21,7 @@ enum Option : unsigned {
   kKeptSums = 1 << 10,  // a forward pass that also writes the sums before its activation
   kFromRelu = 1 << 11,  // a backward pass from the output of a ReLU, or from winners
   kFromSums = 1 << 12,  // and from those sums
+  kSlope = 1 << 13,     // dz and dbias from either, without any products
 };
 
 // The reason why a family with these options cannot run the problem, or null.
@@ -32,6 +33,7 @@ inline const char* MissingOption(const Problem& p, unsigned options) {
   if (p.pads_with_copies() && lacks(kCopiedPadding)) return "pads only with zeros";
   if (p.images_first && lacks(kImagesFirst)) return "needs the channels last";
   if (p.keeps_sums && lacks(kKeptSums)) return "does not keep its sums";
+  if (p.stops_at_dz) return lacks(kSlope) ? "gives dz only with dkernel" : nullptr;
   if (p.has_output && lacks(SlopeNeedsSums(p.activation) ? kFromSums : kFromRelu)) {
     return "has no backward pass from the output";
   }

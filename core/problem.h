@@ -100,6 +100,7 @@ struct Problem {
   bool has_quotients = false;
   // Whether a backward pass gives dz, the cotangent of the sums, in place of dx.
   bool gives_dz = false;
+  bool stops_at_dz = false;  // whether dbias is then its only other result
 
   // Whether the maximum of the taps takes the place of their weighted sum, and the kernel is only a
   // shape. The forward pass may write winners, and the input gradient is given them.

@@ -271,16 +271,18 @@ class Describer {
     p_.has_output = !p_.maximum && (Has("output") || Has("output_winners") || Has("given_sums"));
     p_.keeps_sums = Has("sums");
     Require(!(p_.keeps_sums || Has("given_sums")) ||
-                (SlopeNeedsSums(p_.activation) && !p_.pooled() &&
-                 !(p_.has_pad_label && p_.depthwise()) && !Has("output") && !Has("given_factors") &&
-                 call_.normalize.empty() && p_.type != ValueType::kI8),
-            "sums are kept for an activation other than relu, without a pool, normalisation, int8 "
-            "or a depthwise call's pad label");
+                (SlopeNeedsSums(p_.activation) && !p_.pooled() && !Has("output") &&
+                 !Has("given_factors") && call_.normalize.empty() && p_.type != ValueType::kI8),
+            "sums are kept for an activation other than relu, without a pool, normalisation or "
+            "int8");
     p_.gives_dz = Has("dz");
-    Require(!p_.gives_dz || ((p_.has_output || Has("quotients")) && Has("dkernel") && !Has("dx")),
-            "dz comes from the output or the quotients, with dkernel and no dx");
+    p_.stops_at_dz = p_.gives_dz && !Has("dkernel");
+    Require(!p_.gives_dz || ((p_.has_output || Has("quotients")) && !Has("dx")),
+            "dz comes from the output or the quotients, in place of dx");
+    Require(!p_.stops_at_dz || (Has("dbias") && !p_.pooled() && !Has("given_factors")),
+            "dz without dkernel comes with dbias, and without a pool or factors");
     if (p_.has_output) {
-      Require(Has("dkernel"), "a backward pass from the output gives dkernel");
+      Require(Has("dkernel") || p_.gives_dz, "a backward pass from the output gives dkernel or dz");
       Require(Has("given_sums") ||
                   p_.activation == (Has("output") ? Activation::kRelu : Activation::kNone),
               "a backward pass from the output takes output with relu, and no other activation");

@@ -6,6 +6,7 @@
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/quantize.cuh"
 #include "cuda/family.h"
+#include "cuda/general/slope.h"
 #include "cuda/general/sums.cuh"
 
 namespace rrconv {
@@ -116,6 +117,7 @@ cudaError_t Launch(const Problem& p, int splits, const Buffers& b, cudaStream_t 
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {
+  if (p.stops_at_dz) return OfferSlope(p, gpu);
   if (p.direction == Direction::kBackward) return Offer::Cannot("has no fused backward pass");
   const int splits = p.direction == Direction::kKernelGrad ? Splits(p, gpu) : 1;
   const auto launch = [p, splits](const Buffers& b, cudaStream_t stream) {
@@ -136,7 +138,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 
 }  // namespace
 
-extern const Family kGeneralFamily = {"general", MakeOffer,
-                                      kPixelFactors | kChannelFactors | kInputGradEpilogue};
+extern const Family kGeneralFamily = {
+    "general", MakeOffer, kPixelFactors | kChannelFactors | kInputGradEpilogue | kSlope};
 
 }  // namespace rrconv

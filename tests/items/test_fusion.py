@@ -94,6 +94,12 @@ def test_a_norm_is_one_step(steps, name):
     assert (fused["groups"], fused["activation"]) == (NORMS[name][1], "silu")
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_softmax_of_attention_is_one_step(steps, dtype):
+    found = names(steps(lambda x: attend(x.reshape(-1, 4).astype(dtype))))
+    assert found.count("softmax") == 1 and "exp" not in found
+
+
 def test_what_only_resembles_a_fused_form_keeps_its_meaning():
     @jax.custom_jvp
     def relu(x):

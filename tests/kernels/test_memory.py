@@ -109,7 +109,8 @@ def test_repairs(path, case):
 
 @pytest.mark.parametrize(
     ("path", "case", "pool", "activation"),
-    [on_path("gemm", *row, name=name) for name, row in test_fused_gradients.FUSED.items()],
+    [on_path("gemm", *row, name=name) for name, row in test_fused_gradients.FUSED.items()]
+    + [on_path("general", c, None, "silu", name=n) for n, c in test_fused_gradients.SLOPES.items()],
 )
 def test_gradients_from_outputs(path, case, pool, activation):
     layer = partial(test_fused_gradients.layer, path, case, pool, activation)

@@ -11,7 +11,7 @@ import jax_rrconv as rr
 from tests.support import reference
 from tests.support.cases import Case, grouped
 from tests.support.checks import check_vmap_against_a_loop, value_and_gradients
-from tests.support.paths import needs_cuda_build, on_path, run_on
+from tests.support.paths import needs_cuda_build, needs_gpu, on_path, run_on
 from tests.support.tolerance import assert_trees_close
 
 _STEM = grouped((2, 19, 34, 3), (3, 3), 1, 64, labels=None)
@@ -100,6 +100,44 @@ def test_a_layer_keeps_its_sums_for_a_smooth_activation(path, activation, has_re
         np.testing.assert_allclose(np.float32(result), np.float32(other), rtol=1e-2, atol=1e-2)
 
 
+SLOPES = {
+    "one-vector": Case((2, 5, 7, 4), (1, 1), pad_label=0),
+    "nine-vectors": Case((3, 20, 21, 72), (1, 3), pad_label=0, dtype="float16"),
+    "two-slices": Case((2, 90, 91, 264), (1, 1), labels=None, dtype="bfloat16"),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("activation", ["relu", "gelu", "hard_swish"])
+@pytest.mark.parametrize("case", SLOPES.values(), ids=SLOPES)
+def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation):
+    a, dy = operands_of(case), case.values(case.out_shape, 9)
+    if case.pad_label is not None:
+        dy = np.where(case.regions()[..., None] == 0, np.nan, dy).astype(case.dtype)
+    step = lambda path: partial(gradients, partial(layer, path, case, None, activation))
+    assert "backward" in [choice.direction for choice in rr.explain(step("general"), a, dy)]
+    results, wanted = (run_on(path, step(path), a, dy) for path in ("general", "xla"))
+    for name, result in results.items():
+        other = np.float32(wanted[name])
+        assert np.linalg.norm(np.float32(result) - other) <= 1e-2 * np.linalg.norm(other)
+
+
+@needs_gpu
+def test_the_slope_pass_under_vmap():
+    case = SLOPES["one-vector"]
+    step = lambda a: gradients(partial(layer, "general", case, None, "silu"), a, a["dy"])["bias"]
+    examples = [operands_of(case, i) | {"dy": case.values(case.out_shape, 9 + i)} for i in range(3)]
+    check_vmap_against_a_loop("general", step, examples, [["x"], ["dy"], ["bias", "kernel"]])
+
+
+@needs_cuda_build
+def test_a_large_layer_takes_its_slope_apart():
+    case = grouped((8, 256, 256, 64), (3, 3), 1, 256, labels=None, dtype="bfloat16")
+    step = partial(value_and_gradients, partial(layer, None, case, None, "silu"))
+    choices = rr.explain(step, operands_of(case), gpu="H100")
+    assert ("backward", "cuda:general") in [(c.direction, c.kernel) for c in choices]
+
+
 @needs_cuda_build
 @pytest.mark.parametrize("row", FUSED.values(), ids=FUSED)
 @pytest.mark.parametrize(
@@ -135,7 +173,7 @@ def test_a_depthwise_activation_keeps_the_fastest_families(window, wanted, activ
     step = partial(value_and_gradients, partial(layer, None, case, None, activation))
     choices = rr.explain(step, operands_of(case), gpu="H100")
     calls = {f"{choice.direction} {choice.kernel.removeprefix('cuda:')}" for choice in choices}
-    assert calls == set(wanted.split(", "))
+    assert calls - {"backward general"} == set(wanted.split(", "))  # which only takes the slope
 
 
 @pooled_or_not

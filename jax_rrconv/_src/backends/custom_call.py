@@ -74,7 +74,8 @@ def _attributes(direction: Direction, spec: Spec, arrays: Mapping[str, Shaped]) 
 
 def format_limit(direction: Direction, op: Op) -> str | None:
     """Why the custom call has no form for this combination of results, if it has none."""
-    if direction == "backward" and set(OUTPUTS) & set(op.operands) and "dkernel" not in op.results:
+    is_fused = "dkernel" in op.results or op.results == ("dz", "dbias")
+    if direction == "backward" and set(OUTPUTS) & set(op.operands) and not is_fused:
         return "only the kernel gradient is fused with the activation and the pool"
     is_plain = op.spec.activation is None and "given_factors" not in op.operands
     if direction == "backward" and len(op.results) == 1 and is_plain:

@@ -194,32 +194,25 @@ def _expand_backward(op: Op, operands: Arrays) -> list[jax.Array]:
         )
         shape = dataclasses.replace(op, results=("dz",)).result_shapes(operands)["dz"]
         (dz,) = jax.linear_transpose(winning, jax.typeof(dz).update(shape=shape))(dz)
-    known["dz"] = dz
-    if has_outputs(operands) and is_depthwise(arrays) and {"dx", "dkernel"} <= set(op.results):
-        sides, roles = select(arrays, "x", "kernel", *LABELS) | {"dy": dz}, ("dx", "dkernel")
-        known |= zip(roles, bind(backward_p, spec.linear(), sides, roles, kept), strict=True)
-    return [
-        known[result]
-        if result in known
-        else _side(_SIDE_OF_RESULT[result], spec, {**arrays, "dy": dz}, kept)
-        for result in op.results
-    ]
+    return _from_dz(op, operands, known | {"dz": dz})
 
 
-def as_far_as_dz(op: Op) -> Op:
-    """A backward pass that gives the cotangent of the sums in place of dx."""
-    return dataclasses.replace(
-        op, results=("dz", *(r for r in op.results if r not in ("dx", "dz")))
-    )
-
-
-def through_dz(op: Op, operands: Arrays) -> list[jax.Array]:
-    """That pass, and then the input gradient."""
-    roles = as_far_as_dz(op).results
-    results = dict(zip(roles, bind(backward_p, op.spec, operands, roles, op.kept), strict=True))
-    if "dx" in op.results:
-        results["dx"] = _side("x", op.spec, {**operands, "dy": results["dz"]})
+def _from_dz(op: Op, operands: Arrays, known: dict[str, jax.Array]) -> list[jax.Array]:
+    """The results of a backward pass, given some of them and the cotangent of the sums."""
+    sides = select(operands, "x", "kernel", *LABELS) | {"dy": known["dz"]}
+    roles = tuple(role for role in ("dx", "dkernel") if role in op.results and role not in known)
+    if len(roles) == 2 and has_outputs(operands) and is_depthwise(operands):
+        gradients = bind(backward_p, op.spec.linear(), sides, roles, op.kept)
+    else:
+        gradients = [_side(_SIDE_OF_RESULT[role], op.spec, sides, op.kept) for role in roles]
+    results = known | dict(zip(roles, gradients, strict=True))
     return [results[role] for role in op.results]
+
+
+def through_dz(roles: tuple[str, ...], op: Op, operands: Arrays) -> list[jax.Array]:
+    """A backward pass as one that gives ``roles``, dz among them, and then the other gradients."""
+    first = bind(backward_p, op.spec, operands, roles, op.kept)
+    return _from_dz(op, operands, dict(zip(roles, first, strict=True)))
 
 
 def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:

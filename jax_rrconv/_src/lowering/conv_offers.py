@@ -9,7 +9,7 @@ import jax
 
 from jax_rrconv._src.backends import custom_call, xla_forms
 from jax_rrconv._src.backends.xla_int8 import in_float32, suits_float32
-from jax_rrconv._src.core.derivatives import as_far_as_dz, through_dz
+from jax_rrconv._src.core.derivatives import through_dz
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.patches import has_patches, on_patches
 from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
@@ -22,6 +22,13 @@ from jax_rrconv._src.core.summed_gradients import (
 from jax_rrconv._src.core.transposed import mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
 from jax_rrconv._src.lowering.plan import Call, Offer, Plan
+
+# A backward pass may stop at the cotangent of the sums. Each way has a name, the gradient that
+# makes that call worth making, and those that it leaves to later calls.
+_STOPS_AT_DZ = (
+    ("the input gradient apart", "dkernel", ("dx",)),
+    ("the slope apart", "dbias", ("dx", "dkernel")),
+)
 
 
 def with_images_first(call: Call, images_first: bool) -> Call:
@@ -89,9 +96,12 @@ def _parts(call: Call) -> Iterator[Offer]:
     elif has_copies:
         yield Offer("a padded copy of x", expand=partial(bind_with_border, primitive))
     has_slopes = has_outputs(arrays) or "quotients" in arrays
-    may_stop = "dkernel" in op.results and "dz" not in op.results and has_slopes
-    if may_stop and _families(call._replace(op=as_far_as_dz(op))).offers:
-        yield Offer("the input gradient apart", expand=through_dz)
+    if primitive.direction == "backward" and has_slopes and "dz" not in op.results:
+        for name, needed, later in _STOPS_AT_DZ:
+            roles = ("dz", *(role for role in op.results if role not in later))
+            first = call._replace(op=dataclasses.replace(op, results=roles))
+            if needed in roles and _families(first).offers:
+                yield Offer(name, expand=partial(through_dz, roles))
     if primitive.expansion(op) and (not has_copies or primitive.direction == "backward"):
         yield Offer("separate passes", expand=primitive.expanded)
 

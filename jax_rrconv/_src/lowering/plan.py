@@ -178,8 +178,10 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
     """The cheapest offer for each of our calls, and the passes that XLA makes between them.
 
     Those read each stored array that they use, and write each one that a call or the caller needs.
+    A sum among them takes about as long as moving its terms once more.
     """
     total, waits, stored = 0.0, 0, set(jaxpr.invars)
+    summed: set[Var] = set()
     reads: set[Var] = set()
     writes: set[Var] = set()
     for eqn in jaxpr.eqns:
@@ -193,10 +195,11 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
             total += sum(_price(inner, device) for inner in holders)
         elif eqn.primitive.name not in _VIEWS or not operands <= stored:
             reads |= operands & stored
+            summed |= operands if eqn.primitive is jax.lax.reduce_sum_p else set()
             continue
         if not is_fused:
             writes |= operands - stored
             stored |= {*operands, *eqn.outvars}
     writes |= {v for v in jaxpr.outvars if isinstance(v, Var)} - stored
-    moved = sum(map(xla_forms.size_in_bytes, _types([*reads, *writes])))
+    moved = sum(map(xla_forms.size_in_bytes, _types([*reads, *writes, *summed])))
     return total + device.estimate(xla_forms.passes(len(writes) + waits, moved))
