@@ -149,6 +149,8 @@ def work(form: Method, direction: Direction, op: Op, arrays: Mapping[str, Shaped
         "narrow": math.log2(max(64 / (groups * results), 1)),
         "unaligned": (groups * results * size % 16, groups * sources * size % 16) != (0, 0),
         "window": math.log2(window.taps),
+        # On a GPU XLA cuts a long sum into equal parts, and first pads both operands if it must.
+        "ragged": sums and form == "dot" and pixels % 1024 != 0,
     }
     # XLA's libraries have fast kernels for ordinary layers, and quite other ones for the rest.
     multiple = 8 if groups == 1 else 64
