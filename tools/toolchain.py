@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 
 OLDEST_ARCHITECTURE = 80
 OLDEST_CUDA = 12
@@ -79,7 +80,8 @@ class CudaBuild:
 def _compiles(nvcc: str) -> bool:
     """Whether its headers agree with this machine's C library and compiler."""
     host = ["-ccbin", os.environ["CUDAHOSTCXX"]] if os.environ.get("CUDAHOSTCXX") else []
-    return _run(nvcc, *host, "-x", "cu", "-c", os.devnull, "-o", os.devnull) is not None
+    with tempfile.NamedTemporaryFile(suffix=".cu") as empty, tempfile.TemporaryDirectory() as out:
+        return _run(nvcc, *host, "-c", empty.name, "-odir", out) is not None
 
 
 def choose() -> CudaBuild | str:

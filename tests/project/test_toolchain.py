@@ -42,7 +42,7 @@ def machine(tmp_path, monkeypatch):
         if clashes:
             script = folder / "nvcc"
             script.write_text(
-                script.read_text().replace("case", '[ "$1" = -x ] && exit 1\ncase', 1)
+                script.read_text().replace("case", '[ "$1" = -c ] && exit 1\ncase', 1)
             )
         if mode:
             monkeypatch.setenv("RRCONV_CUDA", mode)
