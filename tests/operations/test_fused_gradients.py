@@ -131,9 +131,14 @@ def test_the_slope_pass_under_vmap():
 
 
 @needs_cuda_build
-def test_a_large_layer_takes_its_slope_apart():
+@pytest.mark.parametrize("wanted", [("x", "kernel", "bias"), ("bias",)])
+def test_a_large_layer_takes_its_slope_apart(wanted):
     case = grouped((8, 256, 256, 64), (3, 3), 1, 256, labels=None, dtype="bfloat16")
-    step = partial(value_and_gradients, partial(layer, None, case, None, "silu"))
+
+    def step(a):
+        all_gradients = value_and_gradients(partial(layer, None, case, None, "silu"), a)[1]
+        return [all_gradients[name] for name in wanted]
+
     choices = rr.explain(step, operands_of(case), gpu="H100")
     assert ("backward", "cuda:general") in [(c.direction, c.kernel) for c in choices]
 

@@ -61,8 +61,8 @@ def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], J
         return [False] * len(eqn.invars), None
     op = eqn.params["op"]
     wanted = {role for role, is_used in zip(op.results, used, strict=True) if is_used}
-    # No kernel gives sums, winners or factors without y. One that gives dz needs it for dkernel.
-    wanted |= {"y", "dz"} if "dkernel" in wanted else {"y"}
+    # No kernel gives sums, winners or factors without y. One that gives dz needs it for the rest.
+    wanted |= {"y", "dz"}
     live = [i for i, role in enumerate(op.results) if role in wanted]
     op = dataclasses.replace(op, results=tuple(op.results[i] for i in live))
     return [True] * len(eqn.invars), eqn.replace(
