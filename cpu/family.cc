@@ -87,9 +87,7 @@ constexpr std::tuple<const char*, Method, unsigned> kMethods[] = {
     {"pool", Method::kMaximum, kMaximum},
 };
 
-}  // namespace
-
-std::vector<SupportedSet> SupportedSets() {
+std::vector<SupportedSet> DetectSets() {
   std::vector<SupportedSet> sets;
 #ifdef RRCONV_X86
   // Every processor with AVX2 and FMA also has F16C.
@@ -99,6 +97,13 @@ std::vector<SupportedSet> SupportedSets() {
   }
 #endif
   sets.push_back({"-baseline", &baseline::kInstructions});
+  return sets;
+}
+
+}  // namespace
+
+const std::vector<SupportedSet>& SupportedSets() {
+  static const std::vector<SupportedSet> sets = DetectSets();
   return sets;
 }
 

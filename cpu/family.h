@@ -22,7 +22,7 @@ struct SupportedSet {
 };
 
 // The instruction sets of this processor, best first.
-std::vector<SupportedSet> SupportedSets();
+const std::vector<SupportedSet>& SupportedSets();
 
 // The families that this processor can run, with its best instruction set first.
 const std::vector<const Family*>& Families();
