@@ -169,8 +169,8 @@ def test_the_kernel_gradient_takes_the_other_steps_with_it(row, wanted, directio
     ("window", "wanted"),
     [
         (5, "forward diagonal, backward diagonal, input_grad diagonal"),
-        (3, "forward small, backward small"),
-        (31, "forward banded, input_grad banded, kernel_grad banded"),
+        (3, "forward small, backward general, backward small"),
+        (31, "forward banded, backward general, input_grad banded, kernel_grad banded"),
     ],
 )
 def test_a_depthwise_activation_keeps_the_fastest_families(window, wanted, activation):
@@ -178,7 +178,7 @@ def test_a_depthwise_activation_keeps_the_fastest_families(window, wanted, activ
     step = partial(value_and_gradients, partial(layer, None, case, None, activation))
     choices = rr.explain(step, operands_of(case), gpu="H100")
     calls = {f"{choice.direction} {choice.kernel.removeprefix('cuda:')}" for choice in choices}
-    assert calls - {"backward general"} == set(wanted.split(", "))  # which only takes the slope
+    assert calls == set(wanted.split(", "))
 
 
 @pooled_or_not
