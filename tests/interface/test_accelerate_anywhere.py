@@ -13,7 +13,15 @@ from jax.experimental import checkify, jet
 
 import jax_rrconv as rr
 from tests.interface.test_accelerate import KERNEL, X, conv
-from tests.support.paths import ON_CPU, ON_GPU, cuda_text, needs_cuda_build, needs_gpu
+from tests.support.paths import (
+    ON_CPU,
+    ON_GPU,
+    cuda_text,
+    implementation,
+    needs_cuda_build,
+    needs_gpu,
+    run_on,
+)
 from tests.support.sampling import EXHAUSTIVE
 from tests.support.tolerance import assert_trees_close
 
@@ -186,11 +194,13 @@ def test_a_call_moved_to_the_host_runs(where):
 
 
 @needs_gpu
-def test_the_environment_turns_tf32_off(monkeypatch):
-    x, kernel = np.full((8, 32, 32, 128), 1 + 2**-12, "f"), np.ones((3, 3, 16, 128), "f")
-    numbers = ("NHWC", "HWIO", "NHWC")
-    for override, wanted in ("1", 144), ("0", 144 * (1 + 2**-12)):
-        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
-        jax.clear_caches()
-        f = rr.accelerate(partial(lax.conv_general_dilated, precision="default"))
-        np.testing.assert_array_equal(f(x, kernel, (1, 1), "VALID", None, None, numbers, 8), wanted)
+@pytest.mark.parametrize(
+    ("override", "batch", "wanted"), [("1", 2, 144), ("0", 3, 144 + 144 / 2**12)]
+)
+def test_the_environment_turns_tf32_off(monkeypatch, override, batch, wanted):
+    """Each setting has its own shape, since a process plans a call once."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    x, kernel = np.full((batch, 31, 33, 128), 1 + 2**-12, "f"), np.ones((3, 3, 16, 128), "f")
+    options = {"padding": "VALID", "feature_group_count": 8, "precision": "default"}
+    conv = partial(rr.grouped_conv, implementation=implementation("gemm"), **options)
+    np.testing.assert_array_equal(run_on("gemm", conv, x, kernel), wanted)

@@ -70,7 +70,9 @@ def test_a_model_equals_its_separate_calls(name):
     (shapes, layout), (params, apply) = MODELS[name], build(name)
     rng, loss = np.random.default_rng(0), with_loss(apply)
     items = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    alone = [jax.jit(jax.grad(loss, has_aux=True))(params, item) for item in items]
+    # XLA's GPU compiler aborts on one of the unpacked models.
+    with jax.default_device(jax.devices("cpu")[0]):
+        alone = [jax.jit(jax.grad(loss, has_aux=True))(params, item) for item in items]
 
     def total(params, packed):
         losses, results = rr.per_item(loss)(params, packed)
