@@ -19,11 +19,11 @@ def markdown(docstring: str) -> Iterator[str]:
         title, _, body = block.partition(":\n")
         if is_code:
             yield block
-        elif title in ("Args", "Attributes"):
-            entries = re.findall(r"^(\w+): (.*(?:\n .*)*)", textwrap.dedent(body), re.MULTILINE)
+        elif title in ("Args", "Attributes", "Raises"):
+            entries = re.findall(r"^(\S[^:]*): (.*(?:\n .*)*)", textwrap.dedent(body), re.MULTILINE)
             rows = (f"| `{name}` | {' '.join(text.split())} |" for name, text in entries)
             yield "\n".join([f"| {title} | |", "|---|---|", *rows])
-        elif title in ("Returns", "Yields", "Raises"):
+        elif title in ("Returns", "Yields"):
             yield f"**{title}** {textwrap.dedent(body)}"
         else:
             yield block.replace("::", ":")

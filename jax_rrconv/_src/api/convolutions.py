@@ -320,8 +320,8 @@ def quantized_conv(
         real = (conv(x, kernel) + bias) * (x_scale * kernel_scale)
         y = clip(round(activation(real) / out_scale), -128, 127)
 
-    Halves round away from zero. With no activation, ``"relu"`` or ``"hard_swish"`` every path gives
-    the same bits. The other arguments are those of `region_conv`.
+    Halves round away from zero. With no activation, ``"relu"``, ``"relu6"`` or ``"hard_swish"``
+    every path gives the same bits. The other arguments are those of `region_conv`.
 
     Args:
         x: int8, ``(*batch, *spatial, in_channels)``.
@@ -363,7 +363,7 @@ def conv1x1_matmul(
         transpose_a: Whether to multiply by ``a.T``.
         transpose_b: Whether to multiply by ``b.T``.
         precision: As in `region_conv`.
-        implementation: As in `region_conv`. None and ``"xla"`` run XLA's own matrix product.
+        implementation: As in `region_conv`. ``"xla"`` runs XLA's own matrix product.
 
     Returns:
         ``(m, n)``.

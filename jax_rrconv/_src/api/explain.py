@@ -18,7 +18,7 @@ from jax_rrconv._src.lowering.plan import Call, Offer, calls_in, choose, without
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
-    """One convolution call and the kernel that will run it.
+    """One convolution, mixer or statistic, and the kernel that will run it.
 
     Attributes:
         direction: ``"forward"``, ``"input_grad"``, ``"kernel_grad"``, ``"backward"`` for several
@@ -47,10 +47,9 @@ class KernelChoice:
 
 
 class Explanation(tuple[KernelChoice, ...]):
-    """The `KernelChoice` of each convolution, in program order.
+    """The `KernelChoice` of each call, in program order.
 
-    It prints as a report, in which equal choices stand once with their number. ``details()`` gives
-    that report with the refusals.
+    It prints as a report, in which equal choices stand once with their number.
     """
 
     def _report(self, entry: Callable[[KernelChoice], str]) -> str:
@@ -64,6 +63,7 @@ class Explanation(tuple[KernelChoice, ...]):
         return self._report(str)
 
     def details(self) -> str:
+        """The report, with the reason why each other family of kernels does not run a call."""
         refusals = lambda c: (f"\n  not {name}: it {why}" for name, why in c.refusals.items())
         return self._report(lambda choice: "".join([str(choice), *refusals(choice)]))
 
@@ -135,10 +135,10 @@ def _platform_of(args: Any) -> str:
 def explain(
     fn: Callable[..., Any], *args: Any, platform: str | None = None, gpu: str | None = None
 ) -> Explanation:
-    """For each convolution in ``fn(*args)`` under ``jit``: the kernel that will run, and why.
+    """For each of our calls in ``fn(*args)`` under ``jit``: the kernel that will run, and why.
 
     ``fn`` is traced, not run. It may use ``jit``, ``vmap``, ``grad`` and control flow. A
-    convolution whose result is unused is not listed, and one inside a loop is listed once.
+    call whose result is unused is not listed, and one inside a loop is listed once.
 
     Args:
         fn: A function of ``args``.

@@ -137,7 +137,9 @@ def _describe(call: Call) -> str:
     parts = [
         f"{value_dtype(arrays).name} {shape}",
         f"window {by(window.shape)}",
-        "depthwise" if ins == outs == 1 else f"{groups} groups of {ins} to {outs} channels",
+        "depthwise"
+        if ins == outs == 1
+        else f"{f'{groups} groups of ' * (groups > 1)}{ins} to {outs} channels",
     ]
     if max(window.strides) > 1:
         parts.append(f"strides {by(window.strides)}")

@@ -76,7 +76,8 @@ def per_item(
     It sees one item of each `Packed` argument. Like ``vmap``, this does not compile by itself;
     under ``jit``, one program serves every batch of the same canvas shape. As under ``jit``, ``fn``
     must not change its arguments or branch on an array's values. Nor may it branch on a size,
-    or use one as a Python number: write ``jnp.sqrt(x.shape[0])``, not ``math.sqrt(len(x))``.
+    unless the packing settles the outcome, as ``multiple_of=4`` does for ``n % 4``. A size is no
+    Python number: write ``jnp.sqrt(x.shape[0])``, not ``math.sqrt(len(x))``.
 
     Changing one item's values, even to NaN, changes no bit of another's results or input gradients.
     The gradient of a shared argument is the sum of those of the separate calls. Random arrays have

@@ -74,8 +74,8 @@ def per_region(
     Convolutions and pools become their region versions. Labels follow `propagate_regions`, and
     return to the grids that they came from. A reduction over all spatial axes is over the region,
     whose size is its count of positions, and attention stays inside it. Positions are the array's.
-    Constant padding belongs to the nearest region. Whatever treats a region as a box, such as a
-    mean along one of two axes or reflected padding, is a `TypeError`.
+    Constant padding goes around the array, and takes the labels at its edge. Whatever treats a
+    region as a box, such as a mean along one of two axes or reflected padding, is a `TypeError`.
 
     Args:
         fn: It gets one example, without the batch axis, and then any further arguments.

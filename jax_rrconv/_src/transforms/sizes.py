@@ -248,7 +248,9 @@ class Size(symbolic.SymbolicDimension):  # type: ignore[misc]
         return self != 0
 
     def __index__(self) -> int:
-        error = DependsOnSize(f"len, range, math and NumPy cannot take {self}; jax.numpy can")
+        error = DependsOnSize(
+            f"len, range, math, NumPy and static arguments need a fixed number, which {self} is not"
+        )
         # Libraries try this to tell whether a size is symbolic.
         if not (_is_asked_by_jax() or is_in_library(_asker().f_code.co_filename)):
             self.scope.refused = error
