@@ -25,7 +25,8 @@ def _as_rows(name: str, value: Any) -> jax.Array | np.ndarray:
 
 @jax.jit(static_argnums=(1, 2))
 def _search(bounds: jax.Array, size: int, pad_label: int) -> jax.Array:
-    search = lambda row: jnp.searchsorted(row, jnp.arange(size), side="right")
+    # Unrolled, the search is one kernel and not one for each halving.
+    search = lambda row: jnp.searchsorted(row, jnp.arange(size), "right", method="scan_unrolled")
     labels = jnp.vectorize(search, signature="(bounds)->(size)")(bounds) - 1
     is_inside = (labels >= 0) & (labels < bounds.shape[-1] - 1)
     return jnp.where(is_inside, labels, pad_label).astype(jnp.int32)

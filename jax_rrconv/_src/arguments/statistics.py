@@ -35,7 +35,10 @@ def parse_axes(ndim: int, batch_rank: Any, channel_axis: Any, subject: str) -> t
 def check_range(regions: Any, count: int, pad_label: Any) -> None:
     """Traced labels cannot be checked."""
     labels, pad = known_values(regions), parse_pad_label(pad_label)
-    if labels is not None and (beyond := labels[(labels >= count) & (labels != pad)]).size:
+    if labels is None:
+        return
+    beyond = labels[labels >= count]
+    if (beyond := beyond if pad is None else beyond[beyond != pad]).size:
         raise ValueError(
             f"regions has the label {beyond.max()}; with {count} regions, labels must be below "
             f"{count}. A negative label or pad_label marks a position in no region."
