@@ -1,3 +1,4 @@
+#include "cuda/common/block_sum.cuh"
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/divisor_grad.h"
 #include "cuda/common/kept_taps.h"
@@ -19,19 +20,17 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ScaleKernel(const __grid_constant__ Problem p, const __grid_constant__ Buffers b,
                 const __grid_constant__ DivisorGrad plan) {
-  __shared__ float shares[kGroupTaps][kThreads];
   const int lanes = plan.channels.lanes, rows = plan.channels.rows, channels = p.out_channels();
   int set = blockIdx.x, row = threadIdx.x;
   const int first_tap = plan.tap_groups.DivMod(set) * kGroupTaps;
-  const int first_channel = plan.channels.slices.DivMod(set) * lanes;
-  const int split = plan.splits.DivMod(set);
-  const int channel = first_channel + plan.channels.lanes.DivMod(row);
+  const int slice = plan.channels.slices.DivMod(set), split = plan.splits.DivMod(set);
+  const int channel = slice * lanes + plan.channels.lanes.DivMod(row);
   const int set_pixels = p.images * plan.pixels, end = channel < channels ? set_pixels : 0;
   const uint32_t* words = InScratch<uint32_t>(b, plan.bits) +
                           (int64_t{set} * KeptWeights::Words(p) + first_tap / 32) * set_pixels;
   T* dz = static_cast<T*>(b.dz) + int64_t{set} * set_pixels * channels + channel;
 
-  float sums[kGroupTaps] = {};
+  float sums[kGroupTaps][1] = {};
   for (int first = split * kPixelsAtOnce * rows + row; first < end;
        first += plan.splits * kPixelsAtOnce * rows) {
     float factors[kPixelsAtOnce], dy[kPixelsAtOnce], quotients[kPixelsAtOnce];
@@ -60,23 +59,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       const float term = is_empty ? 0.f : static_cast<float>(scaled) * quotients[i];
 #pragma unroll
       for (int tap = 0; tap < kGroupTaps; ++tap) {
-        if (TestBit(bits[i], tap)) sums[tap] += term;
+        if (TestBit(bits[i], tap)) sums[tap][0] += term;
       }
     }
   }
 
-#pragma unroll
-  for (int tap = 0; tap < kGroupTaps; ++tap) shares[tap][threadIdx.x] = sums[tap];
-  __syncthreads();
   float* partials = InScratch<float>(b, plan.partials) +
-                    ((int64_t{set} * plan.splits + split) * p.taps() + first_tap) * channels +
-                    channel;
-  for (int tap = row; channel < channels && tap < kGroupTaps && first_tap + tap < p.taps();
-       tap += rows) {
-    float total = 0;
-    for (int r = 0; r < rows; ++r) total += shares[tap][r * lanes + channel - first_channel];
-    partials[int64_t{tap} * channels] = total;
-  }
+                    (int64_t{set} * plan.splits + split) * p.taps() * channels;
+  const auto tap_of = [&](int i) { return first_tap + i < p.taps() ? first_tap + i : -1; };
+  StoreBlockSums<kThreads>(plan.channels, slice, sums, tap_of, partials);
 }
 
 template <typename T>

@@ -49,7 +49,9 @@ struct BasicPlan {
       : p(p), b(b), g(p, b, p.direction == Direction::kInputGrad) {}
 
   // At stride 1, how far before a destination its window starts. Transposed, it runs backwards.
-  int Before(const Axis& axis) const { return g.transposed ? axis.taps - 1 - axis.pad : axis.pad; }
+  RR_HOST_DEVICE int Before(const Axis& axis) const {
+    return g.transposed ? axis.taps - 1 - axis.pad : axis.pad;
+  }
 };
 
 // Points a plan, which is made without buffers, at those of a launch.

@@ -1,4 +1,5 @@
 #include "cuda/common/activation.cuh"
+#include "cuda/common/block_sum.cuh"
 #include "cuda/common/dispatch.cuh"
 #include "cuda/common/index.h"
 #include "cuda/common/reduce.h"
@@ -23,14 +24,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                 const __grid_constant__ Grid grid) {
   constexpr int kVector = kVectorBytes / sizeof(T);
   using Vector = Packed<T, kVector>;
-  __shared__ float shares[kVector][kThreads];
   const int lanes = grid.channels.lanes, rows = grid.channels.rows, channels = p.out_channels();
   int set = blockIdx.x, row = threadIdx.x;
   const int slice = grid.channels.slices.DivMod(set), split = grid.splits.DivMod(set);
   const int lane = grid.channels.lanes.DivMod(row), channel = (slice * lanes + lane) * kVector;
   const int set_pixels = p.images * grid.pixels, end = channel < channels ? set_pixels : 0;
 
-  float sums[kVector] = {};
+  float sums[1][kVector] = {};
   for (int first = split * kPixelsAtOnce * rows + row; first < end;
        first += grid.splits * kPixelsAtOnce * rows) {
     Vector dy[kPixelsAtOnce], kept[kPixelsAtOnce];
@@ -57,20 +57,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       const int64_t pixel = int64_t{set} * set_pixels + first + i * rows;
       dz.Store(static_cast<T*>(b.dz) + pixel * channels + channel);
 #pragma unroll
-      for (int c = 0; c < kVector; ++c) sums[c] += dz[c];
+      for (int c = 0; c < kVector; ++c) sums[0][c] += dz[c];
     }
   }
 
-#pragma unroll
-  for (int c = 0; c < kVector; ++c) shares[c][threadIdx.x] = sums[c];
-  __syncthreads();
   float* partials =
       static_cast<float*>(b.scratch) + (int64_t{set} * grid.splits + split) * channels;
-  for (int c = row; c < kVector && channel < channels; c += rows) {
-    float total = 0;
-    for (int r = 0; r < rows; ++r) total += shares[c][r * lanes + lane];
-    partials[channel + c] = total;
-  }
+  StoreBlockSums<kThreads>(grid.channels, slice, sums, [](int) { return 0; }, partials);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The sequence family's backward pass. It computes whichever of dx, dkernel and dbias have a
 // buffer.
-#include "cuda/depthwise/channels/block_sum.cuh"
+#include "cuda/common/block_sum.cuh"
 #include "cuda/depthwise/channels/sequence/run.cuh"
 
 namespace rrconv::sequence {

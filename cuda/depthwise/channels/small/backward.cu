@@ -1,5 +1,5 @@
 // The small family's kernel gradient, alone or in one pass with the input gradient.
-#include "cuda/depthwise/channels/block_sum.cuh"
+#include "cuda/common/block_sum.cuh"
 #include "cuda/depthwise/channels/small/tile.cuh"
 
 namespace rrconv::small {

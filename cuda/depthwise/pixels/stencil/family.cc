@@ -67,7 +67,8 @@ Shape ShapeOf(const Problem& p) { return {p.groups, p.width.taps, SumBytes(p)}; 
 
 Plan MakePlan(Problem p, Direction direction, const Gpu& gpu) {
   p.direction = direction;
-  Plan plan = {p, {}, Gather(p, {}, GathersToInputs(p)), ShapeOf(p), HasEpilogue(p)};
+  Plan plan = {p, ShapeOf(p), HasEpilogue(p)};
+  plan.g = Gather(p, {}, GathersToInputs(p));
   const bool is_centred = (p.width.pad - p.width.taps / 2) % kQuad == 0;
   plan.halo_has_quads = is_centred && plan.g.src.width % kQuad == 0;
   plan.tile_has_quads = plan.g.dst.width % kQuad == 0;

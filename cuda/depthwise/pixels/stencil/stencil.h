@@ -65,10 +65,7 @@ constexpr Shape kShapes[] = {{1, 3}, {1, 5}, {1, 7}, {1, 9}, {1, 11}, {1, 13},  
                              {2, 3}, {2, 5}, {2, 7}, {2, 9}, {3, 3},  {3, 5},    {3, 7},
                              {3, 9}, {4, 3}, {4, 5}, {4, 7}, {4, 9},  {1, 3, 8}, {1, 5, 8}};
 
-struct Plan {
-  Problem p;
-  Buffers b;
-  Gather g;
+struct Plan : BasicPlan {
   Shape shape;
   bool has_epilogue;
   bool halo_has_quads, tile_has_quads;  // whether they are aligned in the arrays

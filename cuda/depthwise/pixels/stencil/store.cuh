@@ -16,14 +16,14 @@ __device__ __forceinline__ void StoreSums(const Plan& plan, const Tile& tile) {
   const int end = top < kAtOnce ? Min(dst.width - tile.x, kTileColumns) * kPixelBytes : 0;
   const int plane = plan.p.dense_steps()(tile.set, tile.image) * dst.depth + tile.z;
   const int pixel = (plane * dst.height + tile.y + top) * dst.width + tile.x;
+  // Read once: in `StoreElements` the compiler cannot tell that a store leaves the plan alone.
+  const int width = dst.width, first = tile.own(plan) + plan.own_values + top * kPitch;
 #pragma unroll 1
   for (int byte = Lane() * sizeof(V) % kRowBytes; byte < end; byte += 32 * sizeof(V)) {
     char* to = Advance(static_cast<char*>(plan.g.result) + byte, pixel, kPixelBytes);
 #pragma unroll 4
-    for (int row = 0; row < rows;
-         row += kAtOnce, to = Advance(to, dst.width, kAtOnce * kPixelBytes))
-      *reinterpret_cast<V*>(to) =
-          *Shared<V>(tile.own(plan) + plan.own_values + (top + row) * kPitch + byte);
+    for (int row = 0; row < rows; row += kAtOnce, to = Advance(to, width, kAtOnce * kPixelBytes))
+      *reinterpret_cast<V*>(to) = *Shared<V>(first + row * kPitch + byte);
   }
 }
 

@@ -30,12 +30,6 @@ __device__ __forceinline__ uint32_t Existing(const Axis& axis, int first, int si
   return axis.mode == Padding::kZeros ? before(size - first) & ~before(-first) : ~0u;
 }
 
-// Where the first tap of a position reads. Transposed, the
-// window is taken backwards, so that its taps come in the order of their sources.
-__device__ __forceinline__ int FirstSource(const Gather& g, const Axis& axis, int position) {
-  return position + (g.transposed ? axis.pad + 1 - axis.taps : -axis.pad);
-}
-
 struct Tile {
   int set, image, warp;
   int z, y, x;           // the corner, on the destination's grid
@@ -46,9 +40,9 @@ struct Tile {
     x = plan.tiles_across.DivMod(image) * kTileColumns;
     y = plan.tiles_down.DivMod(image) * kTileRows;
     z = plan.plane_groups.DivMod(image) * plan.warps + warp;
-    front = FirstSource(plan.g, plan.p.depth, z);
-    top = FirstSource(plan.g, plan.p.height, y);
-    left = FirstSource(plan.g, plan.p.width, x) - plan.shape.margin();
+    front = z - plan.Before(plan.p.depth);
+    top = y - plan.Before(plan.p.height);
+    left = x - plan.Before(plan.p.width) - plan.shape.margin();
   }
 
   // Offsets in shared memory.

@@ -1,4 +1,4 @@
-// The first stage of a kernel gradient, for families whose threads each hold sums for every tap.
+// The first stage of a sum over pixels, for kernels whose threads spread across channels.
 #pragma once
 
 #include "cuda/common/index.h"
