@@ -42,6 +42,8 @@ struct BasicOutputs {
   // Rounding commutes with ReLU, which afterwards takes one instruction for two half values.
   static constexpr bool kReluLast = false;
 
+  // Whether the whole warp's vector i lies past the last channel. Only with kOneAtATime.
+  __device__ __forceinline__ bool IsAbsent(int) const { return false; }
   // Whether no vector, and whether not vector i, lies under the pad label.
   __device__ __forceinline__ bool AllLive() const { return true; }
   __device__ __forceinline__ bool Live(int) const { return true; }
@@ -80,6 +82,8 @@ __device__ __forceinline__ bool Finish(const Epilogue& e, Outputs&& outputs,
     const bool relu_last = Traits::kReluLast && activation == Activation::kRelu;
 #pragma unroll
     for (int first = 0; first < kCount; first += kAtOnce) {
+      const bool is_costly = activation != Activation::kNone && activation != Activation::kRelu;
+      if (Traits::kOneAtATime && is_costly && outputs.IsAbsent(first)) continue;
       if (!relu_last) Activate<kAtOnce * kWidth>(activation, sums[first]);
       Vector vectors[kAtOnce];
 #pragma unroll

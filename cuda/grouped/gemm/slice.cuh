@@ -27,11 +27,15 @@ struct Slice {
     return ThreadVector(plan.dst, run, within * plan.dst.per_slot * kVectorBytes);
   }
 
-  // The first channel, in the set's first pixel.
+  // The first channel, in the set's first pixel of the result or of an array like it.
+  template <typename T>
+  __device__ __forceinline__ T* In(const GatherArgs& args, void* array) const {
+    return reinterpret_cast<T*>(static_cast<char*>(array) + set * args.dst_set_bytes) +
+           first_channel;
+  }
   template <typename T>
   __device__ __forceinline__ T* Result(const GatherArgs& args) const {
-    return reinterpret_cast<T*>(static_cast<char*>(args.g.result) + set * args.dst_set_bytes) +
-           first_channel;
+    return In<T>(args, args.g.result);
   }
 
   // The entry of a bias or a scale for a column; `otherwise` if the column does not exist.

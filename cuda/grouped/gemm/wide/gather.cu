@@ -17,7 +17,7 @@ constexpr int kBlockThreads = (2 + kConsumers) * kThreads;
 template <typename T, int kColumns>
 __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLayout& layout) {
   using Sums = GatherSums<T, kColumns>;
-  constexpr int kM = Sums::kM, kSteps = kPlaneVectors / 2, kAhead = 2;
+  constexpr int kM = Sums::kM, kSteps = kPlaneSteps, kAhead = 2;
   const GatherPlan& plan = args.plan;
   const int lane = threadIdx.x % 32;
   const uint32_t zeros = PinnedAddress(0);
@@ -26,10 +26,11 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
   const auto header = [&] { return Shared<StageHeader>(boxes.buffer() + layout.header); };
 
   uint32_t word;  // it loses each tap as that tap's turn comes
+  int steps;
   uint32_t bits[kM], slots[kM], at[kM], a[kSteps][kM][4];
   const auto read_stage = [&] {
     boxes.AwaitFull();
-    word = header()->word;
+    word = header()->word, steps = header()->steps;
 #pragma unroll
     for (int m = 0; m < kM; ++m) {
       const int row = Sums::WarpRow(m) + lane % 16;
@@ -63,30 +64,44 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     const bool is_ordinary =
         std::is_same_v<T, int8_t> && header()->slice(plan).HasOrdinaryScales(args);
     FenceAccumulators(sums.values);
-    bool is_first = true;
+    bool is_first = true, is_last = false;
+    const auto multiply_stage = [&](auto used_steps) {
+      constexpr int kUsed = used_steps.value;
+      is_last = __any_sync(kAllLanes, word & kLastStage);
 #pragma unroll 1
-    for (bool is_last = false; !is_last; is_first = false, weights.Next()) {
-      weights.AwaitFull();
-      word &= word - 1;
-      const bool ends_stage = __any_sync(kAllLanes, word == 0);
-      is_last = __any_sync(kAllLanes, word == kLastStage);
-      const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
+      for (bool ends_stage = false; !ends_stage; is_first = false, weights.Next()) {
+        weights.AwaitFull();
+        word &= word - 1;
+        ends_stage = __all_sync(kAllLanes, (word & ~kLastStage) == 0);
+        const uint64_t b = KMajorDescriptor(weights.buffer(), kColumns);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (step + kAhead == kSteps) find_tap();
-        WgmmaWait<kSteps - 1 - kAhead>();
-        load((step + kAhead) % kSteps);
-        WgmmaFence();
+        for (int step = 0; step < kSteps; ++step) {
+          if (step + kAhead == kSteps) find_tap();
+          if (const int next = (step + kAhead) % kSteps; next < kUsed) {
+            step > kUsed ? WgmmaWait<0>() : WgmmaWait<kSteps - 1 - kAhead>();
+            load(next);
+          }
+          if (step < kUsed) {
+            WgmmaFence();
 #pragma unroll
-        for (int m = 0; m < kM; ++m) {
-          Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns));
+            for (int m = 0; m < kM; ++m) {
+              Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns));
+            }
+            WgmmaCommit();
+          }
+          if (step == 0 && ends_stage && !is_last) boxes.Next(), read_stage();
+          // The previous tap's weights are free once a wait has covered its products.
+          if (step == kAhead) weights.ReleasePreviousByWarp(!is_first);
         }
-        WgmmaCommit();
-        if (step == 0 && ends_stage) boxes.Next(), read_stage();
-        // A tile of weights is in use until the products after its own have started.
-        if (step == kSteps - 1 - kAhead) weights.ReleasePreviousByWarp(!is_first);
       }
-      boxes.ReleasePrevious(ends_stage);
+      boxes.ReleasePrevious(!is_last);
+    };
+    while (!is_last) {
+      if (__any_sync(kAllLanes, steps < kSteps)) {
+        multiply_stage(std::integral_constant<int, kSteps / 2>{});
+      } else {
+        multiply_stage(std::integral_constant<int, kSteps>{});
+      }
     }
     const Slice slice = header()->slice(plan);
     int pixels[Sums::kRows];

@@ -15,10 +15,11 @@ struct alignas(16) StageHeader {
   // A Slice would be copied byte by byte, and the consumers need only these of it.
   int set, number, first_channel, channels;
   uint32_t word;  // the stage's taps, with kLastStage if it ends the item; 0 after the last item
+  int steps;      // of a tap
 
-  __device__ __forceinline__ void Write(const Slice& slice, uint32_t stage_word) {
+  __device__ __forceinline__ void Write(const Slice& slice, uint32_t stage_word, int stage_steps) {
     *reinterpret_cast<int4*>(this) = {slice.set, slice.number, slice.first_channel, slice.channels};
-    word = stage_word;
+    word = stage_word, steps = stage_steps;
   }
   __device__ __forceinline__ Slice slice(const GatherPlan& plan) const {
     Slice slice(plan, plan.shape, set, number);

@@ -43,12 +43,12 @@ class BoxLoader {
   }
 
   __device__ __forceinline__ void Describe(const Item& item, const RowEntry (&rows)[kOwnRows],
-                                           uint32_t word) const {
+                                           int part, uint32_t word) const {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       Shared<RowEntry>(buffers_.buffer() + layout_.rows)[i * kThreads + threadIdx.x] = rows[i];
     }
-    if (threadIdx.x == 0) Header().Write(item.slice, word);
+    if (threadIdx.x == 0) Header().Write(item.slice, word, StepsOfPart(args_.plan, part));
   }
 
   __device__ __forceinline__ void LoadPatches(const Item& item) {
@@ -76,7 +76,7 @@ class BoxLoader {
                     item.slice.run * plan.src.supergroup_bytes + part * kSlotBytes,
                     buffers_.buffer(), buffers_.full());
         }
-        Describe(item, rows, word);
+        Describe(item, rows, part, word);
         buffers_.Filled(threadIdx.x == 0 ? t.box_bytes() : 0);
         buffers_.Next();
       });
@@ -118,7 +118,7 @@ class BoxLoader {
         LoadPlanes<1, kOwnSlots>(
             plan.src, values, begin + part * kSlotBytes, begin + plan.src.supergroup_bytes,
             [&](int, int i) { return copied[i].Pixel(t, tap); }, kGatherRows, buffers_.buffer());
-        Describe(item, rows, (word & kLastStage) | 1);
+        Describe(item, rows, part, (word & kLastStage) | 1);
         buffers_.FilledAfterCopies();
         buffers_.Next();
       });
@@ -148,12 +148,13 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
     for (int chunk = 0; chunk < plan.tiling.chunks; ++chunk) {
       ForEachStage(args, boxes, item, chunk, [&](int part, int, uint32_t word) {
         const char* tiles = Advance(first, chunk * plan.parts + part, plan.weight_bytes);
+        const int used = bytes / kPlaneSteps * StepsOfPart(plan, part);
 #pragma unroll 1
         for (uint32_t taps = word & ~kLastStage; taps != 0; taps &= taps - 1, weights.Next()) {
           if (threadIdx.x % 32 == 0) {
             weights.AwaitEmpty();
-            weights.Filled(bytes);
-            CopyBulk(weights.buffer(), tiles + (__ffs(taps) - 1) * bytes, bytes, weights.full());
+            weights.Filled(used);
+            CopyBulk(weights.buffer(), tiles + (__ffs(taps) - 1) * bytes, used, weights.full());
           }
         }
       });
@@ -171,8 +172,7 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args, void* arr
   ForEachItem(args, [&](const Item& item) {
     if (!item.idle()) return;
     const Slice& slice = item.slice;
-    T* first = reinterpret_cast<T*>(static_cast<char*>(array) + slice.set * args.dst_set_bytes) +
-               slice.first_channel + channel;
+    T* first = slice.In<T>(args, array) + channel;
     const bool has_channel = channel < slice.channels;
 #pragma unroll 1
     for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {

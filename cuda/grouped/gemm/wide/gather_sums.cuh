@@ -58,16 +58,12 @@ struct GatherSums {
   // Returns whether any result may be NaN.
   __device__ __forceinline__ bool Store(const GatherArgs& args, const Slice& slice,
                                         const int (&pixels)[kRows], uint32_t live) {
-    T* result = slice.Result<T>(args);
     float vectors[kRows * kVectors][kWidth];
 #pragma unroll
     for (int i = 0; i < kRows * kValues; ++i)
       vectors[i / kWidth][i % kWidth] = At(i / kValues, i % kValues);
     Outputs outputs = {{}, args, slice, pixels, live};
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      outputs.rows[r] = Advance(result + Channel(0), pixels[r], args.plan.dst.pixel_bytes);
-    }
+    outputs.FindRows(args.g.result);
     return Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
   }
 
@@ -112,6 +108,16 @@ struct GatherSums {
     uint32_t live;
     T* rows[kRows];  // where the thread's first results in each go
 
+    __device__ __forceinline__ void FindRows(void* array) {
+      T* first = slice.In<T>(args, array) + Channel(0);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        rows[r] = Advance(first, pixels[r], args.plan.dst.pixel_bytes);
+    }
+
+    __device__ __forceinline__ bool IsAbsent(int i) const {
+      return 4 * kWidth * (i % kVectors) >= slice.channels;
+    }
     __device__ __forceinline__ bool Exists(int i) const {
       return pixels[i / kVectors] >= 0 && Channel(kWidth * (i % kVectors)) < slice.channels;
     }
@@ -157,17 +163,17 @@ struct GatherSums {
 
     __device__ __forceinline__ void Keep(void* kept,
                                          const float (&sums)[kRows * kVectors][kWidth]) const {
-      const int64_t distance = static_cast<T*>(kept) - static_cast<T*>(args.g.result);
+      Outputs other = *this;
+      other.FindRows(kept);
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        Store(i, Live(i) ? Vector::Round(sums[i]) : Vector{}, distance);
-      }
+      for (int i = 0; i < kRows * kVectors; ++i)
+        other.Store(i, Live(i) ? Vector::Round(sums[i]) : Vector{});
     }
 
     __device__ __forceinline__ bool AllLive() const { return false; }
     __device__ __forceinline__ bool Live(int i) const { return live >> i / kVectors & 1; }
-    __device__ __forceinline__ void Store(int i, const Vector& values, int64_t further = 0) const {
-      values.StoreIf(Exists(i), rows[i / kVectors] + further + 4 * kWidth * (i % kVectors));
+    __device__ __forceinline__ void Store(int i, const Vector& values) const {
+      values.StoreIf(Exists(i), rows[i / kVectors] + 4 * kWidth * (i % kVectors));
     }
   };
 };

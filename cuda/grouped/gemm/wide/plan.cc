@@ -77,7 +77,10 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
     taps *= std::min<double>(map.taps, 1. * axes[i].taps / map.stride_phases);
   }
   const double stages = std::clamp<double>(taps, 1, t.chunks * boxes.run_count);
-  const double stage = StageCycles(t, columns, taps / stages * kGatherRows / 64 * kPlaneVectors / 2,
+  // Half a plane takes three quarters of the time, since its products overlap less.
+  const double steps =
+      kPlaneSteps - (StepsOfPart(plan, plan.parts - 1) < kPlaneSteps) * 1. / plan.parts;
+  const double stage = StageCycles(t, columns, taps / stages * kGatherRows / 64 * steps,
                                    t.box_bytes() + taps / stages * WeightTileBytes(columns), copies,
                                    layouts.of[0].boxes.count);
   const int64_t rounds = CeilDiv(plan.pieces(p), gpu.multiprocessors);

@@ -36,6 +36,14 @@ RR_HOST_DEVICE constexpr int WeightTileBytes(int columns) {
   return kPlaneVectors * columns * kVectorBytes;
 }
 
+// A step multiplies two vectors. Where the channels end in the first half of a plane, the other
+// half is left out.
+constexpr int kPlaneSteps = kPlaneVectors / 2;
+RR_HOST_DEVICE int StepsOfPart(const GatherPlan& plan, int part) {
+  const bool is_half = plan.src.supergroup_bytes - part * kSlotBytes <= kSlotBytes / 2;
+  return is_half ? kPlaneSteps / 2 : kPlaneSteps;
+}
+
 // Offsets in shared memory. Each buffer has two barriers, one for being full and one for being
 // empty.
 struct PipelineLayout {
