@@ -35,7 +35,7 @@ pooled_or_not = pytest.mark.parametrize("pool", [None, (2, None, "SAME")], ids=[
 
 
 def layer(path, case, pool, activation, a):
-    options = {"bias": a["bias"], "activation": activation}
+    options = {"bias": a["bias"], "residual": a.get("residual"), "activation": activation}
     if pool is None:
         return case.conv(path, a["x"], a["kernel"], case.regions(), **options)
     options |= dict(zip(("pool_window", "pool_strides", "pool_padding"), pool, strict=True))
@@ -72,6 +72,8 @@ def test_small_integers_are_exact(path, case, pool, activation):
 _KEEPING = {
     "gemm": grouped((3, 40, 41, 24), (3, 3), 1, 136),
     "wide": grouped((3, 40, 41, 24), (3, 3), 1, 136),
+    "sequence": Case((3, 700, 24), (20,)),
+    "toeplitz": Case((3, 700, 40), (40,)),
     "small": Case((3, 20, 21, 24), (3, 3)),
     "diagonal": Case((3, 20, 21, 24), (5, 5)),
     "strip": Case((3, 20, 41, 24), (5, 4), dilation=(1, 2)),
@@ -83,10 +85,11 @@ _KEEPING = {
 @pytest.mark.parametrize("path", list(map(on_path, _KEEPING)))
 def test_a_layer_keeps_its_sums_for_a_smooth_activation(path, activation, has_residual):
     case = _KEEPING[path].but(pad_label=0, dtype="float16")
-    regions = case.regions() * (np.arange(3) > 0)[:, None, None]  # which leaves whole tiles idle
+    regions = np.array(case.regions())
+    regions[0] = 0  # which leaves whole tiles idle
     a = operands_of(case) | ({"residual": case.values(case.out_shape, 7)} if has_residual else {})
     a["kernel"] /= 8
-    a["x"][1, 5, 5, 0] = np.nan
+    a["x"][1, *[5] * len(case.window), 0] = np.nan
     dy = np.where(regions[..., None] > 0, case.values(case.out_shape, 9), np.nan).astype(case.dtype)
 
     def step(path, a):
@@ -108,10 +111,12 @@ SLOPES = {
 
 
 @needs_gpu
+@pytest.mark.parametrize("has_residual", [False, True])
 @pytest.mark.parametrize("activation", ["relu", "gelu", "hard_swish"])
 @pytest.mark.parametrize("case", SLOPES.values(), ids=SLOPES)
-def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation):
+def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation, has_residual):
     a, dy = operands_of(case), case.values(case.out_shape, 9)
+    a |= {"residual": case.values(case.out_shape, 7)} if has_residual else {}
     if case.pad_label is not None:
         dy = np.where(case.regions()[..., None] == 0, np.nan, dy).astype(case.dtype)
     step = lambda path: partial(gradients, partial(layer, path, case, None, activation))
@@ -131,15 +136,17 @@ def test_the_slope_pass_under_vmap():
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("wanted", [("x", "kernel", "bias"), ("bias",)])
+@pytest.mark.parametrize("wanted", [("x", "kernel", "bias"), ("bias",), ("residual", "bias")])
 def test_a_large_layer_takes_its_slope_apart(wanted):
     case = grouped((8, 256, 256, 64), (3, 3), 1, 256, labels=None, dtype="bfloat16")
+    residual = jax.ShapeDtypeStruct(case.out_shape, case.dtype)
+    a = operands_of(case) | ({"residual": residual} if "residual" in wanted else {})
 
     def step(a):
         all_gradients = value_and_gradients(partial(layer, None, case, None, "silu"), a)[1]
         return [all_gradients[name] for name in wanted]
 
-    choices = rr.explain(step, operands_of(case), gpu="H100")
+    choices = rr.explain(step, a, gpu="H100")
     assert ("backward", "cuda:general") in [(c.direction, c.kernel) for c in choices]
 
 
@@ -179,6 +186,35 @@ def test_a_depthwise_activation_keeps_the_fastest_families(window, wanted, activ
     choices = rr.explain(step, operands_of(case), gpu="H100")
     calls = {f"{choice.direction} {choice.kernel.removeprefix('cuda:')}" for choice in choices}
     assert calls == set(wanted.split(", "))
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("case", [SMALL, Case((2, 5, 6, 4), (3, 3))], ids=["grouped", "depthwise"])
+def test_a_shared_residual_has_the_derivatives_of_the_plain_composition(case, activation):
+    a = operands_of(case) | {"residual": case.values(case.out_shape[1:], 7)}
+
+    def fused(x, a):
+        return case.conv(
+            None,
+            x,
+            a["kernel"],
+            regions,
+            bias=a["bias"],
+            residual=a["residual"],
+            activation=activation,
+        )
+
+    def plain(x, a):
+        z = case.conv("xla", x, a["kernel"], regions) + a["bias"][None, None] + a["residual"]
+        return getattr(jax.nn, activation)(z)
+
+    def derivatives(conv, a):
+        loss = lambda a: jnp.sin(jax.vmap(conv, (0, None))(a["x"], a) / 4).sum()
+        norm = lambda a: sum(jnp.vdot(g, g) for g in jax.grad(loss)(a).values())
+        return jax.grad(loss)(a), jax.grad(norm)(a), jax.jvp(loss, (a,), (a,))
+
+    regions = None if case.labels is None else case.regions()[0]
+    assert_trees_close(*(jax.jit(partial(derivatives, conv))(a) for conv in (fused, plain)))
 
 
 @pooled_or_not

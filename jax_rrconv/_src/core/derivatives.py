@@ -34,7 +34,7 @@ from jax_rrconv._src.core.summed_gradients import needs_wide_parts, widened
 
 # Up to this many taps along one axis, computing a depthwise sum again in the backward pass costs
 # less than writing it to memory and reading it back: a GPU does about 10 multiply-adds in the time
-# that it moves a byte.
+# that it moves a byte. Sums that are kept in a half type have half the bytes.
 CHEAP_TO_RECOMPUTE = 32
 
 # The three sides of the trilinear form sum(dy * conv(x, kernel)). A plain primitive takes two of
@@ -154,8 +154,13 @@ def tangent_from_outputs(
     arrays = {**arrays, **kept}
     if spec.activation is None:
         del arrays["output"]
-    if "kernel" in tangents and "residual" not in arrays:
-        return _tangent(spec, arrays, tangents)
+    # A residual's gradient is the cotangent of the sums, which XLA finds as fast unless the bias
+    # needs its sum too.
+    has_plain_residual = "residual" in tangents and ("bias" not in tangents or spec.pool)
+    if "kernel" in tangents and not has_plain_residual:
+        return _tangent(
+            spec, {role: a for role, a in arrays.items() if role != "residual"}, tangents
+        )
     # Without the checkpoint, training would keep the comparisons instead of the outputs.
     return jax.checkpoint(partial(_gated_tangent, spec), prevent_cse=False)(arrays, tangents)
 
@@ -163,7 +168,9 @@ def tangent_from_outputs(
 def _expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
     """`tangent_p` in plain primitives."""
     spec, arrays = op.spec, select(operands, "x", "kernel", "bias", *LABELS)
-    tangents = {role: operands[f"d{role}"] for role in arrays if f"d{role}" in operands}
+    tangents = {
+        role: operands[f"d{role}"] for role in (*arrays, "residual") if f"d{role}" in operands
+    }
     shape = op.result_shapes(operands)["y"]
     arrays["x"] = jnp.broadcast_to(
         arrays["x"], shape[: -spec.role_rank("y")] + arrays["x"].shape[-spec.role_rank("x") :]
@@ -216,11 +223,12 @@ def through_dz(roles: tuple[str, ...], op: Op, operands: Arrays) -> list[jax.Arr
 
 
 def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
-    spec = op.spec
+    spec = dataclasses.replace(op.spec, trains_kernel="kernel" in tangents)
     # A depthwise call is limited by memory, so one pass for all its gradients pays. The platform is
     # not known yet; where no kernel takes the fused call, it lowers to its expansion.
     window, fuse = spec.window, spec.implementation != "xla" and is_depthwise(arrays)
-    is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE
+    keeps_halves = arrays["x"].dtype.itemsize == 2 and spec.activation is not None
+    is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE / (1 + keeps_halves)
     if fuse and is_cheap and "residual" not in arrays:
         return [convolve(spec, arrays)], [_tangent(spec, arrays, tangents)]
     if spec.activation == "relu" or (spec.activation and spec.implementation != "xla"):
@@ -229,7 +237,7 @@ def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
             forward_p, spec, arrays, ("y",) if spec.activation == "relu" else ("y", "sums")
         )
         kept = {"given_sums": sums[0]} if sums else {"output": y}
-        if fuse and "residual" in arrays:
+        if fuse and "residual" in tangents and "bias" not in tangents:
             gate = jax.checkpoint(partial(_gate, spec), prevent_cse=False)
             return [y], [
                 gate(select(arrays, *LABELS) | kept, linear_tangent(spec, arrays, tangents, fuse))
@@ -296,13 +304,18 @@ def transpose_tangent(
     (cotangent,) = cotangents
     is_summed = "dx" in linear and _is_shared(op.spec, linear["dx"], {"dy": cotangent})
     is_fusible = not (is_summed and needs_wide_parts(op.spec, cotangent))
-    if not (is_fusible and linear.keys() <= {"dx", "dkernel", "dbias"}):
+    if not (is_fusible and linear.keys() <= {"dx", "dkernel", "dbias", "dresidual"}):
         return transpose_of(tangent_p.expanded, op, cotangents, known, linear)
     primals = "x", "kernel", "bias", *LABELS, *OUTPUTS, "given_factors", "quotients"
     operands = select(known, *primals) | {"dy": cotangent}
     # A kernel launch gives each kept index its own weights, so the primals' axes are kept too.
     kept = _own_axes(op.spec, select({**known, **linear}, "kernel", "dkernel", "dbias"))
-    results = zip(linear, bind(backward_p, op.spec, operands, tuple(linear), kept), strict=True)
+    if "dresidual" in linear:
+        whole = Op(op.spec, (), tuple("dz" if r == "dresidual" else r for r in linear), kept)
+        gradients = through_dz(("dz", *select(linear, "dbias")), whole, operands)
+    else:
+        gradients = bind(backward_p, op.spec, operands, tuple(linear), kept)
+    results = zip(linear, gradients, strict=True)
     return {role: fit_gradient(result, linear[role].shape) for role, result in results}
 
 

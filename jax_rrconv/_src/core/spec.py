@@ -62,6 +62,8 @@ class Spec:
     # Whether kernel and bias may be float32 beside half values, which they are then rounded to.
     # Their gradients are float32.
     wide_gradients: bool = False
+    # Whether the program also takes the gradient of the kernel. Only prices depend on it.
+    trains_kernel: bool = False
     # Whether the call stands in for lax's convolution, which then runs wherever no kernel does.
     replaces_lax: bool = False
     # Inside shard_map, what splits each spatial axis. `bind` exchanges the halos, so no primitive

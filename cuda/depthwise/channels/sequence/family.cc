@@ -72,6 +72,6 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace sequence
 
-extern const Family kSequenceFamily = {"sequence", sequence::MakeOffer};
+extern const Family kSequenceFamily = {"sequence", sequence::MakeOffer, kKeptSums};
 
 }  // namespace rrconv

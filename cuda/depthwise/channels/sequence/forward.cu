@@ -12,7 +12,9 @@ __global__ void __launch_bounds__(kThreads, kVector* kWindow > 16 ? 3 : 4)
   if (thread.first_run() >= plan.runs_per_set) return;
   Run<T, kVector, kWindow> run(plan, thread, thread.first_run());
   if (run.Idle(run.begin)) {
-    if (thread.active) run.Clear(plan.b.y, run.Output(run.begin), p.width.out);
+    for (void* result : {plan.b.y, plan.b.sums}) {
+      if (thread.active && result) run.Clear(result, run.Output(run.begin), p.width.out);
+    }
     return;
   }
   const auto bias = LoadBias<T, kVector>(p, plan.b, thread.set, run.image, thread.channel);

@@ -49,6 +49,9 @@ const char* Limits(const Problem& p) {
   if (!p.depth.trivial() || !p.height.trivial()) return "needs one spatial axis";
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
   if (SizeOf(p.type) != 2) return "takes only bfloat16 and float16";
+  if (p.keeps_sums && p.has_pad_label && p.activation == Activation::kSigmoid) {
+    return "keeps its sums under a pad label only for activations that leave 0 as it is";
+  }
   if (p.labels == LabelType::kInt64) return "has no 64-bit labels";
   if (p.groups % 8 != 0 || p.groups > 1 << 24) return "needs a multiple of 8 channels, up to 2^24";
   if (p.width.stride != 1 || p.width.dilation != 1) return "has no strides or dilation";
@@ -85,6 +88,7 @@ Offer MakeOffer(const Problem& p, const Gpu& gpu) {
 }  // namespace
 }  // namespace toeplitz
 
-extern const Family kToeplitzFamily = {"toeplitz", toeplitz::MakeOffer, kInputGradEpilogue};
+extern const Family kToeplitzFamily = {"toeplitz", toeplitz::MakeOffer,
+                                       kInputGradEpilogue | kKeptSums};
 
 }  // namespace rrconv

@@ -130,8 +130,10 @@ __device__ __forceinline__ bool ConvolvePlane(const Plan& plan, const Block& blo
                                   tile.first,
                                   block.channel + 2 * pair,
                                   ResultPlane(plan, pair)};
-  return Finish(Epilogue::Of(plan.p, plan.b), outputs,
-                reinterpret_cast<float (&)[2 * kQuads][2]>(sums));
+  // A plane has room for one result, so kept sums are activated as they leave it.
+  Epilogue epilogue = Epilogue::Of(plan.p, plan.b);
+  if (plan.p.keeps_sums) epilogue.activation = Activation::kNone;
+  return Finish(epilogue, outputs, reinterpret_cast<float (&)[2 * kQuads][2]>(sums));
 }
 
 template <typename T>
@@ -139,8 +141,8 @@ __device__ __forceinline__ void StoreResults(const Plan& plan, const Block& bloc
                                              const Tile& tile) {
   const Mover mover;
   const int channels = plan.p.groups, channel = block.channel + 2 * mover.pair;
-  T* row = static_cast<T*>(plan.g.result) +
-           plan.p.dense_steps()(block.set, tile.image) * plan.g.dst.width * channels + channel;
+  const int64_t row =
+      plan.p.dense_steps()(block.set, tile.image) * plan.g.dst.width * channels + channel;
 #pragma unroll
   for (int step = 0; step < kResultSteps * Mover::kTokenStep; step += Mover::kTokenStep) {
     if (step + mover.token >= plan.dst.tokens()) break;
@@ -153,10 +155,21 @@ __device__ __forceinline__ void StoreResults(const Plan& plan, const Block& bloc
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int token = tile.first + step + mover.token + i;
-      const Packed<T, 8> values = {
+      Packed<T, 8> values = {
           {quads[0].words[i], quads[1].words[i], quads[2].words[i], quads[3].words[i]}};
-      values.StoreIf(channel < channels && token < plan.g.dst.width,
-                     Advance(row, token, 2 * channels));
+      const auto store = [&](void* array) {
+        values.StoreIf(channel < channels && token < plan.g.dst.width,
+                       Advance(static_cast<T*>(array) + row, token, 2 * channels));
+      };
+      if (plan.p.keeps_sums) {
+        store(plan.b.sums);
+        float sums[8];
+#pragma unroll
+        for (int c = 0; c < 8; ++c) sums[c] = values[c];
+        Activate<8>(plan.p.activation, sums);
+        values = Packed<T, 8>::Round(sums);
+      }
+      store(plan.g.result);
     }
   }
 }
