@@ -144,6 +144,16 @@ def test_a_labelled_patch_embedding_is_a_matrix_product():
     assert are_pointwise(rr.explain(call, x, kernel, np.zeros(x.shape[:-1], int), gpu="H100"))
 
 
+@needs_cuda_build
+def test_a_training_step_pays_once_for_its_patches():
+    x, kernel = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(24, 512, 512, 3), (4, 4, 3, 96)])
+    layer = partial(rr.region_conv, pad_label=-1, strides=4, padding="VALID")
+    loss = lambda x, kernel, regions: layer(x, kernel, regions).sum()
+    operands = x, kernel, np.zeros(x.shape[:-1], int)
+    assert not are_pointwise(rr.explain(loss, *operands, gpu="H100"))
+    assert are_pointwise(rr.explain(jax.value_and_grad(loss, 1), *operands, gpu="H100"))
+
+
 @pytest.mark.parametrize("in_axes", [(None, 0, 0), (0, None, 0), (0, 0, None), (None, None, 0)])
 def test_matrix_products_sum_in_float32_under_vmap(in_axes):
     shapes = (2, 900, 16), (1, 16, 24), (2, 900, 24)

@@ -187,11 +187,15 @@ Offer OfferPlan(const Plan& plan, Launch launch, double pixels, int slice) {
   const double taps = RoundUp(p.taps(), kStepTaps);
   // An input gradient adds up a share for each tap and input channel.
   const bool has_shares = p.direction == Direction::kInputGrad;
-  const Work work = {{{"values", values},
-                      {has_shares ? "shares" : "loads", pixels * taps},
-                      {"products", values * taps},
-                      {"steps", taps}},
-                     {{"channels", std::log2(p.in_per_group)}}};
+  // A kernel gradient copies its inputs to shared memory once for each slice.
+  const int copies = p.direction == Direction::kKernelGrad ? CeilDiv(p.out_per_group, slice) : 1;
+  const Work work = {
+      {{"values", values},
+       {"pixels", has_shares ? 0 : pixels * p.height.stride * p.width.stride * copies},
+       {has_shares ? "shares" : "loads", pixels * taps},
+       {"products", values * taps},
+       {"steps", taps}},
+      {{"channels", std::log2(p.in_per_group)}}};
   return OfferToLaunch(plan, launch, work);
 }
 

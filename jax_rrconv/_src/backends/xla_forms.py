@@ -154,7 +154,8 @@ def work(form: Method, direction: Direction, op: Op, arrays: Mapping[str, Shaped
     }
     # XLA's libraries have fast kernels for ordinary layers, and quite other ones for the rest.
     multiple = 8 if groups == 1 else 64
-    is_ordinary = ins % multiple == outs % multiple == 0 and max(window.dilation) == 1 and size < 8
+    is_ordinary = ins % multiple == outs % multiple == 0 and size < 8
+    is_ordinary &= max(window.dilation) == 1 and window.taps <= 32
     has_products = is_matrix and form in ("taps", "loop")
     is_other = not is_ordinary if form in ("conv", "dot") else has_products
     return Work(f"xla:{'other-' * is_other}{form} {'sums' if sums else 'gather'}", counts, traits)

@@ -9,11 +9,12 @@ import jax
 
 from jax_rrconv._src.backends import custom_call, xla_forms
 from jax_rrconv._src.backends.xla_int8 import in_float32, suits_float32
-from jax_rrconv._src.core.derivatives import through_dz
+from jax_rrconv._src.core.derivatives import select, through_dz
 from jax_rrconv._src.core.partial import with_zeros_in_holes
 from jax_rrconv._src.core.patches import has_patches, on_patches
-from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain
-from jax_rrconv._src.core.spec import channels, has_outputs, is_quantized, operand_dtype
+from jax_rrconv._src.core.primitives import bind_with_border, input_grad_p, is_plain, kernel_grad_p
+from jax_rrconv._src.core.roles import LABELS
+from jax_rrconv._src.core.spec import Op, channels, has_outputs, is_quantized, operand_dtype
 from jax_rrconv._src.core.summed_gradients import (
     needs_wide_parts,
     on_repeated_channels,
@@ -21,7 +22,7 @@ from jax_rrconv._src.core.summed_gradients import (
 )
 from jax_rrconv._src.core.transposed import mirrored
 from jax_rrconv._src.lowering.batch_folding import BatchFold, has_images_first
-from jax_rrconv._src.lowering.plan import Call, Offer, Plan
+from jax_rrconv._src.lowering.plan import Call, Offer, Plan, plan
 
 # A backward pass may stop at the cotangent of the sums. Each way has a name, the gradient that
 # makes that call worth making, and those that it leaves to later calls.
@@ -29,6 +30,7 @@ _STOPS_AT_DZ = (
     ("the input gradient apart", "dkernel", ("dx",)),
     ("the slope apart", "dbias", ("dx", "dkernel")),
 )
+_ON_PATCHES = "each window as one pixel"
 
 
 def with_images_first(call: Call, images_first: bool) -> Call:
@@ -106,6 +108,18 @@ def _parts(call: Call) -> Iterator[Offer]:
         yield Offer("separate passes", expand=primitive.expanded)
 
 
+def _trains_on_patches(call: Call) -> bool:
+    """Whether the gradient of the kernel copies the same patches. XLA then does so just once."""
+    spec, arrays = call.op.spec, call.arrays
+    if not spec.trains_kernel:
+        return False
+    dy = jax.ShapeDtypeStruct(call.op.result_shapes(arrays)["y"], arrays["x"].dtype)
+    operands = select(arrays, "x", *LABELS) | {"dy": dy}
+    kept = tuple(size != 1 for size in spec.batch_of("kernel", arrays["kernel"]))
+    op = Op(spec.linear(), tuple(operands), ("dkernel",), kept)
+    return plan(Call(kernel_grad_p, op, operands, call.device)).offers[0].name == _ON_PATCHES
+
+
 def _equivalents(call: Call) -> Iterator[Offer]:
     """Rewrites into a convolution of another kind, whose kernels may suit the sizes better."""
     primitive, op, arrays = call.primitive, call.op, call.arrays
@@ -113,7 +127,8 @@ def _equivalents(call: Call) -> Iterator[Offer]:
     if op.implementation is not None or not is_plain(primitive, op):
         return
     if call.is_priced and has_patches(op, arrays, call.device.platform) and _families(call).offers:
-        yield Offer("each window as one pixel", expand=partial(on_patches, primitive))
+        is_shared = primitive.direction == "forward" and _trains_on_patches(call)
+        yield Offer(_ON_PATCHES, expand=partial(on_patches, primitive), is_shared=is_shared)
     if op.spec.replaces_lax:
         return
     if ins == 1 < outs:

@@ -22,7 +22,7 @@ from jax_rrconv._src.core.spec import Arrays, ForcedFamily
 
 # These move no data.
 _VIEWS = {"reshape", "squeeze", "stop_gradient", "optimization_barrier"}
-# XLA reads a branch's condition back to the host, which takes as long as this many launches.
+# A branch keeps a GPU waiting for as long as this many launches.
 _LAUNCHES_OF_A_BRANCH = 16
 
 
@@ -89,6 +89,7 @@ class Offer:
     family: str | None = None
     form: xla.Method | None = None
     expand: Expansion | None = None  # the call in terms of simpler ones, which have their own plans
+    is_shared: bool = False  # whether another call of the program pays for that rewrite's passes
     images_first: bool = False  # the order of the batch that a family gets
     fits: bool = True  # whether a rewrite's arrays stay near the size of the call's own
     is_fallback: bool = False  # whether it stands in for kernels that the device lacks
@@ -171,10 +172,11 @@ def _priced(call: Call, offer: Offer) -> Offer:
     # What the passes of a forward call hand on, as to a pool, is an activation and no copy.
     is_split = call.primitive.direction == "forward" and offer.expand == call.primitive.expanded
     fits = is_split or largest(made) <= largest(own) + xla_forms.SPARE_BYTES
-    return dataclasses.replace(offer, microseconds=_price(jaxpr, call.device), fits=fits)
+    microseconds = _price(jaxpr, call.device, offer.is_shared)
+    return dataclasses.replace(offer, microseconds=microseconds, fits=fits)
 
 
-def _price(jaxpr: Jaxpr, device: native.Device) -> float:
+def _price(jaxpr: Jaxpr, device: native.Device, is_shared: bool = False) -> float:
     """The cheapest offer for each of our calls, and the passes that XLA makes between them.
 
     Those read each stored array that they use, and write each one that a call or the caller needs.
@@ -187,12 +189,13 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
     for eqn in jaxpr.eqns:
         operands = {v for v in eqn.invars if isinstance(v, Var)}
         is_fused = False
-        waits += _LAUNCHES_OF_A_BRANCH * (eqn.primitive is jax.lax.cond_p)
+        is_branch = eqn.primitive is jax.lax.cond_p
+        waits += _LAUNCHES_OF_A_BRANCH * is_branch
         if isinstance(eqn.primitive, Operation):
             best = [*plan(Call.of(eqn, device)).offers, Offer("none", math.inf)][0]
             total, is_fused = total + best.microseconds, best.form == "taps"
-        elif holders := [inner for inner in _usual_jaxprs(eqn) if any(calls_in(inner, device))]:
-            total += sum(_price(inner, device) for inner in holders)
+        elif is_branch or any(any(calls_in(inner, device)) for inner in inner_jaxprs(eqn)):
+            total += sum(_price(inner, device) for inner in _usual_jaxprs(eqn))
         elif eqn.primitive.name not in _VIEWS or not operands <= stored:
             reads |= operands & stored
             summed |= operands if eqn.primitive is jax.lax.reduce_sum_p else set()
@@ -202,4 +205,4 @@ def _price(jaxpr: Jaxpr, device: native.Device) -> float:
             stored |= {*operands, *eqn.outvars}
     writes |= {v for v in jaxpr.outvars if isinstance(v, Var)} - stored
     moved = sum(map(xla_forms.size_in_bytes, _types([*reads, *writes, *summed])))
-    return total + device.estimate(xla_forms.passes(len(writes) + waits, moved))
+    return total + device.estimate(xla_forms.passes(len(writes) + waits, 0 if is_shared else moved))
