@@ -177,17 +177,19 @@ def test_listed_rows(name):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("path", "name"),
+    ("path", "name", "dtype"),
     [
-        ("diagonal", "5x5-cropped"),
-        ("small", "3x3"),
-        ("small", "3x3-stride-2-odd"),
-        ("strip", "7x7-stride-2"),
-        ("wide", "dense-72"),
+        ("diagonal", "5x5-cropped", "float32"),
+        ("sequence", "1d-31-documents", "float16"),
+        ("small", "3x3", "float32"),
+        ("small", "3x3-stride-2-odd", "float32"),
+        ("strip", "7x7-stride-2", "float32"),
+        ("toeplitz", "1d-33-three-tiles", "float16"),
+        ("wide", "dense-72", "float16"),
     ],
 )
-def test_kept_sums(path, name):
-    case = GEOMETRY[name].on(path)
+def test_kept_sums(path, name, dtype):
+    case = GEOMETRY[name].but(dtype=dtype)
     x, kernel, _, regions = case.operands(integers=True)
     step = partial(with_gradients, partial(case.conv, path, regions=regions, activation="silu"))
     assert_trees_close(step(x, kernel), run_on(path, step, x, kernel))

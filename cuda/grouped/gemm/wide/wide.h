@@ -11,7 +11,8 @@
 //
 // With 128 columns the tensor pipe limits the products, and with 64 shared memory does. Between two
 // items of a forward pass no products run for 1.5 to 3 microseconds, which is most of what short
-// sums lose. Twice the consumers, or a delay between the two, do not shorten that.
+// sums lose. About half of that is the wait for the stores. Twice the consumers, a delay between
+// the two, a shorter producer and a prefetch of the residual do not shorten it.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
