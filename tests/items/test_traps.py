@@ -147,7 +147,7 @@ def test_a_refusal_gives_the_cause_of_a_reworded_error():
         except TypeError as error:
             raise type(error)("Exception encountered in a layer.") from None
 
-    with pytest.raises(TypeError, match="NumPy cannot take length"):
+    with pytest.raises(TypeError, match="need a fixed number, which length is not"):
         mapped(layer, [1, 2, 3])
 
 
