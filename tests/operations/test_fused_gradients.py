@@ -115,8 +115,10 @@ SLOPES = {
 @pytest.mark.parametrize("activation", ["relu", "gelu", "hard_swish"])
 @pytest.mark.parametrize("case", SLOPES.values(), ids=SLOPES)
 def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation, has_residual):
-    a, dy = operands_of(case), case.values(case.out_shape, 9)
-    a |= {"residual": case.values(case.out_shape, 7)} if has_residual else {}
+    # Rounding would move sums across the kinks at -3 and 3, on one path and not on the other.
+    is_exact = activation == "hard_swish"
+    a, dy = operands_of(case, integers=is_exact), case.values(case.out_shape, 9)
+    a |= {"residual": case.values(case.out_shape, 7, is_exact)} if has_residual else {}
     if case.pad_label is not None:
         dy = np.where(case.regions()[..., None] == 0, np.nan, dy).astype(case.dtype)
     step = lambda path: partial(gradients, partial(layer, path, case, None, activation))
