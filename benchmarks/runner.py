@@ -68,9 +68,7 @@ def errors(result: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def check(
-    what: str, workload: Workload, rival: bool, results: list[Any], wanted: list[Any]
-) -> None:
+def find_fault(workload: Workload, rival: bool, results: list[Any], wanted: list[Any]) -> str:
     # Only depthwise float32 never uses TF32. Rivals round their partial sums, and a block rounds
     # after each layer.
     accurate = workload.dtype in ("float32", "float64") and workload.groups is None
@@ -81,7 +79,8 @@ def check(
         # Rounding moves a few values across a kink, where the gradient jumps.
         kinked = i > 0 and workload.activation in ("relu", "relu6", "hard_swish")
         if not (typical <= 5 * limit if kinked else largest <= limit):
-            raise SystemExit(f"{what}: result {i} is wrong by {largest:.2g} of its largest value")
+            return f"result {i} is wrong by {largest:.2g} of its largest value"
+    return ""
 
 
 def channels_first(inputs: Inputs, dy: Any) -> tuple[Inputs, jax.Array]:
@@ -125,9 +124,11 @@ def finish_compiling(title: str, pending: dict[tuple[str, int], Any]) -> dict[tu
 
 
 def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int], Any]) -> Row:
+    """Leaves out a rival whose answer is wrong, as that of a sum of squares can be."""
     operands = programs.pop(("operands", 0))()
     wanted = programs.pop(("reference", 0))(*operands)
     row: Row = {}
+    wrong = set()
     for (name, _), program in programs.items():
         contender = CONTENDERS[name].on(workload)
         run = partial(
@@ -139,9 +140,13 @@ def time_workload(title: str, workload: Workload, programs: dict[tuple[str, int]
                 results[:batched] = [jnp.moveaxis(result, 1, -1) for result in results[:batched]]
             if contender.by_example:
                 results[batched:] = [result.sum(0) for result in results[batched:]]
-            check(f"{title}, {name}", workload, contender.rival, results, wanted)
+            if fault := find_fault(workload, contender.rival, results, wanted):
+                if not contender.rival:
+                    raise SystemExit(f"{title}, {name}: {fault}")
+                print(f"{title}, {name}: {fault}", file=sys.stderr)
+                wrong.add(name)
         row.setdefault(name, []).append(measure(run))
-    return row
+    return {name: timings for name, timings in row.items() if name not in wrong}
 
 
 def time_all(

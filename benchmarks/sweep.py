@@ -116,6 +116,8 @@ def main() -> None:
     workloads = {name: draw(args.seed, *scene, args.elements) for name, scene in scenes.items()}
     results = []
     for name, row in time_all(workloads, _contenders):
+        if not speedups(workloads[name], row, "ours"):  # no rival was right
+            continue
         results.append(Result.of(scenes[name][0], workloads[name], row, Rates(*args.rates)))
         if args.json:
             args.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))

@@ -36,6 +36,8 @@ def _device_events(queue: Callable[[], Any]) -> list[Any]:
         planes = jax.profiler.ProfileData.from_file(str(trace)).planes
     lines = [line for p in planes if p.name.startswith("/device:GPU") for line in p.lines]
     events = [event for line in lines if line.name.startswith("Stream") for event in line.events]
+    # XLA uploads the parameters of a CUDA graph in some calls only.
+    events = [event for event in events if event.name != "MemcpyH2D"]
     return sorted(events, key=lambda event: event.start_ns)
 
 
