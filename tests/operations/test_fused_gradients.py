@@ -115,8 +115,8 @@ SLOPES = {
 @pytest.mark.parametrize("activation", ["relu", "gelu", "hard_swish"])
 @pytest.mark.parametrize("case", SLOPES.values(), ids=SLOPES)
 def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation, has_residual):
-    # Rounding would move sums across the kinks at -3 and 3, on one path and not on the other.
-    is_exact = activation == "hard_swish"
+    # With a residual, rounding moves sums across the kinks at -3 and 3 on one path alone.
+    is_exact = activation == "hard_swish" and has_residual
     a, dy = operands_of(case, integers=is_exact), case.values(case.out_shape, 9)
     a |= {"residual": case.values(case.out_shape, 7, is_exact)} if has_residual else {}
     if case.pad_label is not None:
