@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "cuda/common/gpu.h"
+#include "cuda/common/launch.h"
 
 namespace rrconv {
 
@@ -49,14 +50,12 @@ cudaError_t WithIndex(const T (&table)[N], T value, Launch launch,
 template <typename... Params, typename... Args>
 cudaError_t Enqueue(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared_bytes,
                     cudaStream_t stream, const Args&... args) {
-  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  RR_RETURN_IF_ERROR(AllowSharedMemory(reinterpret_cast<const void*>(kernel), shared_bytes));
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(threads);
-  config.dynamicSmemBytes = shared_bytes;
-  config.stream = stream;
-  return cudaLaunchKernelEx(&config, kernel, args...);
+  const auto launch = [&](const Params&... params) {
+    const void* addresses[] = {&params...};
+    return LaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes,
+                        stream, addresses);
+  };
+  return launch(args...);
 }
 
 // The same for a plan in a half type, on its own grid. `choose(T{})` gives the kernel.

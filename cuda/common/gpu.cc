@@ -46,18 +46,4 @@ Gpu QueryGpu(int ordinal) {
           architecture == 90 && kHasSm90a};
 }
 
-cudaError_t AllowSharedMemory(const void* kernel, size_t bytes) {
-  // Any kernel may have 48 KB, of which ours declare less than 8 themselves.
-  if (bytes <= 40 << 10) return cudaSuccess;
-  int device, most;
-  cudaFuncAttributes attributes;
-  RR_RETURN_IF_ERROR(cudaGetDevice(&device));
-  RR_RETURN_IF_ERROR(
-      cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  RR_RETURN_IF_ERROR(cudaFuncGetAttributes(&attributes, kernel));
-  // The limit is the device's and not this launch's, since other threads launch the same kernel.
-  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                              most - attributes.sharedSizeBytes);
-}
-
 }  // namespace rrconv

@@ -48,7 +48,4 @@ const std::vector<Gpu>& KnownGpus();
 // Throws std::runtime_error if the driver cannot tell.
 Gpu QueryGpu(int ordinal);
 
-// Lets a kernel be launched with this much dynamic shared memory.
-cudaError_t AllowSharedMemory(const void* kernel, size_t bytes);
-
 }  // namespace rrconv
