@@ -85,9 +85,8 @@ Offer OfferSlope(const Problem& p, const Gpu& gpu) {
     return ReducePartials({p.gradient_type(), b.scratch, p.sets, grid.splits, p.out_channels()},
                           b.dbias, nullptr, stream);
   };
-  // Unlike the family's other kernels, this one is no slower for half types or for labels.
-  const Work work = {{{"start", 2}, {"bytes", 3. * p.sets * pixels * pixel_bytes}},
-                     {{"half", 0}, {"labels", 0}, {"unaligned-source", 0}}};
+  // Its bytes have a rate of their own, since the family's other kernels are far slower.
+  const Work work = {{{"start", 2}, {"bytes", 0}, {"slopes", 3. * p.sets * pixels * pixel_bytes}}};
   return {p.sets * sizeof(float) * grid.splits * p.out_channels(), launch, work};
 }
 

@@ -151,6 +151,12 @@ def test_gradients_of_pooled_first_layers(case):
     check_without_jit("stem", partial(with_gradients, layer), operands)
 
 
+@test_values.each_strided_result
+def test_5x5_at_stride_2(path, index):
+    case = test_values.STRIDED_5X5["cropped"]
+    check_without_jit(path, test_values.one_result(path, case, index), *case.operands(True))
+
+
 @needs_hopper
 @pytest.mark.parametrize("case", test_launches.STACKED.values(), ids=test_launches.STACKED)
 def test_stacks(case):

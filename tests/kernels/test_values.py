@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, in_types, on_all_paths
+from tests.support.cases import GEOMETRY, GROUPED, TYPICAL, Case, in_types, on_all_paths
 from tests.support.paths import compile_on, needs_gpu, needs_hopper, on_path, run_on
 from tests.support.reference import ACTIVATIONS, slope
 from tests.support.tolerance import assert_close
@@ -40,6 +40,41 @@ def test_small_integers_are_exact(path, case):
     for i in (1, 2):
         only = run_on(path, lambda *args, i=i: case.step(path)(*args)[i], *operands)
         np.testing.assert_array_equal(only, expected[i])
+
+
+_STRIDED = Case((2, 19, 37, 40), (5, 5), strides=2, dtype="float16")
+STRIDED_5X5 = {
+    "noise": _STRIDED,
+    "no-labels": _STRIDED.but(labels=None, padding="VALID", dtype="bfloat16"),
+    "bands": _STRIDED.but(shape=(1, 150, 70, 8), labels="cells", pad_label=2),
+    "cropped": _STRIDED.but(padding=((-3, 8), (7, -2)), labels="extremes"),
+}
+# No one family has all three results of those.
+each_strided_result = pytest.mark.parametrize(
+    ("path", "index"), [on_path(p, i) for i, p in enumerate(["diagonal", "small", "diagonal"])]
+)
+
+
+def one_result(path, case, index):
+    """A function of x, kernel, dy and regions that runs the kernel for y, dx or dkernel alone."""
+
+    def result(x, kernel, dy, regions):
+        conv = partial(case.conv, path, regions=regions)
+        linear, value = (partial(conv, x), kernel) if index == 2 else (lambda x: conv(x, kernel), x)
+        return jax.linear_transpose(linear, value)(dy)[0] if index else linear(value)
+
+    return result
+
+
+@each_strided_result
+@pytest.mark.parametrize("case", STRIDED_5X5.values(), ids=STRIDED_5X5)
+def test_5x5_at_stride_2(case, path, index):
+    x, kernel, dy, regions = operands = case.operands(integers=True)
+    x[0, 7, 9, 1], dy[-1, 2, 3, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        wanted = case.reference.products(x, kernel, dy, regions, pad_label=case.pad_label)[index]
+    result = run_on(path, one_result(path, case, index), *operands)
+    np.testing.assert_array_equal(np.float32(result), np.float32(wanted.astype(case.dtype)))
 
 
 _HALF = {name: case for name, case in GEOMETRY.items() if case.tuned}

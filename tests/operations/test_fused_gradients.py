@@ -103,6 +103,20 @@ def test_a_layer_keeps_its_sums_for_a_smooth_activation(path, activation, has_re
         np.testing.assert_allclose(np.float32(result), np.float32(other), rtol=1e-2, atol=1e-2)
 
 
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("window", [(3, 3), (7, 7), (3, 3, 3)], ids=str)
+def test_a_kernel_gradient_takes_the_slope_under_a_pad_label(window, dtype):
+    shape = (2, *[3, 21, 19][-len(window) :], 40)
+    case = Case(shape, window, labels="cells", pad_label=0, dtype=dtype)
+    a, dy = operands_of(case, integers=True), case.values(case.out_shape, 9, integers=True)
+    dy[case.regions() == 0] = np.nan
+    step = lambda path: partial(gradients, partial(layer, path, case, None, "relu"))
+    assert "backward" in [choice.direction for choice in rr.explain(step("diagonal"), a, dy)]
+    results, wanted = (run_on(path, step(path), a, dy) for path in ("diagonal", "general"))
+    jax.tree.map(np.testing.assert_array_equal, results, wanted)
+
+
 SLOPES = {
     "one-vector": Case((2, 5, 7, 4), (1, 1), pad_label=0),
     "nine-vectors": Case((3, 20, 21, 72), (1, 3), pad_label=0, dtype="float16"),

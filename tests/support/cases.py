@@ -155,7 +155,7 @@ _3X3, _1D, _2D = f"stencil pixel {_ANY_3X3}", "sequence strip", "banded strip"
 
 # Aimed at the edges of tiles, strips, chunks and channel slices.
 DEPTHWISE = {
-    "3x3": Case((2, 9, 13, 8), (3, 3), _ANY_3X3),
+    "3x3": Case((2, 9, 13, 8), (3, 3), f"diagonal {_ANY_3X3}"),
     "3x3-no-labels": Case((2, 7, 7, 100), (3, 3), _ANY_3X3, labels=None),
     "3x3-valid": Case((1, 6, 19, 132), (3, 3), _ANY_3X3, padding="VALID", labels="extremes"),
     "3x3-wide-padding": Case((2, 4, 5, 4), (3, 3), _3X3, padding=((4, 0), (3, 5))),
@@ -192,6 +192,10 @@ DEPTHWISE = {
     "7x7-bands": Case(
         (1, 70, 37, 40), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True
     ),
+    "3x3-bands": Case(
+        (1, 70, 37, 40), (3, 3), "diagonal", labels="cells", pad_label=2, only_tuned=True
+    ),
+    "3x3-slices": Case((2, 7, 19, 72), (3, 3), "diagonal", labels=None, only_tuned=True),
     "5x5-large-regions": Case((1, 120, 90, 8), (5, 5), "diagonal", labels="cells", only_tuned=True),
     "5x5-cropped": Case(
         (3, 9, 21, 8),

@@ -65,7 +65,7 @@ def cases(draw, family):
         geometry = _geometry(2, st.just(3), draw(_sizes(1, 2)), dilation=1)
         groups = 4 * math.ceil(groups / 4)
     elif family == "diagonal":
-        sides = st.just(3 if rank == 3 else draw(st.sampled_from([5, 7])))
+        sides = st.just(3 if rank == 3 else draw(st.sampled_from([3, 5, 7])))
         geometry = _geometry(max(rank, 2), sides, strides=1, dilation=1)
         groups = 8 * (groups % 9 + 1)
     elif family == "banded":

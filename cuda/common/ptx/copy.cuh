@@ -108,4 +108,9 @@ __device__ __forceinline__ void CopyTensor(int offset, const void* map, const in
       : "memory");
 }
 
+// Starts to load a CUtensorMap, which its first copy would otherwise wait for.
+__device__ __forceinline__ void PrefetchTensorMap(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 }  // namespace rrconv

@@ -92,6 +92,8 @@ struct GatherArgs : BasicPlan {
   char* weights;  // (kernels, slices, stages, weight_bytes)
   float* biases;  // (biases, slices, columns)
   char* k_offsets;
+  // (stride phases, chunks): a bit for each tap that lies in the window, or 1 if none does.
+  uint32_t* chunk_taps;
   RelativeCoord *slot_coords, *row_coords, *pool_window_coords;
   char* partials;    // (pieces, splits, sums of a thread, threads)
   int* arrivals;     // for each piece, how many of its splits are done

@@ -82,6 +82,14 @@ __device__ __forceinline__ void PackBias(const GatherArgs& args, int block) {
           .Read(args.p, args.b.bias, args.p.steps.bias, threadIdx.x, T(0.f));
 }
 
+// The wide family, whose columns are dealt, reads `chunk_taps`. The gemm family reads `k_offsets`.
+RR_HOST_DEVICE int64_t ListedChunks(const GatherPlan& plan) {
+  return plan.shape.dealt ? int64_t{plan.tiling.stride_phases} * plan.tiling.chunks : 0;
+}
+RR_HOST_DEVICE int ListedVectors(const GatherPlan& plan) {
+  return plan.shape.dealt ? 0 : 2 * plan.steps;
+}
+
 __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) {
   const GatherPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
@@ -95,7 +103,12 @@ __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) 
   }
   if (i < plan.pool_windows) args.pool_window_coords[i] = PoolWindowCoord(t, args.p.pooling, i);
   if (plan.splits > 1 && i < plan.pieces(args.p)) args.arrivals[i] = 0;
-  if (i < 2 * plan.steps) {
+  if (const int chunk = i / 32; chunk < ListedChunks(plan)) {
+    const int tap = Chunk(t, chunk % t.chunks).KernelTap(args.p, t, i % 32, chunk / t.chunks);
+    const uint32_t taps = __ballot_sync(kAllLanes, tap >= 0);
+    if (i % 32 == 0) args.chunk_taps[chunk] = max(taps, 1);
+  }
+  if (i < ListedVectors(plan)) {
     int tap = i;
     const int vector = plan.src.per_supergroup.DivMod(tap);
     reinterpret_cast<KOffset*>(args.k_offsets)[i] =
@@ -110,8 +123,8 @@ struct Tasks {
   FastDivisor stage_blocks;
   int weight_run = 1;
   int64_t coord_blocks, bias_blocks, weight_blocks;
-  size_t weights, biases, k_offsets, slot_coords, row_coords, pool_window_coords, kept, partials,
-      arrivals, size;
+  size_t weights, biases, k_offsets, chunk_taps, slot_coords, row_coords, pool_window_coords, kept,
+      partials, arrivals, size;
 
   Tasks(const Problem& p, const GatherPlan& plan) {
     const int64_t slices = (p.steps.kernel.per_set ? p.sets : 1) * int64_t{plan.slices};
@@ -123,14 +136,17 @@ struct Tasks {
     }
     stage_blocks = CeilDiv(plan.weight_bytes, weight_run * kMaskThreads * kVectorBytes);
     const int counters = plan.splits > 1 ? plan.pieces(p) : 0;
-    coord_blocks = CeilDiv(std::max({plan.tiling.slots(), kGatherRows, counters}), kMaskThreads);
+    const int64_t chunks = ListedChunks(plan);
+    coord_blocks = CeilDiv(
+        std::max<int64_t>({plan.tiling.slots(), kGatherRows, counters, 32 * chunks}), kMaskThreads);
     const bool packs_bias = p.has_bias && p.type != ValueType::kI8;
     bias_blocks = packs_bias ? (p.steps.bias.per_set ? p.sets : 1) * int64_t{plan.slices} : 0;
     weight_blocks = slices * plan.stages() * stage_blocks;
     Arena<size_t> arena;
     weights = arena.Take(slices * plan.slice_weight_bytes());
     biases = arena.Take(bias_blocks * plan.shape.columns() * sizeof(float));
-    k_offsets = arena.Take(2 * plan.steps * kKOffsetBytes);
+    k_offsets = arena.Take(ListedVectors(plan) * kKOffsetBytes);
+    chunk_taps = arena.Take(chunks * sizeof(uint32_t));
     slot_coords = arena.Take(plan.tiling.slots() * kCoordBytes);
     row_coords = arena.Take(kGatherRows * kCoordBytes);
     pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
@@ -177,6 +193,7 @@ cudaError_t PrepareGather(const Problem& p, const Buffers& b, const GatherPlan& 
   args.weights = bytes + tasks.weights;
   args.biases = reinterpret_cast<float*>(bytes + tasks.biases);
   args.k_offsets = bytes + tasks.k_offsets;
+  args.chunk_taps = reinterpret_cast<uint32_t*>(bytes + tasks.chunk_taps);
   args.slot_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.slot_coords);
   args.row_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.row_coords);
   args.pool_window_coords = reinterpret_cast<RelativeCoord*>(bytes + tasks.pool_window_coords);

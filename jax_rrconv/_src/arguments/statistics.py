@@ -38,7 +38,9 @@ def check_range(regions: Any, count: int, pad_label: Any) -> None:
     if labels is None:
         return
     beyond = labels[labels >= count]
-    if (beyond := beyond if pad is None else beyond[beyond != pad]).size:
+    if pad is not None:
+        beyond = beyond[beyond != pad]
+    if beyond.size:
         raise ValueError(
             f"regions has the label {beyond.max()}; with {count} regions, labels must be below "
             f"{count}. A negative label or pad_label marks a position in no region."

@@ -102,6 +102,14 @@ def offset_tangents(spec: Spec, arrays: Arrays, tangents: Arrays) -> list[jax.Ar
     return [zero_padding(spec, arrays, term) for term in terms]
 
 
+def _fuses(spec: Spec, arrays: Arrays) -> bool:
+    """A depthwise call is limited by memory, so one pass for all its gradients pays.
+
+    The platform is not known yet. Where no kernel takes the fused call, it lowers to its expansion.
+    """
+    return spec.implementation != "xla" and is_depthwise(arrays)
+
+
 def linear_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool) -> jax.Array:
     """The tangent of a forward call before its activation."""
     products = select(tangents, "x", "kernel")
@@ -132,10 +140,10 @@ def _gate(spec: Spec, arrays: Arrays, values: jax.Array) -> jax.Array:
     return values if spec.activation is None else jnp.where(arrays["output"] > 0, values, 0)
 
 
-def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays) -> jax.Array:
+def _gated_tangent(spec: Spec, arrays: Arrays, tangents: Arrays, fuse: bool = False) -> jax.Array:
     """Only the selection of the winners is at the convolution's full size."""
     if spec.pool is None:
-        return _gate(spec, arrays, linear_tangent(spec, arrays, tangents, fuse=False))
+        return _gate(spec, arrays, linear_tangent(spec, arrays, tangents, fuse))
     terms = []
     if before := {role: t for role, t in tangents.items() if role != "bias"}:
         inputs = {role: a for role, a in arrays.items() if role not in OUTPUTS}
@@ -162,7 +170,8 @@ def tangent_from_outputs(
             spec, {role: a for role, a in arrays.items() if role != "residual"}, tangents
         )
     # Without the checkpoint, training would keep the comparisons instead of the outputs.
-    return jax.checkpoint(partial(_gated_tangent, spec), prevent_cse=False)(arrays, tangents)
+    gated = partial(_gated_tangent, spec, fuse=_fuses(spec, arrays))
+    return jax.checkpoint(gated, prevent_cse=False)(arrays, tangents)
 
 
 def _expand_tangent(op: Op, operands: Arrays) -> list[jax.Array]:
@@ -224,9 +233,7 @@ def through_dz(roles: tuple[str, ...], op: Op, operands: Arrays) -> list[jax.Arr
 
 def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
     spec = dataclasses.replace(op.spec, trains_kernel="kernel" in tangents)
-    # A depthwise call is limited by memory, so one pass for all its gradients pays. The platform is
-    # not known yet; where no kernel takes the fused call, it lowers to its expansion.
-    window, fuse = spec.window, spec.implementation != "xla" and is_depthwise(arrays)
+    window, fuse = spec.window, _fuses(spec, arrays)
     keeps_halves = arrays["x"].dtype.itemsize == 2 and spec.activation is not None
     is_cheap = window.strides == (1,) and window.taps <= CHEAP_TO_RECOMPUTE / (1 + keeps_halves)
     if fuse and is_cheap and "residual" not in arrays:
@@ -237,11 +244,6 @@ def _forward_jvp(op: Op, arrays: Arrays, tangents: Arrays) -> tuple[Any, Any]:
             forward_p, spec, arrays, ("y",) if spec.activation == "relu" else ("y", "sums")
         )
         kept = {"given_sums": sums[0]} if sums else {"output": y}
-        if fuse and "residual" in tangents and "bias" not in tangents:
-            gate = jax.checkpoint(partial(_gate, spec), prevent_cse=False)
-            return [y], [
-                gate(select(arrays, *LABELS) | kept, linear_tangent(spec, arrays, tangents, fuse))
-            ]
         return [y], [tangent_from_outputs(spec, arrays, tangents, **kept)]
     z, dz = convolve(spec.linear(), arrays), linear_tangent(spec, arrays, tangents, fuse)
     if spec.activation is not None:

@@ -134,13 +134,10 @@ def _describe(call: Call) -> str:
     window, (ins, groups, outs) = spec.window, channels(arrays)
     by = lambda sizes: "x".join(map(str, sizes))
     shape = (*spec.batch_shape(arrays), *window.in_shape, groups * ins)
-    parts = [
-        f"{value_dtype(arrays).name} {shape}",
-        f"window {by(window.shape)}",
-        "depthwise"
-        if ins == outs == 1
-        else f"{f'{groups} groups of ' * (groups > 1)}{ins} to {outs} channels",
-    ]
+    kind = "depthwise" if ins == outs == 1 else f"{ins} to {outs} channels"
+    if groups > 1 and ins * outs > 1:
+        kind = f"{groups} groups of {kind}"
+    parts = [f"{value_dtype(arrays).name} {shape}", f"window {by(window.shape)}", kind]
     if max(window.strides) > 1:
         parts.append(f"strides {by(window.strides)}")
     if max(window.dilation) > 1:

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, BackwardBlocksPerSm(sizeof(T), kWind
 cudaError_t LaunchBackward(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks = int64_t{plan.p.sets} * plan.splits * plan.split.slices;
   const bool fused = plan.p.direction == Direction::kBackward;
-  return WithShape(
+  return WithShape<4>(
       plan, fused, [&](auto zero, auto window, auto stride, auto labels, auto input_grad) {
         constexpr bool kFused = input_grad.value && window.value == 3;
         return Enqueue(

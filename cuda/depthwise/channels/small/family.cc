@@ -10,8 +10,9 @@ namespace {
 
 Plan MakePlan(const Problem& p, const Gpu& gpu) {
   Plan plan = {p, {}, Gather(p, {}, p.direction != Direction::kForward)};
-  // A transposed 4x4 has the least arithmetic for its indices and labels, so its slices are narrow.
-  const bool is_narrow = p.width.taps == 4 && p.direction == Direction::kInputGrad;
+  // A larger window, transposed, has the least arithmetic for its indices and labels. So its slices
+  // are narrow.
+  const bool is_narrow = p.width.taps > 3 && p.direction == Direction::kInputGrad;
   plan.split = ChannelSplit(p.groups / kVector, is_narrow ? 8 : 32, kThreads);
   if (plan.g.transposed && p.width.stride == 2) {
     plan.top = -(p.height.pad & 1);
@@ -40,11 +41,14 @@ Plan MakePlan(const Problem& p, const Gpu& gpu) {
 
 const char* Limits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p)) return limit;
-  const bool is_4x4 = p.width.taps == 4 && p.width.stride == 2 && SizeOf(p.type) == 2;
-  if (!p.depth.trivial() || p.height.taps != p.width.taps || (p.width.taps != 3 && !is_4x4)) {
-    return "needs a 3x3 window, or in a half type 4x4 at stride 2";
+  const int taps = p.width.taps, most = p.direction == Direction::kInputGrad ? 5 : 4;
+  const bool may_be_larger = p.width.stride == 2 && SizeOf(p.type) == 2;
+  if (!p.depth.trivial() || p.height.taps != taps || taps < 3 ||
+      taps > (may_be_larger ? most : 3)) {
+    return "needs a 3x3 window, or in a half type at stride 2 a 4x4 one or the input gradient of "
+           "5x5";
   }
-  if (is_4x4 && p.direction == Direction::kBackward) return "has no fused backward pass for 4x4";
+  if (taps > 3 && p.direction == Direction::kBackward) return "has no fused backward pass for 4x4";
   if (p.height.dilation != 1 || p.width.dilation != 1) return "has no dilation";
   if (p.height.stride != p.width.stride || p.width.stride > 2) {
     return "needs both strides 1 or both 2";
@@ -66,7 +70,9 @@ Work WorkOf(const Plan& plan) {
   const int64_t tiles = CeilDiv(plan.tiles_per_set, plan.splits * split.rows);
   return {{{"values", threads * kTilePixels * kVector},
            {"steps", plan.p.sums_over_batch() ? tiles : plan.slices_per_block}},
-          {{"narrow", std::log2(32. / split.lanes)}, {"4x4", plan.p.width.taps == 4}}};
+          {{"narrow", std::log2(32. / split.lanes)},
+           {"4x4", plan.p.width.taps == 4},
+           {"5x5", plan.p.width.taps == 5}}};
 }
 
 Offer MakeOffer(const Problem& p, const Gpu& gpu) {

@@ -8,7 +8,7 @@ namespace {
 // The most blocks on a multiprocessor that leave a thread the registers it needs.
 constexpr int BlocksPerSm(size_t value_bytes, int window, int stride, bool labelled,
                           bool transposed) {
-  if (window == 4) return transposed ? 4 : 3;
+  if (window > 3) return transposed ? 4 : 3;
   if (labelled && stride == 2 && !transposed) return value_bytes == 2 ? 4 : 3;
   return labelled && SeveralSlices(value_bytes, window, stride, transposed) ? 4 : 5;
 }
@@ -42,11 +42,12 @@ __global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStr
   ThreadTile tile(plan, position, vector * kVector, load_parameters);
 #pragma unroll 1
   while (true) {
-    float weights[kTaps][kVector], sums[kTilePixels][kVector];
-    Widen(taps, weights);
+    float weights[kTaps][kVector] = {}, sums[kTilePixels][kVector];
+    // A 5x5 window uses each weight once, and has no registers for all of them widened.
+    if constexpr (kWindow < 5) Widen(taps, weights);
     Fill(bias, sums);
     tile.template ForEachMatch<false>([&](int i, int tap, int c, float value) {
-      sums[i][c] = fmaf(value, weights[tap][c], sums[i][c]);
+      sums[i][c] = fmaf(value, kWindow < 5 ? weights[tap][c] : taps[tap][c], sums[i][c]);
     });
     FinishPixels<T, /*kStartedFromBias=*/true>(
         plan, {tile.set, tile.image, vector * kVector, tile.first, tile.stored, tile.live},
@@ -63,12 +64,14 @@ __global__ void __launch_bounds__(kThreads, BlocksPerSm(sizeof(T), kWindow, kStr
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
   const int64_t blocks =
       CeilDiv(plan.p.sets * plan.tiles_per_set, plan.split.rows) * plan.slice_groups;
-  return WithShape(plan, plan.g.transposed,
-                   [&](auto zero, auto window, auto stride, auto labels, auto transposed) {
-                     return Enqueue(GatherKernel<decltype(zero), window.value, stride.value,
-                                                 labels.value, transposed.value>,
-                                    blocks, plan.split.threads(), 0, stream, plan);
-                   });
+  return WithShape<4, 5>(
+      plan, plan.g.transposed,
+      [&](auto zero, auto window, auto stride, auto labels, auto transposed) {
+        constexpr bool kTransposed = transposed.value || window.value == 5;
+        return Enqueue(
+            GatherKernel<decltype(zero), window.value, stride.value, labels.value, kTransposed>,
+            blocks, plan.split.threads(), 0, stream, plan);
+      });
 }
 
 }  // namespace rrconv::small

@@ -1,5 +1,6 @@
 // The small family: 3x3 depthwise convolution at stride 1 or 2, which memory bandwidth limits. In
-// half types it also has 4x4 at stride 2, the usual window of a transposed convolution.
+// half types it also has 4x4 at stride 2, the usual window of a transposed convolution, and the
+// input gradient of 5x5 at stride 2.
 //
 // A thread holds four channels of a 2x2 tile of pixels, and reads the tile's halo straight from
 // global memory, with every load in flight at once. At stride 1:
@@ -31,7 +32,7 @@ constexpr int BackwardBlocksPerSm(size_t value_bytes, int window, int stride) {
 // several slices of the channels, which share the work on indices and labels.
 RR_HOST_DEVICE constexpr bool SeveralSlices(size_t value_bytes, int window, int stride,
                                             bool transposed) {
-  return value_bytes == 2 && (stride == 1 || (window == 4 && transposed));
+  return value_bytes == 2 && (stride == 1 || (window > 3 && transposed));
 }
 
 struct Plan {

@@ -232,17 +232,20 @@ __device__ __forceinline__ void LoadWeights(const Plan& plan, int set, int chann
   }
 }
 
-// Calls `launch(T{}, window, stride, labels, variant)` with the plan's values as constants.
-template <typename Launch>
+// Calls `launch(T{}, window, stride, labels, variant)` with the plan's values as constants. The
+// window is 3, or at stride 2 one of kLarger.
+template <int... kLarger, typename Launch>
 cudaError_t WithShape(const Plan& plan, bool variant, Launch launch) {
   const Labels kind = plan.p.has_pad_label ? kPadded : plan.p.labelled() ? kLabelled : kUnlabelled;
   return WithTunedType(plan.p.type, [&](auto zero) {
     return WithConstant<kUnlabelled, kLabelled, kPadded>(kind, [&](auto labels) {
       return WithConstant<0, 1>(variant, [&](auto flag) {
         if constexpr (sizeof(zero) == 2) {
-          if (plan.p.width.taps == 4)
-            return launch(zero, std::integral_constant<int, 4>{}, std::integral_constant<int, 2>{},
-                          labels, flag);
+          if (plan.p.width.taps > 3) {
+            return WithConstant<kLarger...>(plan.p.width.taps, [&](auto window) {
+              return launch(zero, window, std::integral_constant<int, 2>{}, labels, flag);
+            });
+          }
         }
         return WithConstant<1, 2>(plan.p.width.stride, [&](auto stride) {
           return launch(zero, std::integral_constant<int, 3>{}, stride, labels, flag);

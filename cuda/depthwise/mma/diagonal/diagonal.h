@@ -1,5 +1,5 @@
-// The diagonal family: depthwise 5x5, 7x7 and 3x3x3 windows, in half precision on tensor cores.
-// floats.cu walks the same tracks in float32.
+// The diagonal family: depthwise 3x3, 5x5, 7x7 and 3x3x3 windows, in half precision on tensor
+// cores. floats.cu walks the same tracks in float32.
 //
 // A depthwise tap is a product with a diagonal matrix. One `mma` takes 8 channels of 16 pixels, as
 // they lie in memory, through two taps:
@@ -10,9 +10,10 @@
 //   ...                                 [ .   w1 ]     multiply-adds, and needs no widening.
 //
 // The 16 pixels are two *runs* of 8 in a row. A block walks down a *track*, a band of rows of two
-// runs, with a warp for each 8 of its 32 channels. Each *step* reads one source row, or in a volume
-// one for each depth, and adds it to all the result rows that the window spans, whose sums stay in
-// registers. The taps of a step that go to one result row are its *columns*.
+// runs, with a warp for each 8 of its 32 channels. Each *step* reads one source row, or one
+// *line* for each depth or each phase of a stride, and adds it to all the result rows that the
+// window spans, whose sums stay in registers. The taps of a step that go to one result row are its
+// *columns*.
 //
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
 // does not count reads zeros. Inside a large region, and
@@ -59,14 +60,30 @@ enum class Masking { kNone, kOnce, kByRow };
 
 // A compiled window.
 struct Window {
-  int depth, side;
+  int depth, side, stride = 1;
 
-  RR_HOST_DEVICE constexpr int columns() const { return depth * side; }
-  RR_HOST_DEVICE constexpr int run_sources() const { return kRun + side - 1; }
-  // The bit of a mask for a column, and for the result row that is `age` steps old. The age
-  // `side` stands for any row.
+  // The result rows that a step adds to, and the source rows that it reads.
+  RR_HOST_DEVICE constexpr int ages() const { return CeilDiv(side, stride); }
+  RR_HOST_DEVICE constexpr int lines() const { return depth * stride; }
+  RR_HOST_DEVICE constexpr int columns() const { return lines() * side; }
+  // At stride 2 the window ends before the oldest row's second line.
+  RR_HOST_DEVICE constexpr int ColumnsAt(int age) const {
+    return depth * Min(stride, side - age * stride) * side;
+  }
+  // The kernel's tap for a column, and for the result row that is `age` steps old.
+  RR_HOST_DEVICE constexpr int Tap(int age, int column) const {
+    const int line = column / side;
+    return (line / stride * side + age * stride + line % stride) * side + column % side;
+  }
+
+  // A run's sources in a line. At stride 2 the even ones come first, so that those of a tap are
+  // neighbours.
+  RR_HOST_DEVICE constexpr int phase_sources() const { return kRun + ages() - 1; }
+  RR_HOST_DEVICE constexpr int run_sources() const { return stride * phase_sources(); }
+
+  // The bit of a mask for an age and a column. The age `ages()` stands for any row.
   RR_HOST_DEVICE constexpr int Bit(int age, int column) const {
-    return age * RoundUp(columns(), 8) + column;
+    return age * (ages() <= 3 ? 16 : 8) + column;
   }
 
   // The same in float32. One instruction turns bits 0 to 6 of a byte into predicates, and these are
@@ -82,7 +99,7 @@ struct Window {
 
   // In bytes. A step's place in the ring has its source, its masks, and some arrays on the results'
   // grid: a kernel gradient's cotangents, and what the forward pass kept for them.
-  RR_HOST_DEVICE constexpr int masks() const { return 2 * depth * run_sources() * kPixelBytes; }
+  RR_HOST_DEVICE constexpr int masks() const { return 2 * lines() * run_sources() * kPixelBytes; }
   RR_HOST_DEVICE constexpr int cotangents() const { return masks() + kPixels * sizeof(uint64_t); }
   RR_HOST_DEVICE constexpr int StepBytes(int own_arrays) const {
     return cotangents() + own_arrays * kPixels * kPixelBytes;
@@ -101,11 +118,11 @@ struct Window {
   }
   RR_HOST_DEVICE constexpr int FloatBlocksPerSm() const { return side == 7 ? 6 : 8; }
   constexpr bool operator==(const Window& other) const {
-    return depth == other.depth && side == other.side;
+    return depth == other.depth && side == other.side && stride == other.stride;
   }
 };
 
-constexpr Window kWindows[] = {{1, 5}, {1, 7}, {3, 3}};
+constexpr Window kWindows[] = {{1, 3}, {1, 5}, {1, 7}, {3, 3}, {1, 5, 2}};
 
 // Finished sums wait after the ring, in float32. Two chunks take turns.
 constexpr int kSumsPitch = (kSliceChannels + 8) * sizeof(float);

@@ -25,7 +25,7 @@ Cut CutBands(Plan& plan, const Gpu& gpu) {
     return (CeilDiv(pairs * bands, at_once) + 1. * pairs * bands / at_once) / 2;
   };
   const Cut cut =
-      CutIntoRuns(plan.g.dst.height, 256, INT_MAX, plan.window.side - 1 + kStepsForSetUp, waves);
+      CutIntoRuns(plan.g.dst.height, 256, INT_MAX, plan.window.ages() - 1 + kStepsForSetUp, waves);
   plan.bands = cut.count, plan.band_rows = cut.length;
   plan.tracks_per_set = pairs * plan.bands;
   // A block loads its weights once, which for a short track is a sixth of the work. So without
@@ -33,7 +33,7 @@ Cut CutBands(Plan& plan, const Gpu& gpu) {
   constexpr int kStepsOfABlock = 64;
   const bool takes_turns = !plan.has_floats() && !p.labelled();
   const int most_turns =
-      takes_turns ? Max(kStepsOfABlock / (cut.length + plan.window.side - 1), 1) : 1;
+      takes_turns ? Max(kStepsOfABlock / (cut.length + plan.window.ages() - 1), 1) : 1;
   const int64_t rounds = CeilDiv(plan.tracks_per_set, wave);
   const int64_t turns = CeilDiv(rounds, CeilDiv(rounds, most_turns));
   plan.splits = plan.kernel_grad() ? std::min<int64_t>(at_once, plan.tracks_per_set)
@@ -42,7 +42,7 @@ Cut CutBands(Plan& plan, const Gpu& gpu) {
 }
 
 Plan MakePlan(const Problem& p) {
-  Plan plan = {p, {p.depth.taps, p.width.taps}};
+  Plan plan = {p, {p.depth.taps, p.width.taps, p.width.stride}};
   const Side& dst = plan.g.dst;
   plan.before_depth = plan.Before(p.depth);
   plan.before_height = plan.Before(p.height);
@@ -52,14 +52,13 @@ Plan MakePlan(const Problem& p) {
   plan.runs_across = CeilDiv(dst.width, kRun);
   plan.depth = dst.depth;
   plan.runs_per_set = p.images * dst.depth * plan.runs_across;
-  plan.steps = dst.height + plan.window.side - 1;
+  plan.steps = dst.height + plan.window.ages() - 1;
   plan.slices = CeilDiv(p.groups, kSliceChannels);
   return plan;
 }
 
 const char* BackwardLimits(const Problem& p) {
   if (!p.has_output || !p.gives_dz) return "has a fused backward pass only from the output to dz";
-  if (p.has_pad_label) return "has no fused backward pass with a pad label";
   if (!p.HasEveryImage(p.steps.dy) || !p.HasEveryImage(p.steps.output)) {
     return "needs an output and a cotangent for each image in a fused backward pass";
   }
@@ -68,18 +67,24 @@ const char* BackwardLimits(const Problem& p) {
 
 const char* Limits(const Problem& p) {
   if (const char* limit = DepthwiseLimits(p)) return limit;
-  const Window window = {p.depth.taps, p.width.taps};
-  if (p.height.taps != p.width.taps || std::count(kWindows, std::end(kWindows), window) == 0) {
-    return "needs a 5x5, 7x7 or 3x3x3 window";
+  const Window window = {p.depth.taps, p.width.taps, p.width.stride};
+  const bool is_square = p.height.taps == p.width.taps && p.height.stride == p.width.stride;
+  if (!is_square || p.depth.stride > 1 || std::count(kWindows, std::end(kWindows), window) == 0) {
+    return "needs a 3x3, 5x5, 7x7 or 3x3x3 window at stride 1, or 5x5 at stride 2";
+  }
+  const bool walks_outputs =
+      p.direction == Direction::kForward || p.direction == Direction::kKernelGrad;
+  if (window.stride > 1 && (SizeOf(p.type) != 2 || !walks_outputs)) {
+    return "takes a stride only in half types, in the forward pass and the kernel gradient";
   }
   if (p.groups % kWarpChannels != 0 || p.groups > 1 << 20)
     return "needs a multiple of 8 channels, up to 2^20";
   for (const Axis& axis : {p.depth, p.height, p.width}) {
-    if (axis.stride > 1 || axis.dilation > 1) return "has no strides or dilation";
+    if (axis.dilation > 1) return "has no dilation";
     if (std::abs(axis.pad) > 1 << 28) return "has a padding too large for its 32-bit positions";
   }
-  if (std::max(p.width.in, p.width.out) > (1 << 29) / p.groups)
-    return "takes at most 2^29 values in a row";
+  if (std::max(p.width.in, p.width.out) > (1 << 29) / p.groups / window.stride)
+    return "takes at most 2^29 values in the rows of a step";
   return p.direction == Direction::kBackward ? BackwardLimits(p) : nullptr;
 }
 
@@ -89,7 +94,7 @@ Work WorkOf(const Plan& plan, const Cut& cut) {
       1. * plan.p.sets * plan.slices * plan.tracks_per_set * kPixels * kSliceChannels;
   const double products = row * cut.length * plan.p.taps();
   return {{{"table", plan.mask_count()},
-           {"values", row * (cut.length + plan.window.side - 1) * plan.window.depth},
+           {"values", row * (cut.length + plan.window.ages() - 1) * plan.window.lines()},
            {plan.has_floats() ? "floats" : "products", products},
            {"steps", cut.steps * (plan.p.taps() + 16)}},
           {{"votes", plan.p.labelled() && plan.votes},

@@ -89,10 +89,6 @@ class Walk {
     return pixels;
   }
 
-  static __device__ __forceinline__ int Tap(int age, int column) {
-    return (column / kSide * kSide + age) * kSide + column % kSide;
-  }
-
  private:
   template <bool kTests, typename F>
   __device__ __forceinline__ void Visit(F f) const {

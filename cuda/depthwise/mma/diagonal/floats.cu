@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
     memcpy(sums[1], older, sizeof(older));
     if (walk.Next()) {
       walk.ForEachPair([&](int i, int age, int column, float source) {
-        sums[age][i][0] = fmaf(source, weights[Steps::Tap(age, column)], sums[age][i][0]);
+        sums[age][i][0] =
+            fmaf(source, weights[Window{kDepth, kSide}.Tap(age, column)], sums[age][i][0]);
       });
     }
     memcpy(older, sums, sizeof(older));
@@ -95,8 +96,10 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
         float dy[kRun];
         walk.ReadOwn(0, dy);
         PullBack<kRun>(p.activation, dz[0], [&](int i) { return dy[i]; });
+        const uint32_t live = kLabelled && p.has_pad_label ? walk.PixelsWith(kLiveBit) : ~0u;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
+          if (!TestBit(live, i)) dz[0][i] = 0;
           float* address = Advance(dz_row, i, p.groups * sizeof(float));
           if (step < track.rows && i < width) *address = dz[0][i];
           sums[kTaps] += dz[0][i];
@@ -104,7 +107,7 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
       }
       if (!has_source) continue;
       walk.ForEachPair([&](int i, int age, int column, float source) {
-        float& sum = sums[Steps::Tap(age, column)];
+        float& sum = sums[Window{kDepth, kSide}.Tap(age, column)];
         sum = fmaf(source, dz[age][i], sum);
       });
     }
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(kFloatThreads, Window{kDepth, kSide}.FloatBloc
 }  // namespace
 
 cudaError_t LaunchFloats(const Plan& plan, cudaStream_t stream) {
-  return WithWindow(plan, [&](auto depth, auto side) {
+  return WithWindow(plan, [&](auto depth, auto side, auto /*stride*/) {
     return WithConstant<0, 1>(plan.p.labelled(), [&](auto labelled) {
       constexpr int kDepth = decltype(depth)::value, kSide = decltype(side)::value;
       const auto kernel = !plan.kernel_grad() ? GatherKernel<kDepth, kSide, labelled.value>

@@ -7,24 +7,27 @@ namespace {
 
 // A warp's weights, and the sums of the result rows that the window spans. Lane 4 * r + t has the
 // channels 2 * t and 2 * t + 1 of pixel r of each run.
-template <typename T, int kDepth, int kSide>
+template <typename T, int kDepth, int kSide, int kStride>
 class RollingRows {
  public:
   __device__ __forceinline__ RollingRows(const Plan& plan, const Block& block) {
     const Problem& p = plan.p;
     const int lane = threadIdx.x % 32, r = lane / 4, t = lane % 4;
-    const int last = kSide * kColumns - 1, step = (plan.g.transposed ? -2 : 2) * p.groups;
+    const int last = kDepth * kSide * kSide - 1, step = (plan.g.transposed ? -2 : 2) * p.groups;
     const T* first = static_cast<const T*>(plan.b.kernel) +
                      p.steps.kernel(block.set, 0) * p.kernel_size() +
                      (plan.g.transposed ? last * p.groups : 0) + FirstChannel(p, block);
-    masks_ = PinnedAddress(Window{kDepth, kSide}.masks() + r * sizeof(uint64_t));
+    masks_ = PinnedAddress(Window{kDepth, kSide, kStride}.masks() + r * sizeof(uint64_t));
     results_ =
         PinnedAddress(r * kSumsPitch + (threadIdx.x / 32 * kWarpChannels + 2 * t) * sizeof(float));
     const uint32_t on_diagonal = r / 2 != t ? 0 : r % 2 ? 0xffff0000 : 0xffff;
 #pragma unroll
-    for (int tap = 0; tap <= last; ++tap) {
-      weights_[tap / kSide % kSide][tap / (kSide * kSide) * kSide + tap % kSide] =
-          Packed<T, 2>::Load(Advance(first, tap, step)).words[0] & on_diagonal;
+    for (int i = 0; i < kAges * kColumns; ++i) {
+      constexpr Window kWindow = {kDepth, kSide, kStride};
+      const int age = i / kColumns, column = i % kColumns;
+      if (column >= kWindow.ColumnsAt(age)) continue;
+      weights_[age][column] =
+          Packed<T, 2>::Load(Advance(first, kWindow.Tap(age, column), step)).words[0] & on_diagonal;
     }
   }
 
@@ -46,7 +49,7 @@ class RollingRows {
   template <Masking kMasking>
   __device__ __forceinline__ void Step(int offset, bool has_source, int results) {
     // Each sum moves to the next row's registers as part of its first `mma`.
-    float sums[kSide][4];
+    float sums[kAges][4];
     memcpy(sums[0], bias_, sizeof(bias_));
     memcpy(sums[1], sums_, sizeof(sums_));
     if (has_source) Add<kMasking>(offset, sums);
@@ -54,12 +57,12 @@ class RollingRows {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       *AtSharedAddress<float2>(results_ + results + run * kRun * kSumsPitch) = {
-          sums[kSide - 1][2 * run], sums[kSide - 1][2 * run + 1]};
+          sums[kAges - 1][2 * run], sums[kAges - 1][2 * run + 1]};
     }
   }
 
  private:
-  static constexpr int kColumns = kDepth * kSide;
+  static constexpr int kColumns = kDepth * kStride * kSide, kAges = CeilDiv(kSide, kStride);
 
   static __device__ __forceinline__ int FirstChannel(const Problem& p, const Block& block) {
     const int thread = FreshThreadIndex();
@@ -68,8 +71,8 @@ class RollingRows {
   }
 
   template <Masking kMasking>
-  __device__ __forceinline__ void Add(int offset, float (&sums)[kSide][4]) const {
-    constexpr Window kWindow = {kDepth, kSide};
+  __device__ __forceinline__ void Add(int offset, float (&sums)[kAges][4]) const {
+    constexpr Window kWindow = {kDepth, kSide, kStride};
     // The `and` changes no tap's bit, but ptxas merges no tests of a word that comes from a load.
     uint32_t words[2][2];
 #pragma unroll
@@ -86,25 +89,27 @@ class RollingRows {
     }
     uint32_t kept[2 * kColumns];
 #pragma unroll
-    for (int age = kSide - 1; age >= 0; --age) {
+    for (int age = kAges - 1; age >= 0; --age) {
 #pragma unroll
-      for (int i = 0; i < 2 * kColumns && (kMasking == Masking::kByRow || age == kSide - 1); ++i) {
+      for (int i = 0; i < 2 * kColumns && (kMasking == Masking::kByRow || age == kAges - 1); ++i) {
         const int run = i / kColumns, column = i % kColumns;
-        const int bit = kWindow.Bit(kMasking == Masking::kByRow ? age : kSide, column);
+        const int bit = kWindow.Bit(kMasking == Masking::kByRow ? age : kAges, column);
         const bool counts = kMasking == Masking::kNone || TestBit(words[run][bit / 32], bit % 32);
         kept[2 * column + run] = counts ? source[2 * column + run] : 0;
       }
 #pragma unroll
-      for (int column = 0; column + 1 < kColumns; column += 2)
-        Mma(T(), sums[age], kept + 2 * column, weights_[age] + column);
-      HalfMma(T(), sums[age], kept + 2 * (kColumns - 1), weights_[age][kColumns - 1]);
+      for (int column = 0; column < kWindow.ColumnsAt(age); column += 2) {
+        column + 1 < kWindow.ColumnsAt(age)
+            ? Mma(T(), sums[age], kept + 2 * column, weights_[age] + column)
+            : HalfMma(T(), sums[age], kept + 2 * column, weights_[age][column]);
+      }
     }
   }
 
-  const SourceAddresses<kDepth, kSide, false> sources_;
+  const SourceAddresses<kDepth, kSide, kStride, false> sources_;
   uint32_t masks_, results_;  // this lane's addresses
-  uint32_t weights_[kSide][kColumns];
-  float bias_[4], sums_[kSide - 1][4];  // the newest row first
+  uint32_t weights_[kAges][kColumns];
+  float bias_[4], sums_[kAges - 1][4];  // the newest row first
 };
 
 constexpr uint32_t kAllRows = (1 << kChunkSteps) - 1;
@@ -229,17 +234,19 @@ __device__ __forceinline__ uint32_t FinishesLive(int masks) {
   return live;
 }
 
-template <bool kLabelled, bool kVotes, typename T, int kDepth, int kSide>
+template <bool kLabelled, bool kVotes, typename T, int kDepth, int kSide, int kStride>
 __device__ __forceinline__ void Walk(const Plan& plan, const Block& block, int index,
-                                     RollingRows<T, kDepth, kSide>& rows) {
-  using Steps = Ring<kDepth, kSide, 0>;
+                                     RollingRows<T, kDepth, kSide, kStride>& rows) {
+  using Steps = Ring<kDepth, kSide, kStride, 0>;
   const Track track(plan, index);
   // Steps above the image would add nothing.
-  const int first = Max(Min(-track.SourceRow(plan, 0), kSide - 1), 0), end = track.rows + kSide - 1;
+  constexpr int kOldest = CeilDiv(kSide, kStride) - 1;
+  const int first = Max(Min(StepsInside<kStride>(plan, track).begin, kOldest), 0);
+  const int end = track.rows + kOldest;
   Steps ring(plan, block, track, first, end);
   rows.BeginTrack(plan, block, track);
   const ThreadResults own(plan, index);
-  constexpr int kSums = Window{kDepth, kSide}.RingBytes(0);
+  constexpr int kSums = Window{kDepth, kSide, kStride}.RingBytes(0);
   T* result =
       KeepInRegisters(static_cast<T*>(plan.g.result) + own.Element(plan, plan.p.dense_steps()));
   const uint32_t sums = PinnedAddress(kSums + threadIdx.x / kPixelThreads * kSumsPitch +
@@ -248,13 +255,14 @@ __device__ __forceinline__ void Walk(const Plan& plan, const Block& block, int i
   uint32_t live = kAllRows;
 #pragma unroll 1
   for (int step = first, turn = 0;; step += kChunkSteps, turn ^= kChunkSumsBytes) {
-    const int offset = ring.Next(), top = step - kChunkSteps - (kSide - 1);
+    const int offset = ring.Next(), top = step - kChunkSteps - kOldest;
     if (step > first && top > -kChunkSteps)
       has_nan |= StoreChunk<T>({{}, plan, result, index, own.rows, top, live},
                                sums + (turn ^ kChunkSumsBytes));
     if (step >= end) break;
-    const int row = track.SourceRow(plan, step);
-    int sources_end = plan.g.src.height - row;
+    const Range inside = StepsInside<kStride>(plan, track);
+    const int sources_begin = inside.begin - step;
+    int sources_end = inside.end - step;
     const auto add = [&](auto masking) {
       return [&](int i, bool has_source) {
         rows.template Step<decltype(masking)::value>(offset + i * Steps::kStepBytes, has_source,
@@ -263,26 +271,26 @@ __device__ __forceinline__ void Walk(const Plan& plan, const Block& block, int i
     };
     if constexpr (kVotes) {
       if (plan.p.has_pad_label)
-        live = FinishesLive<Steps::kStepBytes>(offset + Window{kDepth, kSide}.masks());
-      const MaskVote<kDepth, kSide, Steps::kStepBytes> vote(offset);
+        live = FinishesLive<Steps::kStepBytes>(offset + Window{kDepth, kSide, kStride}.masks());
+      const MaskVote<kDepth, kSide, kStride, Steps::kStepBytes> vote(offset);
       if (!vote.has_pairs) sources_end = 0;
-      if (!vote.rows_differ && IsWholeChunk(end - step, -row, sources_end)) {
+      if (!vote.rows_differ && IsWholeChunk(end - step, sources_begin, sources_end)) {
         ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kOnce>()));
         continue;
       }
     }
     constexpr Masking kMasking = kLabelled ? Masking::kByRow : Masking::kNone;
-    ForEachStep(end - step, -row, sources_end, add(MaskingConstant<kMasking>()));
+    ForEachStep(end - step, sources_begin, sources_end, add(MaskingConstant<kMasking>()));
   }
   AwaitCopies();
   if (has_nan) ReportNan(plan.b);
 }
 
-template <typename T, int kDepth, int kSide, bool kLabelled, bool kVotes>
-__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(false))
+template <typename T, int kDepth, int kSide, int kStride, bool kLabelled, bool kVotes>
+__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide, kStride}.BlocksPerSm(false))
     GatherKernel(const __grid_constant__ Plan plan) {
   const Block block(plan);
-  RollingRows<T, kDepth, kSide> rows(plan, block);
+  RollingRows<T, kDepth, kSide, kStride> rows(plan, block);
   int index = block.split;
 #pragma unroll 1
   do {
@@ -295,11 +303,12 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(fa
 }  // namespace
 
 cudaError_t LaunchGather(const Plan& plan, cudaStream_t stream) {
-  return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
+  return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side, auto stride) {
     using T = decltype(zero);
-    if (!plan.p.labelled()) return GatherKernel<T, depth.value, side.value, false, false>;
-    return plan.votes ? GatherKernel<T, depth.value, side.value, true, true>
-                      : GatherKernel<T, depth.value, side.value, true, false>;
+    if (!plan.p.labelled())
+      return GatherKernel<T, depth.value, side.value, stride.value, false, false>;
+    return plan.votes ? GatherKernel<T, depth.value, side.value, stride.value, true, true>
+                      : GatherKernel<T, depth.value, side.value, stride.value, true, false>;
   });
 }
 

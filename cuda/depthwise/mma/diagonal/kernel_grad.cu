@@ -1,8 +1,9 @@
 // The diagonal family's kernel gradient.
 //
 // Here an `mma` sums over the 16 pixels. It gives the products of each channel of two columns with
-// each channel of a row of the cotangent, of which the diagonals are two taps' gradients. The
-// columns are odd in number, and ones in the place of a further one give the bias gradient.
+// each channel of a row of the cotangent, of which the diagonals are two taps' gradients. At
+// stride 1 the columns are odd in number, and ones in the place of a further one give the bias
+// gradient.
 #include "cuda/common/activation.cuh"
 #include "cuda/common/ptx/packed_math.cuh"
 #include "cuda/common/report_nan.cuh"
@@ -12,13 +13,14 @@ namespace rrconv::diagonal {
 namespace {
 
 // Operands are transposed: lane 4 * r + t has channel r of the pixels 2 * t and 2 * t + 1 of a run.
-template <typename T, int kDepth, int kSide, bool kSumsBias>
+template <typename T, int kDepth, int kSide, int kStride, bool kSumsBias>
 class TapSums {
  public:
-  static constexpr int kColumns = kDepth * kSide;
+  static constexpr int kColumns = kDepth * kStride * kSide, kAges = CeilDiv(kSide, kStride);
+  static_assert(!kSumsBias || kColumns % 2 == 1);
 
   __device__ __forceinline__ TapSums() {
-    constexpr Window kWindow = {kDepth, kSide};
+    constexpr Window kWindow = {kDepth, kSide, kStride};
     masks_ = PinnedAddress(kWindow.masks() + threadIdx.x % 4 * sizeof(Masks));
     newest_ =
         PinnedAddress(kWindow.cotangents() + VectorOffset(threadIdx.x % kPixels, threadIdx.x / 32));
@@ -29,7 +31,7 @@ class TapSums {
   template <Masking kMasking>
   __device__ __forceinline__ void Step(int offset, bool has_source) {
 #pragma unroll
-    for (int age = kSide - 1; age > 0; --age)
+    for (int age = kAges - 1; age > 0; --age)
       memcpy(cotangents_[age], cotangents_[age - 1], sizeof(cotangents_[0]));
     LoadMatricesAt<2, true>(cotangents_[0], newest_ + offset);
     Masks masks[2] = {};
@@ -45,16 +47,17 @@ class TapSums {
   // counts as the tap after the last.
   template <typename F>
   __device__ __forceinline__ void ForEachSum(F f) const {
+    constexpr Window kWindow = {kDepth, kSide, kStride};
     const int r = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     if (r / 2 != t) return;
-    const float* of_ones = sums_[0][kColumns / 2] + 2;
+    const float* of_ones = sums_[0][(kColumns - 1) / 2] + 2;
     if (kSumsBias) f(kSide * kColumns, r % 2 ? of_ones[1] : of_ones[0]);
 #pragma unroll
-    for (int age = 0; age < kSide; ++age) {
+    for (int age = 0; age < kAges; ++age) {
 #pragma unroll
-      for (int column = 0; column < kColumns; ++column) {
+      for (int column = 0; column < kWindow.ColumnsAt(age); ++column) {
         const float* pair = sums_[age][column / 2] + column % 2 * 2;
-        f((column / kSide * kSide + age) * kSide + column % kSide, r % 2 ? pair[1] : pair[0]);
+        f(kWindow.Tap(age, column), r % 2 ? pair[1] : pair[0]);
       }
     }
   }
@@ -70,7 +73,7 @@ class TapSums {
 
   template <Masking kMasking>
   __device__ __forceinline__ void Add(int offset, const Masks (&masks)[2]) {
-    constexpr Window kWindow = {kDepth, kSide};
+    constexpr Window kWindow = {kDepth, kSide, kStride};
 #pragma unroll
     for (int column = 0; column < kColumns; column += 2) {
       uint32_t source[4];  // [run][column]
@@ -80,11 +83,12 @@ class TapSums {
         source[1] = source[3] = Packed<T, 2>::Round(ones).words[0];
       uint32_t kept[4];
 #pragma unroll
-      for (int age = 0; age < kSide; ++age) {
+      for (int age = 0; age < kAges; ++age) {
+        if (column >= kWindow.ColumnsAt(age)) continue;
 #pragma unroll
         for (int i = 0; i < 4 && (kMasking == Masking::kByRow || age == 0); ++i) {
           const bool is_masked = kMasking != Masking::kNone && column + i % 2 < kColumns;
-          const int bit = kWindow.Bit(kMasking == Masking::kByRow ? age : kSide, column + i % 2);
+          const int bit = kWindow.Bit(kMasking == Masking::kByRow ? age : kAges, column + i % 2);
           kept[i] = source[i] & (is_masked ? PairMask(masks[i / 2], bit) : ~0u);
         }
         Mma(T(), sums_[age][column / 2], kept, cotangents_[age]);
@@ -92,14 +96,14 @@ class TapSums {
     }
   }
 
-  const SourceAddresses<kDepth, kSide, true> sources_;
+  const SourceAddresses<kDepth, kSide, kStride, true> sources_;
   uint32_t masks_, newest_;        // this lane's addresses
-  uint32_t cotangents_[kSide][2];  // the newest row first
-  float sums_[kSide][(kColumns + 1) / 2][4] = {};
+  uint32_t cotangents_[kAges][2];  // the newest row first
+  float sums_[kAges][(kColumns + 1) / 2][4] = {};
 };
 
 // Takes the cotangents of the chunk at `offset` back through the activation, in place and into dz.
-// The whole block must call this.
+// Each step's masks lie just before them. The whole block must call this.
 template <typename T, int kStepBytes>
 __device__ __forceinline__ void PullBackChunk(const Plan& plan, const Block& block,
                                               const Track& track, int step, int offset) {
@@ -122,7 +126,9 @@ __device__ __forceinline__ void PullBackChunk(const Plan& plan, const Block& blo
 #pragma unroll
     for (int c = 0; c < kWarpChannels; ++c) values[c] = kept[c];
     PullBack<kWarpChannels>(plan.p.activation, values, [&](int c) { return dy[c]; });
-    const Vector dz = Vector::Round(values);
+    const uint64_t* masks = Shared<uint64_t>(offset + i * kStepBytes) - kPixels;
+    const bool is_live = !plan.p.has_pad_label || masks[pixel] >> kLiveBit;
+    const Vector dz = is_live ? Vector::Round(values) : Vector{};
     dz.Store(place);
     dz.Store(Advance(static_cast<T*>(plan.b.dz) + channel, (line + i) * dst.width + x,
                      plan.p.groups * sizeof(T)));
@@ -130,19 +136,19 @@ __device__ __forceinline__ void PullBackChunk(const Plan& plan, const Block& blo
   __syncthreads();
 }
 
-template <typename T, int kDepth, int kSide, bool kLabelled, bool kFromOutput>
-__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(true))
+template <typename T, int kDepth, int kSide, int kStride, bool kLabelled, bool kFromOutput>
+__global__ void __launch_bounds__(kThreads, Window{kDepth, kSide, kStride}.BlocksPerSm(true))
     KernelGradKernel(const __grid_constant__ Plan plan) {
-  using Steps = Ring<kDepth, kSide, 1 + kFromOutput>;
+  using Steps = Ring<kDepth, kSide, kStride, 1 + kFromOutput>;
   const Problem& p = plan.p;
   const Block block(plan);
-  TapSums<T, kDepth, kSide, kFromOutput> sums;
+  TapSums<T, kDepth, kSide, kStride, kFromOutput> sums;
 #pragma unroll 1
   for (int index = block.split; index < plan.tracks_per_set; index += plan.splits) {
     const Track track(plan, index);
-    const int top = track.SourceRow(plan, 0),
-              end = Max(Min(track.rows + kSide - 1, plan.g.src.height - top),
-                        kFromOutput * track.rows);
+    const Range inside = StepsInside<kStride>(plan, track);
+    const int end =
+        Max(Min(track.rows + (kSide - 1) / kStride, inside.end), kFromOutput * track.rows);
     Steps ring(plan, block, track, 0, end);
     sums.BeginTrack();
 #pragma unroll 1
@@ -150,17 +156,17 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
       const int offset = ring.Next();
       if constexpr (kFromOutput) {
         PullBackChunk<T, Steps::kStepBytes>(plan, block, track, step,
-                                            offset + Window{kDepth, kSide}.cotangents());
+                                            offset + Window{kDepth, kSide, kStride}.cotangents());
       }
       // The bias gradient needs the steps above the image too.
-      int begin = kFromOutput ? 0 : -top - step;
+      int begin = kFromOutput ? 0 : inside.begin - step;
       const auto add = [&](auto masking) {
         ForEachStep<!kLabelled>(end - step, begin, kChunkSteps, [&](int i, bool has_source) {
           sums.template Step<masking.value>(offset + i * Steps::kStepBytes, has_source);
         });
       };
       if (kLabelled && plan.votes) {
-        const MaskVote<kDepth, kSide, Steps::kStepBytes> vote(offset);
+        const MaskVote<kDepth, kSide, kStride, Steps::kStepBytes> vote(offset);
         if (!vote.has_pairs && !kFromOutput) begin = kChunkSteps;
         if (!vote.rows_differ) {
           add(MaskingConstant<Masking::kOnce>());
@@ -189,12 +195,14 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide}.BlocksPerSm(tr
 }  // namespace
 
 cudaError_t LaunchKernelGrad(const Plan& plan, cudaStream_t stream) {
-  return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side) {
+  return EnqueueTracks(plan, stream, [&](auto zero, auto depth, auto side, auto stride) {
     using T = decltype(zero);
     const auto choose = [&](auto labelled) {
-      constexpr int kDepth = decltype(depth)::value, kSide = decltype(side)::value;
-      return plan.p.has_output ? KernelGradKernel<T, kDepth, kSide, labelled.value, true>
-                               : KernelGradKernel<T, kDepth, kSide, labelled.value, false>;
+      constexpr int kDepth = decltype(depth)::value, kSide = decltype(side)::value,
+                    kStride = decltype(stride)::value;
+      return plan.p.has_output
+                 ? KernelGradKernel<T, kDepth, kSide, kStride, labelled.value, kStride == 1>
+                 : KernelGradKernel<T, kDepth, kSide, kStride, labelled.value, false>;
     };
     return plan.p.labelled() ? choose(std::true_type()) : choose(std::false_type());
   });

@@ -45,12 +45,22 @@ struct Track {
   }
 };
 
+// The steps of a track in which any of these source lines lies in the image.
+template <int kStride>
+__device__ __forceinline__ Range StepsInside(const Plan& plan, const Track& track,
+                                             Range lines = {0, kStride}) {
+  static_assert(kStride <= 2);
+  const int above = plan.before_height - track.y * kStride;
+  return {(above - lines.end + kStride) >> (kStride - 1),
+          (above + plan.g.src.height - lines.begin + kStride - 1) >> (kStride - 1)};
+}
+
 // Copies the steps of a track from `first` to `end`. Each thread has the same few vectors of every
 // step, and what lies outside an array becomes zeros.
-template <int kDepth, int kSide, int kOwnArrays>
+template <int kDepth, int kSide, int kStride, int kOwnArrays>
 class Ring {
  public:
-  static constexpr int kStepBytes = Window{kDepth, kSide}.StepBytes(kOwnArrays);
+  static constexpr int kStepBytes = Window{kDepth, kSide, kStride}.StepBytes(kOwnArrays);
 
   __device__ __forceinline__ Ring(const Plan& plan, const Block& block, const Track& track,
                                   int first, int end) {
@@ -75,8 +85,8 @@ class Ring {
   }
 
  private:
-  static constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
-  static constexpr int kSources = 2 * kDepth * kRunSources * kWarps;
+  static constexpr int kRunSources = Window{kDepth, kSide, kStride}.run_sources();
+  static constexpr int kSources = 2 * kDepth * kStride * kRunSources * kWarps;
   static constexpr int kValues = kSources + kOwnArrays * kPixels * kWarps;
   static constexpr int kVectors = kValues + kPixels * sizeof(uint64_t) / kVectorBytes;
   static constexpr int kStreams = CeilDiv(kVectors, kThreads);
@@ -90,7 +100,7 @@ class Ring {
 
   static __device__ __forceinline__ Stream Describe(const Plan& plan, const Block& block,
                                                     const Track& track, int vector) {
-    constexpr Window kWindow = {kDepth, kSide};
+    constexpr Window kWindow = {kDepth, kSide, kStride};
     if (vector >= kValues) {
       const int pixel = (vector - kValues) * 2, run = track.first_run + pixel / kRun;
       const int64_t step = (int64_t{block.set} * plan.runs_per_set + run) * plan.steps + track.y;
@@ -104,9 +114,13 @@ class Ring {
     const bool is_kept = kOwnArrays == 2 && !is_source && pixel >= kPixels;
     const int line = is_source ? pixel / kRunSources : pixel / kRun;
     const Run run(plan, track.first_run + line % 2);
-    const int z = run.z + (is_source ? line / 2 - plan.before_depth : 0);
-    const int y = is_source ? track.SourceRow(plan, 0) : track.y;
-    const int x = run.x + (is_source ? pixel % kRunSources - plan.before_width : pixel % kRun);
+    const int phase = line / 2 % kStride, slot = pixel % kRunSources;
+    const int across = slot % kWindow.phase_sources() * kStride + slot / kWindow.phase_sources();
+    const int z = run.z + (is_source ? line / 2 / kStride - plan.before_depth : 0);
+    const int y = is_source ? track.y * kStride + phase - plan.before_height : track.y;
+    const int x = is_source ? run.x * kStride + across - plan.before_width : run.x + pixel % kRun;
+    const Range steps =
+        is_source ? StepsInside<kStride>(plan, track, {phase, phase + 1}) : Range{0, track.rows};
     const int channels = plan.p.groups, channel = block.channel + warp * kWarpChannels;
     const bool exists =
         run.exists && InRange(z, side.depth) && InRange(x, side.width) && channel < channels;
@@ -114,10 +128,8 @@ class Ring {
         side.first_value(block.set, run.image) + (int64_t{z} * side.height + y) * side.width + x;
     return {static_cast<const char*>(is_kept ? plan.b.output : side.values) +
                 2 * (index * channels + channel),
-            2 * side.width * channels, is_source ? -y : 0,
-            !exists     ? 0
-            : is_source ? side.height
-                        : track.rows,
+            2 * side.width * channels * (is_source ? kStride : 1), steps.begin,
+            exists ? steps.end - steps.begin : 0,
             (is_source ? 0 : kWindow.cotangents()) + VectorOffset(pixel, warp)};
   }
 
@@ -142,18 +154,20 @@ class Ring {
 };
 
 // The addresses that a lane gives to `ldmatrix` for a column and the next. The matrices are the two
-// runs of the first, and then of the second; or with kColumnsFirst the other way round. The last
-// column comes twice.
-template <int kDepth, int kSide, bool kColumnsFirst>
+// runs of the first, and then of the second; or with kColumnsFirst the other way round. An odd
+// last column comes twice.
+template <int kDepth, int kSide, int kStride, bool kColumnsFirst>
 class SourceAddresses {
  public:
   __device__ __forceinline__ SourceAddresses() {
-    constexpr int kRunSources = Window{kDepth, kSide}.run_sources();
+    constexpr Window kWindow = {kDepth, kSide, kStride};
     const int lane = threadIdx.x % 32, run = kColumnsFirst ? lane / 16 : lane / 8 % 2;
 #pragma unroll
     for (int first = 0; first < kColumns; first += 2) {
       const int column = Min(first + (kColumnsFirst ? lane / 8 % 2 : lane / 16), kColumns - 1);
-      const int pixel = (column / kSide * 2 + run) * kRunSources + column % kSide + lane % 8;
+      const int tap = column % kSide;
+      const int pixel = (column / kSide * 2 + run) * kWindow.run_sources() +
+                        tap % kStride * kWindow.phase_sources() + tap / kStride + lane % 8;
       addresses_[first / 2] = PinnedAddress(VectorOffset(pixel, threadIdx.x / 32));
     }
   }
@@ -163,7 +177,7 @@ class SourceAddresses {
   }
 
  private:
-  static constexpr int kColumns = kDepth * kSide;
+  static constexpr int kColumns = kDepth * kStride * kSide;
 
   uint32_t addresses_[(kColumns + 1) / 2];
 };
@@ -174,13 +188,14 @@ struct alignas(16) Masks {
 };
 
 // What the masks of the chunk at an offset say together.
-template <int kDepth, int kSide, int kStepBytes>
+template <int kDepth, int kSide, int kStride, int kStepBytes>
 struct MaskVote {
   bool has_pairs, rows_differ;
 
   __device__ __forceinline__ explicit MaskVote(int offset) {
-    constexpr Window kWindow = {kDepth, kSide};
-    constexpr uint32_t kColumns = ((1u << kWindow.columns()) - 1) << (kWindow.Bit(kSide, 0) - 32);
+    constexpr Window kWindow = {kDepth, kSide, kStride};
+    constexpr uint32_t kColumns = ((1u << kWindow.columns()) - 1)
+                                  << (kWindow.Bit(kWindow.ages(), 0) - 32);
     const int lane = FreshThreadIndex() % 32;
     const Masks pair = Shared<Masks>(offset + kWindow.masks() + lane / 8 * kStepBytes)[lane % 8];
     has_pairs = __any_sync(kAllLanes, (pair.words[1] | pair.words[3]) & kColumns);
@@ -208,22 +223,23 @@ __device__ __forceinline__ void ForEachStep(int count, int begin, int end, Step 
   }
 }
 
-// Calls `launch(depth, side)` with the plan's window as constants.
+// Calls `launch(depth, side, stride)` with the plan's window as constants.
 template <typename Launch>
 cudaError_t WithWindow(const Plan& plan, Launch launch) {
   return WithIndex(kWindows, plan.window, [&](auto index) {
     constexpr Window kWindow = kWindows[index];
     return launch(std::integral_constant<int, kWindow.depth>{},
-                  std::integral_constant<int, kWindow.side>{});
+                  std::integral_constant<int, kWindow.side>{},
+                  std::integral_constant<int, kWindow.stride>{});
   });
 }
 
-// `choose(T{}, depth, side)` gives the kernel for a half type and a window.
+// `choose(T{}, depth, side, stride)` gives the kernel for a half type and a window.
 template <typename Choose>
 cudaError_t EnqueueTracks(const Plan& plan, cudaStream_t stream, Choose choose) {
-  return WithWindow(plan, [&](auto depth, auto side) {
+  return WithWindow(plan, [&](auto depth, auto side, auto stride) {
     return EnqueueHalves(plan, kThreads, stream,
-                         [&](auto zero) { return choose(zero, depth, side); });
+                         [&](auto zero) { return choose(zero, depth, side, stride); });
   });
 }
 

@@ -1,6 +1,6 @@
 // The forward pass and the input gradient. The first warpgroup copies boxes. In the second, one
-// warp copies the weights, so that they never wait for a box, and three write the zeros of
-// idle tiles.
+// warp copies the weights, so that they never wait for a box, and three write the zeros of idle
+// tiles. The consumers join those three at the end.
 #include "cuda/common/dispatch.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 #include "cuda/grouped/gemm/wide/gather_producers.cuh"
@@ -53,6 +53,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     }
   };
 
+  Sums sums = {};  // an item's first products overwrite them
   bool has_nan = false;
   // The votes tell the compiler that all lanes go the same way.
 #pragma unroll 1
@@ -60,9 +61,9 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     find_tap();
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) load(step);
-    Sums sums(args, header()->slice(plan));
     const bool is_ordinary =
         std::is_same_v<T, int8_t> && header()->slice(plan).HasOrdinaryScales(args);
+    if constexpr (sizeof(T) != 2) sums = {};  // whose stores need the sums' registers
     FenceAccumulators(sums.values);
     bool is_first = true, is_last = false;
     const auto multiply_stage = [&](auto used_steps) {
@@ -85,7 +86,8 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
             WgmmaFence();
 #pragma unroll
             for (int m = 0; m < kM; ++m) {
-              Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns));
+              Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns),
+                              step > 0 || !is_first);
             }
             WgmmaCommit();
           }
@@ -131,6 +133,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
                  const __grid_constant__ GatherLayouts layouts, const __grid_constant__ Boxes boxes,
                  const __grid_constant__ TensorMap source) {
   if constexpr (kHasWgmma) {
+    if (threadIdx.x == kThreads) PrefetchTensorMap(&source.map);
     const bool listed = __shfl_sync(kAllLanes, ListsRows(args.masks, args.plan.tiling), 0);
     const GatherLayout& layout = layouts.of[listed];
     if (threadIdx.x < kThreads) ClearZeros();
@@ -138,6 +141,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
       Shared<int>(layout.offsets)[row] = listed ? row * kSlotBytes : args.row_coords[row].offset;
     }
     if (threadIdx.x == 0) {
+      *Shared<int>(layout.cleared) = 0;
       Pipeline::Start(layout.boxes, {listed ? Pipeline::kAfterCopies : kThreads});
       Pipeline::Start(layout.weights, {1, kConsumers * kWarps});
     }
@@ -150,13 +154,13 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
       ReleaseRegistersAbove<32>();
       if (threadIdx.x < kThreads + 32) {
         LoadWeights(args, layout, boxes);
-      } else if (args.p.has_pad_label) {
-        ClearIdleTiles<T, kColumns>(args, args.g.result);
-        if (args.p.keeps_sums) ClearIdleTiles<T, kColumns>(args, args.b.sums);
+      } else {
+        ClearIdleTiles<T, kColumns>(args, layout);
       }
     } else {
       ClaimRegistersUpTo<200>();
       Multiply<T, kColumns>(args, layout);
+      ClearIdleTiles<T, kColumns>(args, layout);
     }
   }
 }

@@ -47,33 +47,39 @@ struct Item {
   }
 };
 
-template <typename Visit>
-__device__ __forceinline__ void ForEachItem(const GatherArgs& args, Visit visit) {
+__device__ __forceinline__ int CountItems(const GatherArgs& args) {
+  return args.p.sets * args.plan.tiles * args.plan.slices;
+}
+
+__device__ __forceinline__ Item FindItem(const GatherArgs& args, int index) {
   const GatherPlan& plan = args.plan;
+  int set = index;
+  // Stride phases differ in their taps, so each round turns the slices on by one. Otherwise a
+  // block could get the longest every time.
+  int number = plan.slices.DivMod(set);
+  number += (index - number) / gridDim.x;
+  const int tile = plan.tiles.DivMod(set);
+  const Slice slice(plan, plan.shape, set, plan.slices.DivMod(number));
+  const WorkList list(args.masks, plan.tiling, slice.mask_set);
+  return {slice, list, tile * (list.listed ? kGatherRows : plan.tiling.tile_patches)};
+}
+
+template <typename Visit>
+__device__ __forceinline__ void ForEachBusyItem(const GatherArgs& args, Visit visit) {
 #pragma unroll 1
-  for (int item = blockIdx.x; item < args.p.sets * plan.tiles * plan.slices; item += gridDim.x) {
-    int set = item;
-    // Stride phases differ in their taps, so each round turns the slices on by one. Otherwise a
-    // block could get the longest every time.
-    int number = plan.slices.DivMod(set);
-    number += (item - number) / gridDim.x;
-    const int tile = plan.tiles.DivMod(set);
-    const Slice slice(plan, plan.shape, set, plan.slices.DivMod(number));
-    const WorkList list(args.masks, plan.tiling, slice.mask_set);
-    visit(Item{slice, list, tile * (list.listed ? kGatherRows : plan.tiling.tile_patches)});
+  for (int index = blockIdx.x; index < CountItems(args); index += gridDim.x) {
+    if (const Item item = FindItem(args, index); !item.idle()) visit(item);
   }
 }
 
 // Calls `visit(part, first tap, word)` for each stage of a chunk. Listed rows make a stage of each
-// tap. Taps that only pad the window are left out, unless there are no others. The whole warp must
-// call this.
+// tap. Taps that only pad the window are left out.
 template <typename Visit>
 __device__ __forceinline__ void ForEachStage(const GatherArgs& args, const Boxes& boxes,
                                              const Item& item, int chunk, Visit visit) {
   const GatherPlan& plan = args.plan;
   const Tiling& t = plan.tiling;
-  const int own = Chunk(t, chunk).KernelTap(args.p, t, threadIdx.x % 32, item.slice.stride_phase);
-  const uint32_t existing = max(__ballot_sync(kAllLanes, own >= 0), 1);
+  const uint32_t existing = __ldg(args.chunk_taps + item.slice.stride_phase * t.chunks + chunk);
 #pragma unroll 1
   for (int part = 0; part < plan.parts; ++part) {
 #pragma unroll 1

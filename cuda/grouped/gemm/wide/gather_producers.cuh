@@ -17,20 +17,17 @@ class BoxLoader {
 
   __device__ __forceinline__ void Run() {
     // A loop for each kind keeps the other's constants out of its few registers.
-    const auto for_each = [&](auto load) {
-      ForEachItem(args_, [&](const Item& item) {
-        if (!item.idle()) load(item);
-      });
-    };
     const auto end = [&] {
       buffers_.AwaitEmpty();
       if (threadIdx.x == 0) Header().word = 0;
     };
     if (ListsRows(args_.masks, args_.plan.tiling)) {
-      for_each([&](const Item& item) { LoadListedRows(item); });
+      ForEachBusyItem(args_, [&](const Item& item) { LoadListedRows(item); });
       end(), buffers_.FilledAfterCopies(), AwaitCopies();
     } else {
-      for_each([&](const Item& item) { LoadPatches(item); });
+      const RelativeCoord coords[kOwnRows] = {args_.row_coords[threadIdx.x],
+                                              args_.row_coords[kThreads + threadIdx.x]};
+      ForEachBusyItem(args_, [&](const Item& item) { LoadPatches(item, coords); });
       end(), buffers_.Filled();
     }
   }
@@ -51,22 +48,20 @@ class BoxLoader {
     if (threadIdx.x == 0) Header().Write(item.slice, word, StepsOfPart(args_.plan, part));
   }
 
-  __device__ __forceinline__ void LoadPatches(const Item& item) {
+  __device__ __forceinline__ void LoadPatches(const Item& item,
+                                              const RelativeCoord (&coords)[kOwnRows]) {
     const GatherPlan& plan = args_.plan;
     const Tiling& t = plan.tiling;
-    const auto find = [&](int n) { return item.NthPatch(t, n); };
-    const auto find_row = [&](int row) {
-      const RelativeCoord entry = args_.row_coords[row];
-      return PatchRow(t, row, entry, find(entry.patch));
-    };
-    const PatchRow own[kOwnRows] = {find_row(threadIdx.x), find_row(kThreads + threadIdx.x)};
+    const WarpPatches patches(item.NthPatch(t, threadIdx.x % 32));
+    const PatchRow own[kOwnRows] = {PatchRow(t, threadIdx.x, coords[0], patches),
+                                    PatchRow(t, kThreads + threadIdx.x, coords[1], patches)};
     // A warp starts its copies one after another, so they are dealt out to all four.
     const int index = threadIdx.x % 32 * kWarps + threadIdx.x / 32;
-    const Piece piece = Piece::OfSource(t, boxes_, index, find);
+    const Piece piece = Piece::OfSource(t, boxes_, index, patches);
 #pragma unroll 1
     for (int chunk = 0; chunk < t.chunks; ++chunk) {
-      const RowEntry rows[kOwnRows] = {own[0].Entry(args_.p, t, item.Bits(args_, chunk)),
-                                       own[1].Entry(args_.p, t, item.Bits(args_, chunk))};
+      const RowEntry rows[kOwnRows] = {own[0].Entry(args_.p, item.Bits(args_, chunk)),
+                                       own[1].Entry(args_.p, item.Bits(args_, chunk))};
       const Piece first = piece.Shifted(Grid::Source(t, Chunk(t, chunk), 1).shift);
       ForEachStage(args_, boxes_, item, chunk, [&](int part, int tap, uint32_t word) {
         buffers_.AwaitEmpty();
@@ -138,8 +133,7 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
   const GatherPlan& plan = args.plan;
   const int bytes = layout.weights.bytes;
   Pipeline weights(layout.weights);
-  ForEachItem(args, [&](const Item& item) {
-    if (item.idle()) return;
+  ForEachBusyItem(args, [&](const Item& item) {
     const Slice& slice = item.slice;
     const char* first =
         args.weights + (args.p.steps.kernel(slice.set, 0) * plan.slices + slice.number) *
@@ -162,35 +156,44 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
   });
 }
 
-// Of the result or of the kept sums. A lane finds one row, and a lane for each of its vectors
-// clears it.
+// Writes the zeros of the block's idle items, in the result and in any kept sums. Any warp may call
+// this once it has nothing else to do, and then takes 32 rows at a time from a shared counter. A
+// lane finds one row, and a lane for each of its vectors clears it.
 template <typename T, int kColumns>
-__device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args, void* array) {
+__device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args, const GatherLayout& layout) {
   const Tiling& t = args.plan.tiling;
   constexpr int kWidth = kVectorBytes / sizeof(T), kLanes = kColumns / kWidth;
-  const int lane = threadIdx.x % 32, channel = lane % kLanes * kWidth;
-  ForEachItem(args, [&](const Item& item) {
-    if (!item.idle()) return;
-    const Slice& slice = item.slice;
-    T* first = slice.In<T>(args, array) + channel;
-    const bool has_channel = channel < slice.channels;
+  constexpr int kShares = kGatherRows / 32;
+  const int lane = FreshThreadIndex() % 32, channel = lane % kLanes * kWidth;
+  int* taken = Shared<int>(layout.cleared);
 #pragma unroll 1
-    for (int row = threadIdx.x % kThreads - 32; row < kGatherRows; row += kThreads - 32) {
-      int mine;
-      if (item.list.listed) {
-        mine = item.NthRow(t, row).Pixel(t, 1);
-      } else {
-        const RelativeCoord entry = args.row_coords[row];
-        mine = Grid::Destination(t, 1).Pixel(item.NthPatch(t, entry.patch).dst, entry.at);
-      }
+  while (args.p.has_pad_label) {
+    const int share = __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(taken, 1) : 0, 0);
+    const int index = share / kShares * gridDim.x + blockIdx.x, row = share % kShares * 32 + lane;
+    if (index >= CountItems(args)) return;
+    const Item item = FindItem(args, index);
+    if (!item.idle()) {
+      if (lane == 0) atomicMax(taken, RoundUp(share + 1, kShares));
+      continue;
+    }
+    int mine;
+    if (item.list.listed) {
+      mine = item.NthRow(t, row).Pixel(t, 1);
+    } else {
+      const RelativeCoord entry = args.row_coords[row];
+      mine = Grid::Destination(t, 1).Pixel(item.NthPatch(t, entry.patch).dst, entry.at);
+    }
+#pragma unroll 1
+    for (int kept = 0; kept <= args.p.keeps_sums; ++kept) {
+      T* first = item.slice.In<T>(args, kept ? args.b.sums : args.g.result) + channel;
 #pragma unroll 4
       for (int i = lane / kLanes; i < 32; i += 32 / kLanes) {
         const int pixel = __shfl_sync(kAllLanes, mine, i);
-        Packed<T, kWidth>{}.StoreIf(pixel >= 0 && has_channel,
+        Packed<T, kWidth>{}.StoreIf(pixel >= 0 && channel < item.slice.channels,
                                     Advance(first, pixel, args.plan.dst.pixel_bytes));
       }
     }
-  });
+  }
 }
 
 }  // namespace rrconv::wide

@@ -1,5 +1,4 @@
-// A consumer warpgroup's sums in the forward pass or the input gradient, from the bias to
-// memory.
+// A consumer warpgroup's sums in the forward pass or the input gradient, and their way to memory.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -34,26 +33,6 @@ struct GatherSums {
     return values[r / 2][i / 2][r % 2 * 2 + i % 2];
   }
 
-  // Calls f(r, i, the bias of value i in row r), or with zeros unless `wanted`.
-  template <typename F>
-  static __device__ __forceinline__ void ForEachBias(const GatherArgs& args, const Slice& slice,
-                                                     bool wanted, F f) {
-    const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
-    const float* biases = args.biases + number * kColumns;
-#pragma unroll
-    for (int i = 0; i < kValues; i += 4) {
-      const auto bias = Packed<float, 4>::LoadIf(wanted, biases + Channel(i));
-#pragma unroll
-      for (int j = 0; j < 4 * kRows; ++j) f(j / 4, i + j % 4, bias[j % 4]);
-    }
-  }
-
-  __device__ __forceinline__ GatherSums(const GatherArgs& args, const Slice& slice) {
-    ForEachBias(args, slice,
-                std::is_same_v<Sum, float> && args.p.has_bias && !args.p.given_factors(),
-                [&](int r, int i, float bias) { At(r, i) = bias; });
-  }
-
   // Row r goes to `pixels[r]` unless that is negative, as zeros unless bit r of `live` is set.
   // Returns whether any result may be NaN.
   __device__ __forceinline__ bool Store(const GatherArgs& args, const Slice& slice,
@@ -62,9 +41,26 @@ struct GatherSums {
 #pragma unroll
     for (int i = 0; i < kRows * kValues; ++i)
       vectors[i / kWidth][i % kWidth] = At(i / kValues, i % kValues);
-    Outputs outputs = {{}, args, slice, pixels, live};
+    Outputs outputs = {{}, args, slice};
+    // Zeros take a pass of their own, which few warps need, so that the others select nothing.
+    uint32_t padded = 0;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) padded |= pixels[r] >= 0 && !TestBit(live, r);
+    if (padded) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) outputs.pixels[r] = TestBit(live, r) ? -1 : pixels[r];
+      outputs.Clear(args.g.result);
+      if (args.p.keeps_sums) outputs.Clear(args.b.sums);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) outputs.pixels[r] = TestBit(live, r) ? pixels[r] : -1;
     outputs.FindRows(args.g.result);
-    return Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
+    const bool has_nan = Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
+    // The compiler thinks that the next products read them, and would keep both versions.
+#pragma unroll
+    for (int i = 0; i < kRows * kValues; ++i)
+      At(i / kValues, i % kValues) = vectors[i / kWidth][i % kWidth];
+    return has_nan;
   }
 
   __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,
@@ -99,14 +95,12 @@ struct GatherSums {
   // The epilogue's view of the sums: its vectors are numbered (row, vector).
   struct Outputs : BasicOutputs {
     using Vector = Packed<T, kWidth>;
-    static constexpr bool kAddsBias = false, kScales = true, kKeepsSums = true, kOneAtATime = true,
-                          kReluLast = true;
+    static constexpr bool kScales = true, kKeepsSums = true, kOneAtATime = true, kReluLast = true;
 
     const GatherArgs& args;
     const Slice& slice;
-    const int (&pixels)[kRows];
-    uint32_t live;
-    T* rows[kRows];  // where the thread's first results in each go
+    int pixels[kRows];  // negative for a row that is left out
+    T* rows[kRows];     // where the thread's first results in each go
 
     __device__ __forceinline__ void FindRows(void* array) {
       T* first = slice.In<T>(args, array) + Channel(0);
@@ -119,7 +113,7 @@ struct GatherSums {
       return 4 * kWidth * (i % kVectors) >= slice.channels;
     }
     __device__ __forceinline__ bool Exists(int i) const {
-      return pixels[i / kVectors] >= 0 && Channel(kWidth * (i % kVectors)) < slice.channels;
+      return pixels[i / kVectors] >= 0 && Channel(0) < slice.channels - 4 * kWidth * (i % kVectors);
     }
 
     template <typename F>
@@ -136,9 +130,15 @@ struct GatherSums {
 
     template <typename F>
     __device__ __forceinline__ void ReadBias(const Operand&, F f) const {
-      ForEachBias(args, slice, true, [&](int r, int i, float bias) {
-        f(r * kVectors + i / kWidth, i % kWidth, bias);
-      });
+      const int64_t number = args.p.steps.bias(slice.set, 0) * args.plan.slices + slice.number;
+      const float* biases = args.biases + number * kColumns + Channel(0);
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        const auto bias = Packed<float, 4>::Load(biases + i / kWidth * 4 * kWidth + i % kWidth);
+#pragma unroll
+        for (int j = 0; j < 4 * kRows; ++j)
+          f(j / 4 * kVectors + i / kWidth, i % kWidth + j % 4, bias[j % 4]);
+      }
     }
 
     template <typename F>
@@ -166,13 +166,19 @@ struct GatherSums {
       Outputs other = *this;
       other.FindRows(kept);
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i)
-        other.Store(i, Live(i) ? Vector::Round(sums[i]) : Vector{});
+      for (int i = 0; i < kRows * kVectors; ++i) other.Store(i, Vector::Round(sums[i]));
     }
 
-    __device__ __forceinline__ bool AllLive() const { return false; }
-    __device__ __forceinline__ bool Live(int i) const { return live >> i / kVectors & 1; }
-    __device__ __forceinline__ void Store(int i, const Vector& values) const {
+    __device__ __forceinline__ void Clear(void* array) {
+      FindRows(array);
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) Store(i, {});
+    }
+
+    __device__ __forceinline__ void Store(int i, Vector values) const {
+      // A float32 vector's sums lie in registers that are not neighbours. This copies them, where
+      // the compiler would rather move all sums at once and spill.
+      for (uint32_t& word : values.words) word ^= sizeof(T) == 4 ? pixels[i / kVectors] >> 31 : 0;
       values.StoreIf(Exists(i), rows[i / kVectors] + 4 * kWidth * (i % kVectors));
     }
   };

@@ -39,15 +39,16 @@ class TileLoader {
 #pragma unroll 1
     for (int first = item_.split * t.tile_patches + warp * step; first < list_.busy;
          first += layout_.stages.count * step, stage.NextLap()) {
-      const auto find = [&](int n) { return FindPatch(t, list_.order, first + n, list_.busy); };
+      const Patch own = FindPatch(t, list_.order, first + lane, list_.busy);
+      const WarpPatches patches(own);
       RowEntry rows[kOwnRows];
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
         const RelativeCoord entry = Shared<RelativeCoord>(layout_.row_coords)[32 * i + lane];
-        rows[i] = PatchRow(t, 32 * i + lane, entry, find(entry.patch)).Entry(args_.p, t, Bits());
+        rows[i] = PatchRow(t, 32 * i + lane, entry, patches).Entry(args_.p, Bits());
       }
-      const Piece piece = Piece::OfSource(t, boxes, lane, find).Shifted(SourceGrid().shift);
-      const Piece patch = {find(lane).dst, lane * t.patch_rows * kSlotBytes};
+      const Piece piece = Piece::OfSource(t, boxes, lane, patches).Shifted(SourceGrid().shift);
+      const Piece patch = {own.dst, lane * t.patch_rows * kSlotBytes};
       // Cotangents under the pad label may be NaN, and must not meet the zeros that stand for x.
       uint32_t dead = 0;
 #pragma unroll

@@ -90,6 +90,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
               const __grid_constant__ Boxes boxes, const __grid_constant__ GradMaps maps,
               int first_block) {
   if constexpr (kHasWgmma) {
+    if (threadIdx.x == kThreads) PrefetchTensorMap(&maps.x.map), PrefetchTensorMap(&maps.dy.map);
     const Tiling& t = args.plan.tiling;
     const WorkItem item(args.plan, first_block + blockIdx.x, threadIdx.x / 32 % kWarps);
     const WorkList list(args.masks, t, item.set);

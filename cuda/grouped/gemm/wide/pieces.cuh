@@ -2,22 +2,45 @@
 #pragma once
 
 #include "cuda/common/ptx/copy.cuh"
+#include "cuda/common/vector.cuh"
 #include "cuda/grouped/gemm/tile.cuh"
 #include "cuda/grouped/gemm/wide/boxes.h"
 
 namespace rrconv::wide {
+
+// A tile has at most 32 patches. Each lane finds one, and the warp's rows and pieces ask for
+// theirs.
+class WarpPatches {
+ public:
+  __device__ __forceinline__ explicit WarpPatches(const Patch& own) : own_(own) {}
+
+  // Of the n-th patch. The whole warp must call these.
+  __device__ __forceinline__ Origin Source(int n) const { return OfLane(own_.src, n); }
+  __device__ __forceinline__ Origin Destination(int n) const { return OfLane(own_.dst, n); }
+  __device__ __forceinline__ int Number(int n) const { return OfLane(own_.number, n); }
+
+ private:
+  static __device__ __forceinline__ int OfLane(int value, int lane) {
+    return __shfl_sync(kAllLanes, value, lane);
+  }
+  static __device__ __forceinline__ Origin OfLane(const Origin& o, int lane) {
+    return {{OfLane(o.at[0], lane), OfLane(o.at[1], lane), OfLane(o.at[2], lane)},
+            OfLane(o.image, lane)};
+  }
+
+  const Patch own_;
+};
 
 // A piece of a tile: where it starts in an array, and its offset among the tile's boxes.
 struct Piece {
   Origin origin;
   int offset;
 
-  // Piece `index` of a tile's source. `find(n)` gives the tile's n-th patch.
-  template <typename Find>
+  // Piece `index` of a tile's source.
   static __device__ __forceinline__ Piece OfSource(const Tiling& t, const Boxes& boxes, int index,
-                                                   Find find) {
+                                                   const WarpPatches& patches) {
     const int first_slot = boxes.pieces.DivMod(index) * boxes.piece_slots;
-    Origin origin = find(index).src;
+    Origin origin = patches.Source(index);
     origin.at[2] += first_slot * t.axes[2].map.stride;
     return {origin, index * t.patch_bytes + first_slot * kSlotBytes};
   }
@@ -51,24 +74,25 @@ struct alignas(8) RowEntry {
   uint32_t bits;
 };
 
-// Finds the word for row `row` of a tile, given its entry of the coordinate table and its patch.
+// Finds the word for row `row` of a tile, given its entry of the coordinate table.
 class PatchRow {
  public:
   __device__ __forceinline__ PatchRow(const Tiling& t, int row, const RelativeCoord& entry,
-                                      const Patch& patch)
-      : pixel_(Grid::Destination(t, 1).Pixel(patch.dst, entry.at)),
-        number_(patch.number),
-        row_(row - entry.patch * t.patch_rows) {}
+                                      const WarpPatches& patches)
+      : pixel_(Grid::Destination(t, 1).Pixel(patches.Destination(entry.patch), entry.at)),
+        word_(int64_t{patches.Number(entry.patch) - int(entry.patch)} * t.patch_rows + row) {}
 
   // `bits` are the chunk's label masks. Without labels every tap counts.
-  __device__ __forceinline__ RowEntry Entry(const Problem& p, const Tiling& t,
-                                            const uint32_t* bits) const {
-    if (pixel_ < 0) return {-1, 0};
-    return {pixel_, p.labelled() ? __ldg(bits + int64_t{number_} * t.patch_rows + row_) : ~0u};
+  __device__ __forceinline__ RowEntry Entry(const Problem& p, const uint32_t* bits) const {
+    RowEntry entry = {pixel_, pixel_ < 0 ? 0 : ~0u};
+    const uint32_t* word = KeepInRegisters(bits + word_);
+    if ((pixel_ >= 0) & p.labelled()) entry.bits = __ldg(word);
+    return entry;
   }
 
  private:
-  int pixel_, number_, row_;
+  int pixel_;
+  int64_t word_;
 };
 
 }  // namespace rrconv::wide

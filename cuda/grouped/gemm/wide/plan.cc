@@ -23,7 +23,7 @@ double BankConflicts(const Tiling& t) {
 // use, the others must hide the latency of memory. The figures are fitted to times on an H100.
 double StageCycles(const Tiling& t, int columns, double products, double bytes, double copies,
                    int buffers) {
-  const double shared = products * (columns / 4 + 16 * BankConflicts(t)) + bytes / 128;
+  const double shared = products * (columns / 4 + 20 * BankConflicts(t)) + bytes / 128;
   const double loading = std::max({bytes / 40, copies * 48, (2400 + bytes / 40) / (buffers - 1)});
   return std::max({products * columns / 2, shared, loading}) + bytes / 140 + 200;
 }
@@ -52,6 +52,7 @@ GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
   layout.weights = TakeBarriers(arena);
   layout.offsets = arena.Take(kGatherRows * sizeof(int));
   layout.sources = arena.Take(kGatherRows * kPixelRefBytes);
+  layout.cleared = arena.Take(sizeof(int));
   // Short stages need more of them under way.
   TakeBuffers(arena, box.size, taps < 5 || columns == 64 ? 4 : 2, 64 << 10, layout.boxes);
   TakeBuffers(arena, weight_bytes, kMaxBuffers, 0, layout.weights);
@@ -61,7 +62,8 @@ GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
 
 std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan, Tiling t,
                                    const Boxes& boxes) {
-  t.tile_patches = Min(t.tile_patches, kThreads / boxes.pieces);  // a thread copies one piece
+  // A lane finds one patch, and a thread copies one piece.
+  t.tile_patches = std::min({t.tile_patches, 32, kThreads / boxes.pieces});
   const int copies = t.tile_patches * boxes.pieces, columns = plan.shape.columns();
   plan.tiling = t;
   plan.tiles = t.tiles();

@@ -56,7 +56,7 @@ constexpr int kMaxBuffers = 8, kBarrierBytes = 8;
 struct GatherLayout {
   PipelineLayout boxes, weights;
   int rows, header;  // in a box's buffer: a RowEntry for each row, and a StageHeader
-  int offsets, sources, size;
+  int offsets, sources, cleared, size;
 };
 constexpr int kStageHeaderBytes = 32;
 
