@@ -122,7 +122,8 @@ struct Problem {
   size_t scratch_limit = SIZE_MAX;
   // What other kernels of the same call have taken, which leaves that much less for tables.
   int64_t scratch_taken = 0;
-  // Whether the family was asked for by name. It then hands none of the work to a faster one.
+  // Whether the family was asked for by name. It then hands none of the work to a faster one, and
+  // takes no shortcut for being small.
   bool forced = false;
 
   RR_HOST_DEVICE bool labelled() const { return labels != LabelType::kNone; }

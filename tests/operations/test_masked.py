@@ -74,6 +74,17 @@ def test_one_program_is_exact_for_every_mask(path, case):
             np.testing.assert_array_equal(result, sums.astype(case.dtype), strict=True)
 
 
+@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
+def test_a_small_call_is_right_without_its_list_of_busy_tiles(path):
+    """A forced family always makes that list, and one with a question mark runs as if chosen."""
+    case = CASES["dense-float16"]
+    x, kernel, dy, _ = case.operands(integers=True)
+    operands = x, kernel, case.values(case.out_shape[-1:], 8, integers=True), dy
+    listed, whole = (jax.jit(partial(masked_step, name, case)) for name in (path, f"{path}?"))
+    for mask in masks(case):
+        jax.tree.map(np.testing.assert_array_equal, whole(*operands, mask), listed(*operands, mask))
+
+
 @pytest.mark.parametrize("activation", ["relu", "sigmoid"])
 @pytest.mark.parametrize(
     ("path", "case"), on_all_paths({name: TYPICAL[name] for name in ("grouped", "groups-of-8")})

@@ -52,8 +52,8 @@ struct LabelMasks {
   // (sets, chunks, patches, rows of a patch). Bit t says that tap t of the chunk counts for the
   // row, and kLiveBit that the row's label is not the pad label.
   uint32_t* bits = nullptr;
-  // Only with a pad label: each set's patches, first those with work to do, and how many they are.
-  // If the flag `listed` is set, these are its rows instead, numbered as in `bits`.
+  // Only if the tiling sorts: each set's patches, first those with work to do, and how many they
+  // are. If the flag `listed` is set, these are its rows instead, numbered as in `bits`.
   int *order = nullptr, *busy = nullptr, *listed = nullptr;
   int64_t order_size = 0;  // of each set
 };

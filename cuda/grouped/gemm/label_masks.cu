@@ -146,7 +146,7 @@ size_t LayOut(const Problem& p, const Tiling& t, void* scratch, Comparison& c) {
   Arena<size_t> arena;
   const int64_t sets = MaskSets(p, t);
   if (p.labelled()) arena.Place(c.masks.bits, scratch, sets * t.set_rows() * t.chunks);
-  if (p.has_pad_label) {
+  if (t.sorts) {
     c.masks.order_size = OrderSize(t);
     arena.Place(c.masks.order, scratch, sets * OrderSize(t));
     arena.Place(c.masks.busy, scratch, sets);
@@ -182,7 +182,7 @@ Comparison::Comparison(const Problem& p, const Tiling& t, void* scratch) {
 
 cudaError_t LaunchSort(const Problem& p, const Tiling& t, const Comparison& c,
                        cudaStream_t stream) {
-  if (!p.has_pad_label) return cudaSuccess;
+  if (!t.sorts) return cudaSuccess;
   const int parts = std::min<int64_t>(CeilDiv(OrderSize(t), kMaskThreads), kSortBlocks);
   return Enqueue(SortKernel, MaskSets(p, t) * parts, kMaskThreads, 0, stream, t, c,
                  FastDivisor(parts), Min(p.sets, kSampledSets));

@@ -29,7 +29,7 @@ struct Comparison {
 
 RR_HOST_DEVICE int64_t FlagsPerSet(const Tiling& t) { return RoundUp(t.set_patches, 16); }
 
-// After the comparison: with a pad label, lists the busy patches or rows first.
+// After the comparison: if the tiling sorts, lists the busy patches or rows first.
 cudaError_t LaunchSort(const Problem& p, const Tiling& t, const Comparison& c, cudaStream_t stream);
 
 // The taps of a chunk, for a row whose window starts at `origin` of an image.
@@ -188,7 +188,7 @@ __device__ __forceinline__ void CompareLabels(const Problem& p, const Gather& g,
       : t.chunk_taps <= 4
           ? CompareRows<int32_t, 4>(p, g, t, c, set, patches, count, words)
           : CompareRows<int32_t, kTapsAtOnce>(p, g, t, c, set, patches, count, words);
-  if (!p.has_pad_label) return;
+  if (!t.sorts) return;
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
     const uint32_t lanes = __ballot_sync(kAllLanes, busy >> round & 1);

@@ -91,7 +91,8 @@ struct Plans {
              {"steps", cycles}},
             {{"scalar", !UsesTensorCores(p)},
              {"depthwise", p.in_per_group == 1},
-             {"pointwise", p.taps() == 1}}};
+             {"pointwise", p.taps() == 1},
+             {"sorted", (grad ? grad->tiling : gathers[0].tiling).sorts}}};
   }
 };
 
@@ -104,8 +105,12 @@ std::vector<Plan> PlanLaunches(const Problem& p, const Gpu& gpu,
                                const std::vector<AxisMaps>& launches, Planner<Plan> planner) {
   std::vector<Plan> plans;
   for (const AxisMaps& maps : launches) {
-    const auto plan = planner(p, gpu, maps);
+    auto plan = planner(p, gpu, maps);
     if (!plan) return {};
+    // With a multiprocessor for each block, skipping some saves nothing.
+    if (plan->pieces(p) * plan->splits <= gpu.multiprocessors && !p.forced) {
+      plan->tiling.sorts = plan->tiling.may_list_rows = false;
+    }
     plans.push_back(*plan);
   }
   return plans;

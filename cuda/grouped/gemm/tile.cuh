@@ -242,7 +242,7 @@ __device__ __forceinline__ bool ListsRows(const LabelMasks& masks, const Tiling&
 
 // The patches, or if `listed` the rows, of one set of the label masks.
 struct WorkList {
-  const int* order;  // null without a pad label
+  const int* order;  // null unless the tiling sorts
   int busy;
   bool listed;
 

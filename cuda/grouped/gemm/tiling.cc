@@ -232,6 +232,7 @@ std::vector<Tiling> Tilings(const Problem& p, const AxisMaps& maps, const Extent
         t.axes[0].pool_windows = depth / p.pooling.depth.stride;
         t.axes[1].pool_windows = height / p.pooling.height.stride;
         t.axes[2].pool_windows = width / p.pooling.width.stride;
+        t.sorts = p.has_pad_label;
         if (t.tile_patches > 0) tilings.push_back(t);
       }
     }
@@ -240,6 +241,7 @@ std::vector<Tiling> Tilings(const Problem& p, const AxisMaps& maps, const Extent
   const int most_slots = limits.bytes / (limits.copies * vectors.pitch + limits.entry_bytes);
   if (const auto flat = LayFlat(maps, limits.rows, chunk, p.images, vectors, most_slots)) {
     tilings.push_back(*flat);
+    tilings.back().sorts = p.has_pad_label;
   }
   return tilings;
 }

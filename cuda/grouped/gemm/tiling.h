@@ -90,6 +90,7 @@ struct Tiling {
   // For each axis: the bits of the taps that come first along it, and the shift to the next ones.
   uint32_t first_taps[3];
   int tap_shifts[3];
+  bool sorts;  // whether the patches that the pad label leaves busy are listed first
   // Whether the kernel can also work from a list of single rows, where few in each patch are busy.
   bool may_list_rows;
 

@@ -167,7 +167,7 @@ __device__ __forceinline__ void ClearIdleTiles(const GatherArgs& args, const Gat
   const int lane = FreshThreadIndex() % 32, channel = lane % kLanes * kWidth;
   int* taken = Shared<int>(layout.cleared);
 #pragma unroll 1
-  while (args.p.has_pad_label) {
+  while (t.sorts) {
     const int share = __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(taken, 1) : 0, 0);
     const int index = share / kShares * gridDim.x + blockIdx.x, row = share % kShares * 32 + lane;
     if (index >= CountItems(args)) return;

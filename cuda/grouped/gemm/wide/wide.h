@@ -9,10 +9,14 @@
 // So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
 // 128 bytes: swizzled slots, from a multiple of 1024. boxes.h says how they get there.
 //
-// With 128 columns the tensor pipe limits the products, and with 64 shared memory does. Between two
-// items of a forward pass no products run for 1.5 to 3 microseconds, which is most of what short
-// sums lose. About half of that is the wait for the stores. Twice the consumers, a delay between
-// the two, a shorter producer and a prefetch of the residual do not shorten it.
+// With 128 columns the tensor pipe limits the products, at about 88% of its rate, and with 64 shared
+// memory does. A tile's boxes and weights then take nearly all that the L2 cache can deliver, so
+// smaller tiles would not fill a last wave any faster.
+//
+// Between two items no products run. That is most of what short sums lose: for 128 columns, about a
+// microsecond of instructions and another of waiting for the stores, which leave a multiprocessor
+// at under 32 bytes a cycle. A delay between the two consumers does not hide it, and the producers
+// take nearly as long to find a tile.
 #pragma once
 
 #include "cuda/grouped/gemm/gather_plan.h"
