@@ -50,7 +50,8 @@ def fit(samples: list[Sample], device: native.Device) -> dict[str, Rates]:
     costs = fit_costs(calls, processors, json.loads(nearest.read_text()))
     # The fastest of the larger calls wait for memory alone, as XLA's elementwise passes do.
     moved, taken = np.array([(w.counts["bytes"], t) for offers in calls for w, t in offers]).T
-    byte_time = np.quantile((taken / moved)[moved > np.median(moved)], 0.05) * processors
+    is_large = moved > np.median(moved)
+    byte_time = np.quantile(taken[is_large] / moved[is_large], 0.05) * processors
     passes = {"start": costs["xla:taps gather"]["start"], "bytes": float(f"{byte_time:.3g}")}
     return costs | {"xla:passes": passes}
 
