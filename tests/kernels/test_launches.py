@@ -110,6 +110,24 @@ def test_wide_blocks_that_take_many_tiles(pad_label, sets):
         assert jnp.array_equal(result, wanted)
 
 
+LAST_WAVES = {
+    "only-wave": wide((2, 5, 7, 520), (3, 3), 1, 648, pad_label=1, dtype="bfloat16"),
+    "stride-phases": wide((1, 13, 18, 776), (5, 4), 1, 520, strides=2, dtype="float32"),
+    "third-wave": wide((8, 32, 32, 1280), (3, 3), 1, labels=None, dtype="float16"),
+    "idle-tiles": wide((9, 32, 40, 1096), (3, 3), 1, labels="cells", pad_label=0, dtype="bfloat16"),
+}
+
+
+@needs_hopper
+@pytest.mark.parametrize("case", LAST_WAVES.values(), ids=LAST_WAVES)
+def test_wide_blocks_that_share_out_a_last_wave(case):
+    operands = jax.device_put(case.operands(integers=True))
+    bias = case.values(case.out_shape[-1:], 9, integers=True)
+    step = lambda path: case.step(path, bias=bias, activation="relu", precision="default")
+    results = (run_on(path, step(path), *operands, helpers=True) for path in ("wide", "general"))
+    jax.tree.map(np.testing.assert_array_equal, *results)
+
+
 @needs_hopper
 @pytest.mark.parametrize(
     ("window", "ins", "outs"), [(1, 256, 512), (3, 1280, 648)], ids=["1x1", "several-waves"]

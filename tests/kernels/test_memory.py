@@ -165,11 +165,11 @@ def test_stacks(case):
     check_without_jit("banded", case.step("banded"), x, kernel, dy, regions)
 
 
-@needs_gpu
 @pytest.mark.parametrize("outs", [8, 1000], ids=["split-sums", "long-runs"])
-def test_small_images_with_many_weights(outs):
+@pytest.mark.parametrize("path", [on_path("gemm"), on_path("wide")])
+def test_small_images_with_many_weights(path, outs):
     case = Case((2, 5, 7, 520), (3, 3), "", 1, outs, pad_label=1, dtype="bfloat16")
-    check_without_jit("gemm", case.step("gemm"), *case.operands(integers=True))
+    check_without_jit(path, case.step(path), *case.operands(integers=True))
 
 
 @needs_hopper

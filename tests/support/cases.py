@@ -271,7 +271,8 @@ DEPTHWISE = {
 # Aimed at the edges of row, channel and reduction tiles, and at groups that share a tile.
 GROUPED = {
     "multiplier": grouped((2, 6, 7, 3), (3, 3), None, 9),
-    "multiplier-no-labels": grouped((2, 9, 4), (3,), None, 8, labels=None, strides=2),
+    "multiplier-no-labels": Case((2, 9, 4), (3,), "strip gemm", None, 8, labels=None, strides=2),
+    "multiplier-8": Case((2, 19, 37, 11), (7, 5), "strip gemm", None, 88, strides=2, pad_label=1),
     "grouped": grouped((2, 7, 8, 12), (3, 2), 3, 6, dilation=(1, 2), pad_label=1),
     "grouped-no-labels": grouped((2, 7, 8, 12), (3, 3), 2, labels=None, padding=((-1, 2), (3, 0))),
     "grouped-3d": grouped((1, 4, 5, 6, 4), (2, 3, 2), 2, 2, strides=(1, 2, 3)),

@@ -82,6 +82,9 @@ def cases(draw, family):
         ins = draw(widths)
         outs = draw(st.just(ins) | widths)
         groups = draw(_sizes(1, 144 // max(ins, outs, 8)))
+    elif family == "strip":
+        outs = draw(st.sampled_from([1, 1, 1, 2, 4, 16]))
+        groups = math.ceil(groups / outs)
     elif family == "wide":
         ins, outs = (8 * draw(_sizes(1, 20)) for _ in range(2))
         groups, dtype = draw(_sizes(1, 160 // max(ins, outs))), draw(st.sampled_from(_FLOATS[1:]))

@@ -67,7 +67,10 @@ __global__ void __launch_bounds__(kThreads, GatherShape{kSupergroups, kFragments
   AddStages<kTensorCores, kSupergroups>(args, loader, split, sums);
   __syncthreads();
   if constexpr (kSplits) {
-    if (plan.splits > 1 && !JoinSplits(args, sums)) return;
+    if (plan.splits > 1) {
+      const Split own(plan, true);
+      if (!JoinSplits<kThreads>(args, own.piece, own.number, plan.splits, sums.values)) return;
+    }
   }
   if constexpr (kFloats) {
     if (!kDivides && args.pools_sums) {

@@ -73,7 +73,8 @@ void TrySplits(const Problem& p, const Gpu& gpu, GatherPlan& plan,
   for (int splits = 1; splits <= most; splits += CeilDiv(splits, 3)) {
     plan.split_stages = CeilDiv(plan.stages(), splits);
     plan.splits = CeilDiv(plan.stages(), plan.split_stages);
-    if (plan.partial_bytes(p) > kPartialSumBytes) return;
+    plan.split_blocks = plan.splits > 1 ? plan.pieces(p) * plan.splits : 0;
+    if (plan.partial_bytes() > kPartialSumBytes) return;
     plan.cycles = Cycles(p, gpu, plan);
     if (!best || plan.cycles < best->cycles) best = plan;
   }

@@ -53,8 +53,8 @@ struct GatherPlan {
   GroupMerge merge;
   GatherShape shape;
   FastDivisor slices, supergroup_slices, parts, tiles;
-  FastDivisor splits;  // blocks that share out the stages; see split.cuh
-  int split_stages;
+  FastDivisor splits;              // blocks that share out the stages; see split.cuh
+  int split_stages, split_blocks;  // those of each such block, and the most that there are
   VectorLayout src, dst;
   int channels;      // of the destination
   int steps;         // in a stage; a step multiplies two vectors
@@ -69,9 +69,11 @@ struct GatherPlan {
 
   RR_HOST_DEVICE int stages() const { return tiling.chunks * parts; }
   RR_HOST_DEVICE int64_t pieces(const Problem& p) const { return int64_t{p.sets} * tiles * slices; }
-  int64_t partial_bytes(const Problem& p) const {
-    return splits > 1 ? pieces(p) * splits * kGatherRows * shape.columns() * sizeof(float) : 0;
+  int64_t partial_bytes() const {
+    return int64_t{split_blocks} * kGatherRows * shape.columns() * sizeof(float);
   }
+  // A piece that is split has one, or in the wide family one for each of its eight warps.
+  RR_HOST_DEVICE int arrival_counters() const { return split_blocks / 2 * 8; }
   RR_HOST_DEVICE int64_t slice_weight_bytes() const { return int64_t{stages()} * weight_bytes; }
 };
 

@@ -92,6 +92,7 @@ struct Plans {
             {{"scalar", !UsesTensorCores(p)},
              {"depthwise", p.in_per_group == 1},
              {"pointwise", p.taps() == 1},
+             {"split", !grad && gathers[0].splits > 1},
              {"sorted", (grad ? grad->tiling : gathers[0].tiling).sorts}}};
   }
 };

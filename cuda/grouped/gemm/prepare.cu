@@ -102,7 +102,7 @@ __device__ __forceinline__ void WriteCoordTables(const GatherArgs& args, int i) 
     args.row_coords[i] = entry;
   }
   if (i < plan.pool_windows) args.pool_window_coords[i] = PoolWindowCoord(t, args.p.pooling, i);
-  if (plan.splits > 1 && i < plan.pieces(args.p)) args.arrivals[i] = 0;
+  if (i < plan.arrival_counters()) args.arrivals[i] = 0;
   if (const int chunk = i / 32; chunk < ListedChunks(plan)) {
     const int tap = Chunk(t, chunk % t.chunks).KernelTap(args.p, t, i % 32, chunk / t.chunks);
     const uint32_t taps = __ballot_sync(kAllLanes, tap >= 0);
@@ -135,7 +135,7 @@ struct Tasks {
       weight_run *= 2;
     }
     stage_blocks = CeilDiv(plan.weight_bytes, weight_run * kMaskThreads * kVectorBytes);
-    const int counters = plan.splits > 1 ? plan.pieces(p) : 0;
+    const int counters = plan.arrival_counters();
     const int64_t chunks = ListedChunks(plan);
     coord_blocks = CeilDiv(
         std::max<int64_t>({plan.tiling.slots(), kGatherRows, counters, 32 * chunks}), kMaskThreads);
@@ -151,7 +151,7 @@ struct Tasks {
     row_coords = arena.Take(kGatherRows * kCoordBytes);
     pool_window_coords = arena.Take(plan.pool_windows * kCoordBytes);
     kept = arena.Take(p.normalize == Normalize::kWeight ? KeptWeights::Bytes(p) : 0);
-    partials = arena.Take(plan.partial_bytes(p));
+    partials = arena.Take(plan.partial_bytes());
     arrivals = arena.Take(counters * sizeof(int));
     size = arena.size;
   }

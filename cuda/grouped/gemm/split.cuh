@@ -3,6 +3,7 @@
 // a fixed order, and goes on to the epilogue.
 #pragma once
 
+#include "cuda/common/vector.cuh"
 #include "cuda/grouped/gemm/gather_product.cuh"
 
 namespace rrconv::gemm {
@@ -29,34 +30,35 @@ struct Split {
   }
 };
 
-// Returns whether this block has the whole sums. The whole block must call this.
-template <typename T, int kAll>
-__device__ __forceinline__ bool JoinSplits(const GatherArgs& args, Sums<T, kAll>& sums) {
-  using Sum = typename Sums<T, kAll>::Sum;
+// Returns whether the caller has the whole sums. A *team* of kTeam threads, which is a warp or the
+// whole block, must call this together. Its `splits` counterparts pass the same `piece`.
+template <int kTeam, typename Sum, int kM, int kAll>
+__device__ __forceinline__ bool JoinSplits(const GatherArgs& args, int piece, int number,
+                                           int splits, Sum (&sums)[kM][kAll][4]) {
   using Vector = std::conditional_t<std::is_same_v<Sum, int>, int4, float4>;
-  constexpr int kVectors = 4 * kAll;
-  const GatherPlan& plan = args.plan;
-  const Split split(plan, true);
-  Vector* partials = reinterpret_cast<Vector*>(args.partials) +
-                     split.piece * plan.splits * kVectors * kThreads + threadIdx.x;
+  constexpr int kVectors = kM * kAll;
+  const auto in_any = [](bool value) {
+    return kTeam == 32 ? (__syncwarp(), __any_sync(kAllLanes, value)) : __syncthreads_or(value);
+  };
+  const int thread = threadIdx.x % kTeam;
+  Vector* partials =
+      reinterpret_cast<Vector*>(args.partials) + piece * splits * kVectors * kTeam + thread;
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
-    Sum* own = sums.values[i / kAll][i % kAll];
-    __stcg(partials + (split.number * kVectors + i) * kThreads, {own[0], own[1], own[2], own[3]});
+    Sum* own = sums[i / kAll][i % kAll];
+    __stcg(partials + (number * kVectors + i) * kTeam, {own[0], own[1], own[2], own[3]});
     own[0] = own[1] = own[2] = own[3] = 0;
   }
   __threadfence();
-  __syncthreads();
-  const bool is_last =
-      threadIdx.x == 0 && atomicAdd(args.arrivals + split.piece, 1) == plan.splits - 1;
-  if (!__syncthreads_or(is_last)) return false;
+  in_any(false);  // waits for the others' stores
+  if (!in_any(thread == 0 && atomicAdd(args.arrivals + piece, 1) == splits - 1)) return false;
   __threadfence();
 #pragma unroll(kAll > 2 ? 1 : 4 / kAll)
-  for (int other = 0; other < plan.splits; ++other, partials += kVectors * kThreads) {
+  for (int other = 0; other < splits; ++other, partials += kVectors * kTeam) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const Vector more = __ldcg(partials + i * kThreads);
-      Sum* own = sums.values[i / kAll][i % kAll];
+      const Vector more = __ldcg(partials + i * kTeam);
+      Sum* own = sums[i / kAll][i % kAll];
       own[0] += more.x, own[1] += more.y, own[2] += more.z, own[3] += more.w;
     }
   }

@@ -2,6 +2,7 @@
 #include "cuda/family.h"
 
 #include <numeric>
+#include <utility>
 
 #include "cuda/common/reduce.h"
 #include "cuda/depthwise/channels/strip/strip.h"
@@ -44,7 +45,7 @@ void CutWindow(Plan& plan) {
   plan.row_tap_step = transposed ? down.tap : 1;
   plan.row_src_step = transposed ? down.src : p.height.dilation;
   plan.row_pixels = int64_t{plan.row_src_step} * plan.g.src.width;
-  plan.src_pitch = plan.row_pixels * p.groups;
+  plan.src_pitch = plan.row_pixels * plan.src_channels;
   plan.rows = CeilDiv(p.height.taps, std::abs(plan.row_tap_step));
   plan.mask_rows = p.labelled() ? plan.rows : 1;
 }
@@ -75,9 +76,9 @@ int64_t MaskBytes(const Plan& plan) {
   return plan.mask_rows * MaskVectors(plan.chunk_width) * sizeof(uint4);
 }
 
-void CutPasses(Plan& plan) {
+void CutPasses(Plan& plan, int64_t budget) {
   const Problem& p = plan.p;
-  const int64_t table_bytes = std::min<int64_t>(TableBudget(p), 1 << 30);
+  const int64_t table_bytes = std::min<int64_t>(budget, 1 << 30);
   const int64_t strips =
       std::max<int64_t>(table_bytes / (plan.chunks * (sizeof(Entry) + MaskBytes(plan))), 1);
   const int64_t passes = CeilDiv(plan.strips_per_set, strips);
@@ -114,18 +115,29 @@ void CutKernelGrad(Plan& plan) {
       plan.splits == 1 && plan.leftovers.splits == 0 && plan.strips_per_pass == plan.strips_per_set;
 }
 
+Problem WithFiltersAsGroups(Problem p) {
+  p.groups *= std::exchange(p.out_per_group, 1);
+  return p;
+}
+
 Plan MakePlan(const Problem& p, const Gpu& gpu, const Leftovers& leftovers) {
-  Plan plan = {p, {}, Gather(p, {}, p.direction == Direction::kInputGrad), leftovers};
+  const bool transposed = p.direction == Direction::kInputGrad;
+  Plan plan = {WithFiltersAsGroups(p), {}, Gather(p, {}, transposed), leftovers};
   plan.multiprocessors = gpu.multiprocessors;
   const bool kernel_grad = p.direction == Direction::kKernelGrad;
-  plan.vector = p.groups % 2 == 0 ? 2 : 1;
-  plan.split =
-      ChannelSplit(p.groups / plan.vector, 32, kernel_grad ? kKernelGradThreads : kGatherThreads);
+  plan.filters = p.out_per_group;
+  plan.src_channels = transposed ? p.out_channels() : p.groups;
+  plan.vector = plan.src_channels == p.out_channels() && plan.src_channels % 2 == 0 ? 2 : 1;
+  // The lanes that add up a channel's filters stay together.
+  const int team = transposed ? CeilDiv(p.out_per_group, 2) : 1;
+  plan.split = ChannelSplit(p.out_channels() / plan.vector / team, 32 / team,
+                            (kernel_grad ? kKernelGradThreads : kGatherThreads) / team);
+  plan.split.vectors *= team, plan.split.lanes = plan.split.lanes * team;
   plan.direct = true;
   CutWindow(plan);
   if (!kernel_grad) LayOutWeights(plan);
   CutImages(plan);
-  CutPasses(plan);
+  CutPasses(plan, TableBudget(p));
   if (kernel_grad) CutKernelGrad(plan);
   return plan;
 }
@@ -145,14 +157,19 @@ struct ScratchLayout {
 
 const char* Limits(const Problem& p) {
   if (p.direction == Direction::kBackward) return "has no fused backward pass";
-  if (const char* limit = DepthwiseLimits(p)) return limit;
+  if (p.in_per_group > 1) return "needs one input channel per group";
+  if (const char* limit = DepthwiseLimits(WithFiltersAsGroups(p))) return limit;
+  const bool adds_filters = p.direction == Direction::kInputGrad && !p.depthwise();
+  if (adds_filters && (64 % p.out_per_group != 0 || p.finishes_input_grad())) {
+    return "adds up only 2, 4, 8, 16, 32 or 64 filters of a channel, and without an epilogue";
+  }
   if (p.height.taps > UINT16_MAX || p.taps() > 1 << 24) {
     return "takes at most 65535 kernel rows and 2^24 taps";
   }
   // Steps between columns are 32-bit byte counts, and positions along an axis are 32-bit too.
   for (const Axis& axis : {p.height, p.width}) {
     const int64_t step = std::lcm<int64_t>(axis.stride, axis.dilation);
-    if (step > 1 << 20 || step * p.groups * SizeOf(p.type) > INT32_MAX) {
+    if (step > 1 << 20 || step * p.out_channels() * SizeOf(p.type) > INT32_MAX) {
       return "has strides or dilations too large for its 32-bit steps";
     }
   }
@@ -209,6 +226,7 @@ Work WorkOf(const Plan& plan) {
            {"products", threads * lines * kStrip * plan.chunk_width},
            {"steps", in_turn * Columns(plan.chunk_width)}},
           {{"scalar", plan.vector == 1},
+           {"multiplier", plan.filters > 1},
            {"narrow", std::log2(32. / plan.split.lanes)},
            {"cramped", p.labelled() * std::min(reach / height, 0.5)}}};
 }

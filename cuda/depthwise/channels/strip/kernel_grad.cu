@@ -20,9 +20,10 @@ __global__ void __launch_bounds__(kKernelGradThreads, BlocksPerSm(sizeof(T) * kV
   const int chunk = plan.chunks.DivMod(split);
   if (vector >= plan.split.vectors || split >= plan.splits) return;
 
-  const int pixel_bytes = p.groups * sizeof(T);
-  const int src_step = plan.across.src * pixel_bytes, dst_step = plan.across.dst * pixel_bytes;
-  const T* x = KeepInRegisters(static_cast<const T*>(plan.b.x) + channel + row * plan.src_pitch);
+  const int src_step = plan.across.src * plan.src_channels * sizeof(T);
+  const int dst_step = plan.across.dst * p.groups * sizeof(T);
+  const T* x = KeepInRegisters(static_cast<const T*>(plan.b.x) +
+                               SourceChannel(plan, kVector, channel) + row * plan.src_pitch);
   const T* dy = KeepInRegisters(static_cast<const T*>(plan.b.dy) + channel);
 
   const int begin = int64_t{split} * pass.strips / plan.splits;

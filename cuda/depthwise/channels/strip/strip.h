@@ -16,6 +16,9 @@
 // kernels follow that table. They know nothing of labels or padding, and neither load nor multiply
 // what cannot match.
 //
+// With a channel multiplier, each *filter* counts as a channel. The filters of a group read the
+// same x, and the threads of an input gradient add up theirs at the end.
+//
 // On an H100 instruction issue limits it: a 15x15 window in float32 keeps issue slots 70% busy and
 // the multiply-add pipe 61%. Comparing labels takes a tenth of the time.
 #pragma once
@@ -85,11 +88,13 @@ struct Pass {
 };
 
 struct Plan {
-  Problem p;
+  Problem p;  // with a group for each filter
   Buffers b;
   Gather g;
   Leftovers leftovers;
 
+  FastDivisor filters;             // for each channel of x
+  int src_channels;                // x's, or dy's
   int vector;                      // channels a thread
   int chunk_width;                 // taps a chunk
   Steps across;                    // along the width
@@ -142,6 +147,12 @@ RR_HOST_DEVICE StripPosition Locate(const Plan& plan, const Pass& pass, int inde
   position.z = plan.dst_depth.DivMod(rest);
   position.image = rest;
   return position;
+}
+
+// The source's channel for one of the plan's.
+RR_HOST_DEVICE int SourceChannel(const Plan& plan, int vector, int channel) {
+  if (vector == 1 && !plan.g.transposed) plan.filters.DivMod(channel);
+  return channel;
 }
 
 // Tap j of a chunk is at (z, x + j * across.tap) of the window, in the forward direction.

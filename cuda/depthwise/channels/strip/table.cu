@@ -52,7 +52,7 @@ __device__ __forceinline__ Geometry FindGeometry(const Plan& plan, const Pass& p
   const int dst_pixel = (at.z * dst.height + at.y) * dst.width + at.x;
   const int64_t src_pixel = (int64_t{z.src} * src.height + y.src) * src.width + x.src;
 
-  entry.src = (src.first_value(at.set, at.image) + src_pixel) * p.groups;
+  entry.src = (src.first_value(at.set, at.image) + src_pixel) * plan.src_channels;
   entry.dst = (dst.first_value(at.set, at.image) + dst_pixel) * p.groups;
   entry.line = (z.tap * p.height.taps + y.tap) * plan.chunk_blocks * plan.line_phases + chunk.line +
                first_tap - x.tap;

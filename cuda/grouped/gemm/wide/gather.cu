@@ -2,7 +2,7 @@
 // warp copies the weights, so that they never wait for a box, and three write the zeros of idle
 // tiles. The consumers join those three at the end.
 #include "cuda/common/dispatch.cuh"
-#include "cuda/grouped/gemm/gather_product.cuh"
+#include "cuda/grouped/gemm/split.cuh"
 #include "cuda/grouped/gemm/wide/gather_producers.cuh"
 #include "cuda/grouped/gemm/wide/gather_sums.cuh"
 
@@ -106,6 +106,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
       }
     }
     const Slice slice = header()->slice(plan);
+    const bool is_share = __any_sync(kAllLanes, header()->is_share);
     int pixels[Sums::kRows];
     uint32_t live = 0;
 #pragma unroll
@@ -118,6 +119,12 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     WgmmaWait<0>();
     FenceAccumulators(sums.values);
     weights.ReleasePreviousByWarp();
+    if (is_share) {
+      const Share& share = *Shared<Share>(layout.share);
+      constexpr int kTeams = kConsumers * kWarps;
+      const int piece = share.piece * kTeams + threadIdx.x / 32 % kTeams;
+      if (!JoinSplits<32>(args, piece, share.number, share.splits, sums.values)) continue;
+    }
     if constexpr (std::is_same_v<T, int8_t>) {
       sums.StoreQuantized(args, slice, pixels, is_ordinary);
     } else {
@@ -145,6 +152,7 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
       Pipeline::Start(layout.boxes, {listed ? Pipeline::kAfterCopies : kThreads});
       Pipeline::Start(layout.weights, {1, kConsumers * kWarps});
     }
+    if (threadIdx.x == kGatherRows) *Shared<Share>(layout.share) = Share(args);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {
@@ -176,9 +184,8 @@ cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, cud
     using T = decltype(zero);
     const auto kernel =
         args.plan.shape.columns() == 64 ? GatherKernel<T, 64> : GatherKernel<T, 128>;
-    return Enqueue(kernel, Min(plan.pieces(args.p), plan.most_blocks), kBlockThreads,
-                   Max(layouts.of[0].size, layouts.of[1].size), stream, args, layouts, plan.boxes,
-                   source);
+    return Enqueue(kernel, plan.blocks, kBlockThreads, Max(layouts.of[0].size, layouts.of[1].size),
+                   stream, args, layouts, plan.boxes, source);
   };
   return args.p.type == ValueType::kI8 ? launch(int8_t{}) : WithTunedType(args.p.type, launch);
 }

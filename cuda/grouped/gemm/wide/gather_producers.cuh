@@ -22,12 +22,12 @@ class BoxLoader {
       if (threadIdx.x == 0) Header().word = 0;
     };
     if (ListsRows(args_.masks, args_.plan.tiling)) {
-      ForEachBusyItem(args_, [&](const Item& item) { LoadListedRows(item); });
+      ForEachBusyItem(args_, Share(), [&](const Item& item) { LoadListedRows(item); });
       end(), buffers_.FilledAfterCopies(), AwaitCopies();
     } else {
       const RelativeCoord coords[kOwnRows] = {args_.row_coords[threadIdx.x],
                                               args_.row_coords[kThreads + threadIdx.x]};
-      ForEachBusyItem(args_, [&](const Item& item) { LoadPatches(item, coords); });
+      ForEachBusyItem(args_, share(), [&](const Item& item) { LoadPatches(item, coords); });
       end(), buffers_.Filled();
     }
   }
@@ -35,6 +35,7 @@ class BoxLoader {
  private:
   static constexpr int kOwnRows = kGatherRows / kThreads;
 
+  __device__ __forceinline__ const Share& share() const { return *Shared<Share>(layout_.share); }
   __device__ __forceinline__ StageHeader& Header() const {
     return *Shared<StageHeader>(buffers_.buffer() + layout_.header);
   }
@@ -45,7 +46,7 @@ class BoxLoader {
     for (int i = 0; i < kOwnRows; ++i) {
       Shared<RowEntry>(buffers_.buffer() + layout_.rows)[i * kThreads + threadIdx.x] = rows[i];
     }
-    if (threadIdx.x == 0) Header().Write(item.slice, word, StepsOfPart(args_.plan, part));
+    if (threadIdx.x == 0) Header().Write(item, word, StepsOfPart(args_.plan, part));
   }
 
   __device__ __forceinline__ void LoadPatches(const Item& item,
@@ -63,7 +64,7 @@ class BoxLoader {
       const RowEntry rows[kOwnRows] = {own[0].Entry(args_.p, item.Bits(args_, chunk)),
                                        own[1].Entry(args_.p, item.Bits(args_, chunk))};
       const Piece first = piece.Shifted(Grid::Source(t, Chunk(t, chunk), 1).shift);
-      ForEachStage(args_, boxes_, item, chunk, [&](int part, int tap, uint32_t word) {
+      ForEachStage(args_, boxes_, share(), item, chunk, [&](int part, int tap, uint32_t word) {
         buffers_.AwaitEmpty();
         if (index < t.tile_patches * boxes_.pieces) {
           first.Shifted(boxes_.runs[tap].shift)
@@ -108,7 +109,7 @@ class BoxLoader {
       for (int i = 0; i < kOwnSlots; ++i) {
         copied[i] = sources[threadIdx.x / kPlaneVectors + i * kSlotsAtOnce];
       }
-      ForEachStage(args_, boxes_, item, chunk, [&](int part, int tap, uint32_t word) {
+      ForEachStage(args_, boxes_, Share(), item, chunk, [&](int part, int tap, uint32_t word) {
         buffers_.AwaitEmpty();
         LoadPlanes<1, kOwnSlots>(
             plan.src, values, begin + part * kSlotBytes, begin + plan.src.supergroup_bytes,
@@ -132,15 +133,16 @@ __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const Gather
                                             const Boxes& boxes) {
   const GatherPlan& plan = args.plan;
   const int bytes = layout.weights.bytes;
+  const Share& share = *Shared<Share>(layout.share);
   Pipeline weights(layout.weights);
-  ForEachBusyItem(args, [&](const Item& item) {
+  ForEachBusyItem(args, share, [&](const Item& item) {
     const Slice& slice = item.slice;
     const char* first =
         args.weights + (args.p.steps.kernel(slice.set, 0) * plan.slices + slice.number) *
                            plan.slice_weight_bytes();
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.tiling.chunks; ++chunk) {
-      ForEachStage(args, boxes, item, chunk, [&](int part, int, uint32_t word) {
+      ForEachStage(args, boxes, share, item, chunk, [&](int part, int, uint32_t word) {
         const char* tiles = Advance(first, chunk * plan.parts + part, plan.weight_bytes);
         const int used = bytes / kPlaneSteps * StepsOfPart(plan, part);
 #pragma unroll 1

@@ -52,12 +52,35 @@ GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
   layout.weights = TakeBarriers(arena);
   layout.offsets = arena.Take(kGatherRows * sizeof(int));
   layout.sources = arena.Take(kGatherRows * kPixelRefBytes);
+  layout.share = arena.Take(kShareBytes);
   layout.cleared = arena.Take(sizeof(int));
   // Short stages need more of them under way.
   TakeBuffers(arena, box.size, taps < 5 || columns == 64 ? 4 : 2, 64 << 10, layout.boxes);
   TakeBuffers(arena, weight_bytes, kMaxBuffers, 0, layout.weights);
   layout.size = arena.size;
   return layout;
+}
+
+// Sets the most splits of an item, and the cycles of all. Each split writes its sums, and the last
+// one reads those of all.
+void SplitLastWave(const Problem& p, const Gpu& gpu, double part_cycles, GatherPlan& plan) {
+  const int columns = plan.shape.columns(), blocks = gpu.multiprocessors;
+  const auto item = [&](int splits) {
+    const double joining = splits > 1 ? 2000 + (40 + 22 * splits) * columns : 0;
+    return CeilDiv(plan.parts, splits) * part_cycles + joining + 3000 + 25 * columns;
+  };
+  const int64_t items = plan.pieces(p), full_waves = (items - 1) / blocks;
+  const int room = blocks / (items - full_waves * blocks);
+  // Idle tiles can leave the last wave emptier.
+  const int most = Min(plan.parts, plan.tiling.sorts && full_waves > 0 ? blocks : room);
+  int best = 1;
+  for (int splits = 2; splits <= most; ++splits) {
+    if (item(splits) < item(best)) best = splits;
+  }
+  plan.split_blocks = best > 1 ? std::min<int64_t>(items * best, blocks) : 0;
+  if (ScratchBytes(p, plan) > p.scratch_limit) best = 1, plan.split_blocks = 0;
+  plan.splits = best;
+  plan.cycles = full_waves * item(1) + item(Min(best, room));
 }
 
 std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan, Tiling t,
@@ -85,9 +108,9 @@ std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan 
   const double stage = StageCycles(t, columns, taps / stages * kGatherRows / 64 * steps,
                                    t.box_bytes() + taps / stages * WeightTileBytes(columns), copies,
                                    layouts.of[0].boxes.count);
-  const int64_t rounds = CeilDiv(plan.pieces(p), gpu.multiprocessors);
-  plan.cycles = rounds * (plan.parts * stages * stage + 3000 + 25 * columns);
-  return WideGather{plan, boxes, layouts, gpu.multiprocessors};
+  SplitLastWave(p, gpu, stages * stage, plan);
+  const int blocks = std::min<int64_t>(plan.pieces(p) * plan.splits, gpu.multiprocessors);
+  return WideGather{plan, boxes, layouts, blocks};
 }
 
 // The slots of both operands are planes.

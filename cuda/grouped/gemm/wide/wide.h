@@ -9,9 +9,9 @@
 // So a tile's set-up and loads run beside the products of earlier ones. Channels lie in *planes* of
 // 128 bytes: swizzled slots, from a multiple of 1024. boxes.h says how they get there.
 //
-// With 128 columns the tensor pipe limits the products, at about 88% of its rate, and with 64 shared
-// memory does. A tile's boxes and weights then take nearly all that the L2 cache can deliver, so
-// smaller tiles would not fill a last wave any faster.
+// With 128 columns the tensor pipe limits the products, at about 88% of its rate, and with 64
+// shared memory does. A tile's boxes and weights then take nearly all that the L2 cache can
+// deliver, so smaller tiles would not fill a last wave any faster.
 //
 // Between two items no products run. That is most of what short sums lose: for 128 columns, about a
 // microsecond of instructions and another of waiting for the stores, which leave a multiprocessor
@@ -60,9 +60,9 @@ constexpr int kMaxBuffers = 8, kBarrierBytes = 8;
 struct GatherLayout {
   PipelineLayout boxes, weights;
   int rows, header;  // in a box's buffer: a RowEntry for each row, and a StageHeader
-  int offsets, sources, cleared, size;
+  int offsets, sources, share, cleared, size;
 };
-constexpr int kStageHeaderBytes = 32;
+constexpr int kStageHeaderBytes = 32, kShareBytes = 32;
 
 struct GatherLayouts {
   GatherLayout of[2];  // for patches, and for listed rows
@@ -82,7 +82,7 @@ struct GradLayout {
 struct WideGather : GatherPlan {
   Boxes boxes;
   GatherLayouts layouts;
-  int most_blocks;
+  int blocks;
 };
 struct WideGrad : GradPlan {
   Boxes boxes;
