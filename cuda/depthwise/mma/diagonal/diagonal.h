@@ -16,9 +16,9 @@
 // *columns*.
 //
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
-// does not count reads zeros. Inside a large region, and
-// everywhere under a mask, all live result rows of a step want the same sources. Those are then
-// masked once and not for each row, and a step in which no pair counts is skipped.
+// does not count reads zeros. Where all live result rows of a chunk want the same sources, as beside
+// an upright edge, those are masked once and not for each row. Inside a large region they are not
+// masked at all, and a chunk in which no pair counts is skipped.
 //
 // In a backward pass the kernel gradient first takes each chunk's cotangents back through the
 // activation, and writes them out for the input gradient.
@@ -52,8 +52,8 @@ constexpr int kFloatThreads = 64, kFloatRingSteps = 3,
 // In a mask, these bits say that the pixel exists and is not padding, in the newest result row and
 // in the oldest,
 constexpr int kLiveBit = 63, kOldestLiveBit = 31;
-// and this one that the live rows do not all have the same columns.
-constexpr int kRowsDifferBit = 15;
+// and these that the live rows do not all have the same columns, and that any source needs masking.
+constexpr int kRowsDifferBit = 15, kSkipsBit = 47;
 
 // How sources are masked: not at all, for all result rows at once, or for each.
 enum class Masking { kNone, kOnce, kByRow };

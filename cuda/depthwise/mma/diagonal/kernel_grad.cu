@@ -13,7 +13,7 @@ namespace rrconv::diagonal {
 namespace {
 
 // Operands are transposed: lane 4 * r + t has channel r of the pixels 2 * t and 2 * t + 1 of a run.
-template <typename T, int kDepth, int kSide, int kStride, bool kSumsBias>
+template <typename T, int kDepth, int kSide, int kStride, bool kLabelled, bool kSumsBias>
 class TapSums {
  public:
   static constexpr int kColumns = kDepth * kStride * kSide, kAges = CeilDiv(kSide, kStride);
@@ -36,7 +36,7 @@ class TapSums {
     LoadMatricesAt<2, true>(cotangents_[0], newest_ + offset);
     Masks masks[2] = {};
 #pragma unroll
-    for (int run = 0; kMasking != Masking::kNone && run < 2; ++run) {
+    for (int run = 0; kLabelled && run < 2; ++run) {
       masks[run] = AtSharedAddress<Masks>(masks_ + offset)[run * kRun / 2];
       cotangents_[0][run] &= PairMask(masks[run], kLiveBit);
     }
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide, kStride}.Block
   using Steps = Ring<kDepth, kSide, kStride, 1 + kFromOutput>;
   const Problem& p = plan.p;
   const Block block(plan);
-  TapSums<T, kDepth, kSide, kStride, kFromOutput> sums;
+  TapSums<T, kDepth, kSide, kStride, kLabelled, kFromOutput> sums;
 #pragma unroll 1
   for (int index = block.split; index < plan.tracks_per_set; index += plan.splits) {
     const Track track(plan, index);
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide, kStride}.Block
         const MaskVote<kDepth, kSide, kStride, Steps::kStepBytes> vote(offset);
         if (!vote.has_pairs && !kFromOutput) begin = kChunkSteps;
         if (!vote.rows_differ) {
-          add(MaskingConstant<Masking::kOnce>());
+          vote.skips ? add(MaskingConstant<Masking::kOnce>()) : add(MaskingConstant<Masking::kNone>());
           continue;
         }
       }

@@ -52,8 +52,13 @@ __global__ void __launch_bounds__(kThreads) MaskKernel(const __grid_constant__ P
     in_any |= matches & existing, in_all &= matches;
   }
   if (!kFloats && plan.votes) {
-    mask |= uint64_t{in_any} << kWindow.Bit(kWindow.ages(), 0) | uint64_t{(in_any & ~in_all) != 0}
-                                                                     << kRowsDifferBit;
+    // Padding may hold NaN, which even a result that is dropped would report.
+    bool skips = in_all != existing;
+#pragma unroll
+    for (int column = 0; column < kWindow.columns(); ++column)
+      skips |= IsPad(plan.p, seen[column]) && TestBit(existing, column);
+    mask |= uint64_t{in_any} << kWindow.Bit(kWindow.ages(), 0);
+    mask |= uint64_t{(in_any & ~in_all) != 0} << kRowsDifferBit | uint64_t{skips} << kSkipsBit;
   }
   plan.masks()[index] = mask;
 }

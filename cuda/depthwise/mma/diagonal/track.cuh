@@ -190,7 +190,7 @@ struct alignas(16) Masks {
 // What the masks of the chunk at an offset say together.
 template <int kDepth, int kSide, int kStride, int kStepBytes>
 struct MaskVote {
-  bool has_pairs, rows_differ;
+  bool has_pairs, rows_differ, skips;
 
   __device__ __forceinline__ explicit MaskVote(int offset) {
     constexpr Window kWindow = {kDepth, kSide, kStride};
@@ -200,6 +200,7 @@ struct MaskVote {
     const Masks pair = Shared<Masks>(offset + kWindow.masks() + lane / 8 * kStepBytes)[lane % 8];
     has_pairs = __any_sync(kAllLanes, (pair.words[1] | pair.words[3]) & kColumns);
     rows_differ = __any_sync(kAllLanes, (pair.words[0] | pair.words[2]) & 1u << kRowsDifferBit);
+    skips = __any_sync(kAllLanes, (pair.words[1] | pair.words[3]) & 1u << (kSkipsBit - 32));
   }
 };
 
