@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "cuda/common/gpu.h"
 #include "cuda/regions/regions.h"
 
@@ -35,8 +37,16 @@ int ReductionLanes(int vectors, int vector_bytes) {
   return best;
 }
 
+// Channels-first, a warp that takes many positions of one slice reads whole lines of memory. But it
+// merges their tallies for each region, so with small regions it takes several channels instead.
+int PlanarLanes(const Plan& p, int vectors) {
+  const int together = PowerOfTwoFrom(std::ceil(1.5 * std::cbrt(1 + p.positions / p.regions)), 32);
+  return std::min({32 / together, vectors, INT_MAX / p.positions});
+}
+
 void PlanReduction(Plan& p, int vectors) {
-  p.lanes = p.channels_first ? 1 : ReductionLanes(vectors, kWidth * SizeOf(p.type));
+  p.lanes =
+      p.channels_first ? PlanarLanes(p, vectors) : ReductionLanes(vectors, kWidth * SizeOf(p.type));
   const int slices = CeilDiv(vectors, p.lanes), together = 32 / p.lanes;
   // Where a chunk has too few parts of this many steps, warps take other slices of it.
   const int64_t all_steps = int64_t{p.rows} * slices * CeilDiv(p.positions, together);

@@ -39,20 +39,18 @@ __device__ __forceinline__ uint64_t NMajorDescriptor(int offset, int plane_bytes
 }
 
 #define RR_FOUR(sum, f) sum(c[f][0]), sum(c[f][1]), sum(c[f][2]), sum(c[f][3])
-#define RR_WARPGROUP_MMA(sum, shape_and_types, options)                                            \
-  asm volatile(                                                                                    \
-      "{ .reg .pred adds; setp.ne.u32 adds, %38, 0; wgmma.mma_async.sync.aligned." shape_and_types \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"               \
-      "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"              \
-      " {%32, %33, %34, %35}, %36, adds" options "; }"                                             \
-      : RR_FOUR(sum, 0), RR_FOUR(sum, 1), RR_FOUR(sum, 2), RR_FOUR(sum, 3), RR_FOUR(sum, 4),       \
-        RR_FOUR(sum, 5), RR_FOUR(sum, 6), RR_FOUR(sum, 7)                                          \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}), "r"(int{adds}))
+#define RR_WARPGROUP_MMA(sum, shape_and_types, options)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned." shape_and_types                                 \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"  \
+               "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," \
+               " {%32, %33, %34, %35}, %36, 1" options ";"                                     \
+               : RR_FOUR(sum, 0), RR_FOUR(sum, 1), RR_FOUR(sum, 2), RR_FOUR(sum, 3),           \
+                 RR_FOUR(sum, 4), RR_FOUR(sum, 5), RR_FOUR(sum, 6), RR_FOUR(sum, 7)            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}))
 
-// Starts c += a * b, or c = a * b unless it `adds`. kRows says that `b` came from NMajorDescriptor.
+// Starts c += a * b. kRows says that `b` came from NMajorDescriptor.
 template <typename T, bool kRows, typename Sum>
-__device__ __forceinline__ void Wgmma(Sum (&c)[8][4], const uint32_t* a, uint64_t b,
-                                      bool adds = true) {
+__device__ __forceinline__ void Wgmma(Sum (&c)[8][4], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<T, __half>) {
     RR_WARPGROUP_MMA("+f", "m64n64k16.f32.f16.f16", ", 1, 1, %37");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -67,21 +65,20 @@ __device__ __forceinline__ void Wgmma(Sum (&c)[8][4], const uint32_t* a, uint64_
 
 #define RR_SIXTEEN(sum, f) \
   RR_FOUR(sum, f), RR_FOUR(sum, f + 1), RR_FOUR(sum, f + 2), RR_FOUR(sum, f + 3)
-#define RR_WARPGROUP_MMA(sum, shape_and_types, options)                                            \
-  asm volatile(                                                                                    \
-      "{ .reg .pred adds; setp.ne.u32 adds, %70, 0; wgmma.mma_async.sync.aligned." shape_and_types \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"               \
-      "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"               \
-      "  %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"          \
-      "  %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"         \
-      " {%64, %65, %66, %67}, %68, adds" options "; }"                                             \
-      : RR_SIXTEEN(sum, 0), RR_SIXTEEN(sum, 4), RR_SIXTEEN(sum, 8), RR_SIXTEEN(sum, 12)            \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}), "r"(int{adds}))
+#define RR_WARPGROUP_MMA(sum, shape_and_types, options)                                    \
+  asm volatile(                                                                            \
+      "wgmma.mma_async.sync.aligned." shape_and_types                                      \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16,"       \
+      "  %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"       \
+      "  %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"  \
+      "  %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
+      " {%64, %65, %66, %67}, %68, 1" options ";"                                          \
+      : RR_SIXTEEN(sum, 0), RR_SIXTEEN(sum, 4), RR_SIXTEEN(sum, 8), RR_SIXTEEN(sum, 12)    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kRows}))
 
 // The same with 128 columns.
 template <typename T, bool kRows, typename Sum>
-__device__ __forceinline__ void Wgmma(Sum (&c)[16][4], const uint32_t* a, uint64_t b,
-                                      bool adds = true) {
+__device__ __forceinline__ void Wgmma(Sum (&c)[16][4], const uint32_t* a, uint64_t b) {
   if constexpr (std::is_same_v<T, __half>) {
     RR_WARPGROUP_MMA("+f", "m64n128k16.f32.f16.f16", ", 1, 1, %69");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {

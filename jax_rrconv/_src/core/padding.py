@@ -45,6 +45,20 @@ def _pad(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.A
     return jnp.concatenate([low, array, high], axis)
 
 
+def gather_copies(array: jax.Array, axis: int, pair: tuple[int, int], mode: str) -> jax.Array:
+    """As `_pad`, whose concatenation takes a GPU up to seven times as long.
+
+    But XLA cannot split this along the axis, and its transpose adds up in no fixed order.
+    """
+    at, size = jnp.arange(sum(pair) + array.shape[axis]) - pair[0], jnp.asarray(array.shape[axis])
+    if mode == "wrap":
+        at %= size
+    elif mode != "edge":
+        period = jnp.maximum(2 * size - 2 * (mode == "reflect"), 1)
+        at = jnp.minimum(at % period, period - (mode == "symmetric") - at % period)
+    return jnp.take(array, at, axis, mode="clip")
+
+
 def _send(piece: jax.Array, names: MeshAxes, pairs: list[tuple[int, int]]) -> jax.Array:
     """``lax.ppermute``, which numbers the shards in the mesh's order of the names, not in ours."""
     order = np.argsort([jax.sharding.get_abstract_mesh().axis_names.index(name) for name in names])
@@ -116,14 +130,14 @@ class Border:
             return 0, 0
         return max(low, 0), max(high, 0)  # a negative amount crops, whatever the mode
 
-    def fill(self, array: jax.Array, first_axis: int) -> jax.Array:
+    def fill(self, array: jax.Array, first_axis: int, gathers: bool = False) -> jax.Array:
         """Joins the border to an array whose spatial axes start at ``first_axis``."""
         for axis in range(self.window.rank):
             pair, mode, names = self.amounts(axis), self.window.mode(axis), self._names(axis)
             if any(pair) and names:
                 array = _exchange(array, first_axis + axis, pair, mode, names)
             elif any(pair):
-                array = _pad(array, first_axis + axis, pair, mode)
+                array = (gather_copies if gathers else _pad)(array, first_axis + axis, pair, mode)
         return array
 
     @property

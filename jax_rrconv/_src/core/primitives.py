@@ -117,7 +117,11 @@ def bind_with_border(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.A
     border = Border(op.spec.window, op.spec.mesh_axes)
     spec = dataclasses.replace(op.spec, window=border.remaining, mesh_axes=())
     fill = partial(border.fill, first_axis=len(spec.batch_shape(arrays)))
-    filled = {role: fill(a) if role in ("x", "regions") else a for role, a in arrays.items()}
+    # With "xla" the spatial axes may be split.
+    fill_quickly = partial(fill, gathers=spec.implementation != "xla")
+    filled = {
+        role: fill_quickly(a) if role in ("x", "regions") else a for role, a in arrays.items()
+    }
     results = bind(primitive, spec, filled, op.results, op.kept)
     if "dx" in op.results:
         # The gradient of each copy goes back to where the copy came from.

@@ -6,7 +6,7 @@ As in `compat`, each entry says when it can go.
 import contextlib
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from jax._src.export import shape_poly
 from jax._src.lax import convolution
 from jax._src.nn import functions
 from jax._src.numpy import lax_numpy
+
+from jax_rrconv._src.core.padding import gather_copies
 
 # JAX's shape rules catch this where they can do without an answer.
 UndecidedComparison: Any = core.InconclusiveDimensionOperation
@@ -54,16 +56,6 @@ def _window_mask(queries: Any, keys: Any, window: tuple[int, int]) -> jax.Array:
     return ((behind <= window[0]) & (-behind <= window[1]))[None, None]
 
 
-def _folded(at: jax.Array, period: jax.Array, mirror: jax.Array) -> jax.Array:
-    return jnp.minimum(at % period, mirror - at % period)
-
-
-# For these modes of jnp.pad, which of n positions is copied to one that may lie outside them.
-_COPIED: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "wrap": lambda at, n: at % n,
-    "symmetric": lambda at, n: _folded(at, 2 * n, 2 * n - 1),
-    "reflect": lambda at, n: _folded(at, jnp.maximum(2 * n - 2, 1), 2 * n - 2),
-}
 _jax_pad = lax_numpy._pad
 
 
@@ -72,13 +64,11 @@ def _pad(array: jax.Array, widths: Any, mode: str, *options: Any) -> jax.Array:
     try:
         return _jax_pad(array, widths, mode, *options)
     except UndecidedComparison:
-        if mode not in _COPIED or options[-1] == "odd" or any(n < 0 for w in widths for n in w):
+        has_copies = mode in ("wrap", "reflect", "symmetric") and options[-1] != "odd"
+        if not has_copies or any(n < 0 for w in widths for n in w):
             raise
-    for axis, (before, after) in enumerate(widths):
-        if (before, after) != (0, 0):
-            size = array.shape[axis]
-            copied = _COPIED[mode](jnp.arange(before + size + after) - before, jnp.asarray(size))
-            array = jnp.take(array, copied, axis, mode="clip")
+    for axis, pair in enumerate(map(tuple, widths)):
+        array = array if pair == (0, 0) else gather_copies(array, axis, pair, mode)
     return array
 
 

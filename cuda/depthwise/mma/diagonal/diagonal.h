@@ -16,9 +16,9 @@
 // *columns*.
 //
 // Labels are compared once for all channels, into a mask for each pixel of each step. A pair that
-// does not count reads zeros. Where all live result rows of a chunk want the same sources, as beside
-// an upright edge, those are masked once and not for each row. Inside a large region they are not
-// masked at all, and a chunk in which no pair counts is skipped.
+// does not count reads zeros. Where all live result rows of a chunk want the same sources, as
+// beside an upright edge, those are masked once and not for each row. Inside a large region they
+// are not masked at all, and a chunk in which no pair counts is skipped.
 //
 // In a backward pass the kernel gradient first takes each chunk's cotangents back through the
 // activation, and writes them out for the input gradient.

@@ -275,8 +275,9 @@ __device__ __forceinline__ void Walk(const Plan& plan, const Block& block, int i
       const MaskVote<kDepth, kSide, kStride, Steps::kStepBytes> vote(offset);
       if (!vote.has_pairs) sources_end = 0;
       if (!vote.rows_differ && IsWholeChunk(end - step, sources_begin, sources_end)) {
-        vote.skips ? ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kOnce>()))
-                   : ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kNone>()));
+        vote.skips
+            ? ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kOnce>()))
+            : ForEachStep(kChunkSteps, 0, kChunkSteps, add(MaskingConstant<Masking::kNone>()));
         continue;
       }
     }

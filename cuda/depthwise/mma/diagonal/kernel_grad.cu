@@ -169,7 +169,8 @@ __global__ void __launch_bounds__(kThreads, Window{kDepth, kSide, kStride}.Block
         const MaskVote<kDepth, kSide, kStride, Steps::kStepBytes> vote(offset);
         if (!vote.has_pairs && !kFromOutput) begin = kChunkSteps;
         if (!vote.rows_differ) {
-          vote.skips ? add(MaskingConstant<Masking::kOnce>()) : add(MaskingConstant<Masking::kNone>());
+          vote.skips ? add(MaskingConstant<Masking::kOnce>())
+                     : add(MaskingConstant<Masking::kNone>());
           continue;
         }
       }

@@ -14,7 +14,7 @@ constexpr int kBlockThreads = (2 + kConsumers) * kThreads;
 // A warp waits at a product until the tensor cores take it. So each step of a tap has its own
 // registers for the left operand, which is loaded `kAhead` steps before, from one stage into the
 // next too.
-template <typename T, int kColumns>
+template <typename T, int kColumns, bool kSplits>
 __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLayout& layout) {
   using Sums = GatherSums<T, kColumns>;
   constexpr int kM = Sums::kM, kSteps = kPlaneSteps, kAhead = 2;
@@ -53,7 +53,6 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     }
   };
 
-  Sums sums = {};  // an item's first products overwrite them
   bool has_nan = false;
   // The votes tell the compiler that all lanes go the same way.
 #pragma unroll 1
@@ -63,7 +62,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
     for (int step = 0; step < kAhead; ++step) load(step);
     const bool is_ordinary =
         std::is_same_v<T, int8_t> && header()->slice(plan).HasOrdinaryScales(args);
-    if constexpr (sizeof(T) != 2) sums = {};  // whose stores need the sums' registers
+    Sums sums = {};
     FenceAccumulators(sums.values);
     bool is_first = true, is_last = false;
     const auto multiply_stage = [&](auto used_steps) {
@@ -86,8 +85,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
             WgmmaFence();
 #pragma unroll
             for (int m = 0; m < kM; ++m) {
-              Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns),
-                              step > 0 || !is_first);
+              Wgmma<T, false>(sums.values[m], a[step][m], MovedOn(b, 2 * step * kColumns));
             }
             WgmmaCommit();
           }
@@ -106,7 +104,7 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
       }
     }
     const Slice slice = header()->slice(plan);
-    const bool is_share = __any_sync(kAllLanes, header()->is_share);
+    const bool is_share = kSplits && __any_sync(kAllLanes, header()->is_share);
     int pixels[Sums::kRows];
     uint32_t live = 0;
 #pragma unroll
@@ -134,7 +132,8 @@ __device__ __forceinline__ void Multiply(const GatherArgs& args, const GatherLay
   if (has_nan) ReportNan(args.b);
 }
 
-template <typename T, int kColumns>
+// The code for splits takes registers and about 3% of the time, so it has kernels of its own.
+template <typename T, int kColumns, bool kSplits>
 __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     GatherKernel(const __grid_constant__ GatherArgs args,
                  const __grid_constant__ GatherLayouts layouts, const __grid_constant__ Boxes boxes,
@@ -152,22 +151,22 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
       Pipeline::Start(layout.boxes, {listed ? Pipeline::kAfterCopies : kThreads});
       Pipeline::Start(layout.weights, {1, kConsumers * kWarps});
     }
-    if (threadIdx.x == kGatherRows) *Shared<Share>(layout.share) = Share(args);
+    if (kSplits && threadIdx.x == kGatherRows) *Shared<Share>(layout.share) = Share(args);
     __syncthreads();
     const int warpgroup = Warpgroup();
     if (warpgroup == 0) {
       ReleaseRegistersAbove<80>();
-      BoxLoader(args, layout, boxes, source).Run();
+      BoxLoader(args, layout, boxes, source).Run<kSplits>();
     } else if (warpgroup == 1) {
       ReleaseRegistersAbove<32>();
       if (threadIdx.x < kThreads + 32) {
-        LoadWeights(args, layout, boxes);
+        LoadWeights<kSplits>(args, layout, boxes);
       } else {
         ClearIdleTiles<T, kColumns>(args, layout);
       }
     } else {
       ClaimRegistersUpTo<200>();
-      Multiply<T, kColumns>(args, layout);
+      Multiply<T, kColumns, kSplits>(args, layout);
       ClearIdleTiles<T, kColumns>(args, layout);
     }
   }
@@ -182,8 +181,9 @@ cudaError_t LaunchWideGather(const GatherArgs& args, const WideGather& plan, cud
       MapSource(args.p, args.g.src, plan.src.pixel_bytes, plan.tiling, plan.boxes, source));
   const auto launch = [&](auto zero) {
     using T = decltype(zero);
-    const auto kernel =
-        args.plan.shape.columns() == 64 ? GatherKernel<T, 64> : GatherKernel<T, 128>;
+    const auto kernel = plan.splits > 1              ? GatherKernel<T, kSplitColumns, true>
+                        : plan.shape.columns() == 64 ? GatherKernel<T, 64, false>
+                                                     : GatherKernel<T, 128, false>;
     return Enqueue(kernel, plan.blocks, kBlockThreads, Max(layouts.of[0].size, layouts.of[1].size),
                    stream, args, layouts, plan.boxes, source);
   };

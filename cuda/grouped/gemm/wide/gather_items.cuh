@@ -82,7 +82,6 @@ struct Share {
   // producers of listed rows have no registers for a share.
   __device__ __forceinline__ explicit Share(const GatherArgs& args) {
     const GatherPlan& plan = args.plan;
-    if (plan.splits == 1) return;
     const int last_set = args.p.sets - 1, blocks = gridDim.x, block = blockIdx.x;
     const WorkList list(args.masks, plan.tiling, last_set * plan.tiling.stride_phases);
     if (list.listed) return;
@@ -98,6 +97,15 @@ struct Share {
 };
 static_assert(sizeof(Share) <= kShareBytes);
 
+template <bool kSplits>
+__device__ __forceinline__ decltype(auto) ShareOf(const GatherLayout& layout) {
+  if constexpr (kSplits) {
+    return *Shared<Share>(layout.share);
+  } else {
+    return Share();
+  }
+}
+
 template <typename Visit>
 __device__ __forceinline__ void ForEachBusyItem(const GatherArgs& args, const Share& share,
                                                 Visit visit) {
@@ -105,8 +113,9 @@ __device__ __forceinline__ void ForEachBusyItem(const GatherArgs& args, const Sh
 #pragma unroll 1
   for (; index < CountItems(args); index += gridDim.x) {
     if (index == share.skipped) continue;
-    Item item = FindItem(args, index < 0 ? share.item : index);
-    item.is_share = index < 0;
+    const bool is_share = share.item >= 0 && index < 0;
+    Item item = FindItem(args, is_share ? share.item : index);
+    item.is_share = is_share;
     if (!item.idle()) visit(item);
   }
 }

@@ -15,6 +15,7 @@ class BoxLoader {
                                        const Boxes& boxes, const TensorMap& source)
       : args_(args), layout_(layout), boxes_(boxes), source_(source), buffers_(layout.boxes) {}
 
+  template <bool kSplits>
   __device__ __forceinline__ void Run() {
     // A loop for each kind keeps the other's constants out of its few registers.
     const auto end = [&] {
@@ -27,7 +28,8 @@ class BoxLoader {
     } else {
       const RelativeCoord coords[kOwnRows] = {args_.row_coords[threadIdx.x],
                                               args_.row_coords[kThreads + threadIdx.x]};
-      ForEachBusyItem(args_, share(), [&](const Item& item) { LoadPatches(item, coords); });
+      const Share& share = ShareOf<kSplits>(layout_);
+      ForEachBusyItem(args_, share, [&](const Item& item) { LoadPatches(share, item, coords); });
       end(), buffers_.Filled();
     }
   }
@@ -35,7 +37,6 @@ class BoxLoader {
  private:
   static constexpr int kOwnRows = kGatherRows / kThreads;
 
-  __device__ __forceinline__ const Share& share() const { return *Shared<Share>(layout_.share); }
   __device__ __forceinline__ StageHeader& Header() const {
     return *Shared<StageHeader>(buffers_.buffer() + layout_.header);
   }
@@ -49,7 +50,7 @@ class BoxLoader {
     if (threadIdx.x == 0) Header().Write(item, word, StepsOfPart(args_.plan, part));
   }
 
-  __device__ __forceinline__ void LoadPatches(const Item& item,
+  __device__ __forceinline__ void LoadPatches(const Share& share, const Item& item,
                                               const RelativeCoord (&coords)[kOwnRows]) {
     const GatherPlan& plan = args_.plan;
     const Tiling& t = plan.tiling;
@@ -64,7 +65,7 @@ class BoxLoader {
       const RowEntry rows[kOwnRows] = {own[0].Entry(args_.p, item.Bits(args_, chunk)),
                                        own[1].Entry(args_.p, item.Bits(args_, chunk))};
       const Piece first = piece.Shifted(Grid::Source(t, Chunk(t, chunk), 1).shift);
-      ForEachStage(args_, boxes_, share(), item, chunk, [&](int part, int tap, uint32_t word) {
+      ForEachStage(args_, boxes_, share, item, chunk, [&](int part, int tap, uint32_t word) {
         buffers_.AwaitEmpty();
         if (index < t.tile_patches * boxes_.pieces) {
           first.Shifted(boxes_.runs[tap].shift)
@@ -129,11 +130,12 @@ class BoxLoader {
 };
 
 // One warp calls this.
+template <bool kSplits>
 __device__ __forceinline__ void LoadWeights(const GatherArgs& args, const GatherLayout& layout,
                                             const Boxes& boxes) {
   const GatherPlan& plan = args.plan;
   const int bytes = layout.weights.bytes;
-  const Share& share = *Shared<Share>(layout.share);
+  const Share& share = ShareOf<kSplits>(layout);
   Pipeline weights(layout.weights);
   ForEachBusyItem(args, share, [&](const Item& item) {
     const Slice& slice = item.slice;

@@ -55,12 +55,7 @@ struct GatherSums {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) outputs.pixels[r] = TestBit(live, r) ? pixels[r] : -1;
     outputs.FindRows(args.g.result);
-    const bool has_nan = Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
-    // The compiler thinks that the next products read them, and would keep both versions.
-#pragma unroll
-    for (int i = 0; i < kRows * kValues; ++i)
-      At(i / kValues, i % kValues) = vectors[i / kWidth][i % kWidth];
-    return has_nan;
+    return Finish(Epilogue::Of(args.p, args.b), outputs, vectors);
   }
 
   __device__ __forceinline__ void StoreQuantized(const GatherArgs& args, const Slice& slice,

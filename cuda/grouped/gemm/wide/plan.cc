@@ -65,22 +65,21 @@ GatherLayout LayOut(const GatherPlan& plan, int box_bytes, int taps) {
 // one reads those of all.
 void SplitLastWave(const Problem& p, const Gpu& gpu, double part_cycles, GatherPlan& plan) {
   const int columns = plan.shape.columns(), blocks = gpu.multiprocessors;
-  const auto item = [&](int splits) {
-    const double joining = splits > 1 ? 2000 + (40 + 22 * splits) * columns : 0;
-    return CeilDiv(plan.parts, splits) * part_cycles + joining + 3000 + 25 * columns;
-  };
   const int64_t items = plan.pieces(p), full_waves = (items - 1) / blocks;
-  const int room = blocks / (items - full_waves * blocks);
-  // Idle tiles can leave the last wave emptier.
-  const int most = Min(plan.parts, plan.tiling.sorts && full_waves > 0 ? blocks : room);
+  const auto cycles = [&](int splits) {
+    const double sums = (full_waves * plan.parts + CeilDiv(plan.parts, splits)) * part_cycles;
+    const double whole = sums + (full_waves + 1) * (3000 + 25 * columns);
+    return splits == 1 ? whole : 1.03 * whole + 2000 + (40 + 22 * splits) * columns;
+  };
+  const int room = columns == kSplitColumns ? blocks / (items - full_waves * blocks) : 1;
   int best = 1;
-  for (int splits = 2; splits <= most; ++splits) {
-    if (item(splits) < item(best)) best = splits;
+  for (int splits = 2; splits <= Min(plan.parts, room); ++splits) {
+    if (cycles(splits) < cycles(best)) best = splits;
   }
   plan.split_blocks = best > 1 ? std::min<int64_t>(items * best, blocks) : 0;
   if (ScratchBytes(p, plan) > p.scratch_limit) best = 1, plan.split_blocks = 0;
   plan.splits = best;
-  plan.cycles = full_waves * item(1) + item(Min(best, room));
+  plan.cycles = cycles(best);
 }
 
 std::optional<WideGather> Complete(const Problem& p, const Gpu& gpu, GatherPlan plan, Tiling t,

@@ -28,6 +28,7 @@ namespace rrconv::wide {
 constexpr int kConsumers = 2, kSharedBytes = 227 << 10;
 
 constexpr int kColumnCounts[] = {128, 64};
+constexpr int kSplitColumns = 128;  // only such items are ever split
 RR_HOST_DEVICE constexpr GatherShape GatherShapeOf(int columns) { return {1, columns / 8, true}; }
 // A kernel gradient's block sums 384, 256 or 640 of (taps x input channels).
 constexpr GradShape kWideGradShapes[] = {{6, 16}, {4, 16}, {10, 8}};
