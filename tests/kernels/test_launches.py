@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_rrconv._src.backends import native
+from jax_rrconv._src.lowering.plan import calls_in, plan
 from tests.support.cases import TYPICAL, Case, on_all_paths, wide
-from tests.support.paths import needs_gpu, needs_hopper, on_path, run_on
+from tests.support.paths import needs_cuda_build, needs_gpu, needs_hopper, on_path, run_on
 
 
 @needs_gpu
@@ -116,6 +118,15 @@ LAST_WAVES = {
     "third-wave": wide((8, 32, 32, 1280), (3, 3), 1, labels=None, dtype="float16"),
     "idle-tiles": wide((9, 32, 40, 1096), (3, 3), 1, labels="cells", pad_label=0, dtype="bfloat16"),
 }
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("case", LAST_WAVES.values(), ids=LAST_WAVES)
+def test_these_last_waves_are_split(case):
+    step = jax.make_jaxpr(case.step("wide", precision="default"))(*case.operands(integers=True))
+    calls = calls_in(step.jaxpr, native.find_device("cuda", "H100"))
+    splits = {c.primitive.direction: plan(c).offers[0].work.traits["split"] for c in calls}
+    assert splits == {"forward": 1, "input_grad": 1, "kernel_grad": 0}
 
 
 @needs_hopper

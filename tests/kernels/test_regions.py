@@ -83,6 +83,9 @@ CASES = {
     "one-position": Case((5, 1, 8), 2, 1, "float32"),
     "planes": Case((2, 2300, 42), 6, 60, "bfloat16", 6, first=True),
     "planes-of-many-regions": Case((2, 5000, 3), 700, 3, "float32", 1, first=True),
+    "planes-of-large-regions": Case((1, 9000, 24), 5, 900, "float16", 2, first=True),
+    "planes-of-small-regions": Case((2, 330, 135), 120, 2, "bfloat16", 5, first=True),
+    "planes-of-single-positions": Case((2, 300, 44), 400, 1, "float32", 11, first=True),
     "float64": Case((2, 2100, 6), 4, 8, "float64", 2),
 }
 PATHS = ("xla", "regions", *cpu_paths("regions"))

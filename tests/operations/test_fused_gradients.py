@@ -192,7 +192,7 @@ def test_the_kernel_gradient_takes_the_other_steps_with_it(row, wanted, directio
     ("window", "wanted"),
     [
         (5, "forward diagonal, backward diagonal, input_grad diagonal"),
-        (3, "forward small, backward general, backward small"),
+        (3, "forward small, backward diagonal, input_grad diagonal"),
         (31, "forward banded, backward general, input_grad banded, kernel_grad banded"),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_rrconv as rr
+from jax_rrconv._src.core.padding import gather_copies
 from tests.support.cases import TYPICAL, Case, on_all_paths
 from tests.support.paths import cuda_text, needs_cuda_build, on_path, run_on
 from tests.support.tolerance import assert_trees_close
@@ -117,3 +118,12 @@ def test_a_window_of_many_periods_makes_a_short_program(mode, size):
     conv = jax.jit(lambda x: rr.grouped_conv(x[:, None], kernel[:, None, None], padding_mode=mode))
     assert jax.jit(jax.grad(lambda x: conv(x).sum())).lower(x).as_text().count("\n") < 200
     np.testing.assert_array_equal(conv(x)[:, 0], np.correlate(np.pad(x, 500, mode), kernel))
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_a_gathered_copy_is_what_numpy_pads(mode):
+    for size, pair in itertools.product([1, 2, 5], [(0, 3), (4, 1), (11, 9)]):
+        x = np.arange(2 * size).reshape(2, size)
+        np.testing.assert_array_equal(
+            gather_copies(x, 1, pair, mode), np.pad(x, [(0, 0), pair], mode)
+        )

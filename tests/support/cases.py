@@ -197,6 +197,9 @@ DEPTHWISE = {
     ),
     "3x3-slices": Case((2, 7, 19, 72), (3, 3), "diagonal", labels=None, only_tuned=True),
     "5x5-large-regions": Case((1, 120, 90, 8), (5, 5), "diagonal", labels="cells", only_tuned=True),
+    "7x7-large-regions": Case(
+        (1, 150, 120, 8), (7, 7), "diagonal", labels="cells", pad_label=2, only_tuned=True
+    ),
     "5x5-cropped": Case(
         (3, 9, 21, 8),
         (5, 5),

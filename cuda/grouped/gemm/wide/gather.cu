@@ -154,6 +154,8 @@ __global__ void __launch_bounds__(Bound(kBlockThreads), 1)
     if (kSplits && threadIdx.x == kGatherRows) *Shared<Share>(layout.share) = Share(args);
     __syncthreads();
     const int warpgroup = Warpgroup();
+    // With the producers' code after the consumers' long epilogue, calls take up to a fifth longer
+    // on an H100. The compiler chooses the order, so after a change look at the machine code.
     if (warpgroup == 0) {
       ReleaseRegistersAbove<80>();
       BoxLoader(args, layout, boxes, source).Run<kSplits>();
