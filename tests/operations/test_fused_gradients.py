@@ -129,9 +129,11 @@ SLOPES = {
 @pytest.mark.parametrize("activation", ["relu", "gelu", "hard_swish"])
 @pytest.mark.parametrize("case", SLOPES.values(), ids=SLOPES)
 def test_the_slope_and_the_bias_gradient_in_one_pass(case, activation, has_residual):
-    # With a residual, rounding moves sums across the kinks at -3 and 3 on one path alone.
-    is_exact = activation == "hard_swish" and has_residual
+    # On a GPU XLA may leave its sums unrounded, and so on the other side of a kink at -3 or 3.
+    # Small multiples of an eighth need no rounding.
+    is_exact = activation == "hard_swish"
     a, dy = operands_of(case, integers=is_exact), case.values(case.out_shape, 9)
+    a |= {"x": (a["x"] * 0.875).astype(case.dtype)} if is_exact else {}
     a |= {"residual": case.values(case.out_shape, 7, is_exact)} if has_residual else {}
     if case.pad_label is not None:
         dy = np.where(case.regions()[..., None] == 0, np.nan, dy).astype(case.dtype)
