@@ -145,7 +145,7 @@ class MixerBackward {
     readers_.clear();
     for (int tap = 0, other = position + m_.window - 1; tap < m_.window; ++tap, --other) {
       if (other >= 0 && row.Meet(position, other))
-        readers_.push_back({tap, row.Token(other), cotangents_[row.Slot(other)]});
+        readers_.emplace_back(tap, row.Token(other), cotangents_[row.Slot(other)]);
     }
     strip_.Weigh(readers_);
     const T* const x = dgate ? strip_.At(m_.x, token) : nullptr;

@@ -60,7 +60,7 @@ class SlidingWindow {
     taps_.clear();
     for (int tap = 0, other = position + 1 - m_.window; tap < m_.window; ++tap, ++other) {
       if (row.Meet(position, other))
-        taps_.push_back({tap, row.Token(position), inputs_[row.Slot(other)]});
+        taps_.emplace_back(tap, row.Token(position), inputs_[row.Slot(other)]);
     }
     return taps_;
   }

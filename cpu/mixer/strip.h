@@ -33,8 +33,12 @@ class Strip {
   // A tap that counts: its place in the window, the token whose output it is for, and the row that
   // it multiplies.
   struct Tap {
-    int index, token;
-    const V* values;
+    int index = 0, token = 0;
+    const V* values = nullptr;
+
+    Tap() = default;
+    // For emplace_back. Copying a temporary would stall until its three stores reach the cache.
+    Tap(int index, int token, const V* values) : index(index), token(token), values(values) {}
   };
   using Taps = std::vector<Tap>;
 
