@@ -157,8 +157,9 @@ def test_the_slope_pass_under_vmap():
 @pytest.mark.parametrize("wanted", [("x", "kernel", "bias"), ("bias",), ("residual", "bias")])
 def test_a_large_layer_takes_its_slope_apart(wanted):
     case = grouped((8, 256, 256, 64), (3, 3), 1, 256, labels=None, dtype="bfloat16")
-    residual = jax.ShapeDtypeStruct(case.out_shape, case.dtype)
-    a = operands_of(case) | ({"residual": residual} if "residual" in wanted else {})
+    shapes = {"x": case.shape, "kernel": case.kernel_shape, "bias": case.out_shape[-1:]}
+    shapes |= {"residual": case.out_shape} if "residual" in wanted else {}
+    a = {name: jax.ShapeDtypeStruct(shape, case.dtype) for name, shape in shapes.items()}
 
     def step(a):
         all_gradients = value_and_gradients(partial(layer, None, case, None, "silu"), a)[1]
