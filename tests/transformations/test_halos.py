@@ -147,6 +147,16 @@ def test_spatial_axis_names(name):
     check_split(manual, arrays, "auto", wanted_from=conv)
 
 
+def test_the_gradient_of_a_copied_padding_beside_a_split_axis_has_no_scatter():
+    """A GPU adds up the terms of a scatter in no fixed order."""
+    mesh, spec = make_mesh(), P(None, make_mesh().axis_names[-1])
+    conv = partial(rr.grouped_conv, kernel=np.ones((5, 5, 1, 8), "float32"), feature_group_count=8)
+    local = partial(conv, padding_mode="edge", spatial_axis_names=(spec[1], None))
+    manual = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
+    gradient = jax.jit(jax.grad(lambda x: manual(x).sum()))
+    assert "stablehlo.scatter" not in gradient.lower(np.ones((1, 32, 8, 8), "float32")).as_text()
+
+
 def test_a_halo_is_what_the_window_reaches_and_memory_falls_with_the_split():
     conv, arrays = OPERATIONS["packed"][0], sequence("regions bias", length=4096)
 

@@ -112,15 +112,19 @@ def bind(
     return (bind_with_border if any(spec.mesh_axes) else bind_by_role)(primitive, op, arrays)
 
 
-def bind_with_border(primitive: Primitive, op: Op, arrays: Arrays) -> list[jax.Array]:
-    """The call, on inputs to which their copies and halos have been joined."""
+def bind_with_border(
+    primitive: Primitive, op: Op, arrays: Arrays, gathers: bool = False
+) -> list[jax.Array]:
+    """The call, on inputs to which their copies and halos have been joined.
+
+    ``gathers`` is faster, but only for a call that is neither differentiated nor split afterwards.
+    """
     border = Border(op.spec.window, op.spec.mesh_axes)
     spec = dataclasses.replace(op.spec, window=border.remaining, mesh_axes=())
     fill = partial(border.fill, first_axis=len(spec.batch_shape(arrays)))
-    # With "xla" the spatial axes may be split.
-    fill_quickly = partial(fill, gathers=spec.implementation != "xla")
     filled = {
-        role: fill_quickly(a) if role in ("x", "regions") else a for role, a in arrays.items()
+        role: fill(a, gathers=gathers) if role in ("x", "regions") else a
+        for role, a in arrays.items()
     }
     results = bind(primitive, spec, filled, op.results, op.kept)
     if "dx" in op.results:

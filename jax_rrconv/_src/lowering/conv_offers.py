@@ -96,7 +96,9 @@ def _parts(call: Call) -> Iterator[Offer]:
         if primitive is input_grad_p:
             yield Offer("the margins in float32", expand=with_wide_margins)
     elif has_copies:
-        yield Offer("a padded copy of x", expand=partial(bind_with_border, primitive))
+        # With "xla" the spatial axes may be split.
+        expand = partial(bind_with_border, primitive, gathers=op.spec.implementation != "xla")
+        yield Offer("a padded copy of x", expand=expand)
     has_slopes = has_outputs(arrays) or "quotients" in arrays
     if primitive.direction == "backward" and has_slopes and "dz" not in op.results:
         for name, needed, later in _STOPS_AT_DZ:
